@@ -1,0 +1,1 @@
+"""Make Mixture-of-Experts language models smaller without training, and see what it cost."""

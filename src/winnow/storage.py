@@ -1,0 +1,88 @@
+"""Stored files: whole or absent, and carrying their format's version."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from winnow.errors import WinnowError
+
+FORMAT_VERSION = 1
+
+
+def fingerprint(*parts: object) -> str:
+    """A short digest of JSON values."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:12]
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[Path]:
+    """Yield a sibling to write, which takes the name `path` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def whole_folder(path: Path) -> Iterator[Path]:
+    """Yield a sibling folder to fill, which replaces `path` if the block succeeds."""
+    partial = path.with_name(f"{path.name}.partial")
+    for stale in (path, partial):
+        shutil.rmtree(stale, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        partial.rename(path)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with whole_file(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def stamp(record: dict[str, Any]) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, **record}
+
+
+def unstamp(record: dict[str, Any], path: Path) -> dict[str, Any]:
+    version = record.pop("format_version", None)
+    if version != FORMAT_VERSION:
+        raise WinnowError(
+            f"{path} has format version {version}, and this Winnow reads version {FORMAT_VERSION}. "
+            "Upgrade Winnow, or set `results` to another folder."
+        )
+    return record
+
+
+def write_record(path: Path, record: dict[str, Any]) -> None:
+    write_text(path, json.dumps(stamp(record), indent=1) + "\n")
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    return _parse_record(path.read_bytes(), path)
+
+
+def write_records(path: Path, records: list[dict[str, Any]]) -> None:
+    """As JSON Lines."""
+    write_text(path, "".join(json.dumps(stamp(record)) + "\n" for record in records))
+
+
+def read_records(path: Path) -> list[dict[str, Any]]:
+    return [_parse_record(line, path) for line in path.read_bytes().splitlines()]
+
+
+def _parse_record(content: bytes, path: Path) -> dict[str, Any]:
+    try:
+        return unstamp(json.loads(content), path)
+    except ValueError as error:
+        raise WinnowError(f"{path} is damaged ({error}). Delete it and run again.") from error

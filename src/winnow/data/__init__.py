@@ -1,0 +1,1 @@
+"""From a dataset spec to token files."""

@@ -1,0 +1,45 @@
+"""Examples as the tokens that the model would see."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+
+from winnow.data.rows import Example, Message
+from winnow.errors import WinnowError, first_line
+
+# Some templates print today's date, which would change the tokens overnight. transformers passes no functions to a
+# template, so a macro that knows one date takes the place of its `strftime_now`.
+_DATE = datetime(2025, 1, 1)
+_DATE_CODES = ["%-d", "%-m", *(f"%{letter}" for letter in "aAbBcdDeFHIjmMpSTxXyYzZ")]
+_DATE_FILTERS = "".join(f"|replace('{code}', '{_DATE.strftime(code)}')" for code in _DATE_CODES)
+_FIXED_DATE = "{% macro strftime_now(format) %}{{ format" + _DATE_FILTERS + " }}{% endmacro %}{{ '' }}"
+
+
+def load_tokenizer(folder: Path, trust_remote_code: bool) -> PreTrainedTokenizerBase:
+    remedy = "Add the model's tokenizer files, or set trust_remote_code=true if it has code of its own."
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError) as error:
+        raise WinnowError(f"The tokenizer in {folder} can't be loaded: {first_line(error)} {remedy}") from error
+    if not tokenizer.encode("text", add_special_tokens=False):  # without files, transformers builds an empty one
+        raise WinnowError(f"{folder} has no tokenizer. {remedy}")
+    return tokenizer
+
+
+def render_chat(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message], tools: Sequence[Any] = ()) -> str:
+    """The conversation in the model's template. It holds its special tokens: encode it without adding any."""
+    offered = list(tools) or None
+    template = _FIXED_DATE + tokenizer.get_chat_template(tools=offered)
+    return tokenizer.apply_chat_template(list(messages), tools=offered, chat_template=template, tokenize=False)
+
+
+def encode(tokenizer: PreTrainedTokenizerBase, example: Example) -> list[int]:
+    if example.messages and tokenizer.chat_template:
+        text = render_chat(tokenizer, example.messages, example.tools)
+        return tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    ids = tokenizer.encode(example.content, verbose=False)
+    end = tokenizer.eos_token_id
+    return ids if end is None or ids[-1:] == [end] else [*ids, end]

@@ -1,0 +1,71 @@
+"""What a checkpoint folder holds, read without loading a tensor."""
+
+import json
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from winnow.errors import WinnowError
+
+CONFIG = "config.json"
+INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+
+# Weights in any format, what describes them, and hidden files. Only the shards that the index names are read.
+NOT_COMPANIONS = (
+    *(f"*.{suffix}" for suffix in ("safetensors", "bin", "pt", "pth", "ckpt", "gguf", "h5", "msgpack")),
+    *("*.onnx*", "*.index.json", "consolidated*", "params.json", "original/*", "metal/*", "onnx/*"),
+    *(".*", "*/.*"),
+)
+
+
+@dataclass(frozen=True)
+class Header:
+    shard: str
+    dtype: str  # as safetensors spells it
+    shape: tuple[int, ...]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """One of a model's own JSON files."""
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise WinnowError(f"{path} can't be read ({error}). Download or copy the model again.") from error
+
+
+def shard_names(folder: Path) -> list[str]:
+    # transformers too prefers the single file.
+    if (folder / SINGLE_FILE).is_file():
+        return [SINGLE_FILE]
+    if not (folder / INDEX).is_file():
+        raise WinnowError(f"{folder} has neither {SINGLE_FILE} nor {INDEX}. Save the model as safetensors.")
+    names = sorted(set(read_json(folder / INDEX)["weight_map"].values()))
+    for name in names:
+        if Path(name).name != name:  # the smaller model's shards are written under the same names
+            raise WinnowError(f"{folder / INDEX} names {name}, in another folder. Move it beside the index.")
+    return names
+
+
+def read_headers(folder: Path) -> dict[str, Header]:
+    headers = {}
+    for shard in shard_names(folder):
+        try:
+            with safe_open(folder / shard, "numpy") as file:
+                for name in list(file.keys()):
+                    view = file.get_slice(name)
+                    headers[name] = Header(shard, view.get_dtype(), tuple(view.get_shape()))
+        except (OSError, SafetensorError) as error:
+            raise WinnowError(
+                f"{folder / shard} is missing or damaged ({error}). Download or copy it again."
+            ) from error
+    return headers
+
+
+def companion_files(folder: Path) -> list[str]:
+    """The files that hold no weights: config, tokenizer, licence and so on."""
+    names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    return sorted(name for name in names if not any(fnmatch(name, pattern) for pattern in NOT_COMPANIONS))

@@ -1,0 +1,74 @@
+"""Our implementations behind transformers' experts seam.
+
+Letters: T tokens, K experts per token, E experts, D stream width, I expert width.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+# (experts module, hidden [T, D], index [T, K], gates [T, K]) -> [T, D]
+ExpertsFunction = Callable[[Any, Tensor, Tensor, Tensor], Tensor]
+
+_listener: ContextVar[ExpertsFunction] = ContextVar("listener")
+
+
+def fastest_implementation(device: torch.device) -> str:
+    return "winnow_cpu" if device.type == "cpu" else "grouped_mm"
+
+
+def run_experts(experts: Any, hidden: Tensor, index: Tensor, gates: Tensor) -> Tensor:
+    return ALL_EXPERTS_FUNCTIONS[fastest_implementation(hidden.device)](experts, hidden, index, gates)
+
+
+def ungated_outputs(experts: Any, hidden: Tensor, index: Tensor) -> Tensor:
+    """Each routed expert's output before its gate: [T, K, D]."""
+    pairs = index.reshape(-1, 1)
+    inputs = hidden.repeat_interleave(index.shape[1], dim=0)
+    outputs = ALL_EXPERTS_FUNCTIONS["grouped_mm"](experts, inputs, pairs, inputs.new_ones(pairs.shape))
+    return outputs.unflatten(0, index.shape)
+
+
+@contextmanager
+def intercept(experts: Any, listener: ExpertsFunction) -> Iterator[None]:
+    """Within the block, `listener` computes the experts' output, given the routing that the model chose."""
+    usual = experts.config._experts_implementation
+    token = _listener.set(listener)
+    experts.config._experts_implementation = "winnow_intercept"
+    try:
+        yield
+    finally:
+        experts.config._experts_implementation = usual
+        _listener.reset(token)
+
+
+def routed_rows(index: Tensor, gates: Tensor, experts: int) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """For each expert that has any: its id, the rows routed to it, and their gates."""
+    order = index.flatten().argsort(stable=True)
+    counts = index.flatten().bincount(minlength=experts).tolist()
+    rows, row_gates = (order // index.shape[1]).split(counts), gates.flatten()[order].split(counts)
+    return ((expert, rows[expert], row_gates[expert]) for expert in range(experts) if counts[expert])
+
+
+def _expert_by_expert(experts: Any, hidden: Tensor, index: Tensor, gates: Tensor) -> Tensor:
+    """With the weights as the left operand, CPU kernels read them in place instead of repacking them."""
+    output = torch.zeros_like(hidden, dtype=torch.float32)
+    for expert, rows, row_gates in routed_rows(index, gates.float(), len(experts.down_proj)):
+        gate, up = (experts.gate_up_proj[expert] @ hidden.index_select(0, rows).T).chunk(2)
+        inner = (experts.act_fn(gate) * up).T.contiguous()
+        outputs = (experts.down_proj[expert] @ inner.T).T.contiguous()
+        output.index_add_(0, rows, outputs * row_gates[:, None])
+    return output.to(hidden.dtype)
+
+
+def _intercepted(experts: Any, hidden: Tensor, index: Tensor, gates: Tensor) -> Tensor:
+    return _listener.get()(experts, hidden, index, gates)
+
+
+ALL_EXPERTS_FUNCTIONS.register("winnow_cpu", _expert_by_expert)
+ALL_EXPERTS_FUNCTIONS.register("winnow_intercept", _intercepted)

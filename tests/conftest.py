@@ -1,0 +1,33 @@
+import os
+
+# Tests use no network. This must be set before the Hub's client is imported.
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+import pytest
+import torch
+from hypothesis import settings
+
+import tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """A tiny model's folder, by its name in `tiny.PRESETS`. Shared: copy it before changing it."""
+    root = tmp_path_factory.mktemp("models")
+
+    def get(name):
+        if not (root / name).exists():
+            tiny.save(name, root / name)
+        return root / name
+
+    return get
+
+
+@pytest.fixture(params=tiny.PRESETS)
+def any_checkpoint(request, checkpoint):
+    return checkpoint(request.param)

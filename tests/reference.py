@@ -1,0 +1,66 @@
+"""Slow, independent computations on stock models, which share no code with Winnow."""
+
+from collections import defaultdict
+
+import torch
+from torch.nn.functional import silu
+from torch.overrides import TorchFunctionMode
+
+import tiny
+
+
+def expert_output(experts, expert, x):
+    gate, up = (experts.gate_up_proj[expert].double() @ x.double()).chunk(2)
+    return experts.down_proj[expert].double() @ (silu(gate) * up)
+
+
+def routed_tokens(model, tokens):
+    """By layer, for every token: (input, expert ids, gates). Each sequence runs alone, with no padding."""
+    seen = defaultdict(list)
+    hooks = [
+        experts.register_forward_pre_hook(lambda _, args, index=index: seen[index].extend(zip(*args, strict=True)))
+        for index, (_, experts) in tiny.moe_blocks(model).items()
+    ]
+    for ids, mask in zip(tokens.input_ids, tokens.attention_mask, strict=True):
+        model(ids[mask.bool()][None])
+    for hook in hooks:
+        hook.remove()
+    return seen
+
+
+def expert_records(model, tokens):
+    """By layer, then expert: (gate, ungated output) for every token routed to it."""
+    records = {}
+    for index, routed in routed_tokens(model, tokens).items():
+        experts = tiny.moe_blocks(model)[index][1]
+        records[index] = [[] for _ in experts.down_proj]
+        for x, ids, gates in routed:
+            for expert, gate in zip(ids.tolist(), gates.tolist(), strict=True):
+                records[index][expert].append((gate, expert_output(experts, expert, x)))
+    return records
+
+
+class _BarredLogits(TorchFunctionMode):
+    def __init__(self, removed):
+        super().__init__()
+        self.removed = removed
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if function is torch.nn.functional.linear:
+            result[..., self.removed] = -torch.inf
+        return result
+
+
+def bar_experts(router, keep):
+    """Make a stock router unable to choose the experts outside `keep`."""
+    removed = [expert for expert in range(len(router.weight)) if expert not in keep]
+    if hasattr(router, "e_score_correction_bias"):
+        router.e_score_correction_bias[removed] = -torch.inf
+    forward = router.forward
+
+    def barred(hidden):
+        with _BarredLogits(removed):
+            return forward(hidden)
+
+    router.forward = barred

@@ -1,0 +1,125 @@
+import pytest
+import torch
+from safetensors.torch import save_file
+from torch.testing import assert_close
+
+from winnow.errors import WinnowError
+from winnow.observe.observer import LayerObserver, observe
+from winnow.observe.store import read_probe, read_statistics, write_observation
+
+import reference
+import tiny
+
+PADDED, PACKED = [16, 3, 9, 1, 12], [16] * 5
+
+
+def observed(folder, tokens, probe_size=20, **machine):
+    return observe(tiny.runner(folder, **machine), tokens, probe_size, 0, lambda _: None)
+
+
+def assert_same(first, second):
+    assert_close(vars(first), vars(second), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("lengths", [PADDED, PACKED], ids=["padded", "packed"])
+def test_statistics_equal_a_token_by_token_computation(any_checkpoint, lengths):
+    tokens = tiny.tokens(lengths)
+    layers, expected = observed(any_checkpoint, tokens), reference.expert_records(tiny.load(any_checkpoint), tokens)
+    assert list(layers) == list(expected)
+    for index, (statistics, _) in layers.items():
+        for expert, records in enumerate(expected[index]):
+            slow = {
+                "count": len(records),
+                "gate_sum": sum(g for g, _ in records),
+                "norm_sum": sum(f.norm() for _, f in records),
+                "gated_norm_sum": sum(g * f.norm() for g, f in records),
+                "gated_energy_sum": sum(g**2 * f.dot(f) for g, f in records),
+                "output_sum": sum((f for _, f in records), torch.zeros(statistics.output_sum.shape[1])),
+                "max_activation": max((f.abs().max() for _, f in records), default=0),
+            }
+            assert_close(
+                {name: values[expert].double() for name, values in vars(statistics).items()},
+                {name: torch.as_tensor(value).double() for name, value in slow.items()},
+                rtol=1e-4,
+                atol=1e-4,
+            )
+
+
+def test_a_selection_bias_counts_although_the_logits_disagree(checkpoint):
+    tokens, model = tiny.tokens(PACKED), tiny.load(checkpoint("glm"))
+    inputs = torch.stack([x for x, _, _ in reference.routed_tokens(model, tokens)[1]])
+    by_logits = (inputs @ tiny.moe_blocks(model)[1][0].weight.T).topk(2).indices
+    assert (by_logits == tiny.FAVOURED_EXPERT).sum() < tokens.count * 0.7
+    assert observed(checkpoint("glm"), tokens)[1][0].count[tiny.FAVOURED_EXPERT] == tokens.count
+
+
+@pytest.mark.parametrize(
+    ("width", "machine"),
+    [(40, {"batch_tokens": 1000}), (16, {"batch_tokens": 1}), (16, {"memory_bytes": 30_000})],
+    ids=["more padding", "one sequence a batch", "a model that does not fit"],
+)
+def test_padding_batching_and_memory_change_nothing(any_checkpoint, width, machine):
+    usual = observed(any_checkpoint, tiny.tokens(PADDED))
+    for index, parts in observed(any_checkpoint, tiny.tokens(PADDED, width), **machine).items():
+        for part, usual_part in zip(parts, usual[index], strict=True):
+            assert_same(part, usual_part)
+
+
+def test_stored_sources_add_up_to_their_union_in_any_order(checkpoint, tmp_path):
+    tokens, paths = tiny.tokens(PADDED), [tmp_path / "a", tmp_path / "b"]
+    for path, part in zip(paths, (tokens[:2], tokens[2:]), strict=True):
+        write_observation(path, observed(checkpoint("qwen3"), part))
+    whole = observed(checkpoint("qwen3"), tokens)[2][0]
+    assert_same(read_statistics(paths, 2), whole)
+    assert_same(read_statistics(paths[::-1], 2), whole)
+    assert read_probe(paths, 2).weight.sum() == pytest.approx(tokens.count)
+
+
+def test_the_probe_is_a_fixed_number_of_real_inputs_with_a_sequence_start(checkpoint):
+    model = tiny.load(checkpoint("granite"))
+    for lengths in ([30, 20, 30], [30, 20, 30] * 4):
+        tokens = tiny.tokens(lengths)
+        probe = observed(checkpoint("granite"), tokens, probe_size=64)[2][1]
+        inputs = torch.stack([x for x, _, _ in reference.routed_tokens(model, tokens)[2]])
+        distance = (probe.inputs[:, None] - inputs).norm(dim=-1)
+        starts = torch.tensor([0, *lengths[:-1]]).cumsum(0)
+        assert len(probe.inputs) == 64
+        assert distance.amin(1).max() < 1e-4
+        assert distance[:, starts].min() < 1e-4
+
+
+def test_a_failed_batch_leaves_no_trace(checkpoint):
+    model, observer = tiny.load(checkpoint("granite")), LayerObserver()
+    experts, tokens = tiny.moe_blocks(model)[0][1], tiny.tokens([4])
+    layer = model.model.layers[0].block_sparse_moe
+    with pytest.raises(RuntimeError, match="stop"), observer.watching(experts, tokens.attention_mask):
+        layer(torch.randn(1, 4, 32))
+        raise RuntimeError("stop")
+    assert experts.config._experts_implementation == "eager"
+    model(tiny.tokens([7, 7]).input_ids)
+    assert observer.statistics is None
+
+
+def test_the_runner_gives_the_stock_logits(any_checkpoint):
+    tokens, runner = tiny.tokens(PADDED), tiny.runner(any_checkpoint, batch_tokens=1000)
+    (batch,) = runner.embed(tokens)
+    for index in range(runner.depth):
+        batch = batch.through(index, runner.layer(index))
+    expected = tiny.load(any_checkpoint)(**vars(tokens)).logits[batch.mask]
+    assert_close(runner.logits(batch.hidden[batch.mask]), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_router_bias_is_not_rounded_in_bfloat16(checkpoint):
+    layer = tiny.runner(checkpoint("glm"), dtype=torch.bfloat16).layer(1)
+    stored = tiny.stored_tensors(checkpoint("glm"))["model.layers.1.mlp.gate.e_score_correction_bias"]
+    assert layer.mlp.experts.down_proj.dtype == torch.bfloat16
+    assert torch.equal(layer.mlp.gate.e_score_correction_bias, stored)
+
+
+def test_nan_activations_name_the_layer(checkpoint, tmp_path):
+    folder = tiny.copy(checkpoint("granite"), tmp_path / "model")
+    tensors = tiny.stored_tensors(checkpoint("granite"))
+    tensors["model.layers.1.input_layernorm.weight"] = torch.full((32,), torch.nan)
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(WinnowError, match=r"Layer 1 .* NaN"):
+        observed(folder, tiny.tokens(PADDED))

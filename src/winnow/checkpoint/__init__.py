@@ -1,0 +1,1 @@
+"""From a plan to a stock checkpoint. Knows plans, not methods."""

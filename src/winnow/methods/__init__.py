@@ -1,0 +1,1 @@
+"""Which experts stay or merge. Knows tensors and statistics, not files or Snakemake."""

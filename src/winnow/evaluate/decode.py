@@ -1,0 +1,111 @@
+"""Greedy decoding of many prompts at once.
+
+A decode step of a Mixture-of-Experts model reads nearly every expert whatever the batch, so batches are as large
+as memory allows, and a finished row leaves at once.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from winnow.evaluate.kv_cache import KeyValueStore
+
+
+def rows_that_fit(model: Any, columns: int, memory_bytes: float) -> int:
+    """How many rows of a key-value cache `columns` long fit in that much memory."""
+    config = model.config
+    head_width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    column_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * head_width * model.dtype.itemsize
+    return max(1, int(memory_bytes // (columns * column_bytes)))
+
+
+def decode_greedily(
+    model: Any,
+    prompts: Sequence[list[int]],
+    is_finished: Callable[[list[int]], bool],
+    *,
+    max_new_tokens: int,
+    max_rows: int,
+    batch_tokens: int,
+    advance: Callable[[float], object],
+) -> Iterator[tuple[int, list[int]]]:
+    """Yield each prompt's index and new tokens as it finishes. `advance` gets shares of a prompt's work."""
+    longest_first = sorted(range(len(prompts)), key=lambda index: (-len(prompts[index]), prompts[index]))
+    batches = -(-len(prompts) // max_rows)
+    size = -(-len(prompts) // batches)
+    for start in range(0, len(prompts), size):
+        indices = longest_first[start : start + size]
+        batch = _Rows(model, [prompts[index] for index in indices], max_new_tokens)
+        answers: list[list[int]] = [[] for _ in indices]
+        chosen = batch.prefill(batch_tokens, lambda rows: advance(rows / 4))
+        while True:
+            for answer, token in zip(answers, chosen, strict=True):
+                answer.append(token)
+            for row in reversed(range(len(answers))):
+                if len(answers[row]) == max_new_tokens or is_finished(answers[row]):
+                    advance(3 / 4 * (1 - (len(answers[row]) - 1) / max_new_tokens))
+                    yield indices[row], answers[row]
+                    batch.retire(row)
+                    _replace_with_last(indices, row)
+                    _replace_with_last(answers, row)
+            if not answers:
+                break
+            chosen = batch.step([answer[-1] for answer in answers])
+            advance(3 / 4 * len(answers) / max_new_tokens)
+
+
+def _replace_with_last(items: list[Any], place: int) -> None:
+    items[place] = items[-1]
+    items.pop()
+
+
+class _Rows:
+    """Prompts, longest first, padded on the left so that they share a write position."""
+
+    def __init__(self, model: Any, prompts: list[list[int]], new_tokens: int) -> None:
+        self._model, self._prompts = model, prompts
+        self._end = len(prompts[0])
+        self._starts = [self._end - len(prompt) for prompt in prompts]
+        self._store = KeyValueStore(model.config.num_hidden_layers, len(prompts), self._end, new_tokens)
+        # transformers renamed this argument within the versions that we support.
+        self._cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+    def prefill(self, batch_tokens: int, advance: Callable[[int], object]) -> list[int]:
+        """Each row's first token. Neighbours have similar lengths, so little padding is computed."""
+        chosen: list[int] = []
+        while len(chosen) < len(self._prompts):
+            width = len(self._prompts[len(chosen)])
+            rows = slice(len(chosen), len(chosen) + max(1, batch_tokens // width))
+            ids = [[0] * (width - len(prompt)) + prompt for prompt in self._prompts[rows]]
+            chosen += self._next_tokens(torch.tensor(ids), rows)
+            advance(len(ids))
+        return chosen
+
+    def step(self, tokens: list[int]) -> list[int]:
+        self._end += 1
+        return self._next_tokens(torch.tensor(tokens)[:, None], slice(len(tokens)))
+
+    def retire(self, row: int) -> None:
+        """The last row takes this one's place."""
+        if row != len(self._starts) - 1:
+            self._store.move_row(len(self._starts) - 1, row, self._end)
+        _replace_with_last(self._starts, row)
+
+    def _next_tokens(self, ids: Tensor, rows: slice) -> list[int]:
+        """Run `ids`, which fill the last columns so far."""
+        device, new = self._model.device, ids.shape[1]
+        start = min(self._starts[rows])
+        positions = (torch.arange(start, self._end) - torch.tensor(self._starts[rows])[:, None]).to(device)
+        with torch.no_grad():
+            logits = self._model(
+                input_ids=ids.to(device),
+                attention_mask=positions >= 0,
+                position_ids=positions[:, -new:].clamp(min=0),
+                use_cache=True,
+                logits_to_keep=1,
+                **{self._cache_name: self._store.window(rows, start, self._end - new)},
+            ).logits
+        return logits[:, -1].argmax(-1).tolist()

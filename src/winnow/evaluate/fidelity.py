@@ -1,0 +1,44 @@
+"""How far a smaller model's next-token distribution is from the original's."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from winnow.data.tokens import Tokens
+from winnow.models.runner import LayerRunner
+from winnow.progress import progress
+
+_HEAD_TOKENS = 256  # logits are a vocabulary wide, so they are made a few tokens at a time
+
+
+def final_states(runner: LayerRunner, sources: Mapping[str, Tokens], description: str) -> dict[str, Tensor]:
+    """Per source, the last layer's output at every token that is not padding: [T, D]."""
+    with progress(description, runner.depth * sum(map(len, sources.values()))) as bar:
+        return {name: _final_states(runner, tokens, bar.update) for name, tokens in sources.items()}
+
+
+def _final_states(runner: LayerRunner, tokens: Tokens, advance: Callable[[int], object]) -> Tensor:
+    states = []
+    for batches in runner.waves(tokens):
+        for index in range(runner.depth):
+            layer = runner.layer(index)
+            for place, batch in enumerate(batches):
+                batches[place] = batch.through(index, layer)
+                advance(len(batch.mask))
+            runner.check_finite(index, batches)
+        states += [batch.hidden[batch.mask].cpu() for batch in batches]
+    return torch.cat(states)
+
+
+def divergence(runner: LayerRunner, original: Tensor, smaller: Tensor) -> dict[str, float]:
+    """Mean KL(original ‖ smaller) in nats, and how often the likeliest token is the same, from final states.
+
+    No plan touches the final norm or the head, so one runner's serve both models.
+    """
+    kl, agreed = 0.0, 0
+    for pair in zip(original.split(_HEAD_TOKENS), smaller.split(_HEAD_TOKENS), strict=True):
+        log_p, log_q = (runner.logits(states).float().log_softmax(-1) for states in pair)
+        kl += float((log_p.exp() * (log_p - log_q)).sum())
+        agreed += int((log_p.argmax(-1) == log_q.argmax(-1)).sum())
+    return {"tokens": len(original), "kl": kl / len(original), "top1_agreement": agreed / len(original)}

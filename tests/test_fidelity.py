@@ -1,0 +1,28 @@
+import pytest
+import torch
+
+from winnow.checkpoint.plan import LayerPlan, Plan
+from winnow.checkpoint.write import write_checkpoint
+from winnow.evaluate.fidelity import divergence, final_states
+from winnow.models.weights import Weights
+
+import tiny
+
+
+def test_divergence_equals_that_of_the_stock_models(any_checkpoint, tmp_path):
+    weights, pruned, tokens = Weights(any_checkpoint), tmp_path / "pruned", tiny.tokens([200, 3, 90])
+    layers = dict.fromkeys(weights.layout.moe_layers, LayerPlan(keep=[0, 1, 6, 7]))
+    write_checkpoint(weights, Plan(experts=4, layers=layers), pruned, {"settings": {}})
+    states = [final_states(tiny.runner(folder), {"s": tokens}, "test")["s"] for folder in (any_checkpoint, pruned)]
+
+    p, q = (
+        torch.distributions.Categorical(logits=tiny.load(folder)(**vars(tokens)).logits[tokens.attention_mask == 1])
+        for folder in (any_checkpoint, pruned)
+    )
+    expected = {
+        "tokens": 293,
+        "kl": float(torch.distributions.kl_divergence(p, q).mean()),
+        "top1_agreement": float((p.mode == q.mode).float().mean()),
+    }
+    assert expected["kl"] > 1e-3
+    assert divergence(tiny.runner(pruned), *states) == pytest.approx(expected, rel=1e-3)

@@ -1,0 +1,44 @@
+"""Winnow: make a Mixture-of-Experts model smaller, and show what that cost. See README.md."""
+
+from pathlib import Path
+
+from winnow.pipeline import workflow as winnow
+
+
+configfile: Path(workflow.basedir) / "config" / "config.yaml"
+
+
+artifacts = winnow.start(config, workflow.is_main_process)
+
+
+wildcard_constraints:
+    key="[^/]+",
+
+
+rule all:
+    input:
+        artifacts.path("report", artifacts.report),
+
+
+include: "workflow/rules/inspect.smk"
+include: "workflow/rules/fetch.smk"
+include: "workflow/rules/sample.smk"
+include: "workflow/rules/observe.smk"
+include: "workflow/rules/plan.smk"
+include: "workflow/rules/write.smk"
+include: "workflow/rules/generate.smk"
+include: "workflow/rules/grade.smk"
+include: "workflow/rules/fidelity.smk"
+include: "workflow/rules/report.smk"
+
+
+onstart:
+    winnow.forget_failures(artifacts)
+
+
+onsuccess:
+    winnow.print_summary(artifacts)
+
+
+onerror:
+    winnow.explain_failure(artifacts)

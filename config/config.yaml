@@ -1,0 +1,70 @@
+# The quick start. Change a key here, in a file given with --configfile, or with --config key=value.
+# A key that is commented out shows its default.
+
+## The model
+
+# A Hub id or a folder. docs/models.md lists the architectures.
+model: ibm-granite/granite-3.1-1b-a400m-instruct
+# A Hub branch, tag or commit. A results folder stays on the commit that it first found.
+# revision: null
+# Whether the tokenizer may run the repository's own code.
+# trust_remote_code: false
+# What the model computes in, never what is written: float32, bfloat16 or float16. `auto` is the checkpoint's
+# own type, or float32 on a CPU where that is faster and fits.
+# dtype: auto
+
+## Calibration data
+
+# name[subset](split):N, with commas between sources. A name is a Hub id, a JSON Lines file or a folder of them,
+# or python-stdlib. The smaller model keeps what this data exercises, so mix in everything that you need it for.
+# This much is only for a quick start: the REAP paper uses 1,024 sequences.
+dataset: python-stdlib:8
+# A source gives N x batch_size sequences of at most seq_len tokens. batch_size has no effect on memory.
+# batch_size: 1
+# seq_len: 2048
+# true: rows are joined to fill whole sequences. false: one row is one sequence.
+# packing: true
+# seed: 42
+# Benchmarks whose tasks are kept out of calibration. `auto` is humaneval and mbpp, where their files are at hand.
+# decontaminate: auto
+# Tokens per source whose layer inputs are kept, for the methods that run every expert on them.
+# probe_tokens: 4096
+
+## Compression
+
+# The share of experts to remove from each layer, rounded down. A number, or a list such as [0.25, 0.5].
+# ratio: 0.25
+# A name from docs/methods.md, or a list. Every method runs at every ratio, from one observation.
+# method: reap
+# Multi-token-prediction layers: `prune` cuts them to the new count, `drop` removes them.
+# mtp: prune
+
+## Evaluation
+
+# Whether to measure KL divergence from the original.
+# fidelity: true
+# A spec of the text to measure it on. By default, four sequences from the unused rows of each source.
+# heldout: null
+# A list of humaneval, mbpp and smoke, or [] for none. `auto` is the first two where their files are at hand or
+# can be downloaded, and otherwise smoke.
+# benchmarks: auto
+# A folder with HumanEvalPlus.jsonl.gz and MbppPlus.jsonl.gz, for a host that is offline.
+# benchmark_data: null
+# Score only this many tasks of each benchmark.
+# limit: null
+# Raise this if the summary says that the original's answers were cut off.
+# max_new_tokens: 768
+# Whether to run the benchmarks on the original too, which must then fit on the device.
+# baseline: true
+# Where bubblewrap can't run, true grades anyway: the models' code then runs with your permissions.
+# allow_unsandboxed: false
+
+## This machine. These change results by rounding at most, and never redo a stage.
+
+# results: results
+# A torch device, such as cpu or cuda:1. `auto` is the accelerator, where there is one.
+# device: auto
+# Tokens per forward pass. Lower it if memory runs out. `auto` is 2048 on a CPU and 16384 elsewhere.
+# batch_tokens: auto
+# The device memory to plan for. `auto` is what is free.
+# max_memory_gb: auto

@@ -1,0 +1,133 @@
+"""The config keys. `config/config.yaml` says how to choose each value."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+)
+
+from winnow.data.spec import parse_spec
+from winnow.errors import WinnowError
+from winnow.methods.catalog import find_method
+
+
+def _as_list(value: Any) -> Any:
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",")]
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _unique(values: list[Any]) -> list[Any]:
+    return list(dict.fromkeys(values))
+
+
+def _none_if_unset(value: Any) -> Any:
+    # On the command line, `limit=null` arrives as a string.
+    return None if isinstance(value, str) and value.lower() in ("", "null", "none", "auto", "~") else value
+
+
+def _none_if_auto(value: Any) -> Any:
+    if value == "auto":
+        return None
+    return [] if value is False or _none_if_unset(value) is None else _as_list(value)
+
+
+def _share(ratio: float) -> float:
+    if not 0 < ratio < 1:
+        example = f"For {ratio:g}%, write {ratio / 100:g}" if 1 < ratio < 100 else "Try 0.25"
+        raise ValueError(f"it is the share of experts to remove, above 0 and below 1. {example}")
+    return ratio
+
+
+def _method(name: str) -> str:
+    find_method(name)
+    return name
+
+
+def _spec(value: Any) -> Any:
+    if isinstance(value, Mapping):  # Snakemake reads `name: 128` as YAML
+        value = [f"{name}:{count}" for name, count in value.items()]
+    if isinstance(value, list):
+        value = ",".join(map(str, value))
+    return ",".join(map(str, parse_spec(str(value))))
+
+
+Unset = BeforeValidator(_none_if_unset)
+Listed = BeforeValidator(_as_list)
+Unique = AfterValidator(_unique)
+Spec = Annotated[str, BeforeValidator(_spec)]
+Text = Annotated[str, Field(min_length=1)]
+
+
+class Settings(BaseModel):
+    """Every config key, with its default. None stands for `auto` or for no value."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+
+    model: Text
+    revision: Annotated[str | None, Unset] = None
+    trust_remote_code: bool = False
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+
+    dataset: Spec
+    batch_size: PositiveInt = 1
+    seq_len: Annotated[int, Field(ge=2)] = 2048
+    packing: bool = True
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 42
+    decontaminate: Annotated[list[Literal["humaneval", "mbpp"]], Unique] | None = None
+    probe_tokens: Annotated[int, Field(ge=64)] = 4096
+
+    ratio: Annotated[list[Annotated[float, AfterValidator(_share)]], Listed, Unique, Field(min_length=1)] = [0.25]
+    method: Annotated[list[Annotated[str, AfterValidator(_method)]], Listed, Unique, Field(min_length=1)] = ["reap"]
+    mtp: Literal["prune", "drop"] = "prune"
+
+    fidelity: bool = True
+    heldout: Annotated[Spec | None, Unset] = None
+    benchmarks: Annotated[list[Literal["humaneval", "mbpp", "smoke"]], Unique] | None = None
+    benchmark_data: Annotated[str | None, Unset] = None
+    limit: Annotated[PositiveInt | None, Unset] = None
+    max_new_tokens: PositiveInt = 768
+    baseline: bool = True
+    allow_unsandboxed: bool = False
+
+    results: Text = "results"
+    device: Annotated[Annotated[str, Field(pattern=r"^[a-z]+(:\d+)?$")] | None, Unset] = None
+    batch_tokens: Annotated[PositiveInt | None, Unset] = None
+    max_memory_gb: Annotated[Annotated[float, Field(gt=0)] | None, Unset] = None
+
+    _read_benchmark_lists = field_validator("benchmarks", "decontaminate", mode="before")(_none_if_auto)
+
+    @field_validator("results")
+    @classmethod
+    def _has_no_wildcard(cls, folder: str) -> str:
+        if "{" in folder or "}" in folder:
+            raise ValueError("Snakemake reads braces as wildcards. Choose a path without them")
+        return folder
+
+
+def load_settings(config: Mapping[str, Any]) -> Settings:
+    """Validate Snakemake's `config`, reporting every fault at once."""
+    try:
+        return Settings.model_validate(dict(config))
+    except ValidationError as error:
+        raise WinnowError("\n".join(_explain(fault, config) for fault in error.errors())) from None
+
+
+def _explain(fault: Mapping[str, Any], config: Mapping[str, Any]) -> str:
+    key = str(fault["loc"][0])
+    if fault["type"] == "missing":
+        return f"`{key}` is not set. Pass --config {key}=..., or set it in the config file."
+    if fault["type"] == "extra_forbidden":
+        near = difflib.get_close_matches(key, Settings.model_fields, n=1, cutoff=0.7)
+        remedy = f"Did you mean `{near[0]}`?" if near else f"The keys are: {', '.join(Settings.model_fields)}."
+        return f"{key}={config[key]}: unknown key. {remedy}"
+    return f"{key}={config[key]}: {fault['msg'].removeprefix('Value error, ')}."

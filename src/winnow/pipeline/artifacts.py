@@ -1,0 +1,162 @@
+"""Where a run's artifacts lie.
+
+Each is known by a key: a readable name, and a fingerprint of all that decides its content, the keys upstream of
+it included. So file times decide nothing, and runs with other settings share what they can.
+"""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from winnow.models.feasibility import kept_experts
+from winnow.pipeline.run import Run, Source, results_folder
+from winnow.pipeline.task_files import task_folder
+from winnow.storage import fingerprint
+
+# Raise a stage's number when it would make something else from the same inputs.
+_STAGE_VERSIONS = {
+    **{"inspect": 1, "fetch": 1, "sample": 1, "heldout": 1, "observe": 1, "plan": 1, "write": 1},
+    **{"reference": 1, "fidelity": 1, "generate": 1, "grade": 1, "report": 1},
+}
+
+# Each kind of artifact's path in the results folder.
+_PATHS = {
+    "layout": "layouts/{key}.txt",
+    "companions": "fetched/{key}.companions.json",
+    "weights": "fetched/{key}.weights.json",
+    "rows": "fetched/{key}.rows.json",
+    "tokens": "tokens/{key}.safetensors",
+    "heldout": "heldout/{key}.safetensors",
+    "statistics": "statistics/{key}.safetensors",
+    "manifest": "statistics/{key}.json",
+    "plan": "plans/{key}/plan.json",
+    "checkpoint": "checkpoints/{key}/winnow.json",
+    "reference": "fidelity/{key}.safetensors",
+    "fidelity": "fidelity/{key}.json",
+    "answers": "answers/{key}.jsonl",
+    "grades": "grades/{key}.json",
+    "report": "runs/{key}.reported",
+}
+
+
+def _key(name: str, stage: str, *parts: object) -> str:
+    readable = re.sub(r"[^A-Za-z0-9_.+]+", "-", name).strip("-.")[:90] or stage
+    return f"{readable}-{fingerprint(stage, _STAGE_VERSIONS[stage], *parts)}"
+
+
+def _short_name(source: Source) -> str:
+    return Path(source.spec.label).stem if source.kind == "local" else source.spec.label
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One smaller model, with the keys of its artifacts."""
+
+    method: str
+    ratio: float
+    experts: int
+    settings: dict[str, Any]  # those that decide the plan
+    plan: str
+    checkpoint: str
+    fidelity: str
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """One model on one benchmark, with the keys of its artifacts."""
+
+    variant: Variant | None  # None for the original
+    benchmark: str
+    answers: str
+    grades: str
+
+
+class Artifacts:
+    def __init__(self, run: Run) -> None:
+        self.run, self.settings = run, run.settings
+        self.results = results_folder(run.settings)
+        settings, model = run.settings, run.model
+        self.model_name = Path(model.name).expanduser().resolve().name
+        self.model = _key(self.model_name, "fetch", model.weights, model.companions)
+        self.layout = _key(self.model_name, "inspect", model.weights, settings.ratio)
+
+        # Sorted, so that the order of a spec changes nothing, not even rounding.
+        self.tokens = dict(sorted((self._sample_key("sample", s, s.decontaminate), s) for s in run.sources))
+        self.heldout = {
+            self._sample_key("heldout", s, list(self.tokens), bool(settings.heldout)): s for s in run.heldout
+        }
+        observing = (model.weights, settings.dtype, settings.probe_tokens)
+        self.statistics = {key: _key(_short_name(s), "observe", key, *observing) for key, s in self.tokens.items()}
+        self.manifest = _key(self.model_name, "observe", list(self.statistics.values()))
+        self.reference = _key(f"{self.model_name}-original", "reference", *observing[:2], sorted(self.heldout))
+        self.variants = [self._variant(method, ratio) for method in settings.method for ratio in settings.ratio]
+        scored = [*([None] if settings.baseline else []), *self.variants]
+        self.evaluations = [self._evaluation(variant, name) for variant in scored for name in run.benchmarks]
+        labels = [source.spec.label for source in run.heldout]
+        self.report = _key("summary", "report", model.name, settings.ratio, labels, run.notices, self._needed())
+
+    def pattern(self, kind: str) -> str:
+        """The path of a kind of artifact, with Snakemake's wildcard for the key."""
+        return str(self.results / _PATHS[kind])
+
+    def path(self, kind: str, key: str) -> Path:
+        return self.results / _PATHS[kind].format(key=key)
+
+    def log(self, rule: str) -> str:
+        return str(self.results / "logs" / rule / "{key}.log")
+
+    def task_file(self, name: str) -> Path:
+        return task_folder(self.settings) / name
+
+    def rows_key(self, source: Source) -> str:
+        return _key(_short_name(source), "fetch", source.spec.label, source.content)
+
+    def variant(self, key: str) -> Variant:
+        """The variant that a plan, checkpoint or fidelity key belongs to."""
+        return next(v for v in self.variants if key in (v.plan, v.checkpoint, v.fidelity))
+
+    def evaluation(self, key: str) -> Evaluation:
+        return next(e for e in self.evaluations if key in (e.answers, e.grades))
+
+    def report_inputs(self) -> list[Path]:
+        return [self.path(kind, key) for kind, key in self._needed()]
+
+    def _needed(self) -> list[tuple[str, str]]:
+        needed = [("checkpoint", variant.checkpoint) for variant in self.variants]
+        needed += [("fidelity", variant.fidelity) for variant in self.variants if self.settings.fidelity]
+        needed += [("answers", evaluation.answers) for evaluation in self.evaluations]
+        return needed + [("grades", evaluation.grades) for evaluation in self.evaluations if self.run.can_grade]
+
+    def _sample_key(self, stage: str, source: Source, *parts: object) -> str:
+        settings, spec = self.settings, source.spec
+        rows = (
+            source.kind,
+            source.content,
+            spec.name if source.kind == "hub" else None,
+            spec.subset,
+            spec.split,
+        )
+        # The default held-out draw has a size of its own.
+        sequences = spec.count * settings.batch_size if stage == "sample" or settings.heldout else None
+        drawing = (sequences, settings.seq_len, settings.packing, settings.seed)
+        return _key(_short_name(source), stage, rows, drawing, self.run.model.tokenizer, *parts)
+
+    def _variant(self, method: str, ratio: float) -> Variant:
+        settings, model = self.settings, self.run.model
+        experts = kept_experts(model.layout, ratio)
+        deciding: dict[str, Any] = {"method": method, "ratio": ratio}
+        if model.layout.family.mtp_keys:
+            deciding["mtp"] = settings.mtp
+        name = f"{self.model_name}-{method}-{ratio}"
+        plan = _key(name, "plan", self.manifest, deciding)
+        checkpoint = _key(name, "write", plan, model.companions)
+        fidelity = _key(name, "fidelity", checkpoint, self.reference)
+        return Variant(method, ratio, experts, deciding, plan, checkpoint, fidelity)
+
+    def _evaluation(self, variant: Variant | None, benchmark: str) -> Evaluation:
+        settings = self.settings
+        name = f"{self.model_name}-{f'{variant.method}-{variant.ratio}' if variant else 'original'}-{benchmark}"
+        asking = (self.run.benchmarks[benchmark], settings.limit, settings.max_new_tokens, settings.dtype)
+        answers = _key(name, "generate", variant.checkpoint if variant else self.model, *asking)
+        return Evaluation(variant, benchmark, answers, _key(name, "grade", answers))

@@ -1,0 +1,65 @@
+"""A job's side of a run: its settings, its log, and the few lines that explain its failure."""
+
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from winnow.config import load_settings
+from winnow.errors import WinnowError, first_line
+from winnow.pipeline import hub
+from winnow.pipeline.artifacts import Artifacts
+from winnow.pipeline.run import Run
+from winnow.storage import write_text
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Job:
+    artifacts: Artifacts
+    key: str  # of the artifact to make
+    output: Path
+    threads: int
+
+    @property
+    def model_folder(self) -> Path:
+        """The original model."""
+        model = self.artifacts.run.model
+        return hub.model_folder(model.name, model.commit) if model.commit else Path(model.name).expanduser()
+
+
+def failures_folder(artifacts: Artifacts) -> Path:
+    return artifacts.results / "logs" / "failures"
+
+
+def run_job(snakemake: Any, stage: Callable[[Job], None]) -> None:
+    """Run a stage for a `script:`. Tracebacks go to the log, and only the cause to the user."""
+    log_path = Path(snakemake.log[0])
+    logging.basicConfig(filename=log_path, filemode="w", format="%(asctime)s %(levelname)s %(message)s", force=True)
+    logging.getLogger("winnow").setLevel(logging.INFO)
+    logging.captureWarnings(True)
+    artifacts = Artifacts(Run.load(load_settings(snakemake.config)))
+    job = Job(artifacts, snakemake.wildcards.get("key", ""), Path(snakemake.output[0]), snakemake.threads)
+    failure = failures_folder(artifacts) / f"{snakemake.rule}-{job.key}.txt"
+
+    def record(cause: str) -> None:
+        write_text(failure, f"{snakemake.rule} failed: {cause}\n  Log: {log_path}")
+
+    # Written first, since a killed process writes nothing.
+    record("it was interrupted or killed. If memory ran out, lower batch_tokens or max_memory_gb.")
+    log.info("%s %s: started as process %d", snakemake.rule, job.key, os.getpid())
+    started = time.monotonic()
+    try:
+        stage(job)
+    except Exception as error:
+        log.exception("Failed")
+        cause = str(error) if isinstance(error, WinnowError) else f"{type(error).__name__}: {first_line(error)}"
+        record(cause)
+        sys.exit(f"{snakemake.rule} failed: {cause}")
+    failure.unlink()
+    log.info("Done in %.1f s", time.monotonic() - started)

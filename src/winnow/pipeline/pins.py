@@ -1,0 +1,42 @@
+"""What a results folder resolved once and keeps: Hub commits, `auto` values, and local files' digests."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from winnow.errors import WinnowError
+from winnow.storage import read_record, write_record
+
+T = TypeVar("T")
+
+
+class Pins:
+    def __init__(self, results: Path) -> None:
+        self.path = results / "pins.json"
+        self._pins: dict[str, Any] = read_record(self.path) if self.path.exists() else {}
+
+    def once(self, key: str, resolve: Callable[[], T]) -> T:
+        if key not in self._pins:
+            self.set(key, resolve())
+        return self._pins[key]
+
+    def get(self, key: str) -> Any:
+        return self._pins.get(key)
+
+    def set(self, key: str, value: object) -> None:
+        self._pins[key] = value
+        write_record(self.path, self._pins)
+
+    def digest(self, path: Path) -> str:
+        """A file's SHA-256, computed again only when its size or time has changed."""
+        key = f"file {path.resolve()}"
+        try:
+            status = path.stat()
+            stamp = [status.st_size, status.st_mtime_ns]
+            if (self.get(key) or {}).get("stamp") != stamp:
+                with path.open("rb") as file:
+                    self.set(key, {"stamp": stamp, "sha256": hashlib.file_digest(file, "sha256").hexdigest()})
+        except OSError as error:
+            raise WinnowError(f"{path} can't be read ({error.strerror}). Check it and its permissions.") from error
+        return self._pins[key]["sha256"]

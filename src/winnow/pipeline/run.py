@@ -1,0 +1,54 @@
+"""A run with everything resolved. The submitting process writes it; jobs only read it."""
+
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel
+
+from winnow.config import Settings
+from winnow.data.spec import SourceSpec
+from winnow.models.layout import Layout
+from winnow.storage import fingerprint, read_record, write_record
+
+
+class Model(BaseModel, frozen=True):
+    name: str  # a Hub id or a folder
+    commit: str | None  # None for a folder
+    # Digests of the content of
+    weights: str  # the shards and config.json
+    tokenizer: str
+    companions: str  # every file without weights
+    layout: Layout
+
+
+class Source(BaseModel, frozen=True):
+    spec: SourceSpec
+    kind: Literal["stdlib", "local", "hub"]
+    content: str  # a digest of the files, the Hub commit or the Python version
+    files: list[Path] = []
+    decontaminate: dict[str, str] = {}  # benchmark -> its task file's name
+
+
+class Run(BaseModel, frozen=True):
+    settings: Settings
+    model: Model
+    sources: list[Source]
+    heldout: list[Source]
+    benchmarks: dict[str, str]  # name -> its task file's name
+    can_grade: bool
+    notices: list[str]
+
+    def save(self) -> None:
+        write_record(_path(self.settings), self.model_dump(mode="json", exclude={"settings"}))
+
+    @classmethod
+    def load(cls, settings: Settings) -> Self:
+        return cls(settings=settings, **read_record(_path(settings)))
+
+
+def _path(settings: Settings) -> Path:
+    return results_folder(settings) / "runs" / f"{fingerprint(settings.model_dump())}.json"
+
+
+def results_folder(settings: Settings) -> Path:
+    return Path(settings.results).expanduser()

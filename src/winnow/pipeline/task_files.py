@@ -1,0 +1,84 @@
+"""Find or download benchmark tasks, and keep a copy in the results folder for the jobs."""
+
+import hashlib
+from pathlib import Path
+
+from winnow.config import Settings
+from winnow.errors import WinnowError
+from winnow.evaluate import benchmarks
+from winnow.evaluate.benchmarks import RELEASES
+from winnow.pipeline.pins import Pins
+from winnow.pipeline.run import Source, results_folder
+from winnow.storage import whole_file
+
+
+def task_folder(settings: Settings) -> Path:
+    return results_folder(settings) / "tasks"
+
+
+class TaskFiles:
+    """Its methods map a benchmark's name to the name of its file in `task_folder`."""
+
+    def __init__(self, settings: Settings, pins: Pins) -> None:
+        self._settings, self._pins = settings, pins
+        self.notices: list[str] = []
+        folder = settings.benchmark_data
+        if folder and not any(benchmarks.find_release(name, folder) for name in RELEASES):
+            wanted = " or ".join(release.file_names[0] for release in RELEASES.values())
+            raise WinnowError(f"benchmark_data={folder} holds no {wanted}. Give the folder that has them.")
+
+    def to_score(self) -> dict[str, str]:
+        if self._settings.benchmarks is not None:
+            return {name: self._required("benchmarks", name) for name in self._settings.benchmarks}
+        if found := self._available():
+            return found
+        self.notices.append(
+            "HumanEval and MBPP are not at hand and could not be downloaded, so only `smoke` is scored: a few easy "
+            "tasks that show whether a model still works. Set benchmark_data to a folder with EvalPlus's files."
+        )
+        return {"smoke": self._required("benchmarks", "smoke")}
+
+    def to_keep_out(self, source: Source, scored: dict[str, str]) -> dict[str, str]:
+        if self._settings.decontaminate is not None:
+            return {name: self._required("decontaminate", name) for name in self._settings.decontaminate}
+        # Settled once per source, so that getting the files later does not redo its checkpoints.
+        names = self._pins.once(f"decontaminate {source.spec.label} {source.content}", lambda: list(self._available()))
+        if unchecked := [name for name in scored if name in RELEASES and name not in names]:
+            self.notices.append(
+                f"{source.spec.label} was sampled before the tasks of {' and '.join(unchecked)} were at hand, and "
+                f"may hold some. Set decontaminate=[{','.join(unchecked)}] to sample it again without them."
+            )
+        return {name: self._required("decontaminate", name) for name in names}
+
+    def _available(self) -> dict[str, str]:
+        return {name: file for name in RELEASES if (file := self._find(name, retry=False))}
+
+    def _required(self, key: str, name: str) -> str:
+        if name == "smoke":
+            return self._keep(name, benchmarks.smoke_release(), name)
+        if file := self._find(name, retry=True):
+            return file
+        raise WinnowError(
+            f"{key}: {name} is not at hand and can't be downloaded. Get {RELEASES[name].url} on another host, "
+            "and set benchmark_data to its folder."
+        )
+
+    def _find(self, name: str, retry: bool) -> str | None:
+        key = f"tasks {name}"
+        pinned = self._pins.get(key)
+        if path := benchmarks.find_release(name, self._settings.benchmark_data):
+            self._pins.set(key, self._keep(name, benchmarks.read_release(path), path))
+        elif pinned and (task_folder(self._settings) / pinned).is_file():
+            return pinned
+        elif pinned != "" or retry:  # an offline host should not wait for a timeout on every run
+            content = benchmarks.download_release(name)
+            self._pins.set(key, self._keep(name, content, RELEASES[name].url) if content else "")
+        return self._pins.get(key) or None
+
+    def _keep(self, name: str, content: bytes, origin: object) -> str:
+        path = task_folder(self._settings) / f"{name}-{hashlib.sha256(content).hexdigest()[:12]}.jsonl"
+        if not path.is_file():
+            benchmarks.parse_tasks(content, origin)
+            with whole_file(path) as partial:
+                partial.write_bytes(content)
+        return path.name

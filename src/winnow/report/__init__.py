@@ -1,0 +1,1 @@
+"""The tables in the results folder."""

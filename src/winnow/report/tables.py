@@ -1,0 +1,38 @@
+"""Rows as CSV and Markdown, in which users' text stays text."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from tabulate import tabulate
+
+from winnow.storage import write_text
+
+Row = dict[str, Any]
+
+
+def write_csv(path: Path, rows: list[Row], columns: list[str] | None = None) -> None:
+    def inert(cell: Any) -> Any:
+        # A spreadsheet would run this as a formula.
+        return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
+
+    cells = [{name: inert(cell) for name, cell in row.items()} for row in rows]
+    write_text(path, pd.DataFrame(cells, columns=columns, dtype=object).to_csv(index=False))
+
+
+def markdown_text(text: str) -> str:
+    return re.sub(r"([\\<>|*&\[\]])", r"\\\1", " ".join(text.split()))
+
+
+def markdown_table(rows: list[Row]) -> str:
+    """Columns that are empty throughout are left out."""
+
+    def shown(name: str, cell: Any) -> str:
+        if isinstance(cell, float):
+            return f"{cell:g}" if name == "ratio" else f"{cell:.3f}"
+        return f"{cell:,}" if isinstance(cell, int) else markdown_text(cell or "")
+
+    columns = {name: [shown(name, row[name]) for row in rows] for name in rows[0]}
+    filled = {name: cells for name, cells in columns.items() if any(cells)}
+    return tabulate(filled, headers="keys", tablefmt="github", disable_numparse=True)

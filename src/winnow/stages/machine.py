@@ -1,0 +1,33 @@
+"""This host's share in a job that runs tensors."""
+
+from pathlib import Path
+
+import torch
+import transformers
+
+from winnow.models.compute import Compute, choose_compute
+from winnow.models.layout import Layout
+from winnow.models.runner import LayerRunner
+from winnow.models.weights import Weights
+from winnow.pipeline.job import Job
+
+
+def compute_for(job: Job, layout: Layout, dtype: str | None = None) -> Compute:
+    settings = job.artifacts.settings
+    torch.set_num_threads(job.threads)
+    transformers.logging.disable_progress_bar()
+    transformers.logging.disable_default_handler()
+    transformers.logging.enable_propagation()  # to the job's log
+    return choose_compute(
+        layout.dtype,
+        layout.parameters,
+        dtype or settings.dtype,
+        settings.device,
+        settings.batch_tokens,
+        settings.max_memory_gb,
+    )
+
+
+def runner_for(job: Job, folder: Path, dtype: str | None = None) -> LayerRunner:
+    weights = Weights(folder)
+    return LayerRunner(weights, compute_for(job, weights.layout, dtype))

@@ -1,0 +1,94 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from winnow.config import Settings, load_settings
+from winnow.data.spec import SourceSpec, parse_spec
+from winnow.errors import WinnowError
+
+BASE = {"model": "m", "dataset": "d:1"}
+
+
+def test_command_line_strings_are_coerced():
+    given = {"ratio": ["0.5", "0.50", "0.25"], "packing": "false", "limit": "null", "dataset": {"a/b": "128"}}
+    settings = load_settings(BASE | given | {"benchmarks": "smoke", "decontaminate": [], "revision": 7})
+    assert (settings.ratio, settings.packing, settings.limit) == ([0.5, 0.25], False, None)
+    assert (settings.dataset, settings.revision) == ("a/b:128", "7")
+    assert (settings.benchmarks, settings.decontaminate) == (["smoke"], [])
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "remedy"),
+    [
+        ("ratio", 25, "write 0.25"),
+        ("ratio", 0, "above 0 and below 1"),
+        ("ratio", "nan", "finite"),
+        ("ratio", [], "at least 1"),
+        ("raito", 0.25, "Did you mean `ratio`"),
+        ("method", "raep", "Did you mean `reap`"),
+        ("dataset", "a/b", "name[subset](split):N"),
+        ("dataset", "a:1,a:2", "sum of the counts"),
+        ("benchmarks", "gsm8k", "'humaneval', 'mbpp' or 'smoke'"),
+        ("results", "out{1}", "without them"),
+        ("seq_len", 0, "greater than or equal to 2"),
+    ],
+)
+def test_a_bad_value_is_named_with_its_remedy(key, value, remedy):
+    with pytest.raises(WinnowError) as error:
+        load_settings(BASE | {key: value})
+    assert str(error.value).startswith(f"{key}={value}: ")
+    assert remedy in str(error.value)
+
+
+def test_the_config_file_shows_every_key_with_its_default():
+    text = (Path(__file__).parents[1] / "config/config.yaml").read_text()
+    shown = yaml.safe_load(re.sub(r"^# (\w+: \S+)$", r"\1", text, flags=re.MULTILINE))
+    assert set(shown) == set(Settings.model_fields)
+    assert load_settings(shown) == load_settings(yaml.safe_load(text))
+
+
+def test_the_whole_spec_grammar():
+    assert parse_spec("a/b:1, a/b[code]:2,a/b(tool):3,a/b[en](validation):4,my data (1).jsonl:5") == [
+        SourceSpec("a/b", None, None, 1),
+        SourceSpec("a/b", "code", None, 2),
+        SourceSpec("a/b", None, "tool", 3),
+        SourceSpec("a/b", "en", "validation", 4),
+        SourceSpec("my data (1).jsonl", None, None, 5),
+    ]
+
+
+@pytest.mark.parametrize("spec", ["", "a", "a:", ":3", "a:0", "a:-1", "a:1.5", "a[b:1", "a[]:1", "a(x)[y]:1", "a:1,"])
+def test_a_malformed_spec_names_the_source_at_fault(spec):
+    with pytest.raises(ValueError, match=r"source \d, '"):
+        parse_spec(spec)
+
+
+words = st.text("ab/._-1", min_size=1, max_size=6)
+
+
+@given(words, st.none() | words, st.none() | words, st.integers(1, 10**6))
+def test_a_spec_survives_printing(name, subset, split, count):
+    source = SourceSpec(name, subset, split, count)
+    assert parse_spec(str(source)) == [source]
+
+
+@pytest.mark.parametrize(
+    ("imported", "barred"),
+    [
+        ("winnow.pipeline.workflow", {"torch", "transformers", "datasets", "pandas"}),
+        (
+            "winnow.observe.observer, winnow.methods.planner, winnow.checkpoint.write, winnow.evaluate.generate",
+            {"snakemake", "datasets", "evalplus"},
+        ),
+    ],
+)
+def test_imports_point_one_way(imported, barred):
+    code = f"import sys, {imported}; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert not barred & set(loaded.split())

@@ -1,0 +1,178 @@
+"""The whole workflow, through the real command."""
+
+import json
+import os
+import shutil
+
+import pytest
+from safetensors.torch import load_file
+
+from winnow.evaluate.sandbox import sandbox_fault
+
+import hub_stand_in
+import tiny
+from project import Project
+
+STORES = ("tokens", "statistics", "plans", "checkpoints", "answers")
+SMOKE = {"benchmarks": "[smoke]", "limit": 2, "max_new_tokens": 4}
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory, checkpoint):
+    project = Project(tmp_path_factory.mktemp("finished"), checkpoint("granite"))
+    project.config |= SMOKE | {"benchmarks": "auto", "decontaminate": "auto", "allow_unsandboxed": True}
+    project.printed = project.run()
+    return project
+
+
+@pytest.fixture
+def project(finished, tmp_path):
+    """A copy of the finished run, in another place."""
+    copy = Project(tmp_path, finished.config["model"])
+    copy.config = dict(finished.config)
+    shutil.copytree(finished.results, copy.results)
+    return copy
+
+
+def test_one_command_leaves_a_checkpoint_and_a_table(finished):
+    original, smaller = finished.summary()
+    assert [(row["method"], row["ratio"], row["experts"]) for row in (original, smaller)] == [
+        ("baseline", "0.0", "8"),
+        ("reap", "0.25", "6"),
+    ]
+    folder = finished.results / smaller["checkpoint"]
+    assert int(smaller["parameters"]) == tiny.load(folder).num_parameters() < int(original["parameters"])
+    assert float(smaller["size_gb"]) * 1e9 == pytest.approx(4 * int(smaller["parameters"]))
+    assert float(smaller["kl"]) > 0 and 0 < float(smaller["top1_agreement"]) <= 1
+    assert (smaller["smoke"], "humaneval" in smaller) == ("0.0", False)
+    assert "partial, the first 2 of 20" in smaller["notes"]
+    assert "only `smoke` is scored" in finished.printed
+    assert (finished.results / "summary.md").read_text() in finished.printed
+    assert finished.printed.count(f"Checkpoint: results/{smaller['checkpoint']}") == 1
+
+    record = json.loads((folder / "winnow.json").read_text())
+    assert [len(layer["keep"]) for layer in record["plan"]["layers"].values()] == [6, 6, 6]
+    assert not {"limit", "benchmarks", "results", "device"} & set(record["settings"])
+    tokens = load_file(finished.results / record["token_files"][0])
+    assert {name: tuple(t.shape) for name, t in tokens.items()} == {"input_ids": (6, 64), "attention_mask": (6, 64)}
+
+
+def test_moving_touching_and_machine_settings_redo_nothing(project):
+    for path in (project.folder / "a.jsonl", *project.times("tokens", "fetched")):
+        os.utime(path)
+    assert "Nothing to be done" in project.run(batch_tokens=7, ratio="0.250")
+
+
+def test_new_ratios_and_methods_observe_nothing_and_the_table_follows_the_latest_run(project):
+    before, first_table = project.times(*STORES), project.summary()
+    project.run(ratio="[0.25,0.5]", method="[reap,frequency]", benchmarks="[]", fidelity="false")
+    assert [(row["method"], row["experts"]) for row in project.summary()[1:]] == [
+        ("reap", "6"),
+        ("reap", "4"),
+        ("frequency", "6"),
+        ("frequency", "4"),
+    ]
+    assert len(list(project.results.glob("statistics/*"))) == 2  # the source and the manifest
+    project.run()
+    assert project.summary() == first_table
+    assert before.items() <= project.times(*STORES).items()
+
+
+def test_a_new_source_is_observed_alone_and_order_changes_nothing(project):
+    before = project.times(*STORES)
+    printed = project.run(dataset="a.jsonl:6,b.jsonl:3", fidelity="false")
+    assert "observe b.jsonl" in printed and "observe a.jsonl" not in printed
+    assert before.items() <= project.times(*STORES).items()
+    assert "Nothing to be done" in project.run("write", dataset="b.jsonl:3,a.jsonl:6")
+
+
+def test_changed_rows_are_sampled_again(project):
+    tiny.write_rows(project.folder / "a.jsonl", seed=3)
+    assert "sample_calibration" in project.run("--dry-run")
+
+
+def test_without_a_sandbox_grading_waits_and_all_else_is_kept(project, tmp_path):
+    shutil.rmtree(project.results / "grades")
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/bwrap").write_text("#!/bin/sh\necho 'no user namespaces' >&2; exit 1")
+    (tmp_path / "bin/bwrap").chmod(0o755)
+    project.environment["PATH"] = f"{tmp_path / 'bin'}:{os.environ['PATH']}"
+    printed = project.run(allow_unsandboxed="false")
+    assert "no user namespaces" in printed and "allow_unsandboxed=true" in printed
+    assert [row["smoke"] for row in project.summary()] == ["awaits sandbox"] * 2
+    assert float(project.summary()[1]["kl"]) > 0
+    assert not (project.results / "grades").exists()
+
+    before = project.times(*STORES)
+    project.environment["PATH"] = os.environ["PATH"]
+    project.run(allow_unsandboxed=sandbox_fault() is not None)
+    assert [row["smoke"] for row in project.summary()] == ["0.0"] * 2
+    assert project.times(*STORES) == before
+
+
+def test_a_failed_evaluation_is_marked_and_the_rest_stays(project):
+    weights_bytes = float(project.summary()[0]["size_gb"])
+    printed = project.run(succeeds=False, max_new_tokens=3, max_memory_gb=weights_bytes * 0.95)
+    assert [row["smoke"] for row in project.summary()] == ["failed", "0.0"]
+    assert (project.results / project.summary()[1]["checkpoint"] / "config.json").exists()
+    assert "baseline=false" in "".join(printed.splitlines()[-3:])
+
+
+def test_too_little_data_stops_before_any_model_runs(project):
+    before = project.times(*STORES)
+    printed = project.run(succeeds=False, dataset="b.jsonl:500", max_new_tokens=3)
+    assert "needs 32,000 tokens" in "".join(printed.splitlines()[-3:])
+    assert project.times(*STORES) == before
+
+
+@pytest.mark.parametrize(
+    ("config", "remedy"),
+    [
+        ({"ratio": 25}, "write 0.25"),
+        ({"ratio": 0.01}, "ratio=0.125"),
+        ({"ratio": 0.9}, "ratio=0.75"),
+        ({"raito": 0.25}, "`ratio`"),
+        ({"dataset": "a.jsonl"}, "name[subset](split):N"),
+        ({"dataset": "absent.jsonl:4"}, "no such file"),
+        ({"model": "dense"}, "Choose a Mixture-of-Experts model"),
+        ({"benchmarks": "humaneval"}, "set benchmark_data"),
+    ],
+)
+def test_bad_input_is_refused_in_a_line_before_any_job(tmp_path, checkpoint, config, remedy):
+    (tmp_path / "dense").mkdir()
+    (tmp_path / "dense/config.json").write_text('{"model_type": "llama"}')
+    project = Project(tmp_path, checkpoint("granite"))
+    last_line = project.run(succeeds=False, **config).strip().splitlines()[-1]
+    assert last_line.startswith("Error: ") and next(iter(config)) in last_line and remedy in last_line
+    assert not (project.results / "logs").exists()
+
+
+def test_a_hub_model_and_dataset(tmp_path, checkpoint):
+    model = tiny.copy(checkpoint("glm"), tmp_path / "served model")
+    (model / "consolidated.safetensors").write_text("a second copy")
+    dataset = tmp_path / "served dataset"
+    (dataset / "code").mkdir(parents=True)
+    (dataset / "README.md").write_text(
+        "---\nconfigs:\n- config_name: code\n  data_files:\n  - {split: tool, path: code/tool.jsonl}\n"
+        "  - {split: train, path: code/train.jsonl}\n---\n"
+    )
+    tiny.write_rows(dataset / "code/tool.jsonl", seed=1)
+    tiny.write_rows(dataset / "code/train.jsonl", seed=9)
+    project = Project(tmp_path, "org/model")
+    project.config |= {"dataset": "org/rows[code](tool):6", "fidelity": "false", "packing": "false", "seq_len": 128}
+
+    with hub_stand_in.serve({"org/model": model, "org/rows": dataset}) as (endpoint, downloads):
+        online = {"HF_ENDPOINT": endpoint, "HF_HUB_OFFLINE": "0", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
+        project.environment |= online
+        assert "keeps 6 experts" in project.run("inspect")
+        assert not [name for name in downloads if name.endswith(".safetensors")]
+        project.run("observe")
+        assert "consolidated.safetensors" not in downloads
+    project.run("write", mtp="drop")  # the Hub is gone
+    (record,) = project.results.glob("checkpoints/*/winnow.json")
+    assert json.loads(record.read_text())["settings"]["revision"] == hub_stand_in.COMMIT
+    assert tiny.load(record.parent).config.num_nextn_predict_layers == 0
+
+    project.run("sample", dataset="a.jsonl:6")  # the same rows, from a file
+    from_hub, from_file = (path.read_bytes() for path in project.results.glob("tokens/*"))
+    assert from_hub == from_file

@@ -1,0 +1,16 @@
+rule plan:
+    input:
+        [artifacts.path("plan", variant.plan) for variant in artifacts.variants],
+
+
+rule plan_variant:
+    input:
+        ancient(artifacts.path("manifest", artifacts.manifest)),
+    output:
+        artifacts.pattern("plan"),
+    log:
+        artifacts.log("plan_variant"),
+    priority: 1
+    threads: workflow.cores
+    script:
+        "../scripts/plan_variant.py"

@@ -1,0 +1,16 @@
+rule write:
+    input:
+        [artifacts.path("checkpoint", variant.checkpoint) for variant in artifacts.variants],
+
+
+rule write_checkpoint:
+    input:
+        ancient(artifacts.path("weights", artifacts.model)),
+        ancient(lambda w: artifacts.path("plan", artifacts.variant(w.key).plan)),
+    output:
+        artifacts.pattern("checkpoint"),
+    log:
+        artifacts.log("write_checkpoint"),
+    priority: 1
+    script:
+        "../scripts/write_checkpoint.py"

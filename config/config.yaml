@@ -35,7 +35,15 @@ dataset: python-stdlib:8
 # The share of experts to remove from each layer, rounded down. A number, or a list such as [0.25, 0.5].
 # ratio: 0.25
 # A name from docs/methods.md, or a list. Every method runs at every ratio, from one observation.
+# reconstruct+refit gives the best model that we have measured, and takes the longest.
 # method: reap
+# Experts that no method may remove or merge: `super` experts, whose activations are huge early in the model, all
+# such `outliers`, or `none`.
+# protect: none
+# true gives a merge in the REAP paper's form: every member's slot holds the merged expert, so it is no smaller.
+# merge_keep_router: false
+# The most calibration tokens that +refit reads. Each expert needs several times its width in routed tokens.
+# refit_tokens: 262144
 # Multi-token-prediction layers: `prune` cuts them to the new count, `drop` removes them.
 # mtp: prune
 

@@ -1,5 +1,6 @@
 """Slow, independent computations on stock models, which share no code with Winnow."""
 
+import copy
 from collections import defaultdict
 
 import torch
@@ -64,3 +65,16 @@ def bar_experts(router, keep):
             return forward(hidden)
 
     router.forward = barred
+
+
+def routed_output(router, experts, inputs):
+    *_, gates, index = router(inputs)
+    return experts(inputs, index, gates)
+
+
+def squared_change(model, layer, inputs, keep):
+    """Per token, how much a stock layer's routed output changes when only `keep` can be chosen."""
+    router, experts = tiny.moe_blocks(model)[layer]
+    barred = copy.deepcopy(router)
+    bar_experts(barred, keep)
+    return (routed_output(barred, experts, inputs) - routed_output(router, experts, inputs)).square().sum(1)

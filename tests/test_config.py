@@ -46,6 +46,12 @@ def test_a_bad_value_is_named_with_its_remedy(key, value, remedy):
     assert remedy in str(error.value)
 
 
+@pytest.mark.parametrize(("key", "value"), [("dataset", "d:1"), ("refit_tokens", 4000)])
+def test_a_refit_needs_a_sequence_to_check_on(key, value):
+    with pytest.raises(WinnowError, match=rf"{key}={value}: \+refit needs two sequences"):
+        load_settings(BASE | {"dataset": "d:2", "method": "reap+refit", key: value})
+
+
 def test_the_config_file_shows_every_key_with_its_default():
     text = (Path(__file__).parents[1] / "config/config.yaml").read_text()
     shown = yaml.safe_load(re.sub(r"^# (\w+: \S+)$", r"\1", text, flags=re.MULTILINE))

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from winnow.checkpoint.apply import PlannedExperts
 from winnow.checkpoint.plan import LayerPlan, Plan
 from winnow.checkpoint.write import write_checkpoint
 from winnow.evaluate.fidelity import divergence, final_states
@@ -12,7 +13,7 @@ import tiny
 def test_divergence_equals_that_of_the_stock_models(any_checkpoint, tmp_path):
     weights, pruned, tokens = Weights(any_checkpoint), tmp_path / "pruned", tiny.tokens([200, 3, 90])
     layers = dict.fromkeys(weights.layout.moe_layers, LayerPlan(keep=[0, 1, 6, 7]))
-    write_checkpoint(weights, Plan(experts=4, layers=layers), pruned, {"settings": {}})
+    write_checkpoint(PlannedExperts(weights, Plan(experts=4, layers=layers)), pruned, {"settings": {}})
     states = [final_states(tiny.runner(folder), {"s": tokens}, "test")["s"] for folder in (any_checkpoint, pruned)]
 
     p, q = (

@@ -2,7 +2,9 @@ import csv
 
 import pytest
 
+from winnow.checkpoint.plan import LayerPlan, Plan
 from winnow.errors import WinnowError
+from winnow.report.experts import coverage_notes
 from winnow.report.tables import markdown_table, write_csv
 from winnow.storage import read_record
 
@@ -22,3 +24,12 @@ def test_a_newer_or_damaged_record_is_refused_by_name(tmp_path, content, cause):
     (tmp_path / "plan.json").write_text(content)
     with pytest.raises(WinnowError, match=rf"plan\.json .*{cause}"):
         read_record(tmp_path / "plan.json")
+
+
+def test_unused_experts_are_listed_and_thin_calibration_is_flagged():
+    def notes(routed):
+        return coverage_notes(Plan(experts=2, layers={3: LayerPlan(keep=[0, 1], routed=routed)}))
+
+    assert notes([500, 100, 0, 900]) == ["Experts never routed to in calibration: layer 3: 2."]
+    listed, warning = notes([500, 99, 1, 900])
+    assert listed.endswith("none.") and "too thin" in warning

@@ -2,12 +2,15 @@
 
 import json
 import os
+import re
 import shutil
 
+import pandas as pd
 import pytest
 from safetensors.torch import load_file
 
 from winnow.evaluate.sandbox import sandbox_fault
+from winnow.methods.catalog import METHODS
 
 import hub_stand_in
 import tiny
@@ -63,16 +66,29 @@ def test_moving_touching_and_machine_settings_redo_nothing(project):
     assert "Nothing to be done" in project.run(batch_tokens=7, ratio="0.250")
 
 
-def test_new_ratios_and_methods_observe_nothing_and_the_table_follows_the_latest_run(project):
+def test_every_method_and_ratio_shares_the_one_observation(project):
+    names = [*METHODS, *(f"{name}+refit" for name in METHODS)]
+    planned = project.run("--dry-run", method=f"[{','.join(names)}]", ratio="[0.25,0.5]")
+    jobs = {rule: int(count) for rule, count in re.findall(r"^(\w+) +(\d+)$", planned, re.MULTILINE)}
+    assert not {"sample_calibration", "observe_sources", "fidelity_reference"} & set(jobs)
+    # reap at 0.25 is done already, and a method shares its plan with its +refit.
+    assert (jobs["plan_variant"], jobs["refit"]) == (2 * len(METHODS) - 1, 2 * len(METHODS))
+
+
+def test_other_methods_run_and_the_tables_follow_the_latest_run(project):
     before, first_table = project.times(*STORES), project.summary()
-    project.run(ratio="[0.25,0.5]", method="[reap,frequency]", benchmarks="[]", fidelity="false")
-    assert [(row["method"], row["experts"]) for row in project.summary()[1:]] == [
-        ("reap", "6"),
-        ("reap", "4"),
-        ("frequency", "6"),
-        ("frequency", "4"),
-    ]
-    assert len(list(project.results.glob("statistics/*"))) == 2  # the source and the manifest
+    methods = {"method": "[reconstruct,ream+refit]", "merge_keep_router": "true"}
+    printed = project.run(ratio=0.5, benchmarks="[]", fidelity="false", **methods)
+    original, pruned, merged = project.summary()
+    assert [(row["method"], row["experts"]) for row in (pruned, merged)] == [("reconstruct", "4"), ("ream+refit", "8")]
+    assert "not smaller" in merged["notes"] and merged["parameters"] == original["parameters"]
+    assert "too thin" in printed and "never routed to" in printed
+    record = json.loads((project.results / merged["checkpoint"] / "winnow.json").read_text())
+    assert len(record["plan"]["layers"]["0"]["groups"]) == 4 and len(record["refit"]["layers"]) == 3
+    fates = pd.read_csv(project.results / "experts.csv").groupby(["method", "fate"]).size()
+    assert fates["reconstruct"].to_dict() == {"kept": 12, "removed": 12}
+    assert set(fates["ream+refit"].index) == {"kept", "merged"}
+
     project.run()
     assert project.summary() == first_table
     assert before.items() <= project.times(*STORES).items()

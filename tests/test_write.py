@@ -6,6 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from winnow.checkpoint import write
+from winnow.checkpoint.apply import PlannedExperts
 from winnow.checkpoint.plan import LayerPlan, Plan
 from winnow.errors import WinnowError
 from winnow.methods.planner import plan_unobserved_layer
@@ -21,7 +22,7 @@ RECORD = {"settings": {"model": "org/base", "revision": "abc"}}
 def prune(source, folder, **mtp):
     weights = Weights(source)
     layers = {index: LayerPlan(keep=KEEP[index]) for index in weights.layout.moe_layers}
-    write.write_checkpoint(weights, Plan(experts=6, layers=layers, **mtp), folder, RECORD)
+    write.write_checkpoint(PlannedExperts(weights, Plan(experts=6, layers=layers, **mtp)), folder, RECORD)
     return folder
 
 

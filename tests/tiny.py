@@ -72,14 +72,14 @@ def tokenizer(template=TEMPLATE):
     )
 
 
-def build(name, dtype=torch.float32, **changes):
+def build(name, dtype=torch.float32, favoured_bias=10, **changes):
     model_type, own = PRESETS[name]
     torch.manual_seed(0)
     config = AutoConfig.for_model(model_type, **_COMMON | own | changes)
     model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     for tensor_name, tensor in model.state_dict().items():
         if tensor_name.endswith("e_score_correction_bias"):
-            tensor.uniform_(-0.2, 0.2)[FAVOURED_EXPERT] = 10
+            tensor.uniform_(-0.2, 0.2)[FAVOURED_EXPERT] = favoured_bias
         elif tensor.ndim > 1:
             tensor.normal_(std=tensor.shape[-1] ** -0.5)
     return model

@@ -17,7 +17,7 @@ from pydantic import (
 
 from winnow.data.spec import parse_spec
 from winnow.errors import WinnowError
-from winnow.methods.catalog import find_method
+from winnow.methods.catalog import REFIT, find_method
 
 
 def _as_list(value: Any) -> Any:
@@ -88,6 +88,9 @@ class Settings(BaseModel):
 
     ratio: Annotated[list[Annotated[float, AfterValidator(_share)]], Listed, Unique, Field(min_length=1)] = [0.25]
     method: Annotated[list[Annotated[str, AfterValidator(_method)]], Listed, Unique, Field(min_length=1)] = ["reap"]
+    protect: Literal["none", "super", "outliers"] = "none"
+    merge_keep_router: bool = False
+    refit_tokens: PositiveInt = 262144
     mtp: Literal["prune", "drop"] = "prune"
 
     fidelity: bool = True
@@ -117,9 +120,20 @@ class Settings(BaseModel):
 def load_settings(config: Mapping[str, Any]) -> Settings:
     """Validate Snakemake's `config`, reporting every fault at once."""
     try:
-        return Settings.model_validate(dict(config))
+        settings = Settings.model_validate(dict(config))
     except ValidationError as error:
         raise WinnowError("\n".join(_explain(fault, config) for fault in error.errors())) from None
+    if any(method.endswith(REFIT) for method in settings.method):
+        _check_refit_data(settings)
+    return settings
+
+
+def _check_refit_data(settings: Settings) -> None:
+    need = f"{REFIT} needs two sequences, one to fit on and one to check the fit"
+    if sum(source.count for source in parse_spec(settings.dataset)) * settings.batch_size < 2:
+        raise WinnowError(f"dataset={settings.dataset}: {need}. Raise the count.")
+    if settings.refit_tokens < 2 * settings.seq_len:
+        raise WinnowError(f"refit_tokens={settings.refit_tokens}: {need}. Raise it to {2 * settings.seq_len} or more.")
 
 
 def _explain(fault: Mapping[str, Any], config: Mapping[str, Any]) -> str:

@@ -1,6 +1,7 @@
 """Winnow's own safetensors files, with a versioned JSON record in the header."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,14 @@ from winnow.errors import WinnowError
 from winnow.storage import stamp, unstamp, whole_file
 
 
-def save_safetensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None) -> None:
+def save_safetensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None) -> None:
     path.touch()
     mode = path.stat().st_mode
     save_file({name: tensor.contiguous().cpu() for name, tensor in tensors.items()}, path, metadata)
     path.chmod(mode)  # safetensors ignores the umask and makes files private
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor], **record: Any) -> None:
+def write_tensors(path: Path, tensors: Mapping[Any, Tensor], **record: Any) -> None:
     with whole_file(path) as partial:
         # One key: safetensors orders several at random, and the bytes must repeat.
         save_safetensors(partial, tensors, {"winnow": json.dumps(stamp(record))})

@@ -5,6 +5,7 @@ rule plan:
 
 rule plan_variant:
     input:
+        ancient(artifacts.path("weights", artifacts.model)),
         ancient(artifacts.path("manifest", artifacts.manifest)),
     output:
         artifacts.pattern("plan"),

@@ -6,7 +6,7 @@ rule write:
 rule write_checkpoint:
     input:
         ancient(artifacts.path("weights", artifacts.model)),
-        ancient(lambda w: artifacts.path("plan", artifacts.variant(w.key).plan)),
+        ancient(lambda w: winnow.plan_and_refit(artifacts, w.key)),
     output:
         artifacts.pattern("checkpoint"),
     log:

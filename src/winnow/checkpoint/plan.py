@@ -1,4 +1,4 @@
-"""A plan: which experts stay in each layer."""
+"""A plan: which experts stay or merge in each layer."""
 
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -7,15 +7,24 @@ from pydantic import BaseModel
 
 from winnow.storage import read_record, write_record
 
+ALIGNMENTS = "alignments.safetensors"  # beside an aligned plan: by layer, each expert's order of neurons
+
 
 class LayerPlan(BaseModel, frozen=True):
-    keep: list[int]  # original expert ids, ascending
-    scores: list[float] | None = None  # why: one per original expert, and higher stays
+    keep: list[int]  # original expert ids, ascending. In a merge, those whose router rows stay.
+    groups: list[list[int]] | None = None  # a merge: each kept expert becomes the mean of its group
+    weights: list[list[float]] | None = None  # of each member in that mean
+    # Why, per original expert
+    scores: list[float] | None = None
+    routed: list[int] | None = None  # calibration tokens
+    protected: list[int] | None = None
+    error: float | None = None  # that `reconstruct` predicts
 
 
 class Plan(BaseModel, frozen=True):
     experts: int  # left in every layer
     layers: dict[int, LayerPlan]  # by decoder layer index
+    aligned: bool = False
     mtp: Literal["prune", "drop"] = "prune"
     mtp_layers: dict[int, LayerPlan] = {}
 

@@ -4,17 +4,19 @@ import errno
 import json
 import shutil
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from winnow.checkpoint.apply import PlannedExperts
 from winnow.checkpoint.card import model_card
 from winnow.checkpoint.plan import Plan
 from winnow.checkpoint.verify import verify_checkpoint
 from winnow.errors import WinnowError
+from winnow.models.families import Role
 from winnow.models.headers import CONFIG, INDEX, SINGLE_FILE, companion_files
 from winnow.models.layout import layer_of
 from winnow.models.weights import Weights
@@ -28,15 +30,16 @@ RECORD = "winnow.json"
 Shards = dict[str, dict[str, Callable[[], Tensor]]]
 
 
-def write_checkpoint(source: Weights, plan: Plan, folder: Path, record: dict[str, Any]) -> None:
+def write_checkpoint(experts: PlannedExperts, folder: Path, record: dict[str, Any]) -> None:
     """`record` goes into winnow.json beside the plan. The folder gets its name only once it is verified."""
+    source, plan = experts.source, experts.plan
     try:
         with whole_folder(folder) as draft:
             for name in companion_files(source.folder):
                 (draft / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(source.folder / name, draft / name)
             _write_json(draft / CONFIG, _smaller_config(source, plan))
-            _write_shards(source, _lay_out(source, plan), draft)
+            _write_shards(source, _lay_out(experts), draft)
             layout = verify_checkpoint(draft, source, plan)
             sizes = {"parameters": layout.parameters, "size_bytes": layout.size_bytes}
             record = {**record, **sizes, "plan": plan.as_json()}
@@ -58,32 +61,43 @@ def _smaller_config(source: Weights, plan: Plan) -> dict[str, Any]:
     return config
 
 
-def _lay_out(source: Weights, plan: Plan) -> Shards:
+def _lay_out(experts: PlannedExperts) -> Shards:
     """Every tensor stays in the shard that it came from."""
-    layout, shards = source.layout, Shards()
+    source, plan, shards = experts.source, experts.plan, Shards()
+    layout, computed = source.layout, lru_cache(1)(experts.layer)
 
-    def read(name: str, rows: list[int] | None = None) -> Tensor:
-        tensor = source.read([name])[name]
-        return tensor if rows is None else tensor[rows]
+    def add(name: str, origin: str, make: Callable[[], Tensor]) -> None:
+        shards.setdefault(source.headers[origin].shard, {})[name] = make
 
-    def add(name: str, origin: str, rows: list[int] | None = None) -> None:
-        shards.setdefault(source.headers[origin].shard, {})[name] = partial(read, origin, rows)
+    def copy(name: str) -> Tensor:
+        return source.read([name])[name]
+
+    def fused(layer: int, role: Role) -> Tensor:
+        return computed(layer)[role]
+
+    def separate(layer: int, role: Role, expert: int, part: int) -> Tensor:
+        return fused(layer, role)[expert].chunk(len(layout.stored_names[role]))[part].clone()
+
+    def sliced(name: str, keep: list[int]) -> Tensor:
+        return copy(name)[keep]
 
     planned = plan.layers | plan.mtp_layers
     cut = {name for layer in planned for name in layout.all_names(layer)}
     for name in source.headers:
         is_mtp = (layer_of(name) or 0) >= source.config["num_hidden_layers"]
         if name not in cut and not (is_mtp and plan.mtp == "drop"):
-            add(name, name)
+            add(name, name, partial(copy, name))
     for layer, layer_plan in planned.items():
+        changed = experts.changes_values(layer)
         for role in layout.stored_names:
             if layout.is_fused(role):
                 (name,) = layout.names(layer, role)
-                add(name, name, layer_plan.keep)
+                add(name, name, partial(fused, layer, role) if changed else partial(sliced, name, layer_plan.keep))
                 continue
             for new, old in enumerate(layer_plan.keep):
-                for name, origin in zip(layout.names(layer, role, new), layout.names(layer, role, old), strict=True):
-                    add(name, origin)
+                names = zip(layout.names(layer, role, new), layout.names(layer, role, old), strict=True)
+                for part, (name, origin) in enumerate(names):
+                    add(name, origin, partial(separate, layer, role, new, part) if changed else partial(copy, origin))
     return shards
 
 

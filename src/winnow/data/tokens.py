@@ -29,6 +29,10 @@ class Tokens:
     def load(cls, path: Path) -> Self:
         return cls(**read_tensors(path)[0])
 
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        return cls(torch.cat([part.input_ids for part in parts]), torch.cat([part.attention_mask for part in parts]))
+
     def save(self, path: Path, **record: Any) -> None:
         write_tensors(path, vars(self), **record)
 

@@ -18,7 +18,7 @@ def extract_solution(answer: str, entry_point: str) -> str:
     for statement in statements:
         for name in _defined_names(statement):
             definitions.setdefault(name, statement)
-    needed = {statement for statement in statements if isinstance(statement, ast.Import | ast.ImportFrom)}
+    needed: set[ast.stmt] = {node for node in statements if isinstance(node, ast.Import | ast.ImportFrom)}
     pending = [entry_point]
     while pending:
         if (definition := definitions.pop(pending.pop(), None)) is not None:

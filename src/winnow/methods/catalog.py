@@ -4,22 +4,41 @@ import difflib
 from dataclasses import dataclass
 from typing import Literal
 
+REFIT = "+refit"
+
 
 @dataclass(frozen=True)
 class Method:
-    kind: Literal["score"]
+    # score: Evidence -> a score per expert.  search: (Evidence, kept) -> LayerPlan.
+    # merge: Evidence -> Merge.
+    kind: Literal["score", "search", "merge"]
     function: str  # `module:name` within winnow.methods
 
 
 METHODS = {
+    "reconstruct": Method("search", "reconstruct:reconstruct"),
     "reap": Method("score", "scores:reap"),
     "frequency": Method("score", "scores:frequency"),
+    "ean_sum": Method("score", "scores:ean_sum"),
+    "ean_mean": Method("score", "scores:ean_mean"),
+    "weighted_ean_sum": Method("score", "scores:weighted_ean_sum"),
+    "weighted_frequency_sum": Method("score", "scores:weighted_frequency_sum"),
+    "ean_ca": Method("score", "scores:ean_ca"),
+    "max_activations": Method("score", "scores:max_activations"),
+    "weighted_energy": Method("score", "scores:weighted_energy"),
+    "razor": Method("score", "scores:razor"),
+    "random": Method("score", "scores:random"),
+    "hc_smoe": Method("merge", "merges:hc_smoe"),
+    "m_smoe": Method("merge", "merges:m_smoe"),
+    "submoe": Method("merge", "merges:submoe"),
+    "ream": Method("merge", "merges:ream"),
 }
 
 
 def find_method(name: str) -> Method:
-    """Raises ValueError, listing the known names."""
-    if name not in METHODS:
-        near = "".join(f" Did you mean `{match}`?" for match in difflib.get_close_matches(name, METHODS, n=1))
-        raise ValueError(f"`{name}` is not a method.{near} The methods are: {', '.join(METHODS)}")
-    return METHODS[name]
+    """The method that plans for `name`, which may end in +refit. Raises ValueError, listing the known names."""
+    if (method := METHODS.get(name.removesuffix(REFIT))) is None:
+        names = [*METHODS, *(known + REFIT for known in METHODS)]
+        near = "".join(f" Did you mean `{match}`?" for match in difflib.get_close_matches(name, names, n=1))
+        raise ValueError(f"`{name}` is not a method.{near} Any of these may end in {REFIT}: {', '.join(METHODS)}")
+    return method

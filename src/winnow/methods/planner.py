@@ -1,20 +1,77 @@
-"""Apply a method to a model, one layer at a time."""
+"""Apply a method to one layer."""
 
 import pkgutil
+from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
 
 from winnow.checkpoint.plan import LayerPlan
+from winnow.errors import WinnowError
+from winnow.methods.align import alignment
 from winnow.methods.catalog import find_method
+from winnow.methods.evidence import Evidence
 from winnow.methods.select import keep_best
 from winnow.models.layout import Routing
 from winnow.models.weights import ExpertWeights
-from winnow.observe.statistics import Statistics
+
+if TYPE_CHECKING:  # scikit-learn is slow to import, and only merges need it
+    from winnow.methods.merges import Merge
 
 
-def plan_layer(method: str, statistics: Statistics, routing: Routing, kept: int) -> LayerPlan:
-    scores = pkgutil.resolve_name(f"winnow.methods.{find_method(method).function}")(statistics)
-    return LayerPlan(keep=keep_best(scores, kept, routing.groups), scores=scores.tolist())
+def plan_layer(name: str, evidence: Evidence, kept: int, keep_router: bool = False) -> tuple[LayerPlan, Tensor | None]:
+    """The plan and, for a merge that aligns, each expert's order of neurons: [E, I]."""
+    method, groups = find_method(name), evidence.routing.groups
+    function = pkgutil.resolve_name(f"winnow.methods.{method.function}")
+    # A merge needs one place more, for everyone else to merge into.
+    if evidence.protected.view(groups, -1).sum(1).max() + (method.kind == "merge") > kept // groups:
+        raise WinnowError(
+            f"protect: layer {evidence.seed[1]} has {int(evidence.protected.sum())} protected experts, too many for "
+            f"the {kept} that the ratio leaves. Lower the ratio, or set protect=none."
+        )
+    orders = None
+    if method.kind == "score":
+        scores = function(evidence).cpu()
+        keep = keep_best(scores.masked_fill(evidence.protected, torch.inf), kept, groups)
+        plan = LayerPlan(keep=keep, scores=scores.tolist())
+    elif method.kind == "search":
+        plan = function(evidence, kept)
+    else:
+        plan, orders = _plan_merge(function(evidence), evidence, kept, keep_router)
+    protected = evidence.protected.nonzero()[:, 0].tolist()
+    notes = {"routed": evidence.statistics.count.tolist(), "protected": protected or None}
+    return plan.model_copy(update=notes), orders
+
+
+def _plan_merge(merge: "Merge", evidence: Evidence, kept: int, keep_router: bool) -> tuple[LayerPlan, Tensor | None]:
+    distance, importance, count = merge.distance.cpu(), merge.importance, evidence.statistics.count
+    groups = [[expert] for expert in evidence.protected.nonzero()[:, 0].tolist()]
+    # A grouped router needs the same number in each of its groups, so none is merged with another's.
+    for ids in torch.arange(len(count)).view(evidence.routing.groups, -1):
+        free = ids[~evidence.protected[ids]]
+        places = kept // evidence.routing.groups - (len(ids) - len(free))
+        labels = torch.tensor(merge.group(distance[free][:, free], importance[free], places))
+        groups += [free[labels == label].tolist() for label in labels.unique()]
+
+    by_router_row = {max(group, key=count.__getitem__): group for group in groups}
+    keep = sorted(by_router_row)
+    groups = [by_router_row[expert] for expert in keep]
+    shares = [importance[group] if importance[group].any() else torch.ones(len(group)) for group in groups]
+    plan = LayerPlan(
+        keep=list(range(len(count))) if keep_router else keep,
+        groups=groups,
+        weights=[(share / share.sum()).tolist() for share in shares],
+        scores=importance.tolist(),
+    )
+    if not merge.aligns:
+        return plan, None
+    weights = evidence.probed.weights
+    orders = torch.arange(weights["down"].shape[2], dtype=torch.int32).repeat(len(count), 1)
+    for group in groups:
+        anchor = max(group, key=importance.__getitem__)
+        for member in set(group) - {anchor}:
+            orders[member] = alignment(weights, member, anchor)
+    return plan, orders
 
 
 def plan_unobserved_layer(weights: ExpertWeights, routing: Routing, kept: int) -> LayerPlan:

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from winnow.models.experts import expert_output
+
 # (experts module, hidden [T, D], index [T, K], gates [T, K]) -> [T, D]
 ExpertsFunction = Callable[[Any, Tensor, Tensor, Tensor], Tensor]
 
@@ -56,13 +58,9 @@ def routed_rows(index: Tensor, gates: Tensor, experts: int) -> Iterator[tuple[in
 
 
 def _expert_by_expert(experts: Any, hidden: Tensor, index: Tensor, gates: Tensor) -> Tensor:
-    """With the weights as the left operand, CPU kernels read them in place instead of repacking them."""
     output = torch.zeros_like(hidden, dtype=torch.float32)
     for expert, rows, row_gates in routed_rows(index, gates.float(), len(experts.down_proj)):
-        gate, up = (experts.gate_up_proj[expert] @ hidden.index_select(0, rows).T).chunk(2)
-        inner = (experts.act_fn(gate) * up).T.contiguous()
-        outputs = (experts.down_proj[expert] @ inner.T).T.contiguous()
-        output.index_add_(0, rows, outputs * row_gates[:, None])
+        output.index_add_(0, rows, expert_output(experts, expert, hidden.index_select(0, rows)) * row_gates[:, None])
     return output.to(hidden.dtype)
 
 

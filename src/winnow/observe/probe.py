@@ -21,6 +21,9 @@ class Probe:
     def join(cls, probes: Sequence[Self]) -> Self:
         return cls(*(torch.cat([getattr(probe, field.name) for probe in probes]) for field in fields(cls)))
 
+    def to(self, device: torch.device) -> Self:
+        return type(self)(*(tensor.to(device) for tensor in vars(self).values()))
+
 
 def probe_weights(mask: Tensor, size: int, seed: int) -> Tensor:
     """Choose `size` tokens from the attention mask alone, so that batching can't change the choice.

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from winnow.methods.catalog import REFIT, find_method
 from winnow.models.feasibility import kept_experts
 from winnow.pipeline.run import Run, Source, results_folder
 from winnow.pipeline.task_files import task_folder
@@ -16,7 +17,7 @@ from winnow.storage import fingerprint
 
 # Raise a stage's number when it would make something else from the same inputs.
 _STAGE_VERSIONS = {
-    **{"inspect": 1, "fetch": 1, "sample": 1, "heldout": 1, "observe": 1, "plan": 1, "write": 1},
+    **{"inspect": 1, "fetch": 1, "sample": 1, "heldout": 1, "observe": 1, "plan": 1, "refit": 1, "write": 1},
     **{"reference": 1, "fidelity": 1, "generate": 1, "grade": 1, "report": 1},
 }
 
@@ -31,6 +32,7 @@ _PATHS = {
     "statistics": "statistics/{key}.safetensors",
     "manifest": "statistics/{key}.json",
     "plan": "plans/{key}/plan.json",
+    "refit": "refits/{key}/refit.json",
     "checkpoint": "checkpoints/{key}/winnow.json",
     "reference": "fidelity/{key}.safetensors",
     "fidelity": "fidelity/{key}.json",
@@ -55,11 +57,17 @@ class Variant:
 
     method: str
     ratio: float
-    experts: int
-    settings: dict[str, Any]  # those that decide the plan
-    plan: str
+    groups: int  # distinct experts per layer
+    experts: int  # stored per layer, which is more only with merge_keep_router
+    settings: dict[str, Any]  # those that decide it, besides calibration
+    plan: str  # shared by a method and its +refit
+    refit: str | None
     checkpoint: str
     fidelity: str
+
+    @property
+    def is_smaller(self) -> bool:
+        return self.groups == self.experts
 
 
 @dataclass(frozen=True)
@@ -113,8 +121,8 @@ class Artifacts:
         return _key(_short_name(source), "fetch", source.spec.label, source.content)
 
     def variant(self, key: str) -> Variant:
-        """The variant that a plan, checkpoint or fidelity key belongs to."""
-        return next(v for v in self.variants if key in (v.plan, v.checkpoint, v.fidelity))
+        """The variant that a plan, refit, checkpoint or fidelity key belongs to."""
+        return next(v for v in self.variants if key in (v.plan, v.refit, v.checkpoint, v.fidelity))
 
     def evaluation(self, key: str) -> Evaluation:
         return next(e for e in self.evaluations if key in (e.answers, e.grades))
@@ -144,15 +152,22 @@ class Artifacts:
 
     def _variant(self, method: str, ratio: float) -> Variant:
         settings, model = self.settings, self.run.model
-        experts = kept_experts(model.layout, ratio)
-        deciding: dict[str, Any] = {"method": method, "ratio": ratio}
+        groups = experts = kept_experts(model.layout, ratio)
+        planner = method.removesuffix(REFIT)
+        deciding: dict[str, Any] = {"method": planner, "ratio": ratio, "protect": settings.protect}
         if model.layout.family.mtp_keys:
             deciding["mtp"] = settings.mtp
-        name = f"{self.model_name}-{method}-{ratio}"
-        plan = _key(name, "plan", self.manifest, deciding)
-        checkpoint = _key(name, "write", plan, model.companions)
+        if find_method(method).kind == "merge":
+            deciding["merge_keep_router"] = settings.merge_keep_router
+            experts = model.layout.experts if settings.merge_keep_router else groups
+        plan = _key(f"{self.model_name}-{planner}-{ratio}", "plan", self.manifest, deciding)
+        name, refit = f"{self.model_name}-{method}-{ratio}", None
+        if method != planner:
+            deciding |= {"method": method, "refit_tokens": settings.refit_tokens}
+            refit = _key(name, "refit", plan, settings.refit_tokens)
+        checkpoint = _key(name, "write", refit or plan, model.companions)
         fidelity = _key(name, "fidelity", checkpoint, self.reference)
-        return Variant(method, ratio, experts, deciding, plan, checkpoint, fidelity)
+        return Variant(method, ratio, groups, experts, deciding, plan, refit, checkpoint, fidelity)
 
     def _evaluation(self, variant: Variant | None, benchmark: str) -> Evaluation:
         settings = self.settings

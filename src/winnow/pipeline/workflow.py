@@ -56,6 +56,11 @@ def after_sampling(artifacts: Artifacts, kind: str) -> Callable[[Any], list[Path
     return lambda wildcards: [] if artifacts.path(kind, wildcards.key).exists() else samples(artifacts)
 
 
+def plan_and_refit(artifacts: Artifacts, key: str) -> list[Path]:
+    variant = artifacts.variant(key)
+    return [artifacts.path("plan", variant.plan), *([artifacts.path("refit", variant.refit)] if variant.refit else [])]
+
+
 def evaluated_model(artifacts: Artifacts, key: str) -> Path:
     variant = artifacts.evaluation(key).variant
     return artifacts.path("checkpoint", variant.checkpoint) if variant else artifacts.path("weights", artifacts.model)

@@ -1,9 +1,11 @@
-"""`summary.csv`, `summary.md` and `fidelity.csv`, from whatever of a run has finished."""
+"""`summary.csv`, `summary.md`, `fidelity.csv` and `experts.csv`, from whatever of a run has finished."""
 
 from typing import Any
 
+from winnow.checkpoint.plan import Plan
 from winnow.evaluate.benchmarks import score_columns
 from winnow.pipeline.artifacts import Artifacts, Evaluation, Variant
+from winnow.report import experts
 from winnow.report.tables import Row, markdown_table, markdown_text, write_csv
 from winnow.storage import read_record, read_records, write_text
 
@@ -20,6 +22,10 @@ def write_summary(artifacts: Artifacts) -> None:
     by_source = [row for variant in artifacts.variants for row in _fidelity_by_source(artifacts, variant)]
     write_csv(artifacts.results / "summary.csv", rows)
     write_csv(artifacts.results / "fidelity.csv", by_source, ["method", "ratio", "source", "tokens", *_FIDELITY])
+    planned = [(variant, artifacts.path("plan", variant.plan)) for variant in artifacts.variants]
+    plans = [(variant, Plan.load(path)) for variant, path in planned if path.exists()]
+    by_expert = [row for variant, plan in plans for row in experts.expert_rows(variant, plan)]
+    write_csv(artifacts.results / "experts.csv", by_expert, experts.COLUMNS)
 
     brief = [{key: value for key, value in row.items() if key not in ("model", "checkpoint")} for row in rows]
     parts = [f"# {markdown_text(artifacts.run.model.name)}", markdown_table(brief)]
@@ -29,6 +35,9 @@ def write_summary(artifacts: Artifacts) -> None:
         parts.append("Benchmark scores are pass@1, with greedy decoding.")
     if len(artifacts.heldout) > 1 and by_source:
         parts += ["## Fidelity by source", markdown_table(by_source)]
+    if plans:
+        parts += ["## Experts", "`experts.csv` gives every expert's score and fate under each method."]
+        parts += experts.coverage_notes(plans[0][1])  # all plans come from one observation
     parts += [f"Notice: {markdown_text(notice)}" for notice in artifacts.run.notices]
     write_text(artifacts.results / "summary.md", "\n\n".join(parts) + "\n")
 
@@ -41,6 +50,8 @@ def _row(artifacts: Artifacts, variant: Variant | None) -> Row:
         sizes, checkpoint = read_record(record), record.parent.relative_to(artifacts.results).as_posix()
     elif variant:
         sizes, notes = {}, ["no checkpoint was written"]
+    if variant and not variant.is_smaller:
+        notes.append(f"not smaller: merge_keep_router stores {variant.groups} experts in {variant.experts} slots")
     row: Row = {
         "model": artifacts.run.model.name,
         "method": variant.method if variant else "baseline",

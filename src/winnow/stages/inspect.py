@@ -7,7 +7,7 @@ from winnow.storage import write_text
 def inspect(job: Job) -> None:
     model = job.artifacts.run.model
     layout, routing = model.layout, model.layout.routing
-    kept = {variant.ratio: variant.experts for variant in job.artifacts.variants}
+    kept = {variant.ratio: variant.groups for variant in job.artifacts.variants}
     lines = [
         f"{model.name}: {layout.model_type}, {layout.parameters:,} parameters, {layout.size_bytes / 1e9:.2f} GB",
         f"{len(layout.moe_layers)} layers of {layout.experts} experts in {routing.groups} group(s), "

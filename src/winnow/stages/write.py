@@ -3,24 +3,32 @@
 from importlib.metadata import version
 from typing import Any
 
-from winnow.checkpoint.plan import Plan
+from winnow.checkpoint.apply import PlannedExperts
 from winnow.checkpoint.write import write_checkpoint
 from winnow.models.weights import Weights
 from winnow.pipeline.artifacts import Artifacts, Variant
 from winnow.pipeline.job import Job
+from winnow.storage import read_record
 
 _LIBRARIES = ("winnow-moe", "torch", "transformers", "safetensors", "tokenizers")
 
 
 def write(job: Job) -> None:
-    variant = job.artifacts.variant(job.key)
-    plan = Plan.load(job.artifacts.path("plan", variant.plan))
-    write_checkpoint(Weights(job.model_folder), plan, job.output.parent, _record(job.artifacts, variant))
+    artifacts = job.artifacts
+    variant = artifacts.variant(job.key)
+    record, refit_folder = _record(artifacts, variant), None
+    if variant.refit:
+        refit = artifacts.path("refit", variant.refit)
+        record["refit"], refit_folder = read_record(refit), refit.parent
+    experts = PlannedExperts.load(Weights(job.model_folder), artifacts.path("plan", variant.plan), refit_folder)
+    write_checkpoint(experts, job.output.parent, record)
 
 
 def _record(artifacts: Artifacts, variant: Variant) -> dict[str, Any]:
     model, sources = artifacts.run.model, artifacts.tokens.values()
-    sampling = artifacts.settings.model_dump(include={"batch_size", "seq_len", "packing", "seed", "dtype"})
+    sampling = artifacts.settings.model_dump(
+        include={"batch_size", "seq_len", "packing", "seed", "dtype", "probe_tokens"}
+    )
     token_files = [artifacts.path("tokens", key).relative_to(artifacts.results) for key in artifacts.tokens]
     return {
         "settings": {

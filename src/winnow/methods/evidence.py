@@ -1,0 +1,68 @@
+"""What a method may know about one layer.
+
+Letters: T probe tokens, E experts, K experts per token, D stream width, I expert width.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, reduce
+
+import torch
+from torch import Tensor
+
+from winnow.models.layout import Routing
+from winnow.models.weights import ExpertWeights
+from winnow.observe.probe import Probe
+from winnow.observe.statistics import Statistics
+
+_CHUNK_ELEMENTS = 2**24  # of every expert's output, held at once
+
+
+@dataclass(frozen=True)
+class ProbedLayer:
+    """A layer's probe and experts, on one device."""
+
+    probe: Probe
+    weights: ExpertWeights
+    run_all: Callable[[Tensor], Tensor]  # every expert's ungated output: [T, D] -> [E, T, D]
+
+    @cached_property
+    def share(self) -> Tensor:
+        """Each token's share of the calibration set: [T], summing to 1."""
+        return self.probe.weight / self.probe.weight.sum()
+
+    @cached_property
+    def logits(self) -> Tensor:
+        """The router's: [T, E]."""
+        return self.probe.inputs.float() @ self.weights["router"].float().T
+
+    @cached_property
+    def gram(self) -> Tensor:
+        """Per token, the inner products of all experts' outputs: [T, E, E]."""
+        return torch.cat([outputs @ outputs.mT for _, outputs in self._outputs()])
+
+    def summed_outputs(self, weight: Tensor) -> Tensor:
+        """Each expert's outputs, summed over the tokens with the weights [T, E]: [E, D]."""
+        sums = (torch.einsum("te,ted->ed", weight[rows], outputs) for rows, outputs in self._outputs())
+        return reduce(torch.add, sums)
+
+    def _outputs(self) -> Iterator[tuple[slice, Tensor]]:
+        """Every expert's output, a few tokens at a time: [t, E, D]."""
+        step = max(1, _CHUNK_ELEMENTS // self.weights["router"].numel())
+        for start in range(0, len(self.share), step):
+            rows = slice(start, start + step)
+            yield rows, self.run_all(self.probe.inputs[rows]).transpose(0, 1).float()
+
+
+@dataclass(frozen=True)
+class Evidence:
+    statistics: Statistics
+    routing: Routing
+    protected: Tensor  # [E], true for experts that must stay as they are
+    seed: tuple[int, int]  # the run's, and the layer's index
+    load: Callable[[], ProbedLayer]
+
+    @cached_property
+    def probed(self) -> ProbedLayer:
+        """Loaded on first use, since most scores need no weights."""
+        return self.load()

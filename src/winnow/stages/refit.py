@@ -1,0 +1,34 @@
+"""refit: replacement tensors for one plan, a file per layer."""
+
+import logging
+
+from winnow.checkpoint.apply import PlannedExperts, refit_file
+from winnow.data.tokens import Tokens
+from winnow.methods.refit import refit_layers, split_sequences
+from winnow.pipeline.job import Job
+from winnow.progress import progress
+from winnow.stages.machine import runner_for
+from winnow.storage import whole_folder, write_record
+from winnow.tensor_files import write_tensors
+
+log = logging.getLogger(__name__)
+
+
+def refit(job: Job) -> None:
+    artifacts, settings = job.artifacts, job.artifacts.settings
+    variant, runner = artifacts.variant(job.key), runner_for(job, job.model_folder)
+    planned = PlannedExperts.load(runner.weights, artifacts.path("plan", variant.plan))
+    tokens = Tokens.join([Tokens.load(artifacts.path("tokens", key)) for key in artifacts.tokens])
+    fitting, checking = split_sequences(tokens, settings.refit_tokens, settings.seed)
+    layers = {}
+    with (
+        whole_folder(job.output.parent) as draft,
+        progress(f"refit {variant.method} {variant.ratio}", len(planned.plan.layers)) as bar,
+    ):
+        for index, tensors, fit in refit_layers(runner, planned.layer, fitting, checking):
+            write_tensors(refit_file(draft, index), tensors)
+            layers[index] = {"ridge": fit.strength, "error_share": fit.error_share}
+            log.info("Layer %d: %s", index, layers[index])
+            bar.update()
+        counts = {"fitting_tokens": fitting.count, "checking_tokens": checking.count}
+        write_record(draft / job.output.name, {**counts, "dtype": runner.compute.dtype_name, "layers": layers})

@@ -1,0 +1,108 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from winnow.checkpoint.apply import refit_file
+from winnow.evaluate.fidelity import divergence, final_states
+from winnow.methods import ridge
+from winnow.methods.refit import refit_layers, split_sequences
+from winnow.methods.ridge import Equations, fit_down_projections
+from winnow.tensor_files import write_tensors
+
+import planning
+import tiny
+
+CALIBRATION = tiny.tokens([64, 50] * 64)
+EXPERTS, WIDTH, STREAM = 3, 4, 5
+
+
+def equations(tokens, change, noise, seed):
+    """Each token uses two of three experts. Also returns the features as one dense matrix."""
+    generator = torch.Generator().manual_seed(seed)
+    dense = torch.randn(tokens, EXPERTS, WIDTH, generator=generator)
+    rows = [(torch.arange(tokens) % EXPERTS != expert).nonzero()[:, 0] for expert in range(EXPERTS)]
+    dense[torch.arange(tokens), torch.arange(tokens) % EXPERTS] = 0
+    error = torch.einsum("tei,edi->td", dense, change) + noise * torch.randn(tokens, STREAM, generator=generator)
+    return Equations(error, {e: (own, dense[own, e]) for e, own in enumerate(rows)}), dense.flatten(1)
+
+
+def true_change():
+    return torch.randn(EXPERTS, STREAM, WIDTH, generator=torch.Generator().manual_seed(0))
+
+
+def test_sweeps_converge_to_the_joint_ridge_solution():
+    fitting, dense = equations(60, true_change(), 0.5, seed=1)
+    solver = ridge._Solver(true_change(), fitting, fitting)
+    for _ in range(50):
+        solver.sweep(0.5)
+    energy = dense.square().sum(0)
+    penalty = 0.5 * ((energy * energy.mean()).sqrt() + 1e-3 * energy.mean())
+    expected = torch.linalg.solve(dense.T @ dense + penalty.diag(), dense.T @ fitting.error)
+    assert_close(solver.change.flatten(0, 1), expected, rtol=1e-3, atol=1e-4)
+
+
+def test_a_real_change_is_found_with_little_ridge():
+    fitting, checking = (equations(300, true_change(), 0.01, seed)[0] for seed in (1, 2))
+    fit = fit_down_projections(torch.zeros_like(true_change()), fitting, checking)
+    assert fit.strength == min(ridge.STRENGTHS)
+    assert (fit.change - true_change()).norm() < 0.1 * true_change().norm()
+
+
+def test_a_fit_that_does_not_carry_over_to_unseen_tokens_changes_nothing():
+    fitting, checking = equations(30, true_change(), 0, seed=1)[0], equations(300, 0 * true_change(), 1, seed=2)[0]
+    assert fit_down_projections(true_change(), fitting, checking) == ridge.Fit(None, None, 1.0)
+
+
+def test_checking_sequences_are_apart_and_the_budget_holds():
+    fitting, checking = split_sequences(CALIBRATION, 1000, seed=0)
+    assert 1000 - 64 < fitting.count + checking.count <= 1000
+    sequences = torch.cat([fitting.input_ids, checking.input_ids])
+    assert len(checking) == 2 and len(sequences.unique(dim=0)) == len(sequences)
+
+
+def refitted(source, planned, folder):
+    fits = {}
+    for index, tensors, fit in refit_layers(
+        tiny.runner(source), planned.layer, *split_sequences(CALIBRATION, 10**6, 0)
+    ):
+        write_tensors(refit_file(folder, index), tensors)
+        fits[index] = fit
+    return replace(planned, refit_folder=folder), fits
+
+
+@pytest.mark.parametrize("method", ["reconstruct", "m_smoe"])
+def test_a_refit_changes_only_down_projections_and_lowers_kl_on_unseen_text(any_checkpoint, tmp_path, method):
+    planned = planning.plan(any_checkpoint, planning.evidence(any_checkpoint, CALIBRATION[:4]), method, 4)
+    plain = planning.write(planned, tmp_path / "plain")
+    refit = planning.write(refitted(any_checkpoint, planned, tmp_path / "layers")[0], tmp_path / "refit")
+    before, after = tiny.load(plain).state_dict(), tiny.load(refit).state_dict()
+    assert {name.split(".")[-1] for name in before if not torch.equal(before[name], after[name])} == {"down_proj"}
+
+    unseen = {"text": tiny.tokens([64] * 8, seed=1)}
+    original, *smaller = (final_states(tiny.runner(f), unseen, "test")["text"] for f in (any_checkpoint, plain, refit))
+    plain_kl, refit_kl = (divergence(tiny.runner(plain), original, states)["kl"] for states in smaller)
+    assert refit_kl < 0.9 * plain_kl
+
+
+def test_the_last_layers_reported_gain_is_that_of_the_written_model(any_checkpoint, tmp_path):
+    """It holds only if every earlier layer's change was carried forward exactly."""
+    planned = planning.plan(any_checkpoint, planning.evidence(any_checkpoint, CALIBRATION[:4]), "reap", 4)
+    planned, fits = refitted(any_checkpoint, planned, tmp_path / "layers")
+    whole = planning.write(planned, tmp_path / "whole")
+    write_tensors(refit_file(planned.refit_folder, 2), {})
+    but_last = planning.write(planned, tmp_path / "but last")
+
+    checking = split_sequences(CALIBRATION, 10**6, 0)[1]
+
+    def stream(folder):
+        model, seen = tiny.load(folder), []
+        model.model.layers[2].register_forward_hook(lambda _, __, output: seen.append(output))
+        model(**vars(checking))
+        return seen[0][checking.attention_mask.bool()]
+
+    target = stream(any_checkpoint)
+    after, before = (((stream(f) - target).square().sum(1) / target.square().sum(1)).sum() for f in (whole, but_last))
+    assert fits[2].error_share < 1
+    assert fits[2].error_share == pytest.approx(float(after / before), rel=1e-3)

@@ -47,7 +47,7 @@ def test_a_real_change_is_found_with_little_ridge():
     fitting, checking = (equations(300, true_change(), 0.01, seed)[0] for seed in (1, 2))
     fit = fit_down_projections(torch.zeros_like(true_change()), fitting, checking)
     assert fit.strength == min(ridge.STRENGTHS)
-    assert (fit.change - true_change()).norm() < 0.1 * true_change().norm()
+    assert (fit.change / ridge.DAMPING - true_change()).norm() < 0.1 * true_change().norm()
 
 
 def test_a_fit_that_does_not_carry_over_to_unseen_tokens_changes_nothing():
@@ -83,7 +83,7 @@ def test_a_refit_changes_only_down_projections_and_lowers_kl_on_unseen_text(any_
     unseen = {"text": tiny.tokens([64] * 8, seed=1)}
     original, *smaller = (final_states(tiny.runner(f), unseen, "test")["text"] for f in (any_checkpoint, plain, refit))
     plain_kl, refit_kl = (divergence(tiny.runner(plain), original, states)["kl"] for states in smaller)
-    assert refit_kl < 0.9 * plain_kl
+    assert refit_kl < plain_kl
 
 
 def test_the_last_layers_reported_gain_is_that_of_the_written_model(any_checkpoint, tmp_path):

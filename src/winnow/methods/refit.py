@@ -52,19 +52,24 @@ def refit_layers(
             for part in parts:
                 part.smaller = [batch.through(index, layer) for batch in part.smaller]
             continue
-        weights = planned(index)
-        layer = runner.build_layer(index, weights)
-        equations = [_advance(runner, index, layer, part) for part in parts]
-        down = weights["down"].to(runner.compute.device)
-        fit = fit_down_projections(down, *equations)
-        if fit.change is None:
-            yield index, {}, fit
-            continue
-        refitted = (down + fit.change).to(down.dtype)
-        for part, own in zip(parts, equations, strict=True):
-            # Later layers must see the change as it is stored, after rounding.
-            _add_change(part, own, refitted.float() - down.float(), layout.output_scale)
-        yield index, {"down": refitted}, fit
+        yield index, *_refit_layer(runner, index, planned(index), parts)
+
+
+def _refit_layer(
+    runner: LayerRunner, index: int, weights: ExpertWeights, parts: list[_Streams]
+) -> tuple[ExpertWeights, Fit]:
+    """Also takes the smaller model's streams through the refitted layer."""
+    layer = runner.build_layer(index, weights)
+    equations = [_advance(runner, index, layer, part) for part in parts]
+    down = weights["down"].to(runner.compute.device)
+    fit = fit_down_projections(down, *equations)
+    if fit.change is None:
+        return {}, fit
+    refitted = (down + fit.change).to(down.dtype)
+    stored_change = refitted.float() - down.float()  # after rounding
+    for part, own in zip(parts, equations, strict=True):
+        _add_change(part, own, stored_change, runner.weights.layout.output_scale)
+    return {"down": refitted}, fit
 
 
 def _advance(runner: LayerRunner, index: int, layer: nn.Module, part: _Streams) -> Equations:
@@ -80,8 +85,9 @@ def _advance(runner: LayerRunner, index: int, layer: nn.Module, part: _Streams) 
     runner.check_finite(index, part.smaller)
     real = torch.cat([batch.mask.flatten() for batch in part.smaller])
     inputs, chosen, gates = (torch.cat(pieces)[real] for pieces in zip(*calls, strict=True))
-    target, importance = _tokens(part.original), _importance(part)
-    error = (target - _tokens(part.smaller)) * importance / runner.weights.layout.output_scale
+    calls.clear()
+    importance = _importance(part)
+    error = _tokens(part.original).sub_(_tokens(part.smaller)) * (importance / runner.weights.layout.output_scale)
     # float16 has too little range for sums over tokens.
     dtype = torch.bfloat16 if inputs.dtype == torch.bfloat16 else torch.float32
     features = {

@@ -3,7 +3,7 @@ import torch
 from evalplus.provider.utility import make_raw_chat_prompt
 
 from winnow.errors import WinnowError
-from winnow.evaluate import prompts
+from winnow.evaluate import attention, prompts
 from winnow.evaluate.decode import decode_greedily
 from winnow.evaluate.generate import generate_answers, load_model
 
@@ -13,13 +13,17 @@ PROMPTS = [list(range(start, start + length)) for start, length in [(3, 9), (20,
 TASK = {"task_id": "T/0", "prompt": "def f():\n"}
 
 
+@pytest.mark.parametrize("shared", [[], [7, 8, 9, 10, 11, 12, 13]], ids=["distinct", "one system prompt"])
 @pytest.mark.parametrize(("max_rows", "batch_tokens"), [(5, 1000), (5, 20), (2, 20)])
-def test_batched_answers_equal_stock_generation_one_by_one(any_checkpoint, max_rows, batch_tokens):
+def test_batched_answers_equal_stock_generation_one_by_one(any_checkpoint, max_rows, batch_tokens, shared, monkeypatch):
+    asked = [shared + prompt for prompt in PROMPTS]
+    monkeypatch.setattr(attention, "_ROWS", 2)
+
     def is_finished(ids):
         return ids[-1] % 7 == 0
 
     stock, expected = tiny.load(any_checkpoint), {}
-    for index, prompt in enumerate(PROMPTS):
+    for index, prompt in enumerate(asked):
         ids = stock.generate(torch.tensor([prompt]), max_new_tokens=12, min_new_tokens=0, eos_token_id=-1)
         new = ids[0, len(prompt) :].tolist()
         expected[index] = next((new[:end] for end in range(1, 13) if is_finished(new[:end])), new)
@@ -27,7 +31,7 @@ def test_batched_answers_equal_stock_generation_one_by_one(any_checkpoint, max_r
 
     model, shares = load_model(any_checkpoint, 0, tiny.compute()), []
     limits = {"max_new_tokens": 12, "max_rows": max_rows, "batch_tokens": batch_tokens}
-    assert dict(decode_greedily(model, PROMPTS, is_finished, **limits, advance=shares.append)) == expected
+    assert dict(decode_greedily(model, asked, is_finished, **limits, advance=shares.append)) == expected
     assert sum(shares) == pytest.approx(len(PROMPTS))
 
 

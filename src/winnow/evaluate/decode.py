@@ -6,6 +6,7 @@ as memory allows, and a finished row leaves at once.
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -75,14 +76,25 @@ class _Rows:
 
     def prefill(self, batch_tokens: int, advance: Callable[[int], object]) -> list[int]:
         """Each row's first token. Neighbours have similar lengths, so little padding is computed."""
+        shared = self._prefill_shared_start()
         chosen: list[int] = []
         while len(chosen) < len(self._prompts):
-            width = len(self._prompts[len(chosen)])
+            width = len(self._prompts[len(chosen)]) - shared
             rows = slice(len(chosen), len(chosen) + max(1, batch_tokens // width))
-            ids = [[0] * (width - len(prompt)) + prompt for prompt in self._prompts[rows]]
+            ids = [([0] * width + prompt)[-width:] for prompt in self._prompts[rows]]
             chosen += self._next_tokens(torch.tensor(ids), rows)
             advance(len(ids))
         return chosen
+
+    def _prefill_shared_start(self) -> int:
+        """Compute once what all prompts begin with, such as a system prompt. Returns its length."""
+        columns = zip(*(prompt[:-1] for prompt in self._prompts), strict=False)
+        start = [tokens[0] for tokens in takewhile(lambda tokens: len(set(tokens)) == 1, columns)]
+        if not start or len(self._prompts) == 1:
+            return 0
+        self._next_tokens(torch.tensor([start]), slice(1), end=len(start))
+        self._store.copy_first_row(len(start), self._starts)
+        return len(start)
 
     def step(self, tokens: list[int]) -> list[int]:
         self._end += 1
@@ -94,11 +106,11 @@ class _Rows:
             self._store.move_row(len(self._starts) - 1, row, self._end)
         _replace_with_last(self._starts, row)
 
-    def _next_tokens(self, ids: Tensor, rows: slice) -> list[int]:
-        """Run `ids`, which fill the last columns so far."""
+    def _next_tokens(self, ids: Tensor, rows: slice, end: int | None = None) -> list[int]:
+        """Run `ids`, which fill the columns just before `end`: by default, the last so far."""
         device, new = self._model.device, ids.shape[1]
-        start = min(self._starts[rows])
-        positions = (torch.arange(start, self._end) - torch.tensor(self._starts[rows])[:, None]).to(device)
+        start, end = min(self._starts[rows]), end or self._end
+        positions = (torch.arange(start, end) - torch.tensor(self._starts[rows])[:, None]).to(device)
         with torch.no_grad():
             logits = self._model(
                 input_ids=ids.to(device),
@@ -106,6 +118,6 @@ class _Rows:
                 position_ids=positions[:, -new:].clamp(min=0),
                 use_cache=True,
                 logits_to_keep=1,
-                **{self._cache_name: self._store.window(rows, start, self._end - new)},
+                **{self._cache_name: self._store.window(rows, start, end - new)},
             ).logits
         return logits[:, -1].argmax(-1).tolist()

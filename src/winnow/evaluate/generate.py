@@ -7,6 +7,7 @@ from typing import Any
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
 
 from winnow.errors import WinnowError
+from winnow.evaluate.attention import SKIPS_PADDING
 from winnow.evaluate.benchmarks import Task
 from winnow.evaluate.decode import decode_greedily, rows_that_fit
 from winnow.evaluate.prompts import encode_prompt, stop_strings, task_text
@@ -22,8 +23,8 @@ def load_model(folder: Path, parameters: int, compute: Compute) -> Any:
     if needed > compute.memory_bytes:
         raise WinnowError(
             f"{folder} needs {needed / 1e9:.3g} GB to generate in {compute.dtype_name}, and {compute.device} has "
-            f"{compute.memory_bytes / 1e9:.3g} GB (max_memory_gb). Set baseline=false to score only the smaller "
-            "models, or benchmarks=[] to measure fidelity alone."
+            f"{compute.memory_bytes / 1e9:.3g} GB (max_memory_gb). If that is the original, set baseline=false; "
+            "otherwise raise the ratio, or set benchmarks=[] to measure fidelity alone."
         )
     model = AutoModelForCausalLM.from_pretrained(
         folder,
@@ -33,6 +34,8 @@ def load_model(folder: Path, parameters: int, compute: Compute) -> Any:
         output_router_logits=False,
     )
     model.config._experts_implementation = fastest_implementation(compute.device)
+    if compute.device.type == "cpu":
+        model.set_attn_implementation(SKIPS_PADDING)
     return model
 
 

@@ -25,6 +25,12 @@ class KeyValueStore:
         for buffer in self._buffers.values():
             buffer[target, :, :end] = buffer[source, :, :end]
 
+    def copy_first_row(self, columns: int, starts: list[int]) -> None:
+        """Give every other row the first row's opening columns, at its own start."""
+        for buffer in self._buffers.values():
+            for row, start in enumerate(starts[1:], 1):
+                buffer[row, :, start : start + columns] = buffer[0, :, :columns]
+
     def buffer(self, layer: int, kind: str, like: Tensor) -> Tensor:
         if (layer, kind) not in self._buffers:
             buffer = like.new_empty(self._rows, like.shape[1], self._columns, like.shape[3])

@@ -1,5 +1,7 @@
 """This host's share in a job that runs tensors."""
 
+import ctypes
+import platform
 from pathlib import Path
 
 import torch
@@ -11,10 +13,13 @@ from winnow.models.runner import LayerRunner
 from winnow.models.weights import Weights
 from winnow.pipeline.job import Job
 
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
+
 
 def compute_for(job: Job, layout: Layout, dtype: str | None = None) -> Compute:
     settings = job.artifacts.settings
     torch.set_num_threads(job.threads)
+    _reuse_freed_memory()
     transformers.logging.disable_progress_bar()
     transformers.logging.disable_default_handler()
     transformers.logging.enable_propagation()  # to the job's log
@@ -31,3 +36,11 @@ def compute_for(job: Job, layout: Layout, dtype: str | None = None) -> Compute:
 def runner_for(job: Job, folder: Path, dtype: str | None = None) -> LayerRunner:
     weights = Weights(folder)
     return LayerRunner(weights, compute_for(job, weights.layout, dtype))
+
+
+def _reuse_freed_memory() -> None:
+    """glibc hands every large tensor back to the kernel, and faulting in the next can cost more than computing it."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

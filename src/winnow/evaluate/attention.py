@@ -1,0 +1,30 @@
+"""Attention for decoding on a CPU, where the time goes into reading the cache, padding included."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+SKIPS_PADDING = "winnow_sdpa"
+
+_ROWS = 12  # neighbours, whose prompts have similar lengths
+
+
+def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **kwargs: Any) -> Any:
+    if mask is None or query.shape[2] > 1:
+        return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
+    outputs = []
+    for own_query, own_key, own_value, own_mask in zip(
+        *(t.split(_ROWS) for t in (query, key, value, mask)), strict=True
+    ):
+        start = int(own_mask.flatten(0, 2).any(0).byte().argmax())
+        unpadded = (own_key[:, :, start:], own_value[:, :, start:], own_mask[..., start:])
+        outputs.append(sdpa_attention_forward(module, own_query, *unpadded, **kwargs)[0])
+    return torch.cat(outputs), None
+
+
+AttentionInterface.register(SKIPS_PADDING, _attend)
+AttentionMaskInterface.register(SKIPS_PADDING, sdpa_mask)

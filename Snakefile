@@ -1,5 +1,6 @@
 """Winnow: make a Mixture-of-Experts model smaller, and show what that cost. See README.md."""
 
+from functools import partial
 from pathlib import Path
 
 from winnow.pipeline import workflow as winnow
@@ -9,6 +10,7 @@ configfile: Path(workflow.basedir) / "config" / "config.yaml"
 
 
 artifacts = winnow.start(config, workflow.is_main_process)
+needs = partial(winnow.needs, artifacts)
 
 
 wildcard_constraints:
@@ -34,7 +36,7 @@ include: "workflow/rules/report.smk"
 
 
 onstart:
-    winnow.forget_failures(artifacts)
+    winnow.claim_results(artifacts)
 
 
 onsuccess:

@@ -17,16 +17,20 @@ class Project:
         self.config = {"model": model, "dataset": "a.jsonl:6", "seq_len": 64, "benchmarks": "[]", "decontaminate": "[]"}
         self.environment = {**os.environ, "XDG_CACHE_HOME": str(folder / "cache"), "HF_HOME": str(folder / "hf")}
 
+    def start(self, *arguments, config=None, **options):
+        pairs = [f"{key}={value}" for key, value in (self.config | (config or {})).items()]
+        command = [Path(sys.executable).with_name("winnow"), *arguments, "--cores", "2", "--config", *pairs]
+        return subprocess.Popen(
+            command, cwd=self.folder, env=self.environment, stderr=subprocess.STDOUT, text=True, **options
+        )
+
     def run(self, *arguments, succeeds=True, **config):
         """Returns all that it printed."""
-        pairs = [f"{key}={value}" for key, value in (self.config | config).items()]
-        command = [Path(sys.executable).with_name("winnow"), *arguments, "--cores", "2", "--config", *pairs]
-        done = subprocess.run(
-            command, cwd=self.folder, env=self.environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-        )
-        assert (done.returncode == 0) == succeeds, done.stdout
-        assert "Traceback" not in done.stdout, done.stdout
-        return done.stdout
+        process = self.start(*arguments, config=config, stdout=subprocess.PIPE)
+        printed = process.communicate()[0]
+        assert (process.returncode == 0) == succeeds, printed
+        assert "Traceback" not in printed, printed
+        return printed
 
     def summary(self):
         with (self.results / "summary.csv").open() as file:

@@ -36,6 +36,8 @@ def texts(drawn):
         {"prompt": "Q", "completion": "A", "messages": None},
         {"question": "Q", "answer": "A", "id": 3},
         {"messages": EXCHANGE},
+        {"messages": [{"role": "Human", "content": "Q"}, {"role": "gpt", "content": "A"}]},
+        {"query": "Q", "answer": "A", "messages": []},
         {"messages": json.dumps(EXCHANGE)},
         {"messages": [{"role": "user", "content": [{"type": "text", "text": "Q"}]}, EXCHANGE[1]]},
     ],
@@ -45,8 +47,8 @@ def test_a_conversation_gets_the_template_with_one_bos_and_a_fixed_date(row):
 
 
 def test_input_and_history_reach_the_model():
-    row = {"instruction": "Q", "input": "I", "output": "A", "history": [["q", "a"]]}
-    assert recognise(row).content == "q\n\na\n\nQ\n\nI\n\nA"
+    row = {"instruction": "Q", "input": "I", "context": "C", "output": "A", "history": [["q", "a"]]}
+    assert recognise(row).content == "q\n\na\n\nQ\n\nI\n\nC\n\nA"
 
 
 def test_plain_text_and_base_models_get_no_template():
@@ -96,6 +98,8 @@ def test_a_file_saved_on_windows_gives_the_same_tokens(tmp_path):
     ("line", "cause"),
     [
         (b'{"text": ', "is not JSON"),
+        (b'{"messages": [{"role": "bot", "content": "x"}]}', "role 'bot' is unknown"),
+        (b'{"question": "Q", "options": ["x"], "answer": "A"}', "multiple-choice"),
         (b"[1]", "holds a list"),
         (b'{"text": "caf\xe9"}', "Save the file as UTF-8"),
         (b'{"body": "x"}', r"columns \(body\) match no known shape"),

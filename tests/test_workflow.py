@@ -4,6 +4,9 @@ import json
 import os
 import re
 import shutil
+import signal
+import subprocess
+import time
 
 import pandas as pd
 import pytest
@@ -100,6 +103,33 @@ def test_a_new_source_is_observed_alone_and_order_changes_nothing(project):
     assert "observe b.jsonl" in printed and "observe a.jsonl" not in printed
     assert before.items() <= project.times(*STORES).items()
     assert "Nothing to be done" in project.run("write", dataset="b.jsonl:3,a.jsonl:6")
+
+
+def test_a_deleted_checkpoint_is_written_again_and_keeps_its_scores(project):
+    table, before = project.summary(), project.times("fidelity", "answers", "plans")
+    weights = project.results / table[1]["checkpoint"] / "model.safetensors"
+    written = weights.read_bytes()
+    for folder in ("checkpoints", "statistics"):
+        shutil.rmtree(project.results / folder)
+    project.run()
+    assert (project.summary(), weights.read_bytes()) == (table, written)
+    assert project.times("fidelity", "answers", "plans") == before
+
+
+def test_a_killed_run_goes_on_and_a_second_run_is_refused(project):
+    project.config |= {"method": "frequency", "benchmarks": "[]", "fidelity": "false"}
+    first = project.start(stdout=subprocess.DEVNULL, start_new_session=True)
+    while not list(project.results.glob("logs/plan_variant/*frequency*.log")):
+        assert first.poll() is None
+        time.sleep(0.05)
+    os.killpg(first.pid, signal.SIGSTOP)
+    try:
+        assert "in use by another run" in project.run(succeeds=False)
+    finally:
+        os.killpg(first.pid, signal.SIGKILL)
+        first.wait()
+    project.run()
+    assert tiny.load(project.results / project.summary()[1]["checkpoint"]).config.num_local_experts == 6
 
 
 def test_changed_rows_are_sampled_again(project):

@@ -9,8 +9,13 @@ rule fetch_companions:
 
 rule fetch_weights:
     input:
-        ancient(artifacts.path("companions", artifacts.model)),
-        ancient(winnow.after_sampling(artifacts, "weights")),
+        ancient(
+            needs(
+                "weights",
+                artifacts.path("companions", artifacts.model),
+                artifacts.samples(),  # only for the order: bad data is refused before heavy work
+            )
+        ),
     output:
         artifacts.pattern("weights"),
     log:

@@ -1,7 +1,12 @@
 rule fidelity_reference:
     input:
-        ancient(artifacts.path("weights", artifacts.model)),
-        ancient([artifacts.path("heldout", key) for key in artifacts.heldout]),
+        ancient(
+            needs(
+                "reference",
+                artifacts.path("weights", artifacts.model),
+                artifacts.paths("heldout", artifacts.heldout),
+            )
+        ),
     output:
         artifacts.pattern("reference"),
     log:
@@ -13,8 +18,14 @@ rule fidelity_reference:
 
 rule fidelity:
     input:
-        ancient(lambda w: artifacts.path("checkpoint", artifacts.variant(w.key).checkpoint)),
-        ancient(artifacts.path("reference", artifacts.reference)),
+        ancient(
+            needs(
+                "fidelity",
+                lambda key: artifacts.path("checkpoint", artifacts.variant(key).checkpoint),
+                artifacts.paths("heldout", artifacts.heldout),
+                artifacts.path("reference", artifacts.reference),
+            )
+        ),
     output:
         artifacts.pattern("fidelity"),
     log:

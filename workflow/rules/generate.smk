@@ -1,7 +1,12 @@
 rule generate:
     input:
-        ancient(lambda w: winnow.evaluated_model(artifacts, w.key)),
-        ancient(winnow.after_sampling(artifacts, "answers")),
+        ancient(
+            needs(
+                "answers",
+                lambda key: winnow.evaluated_model(artifacts, key),
+                artifacts.samples(),  # only for the order: bad data is refused before heavy work
+            )
+        ),
     output:
         artifacts.pattern("answers"),
     log:

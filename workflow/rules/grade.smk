@@ -1,6 +1,11 @@
 rule grade:
     input:
-        ancient(lambda w: artifacts.path("answers", artifacts.evaluation(w.key).answers)),
+        ancient(
+            needs(
+                "grades",
+                lambda key: artifacts.path("answers", artifacts.evaluation(key).answers),
+            )
+        ),
     output:
         artifacts.pattern("grades"),
     log:

@@ -5,9 +5,13 @@ rule observe:
 
 rule observe_sources:
     input:
-        ancient(artifacts.path("weights", artifacts.model)),
-        ancient([artifacts.path("tokens", key) for key in artifacts.tokens]),
-        ancient(winnow.after_sampling(artifacts, "manifest")),
+        ancient(
+            needs(
+                "manifest",
+                artifacts.path("weights", artifacts.model),
+                artifacts.samples(),
+            )
+        ),
     output:
         artifacts.pattern("manifest"),
     log:

@@ -5,8 +5,13 @@ rule plan:
 
 rule plan_variant:
     input:
-        ancient(artifacts.path("weights", artifacts.model)),
-        ancient(artifacts.path("manifest", artifacts.manifest)),
+        ancient(
+            needs(
+                "plan",
+                artifacts.path("weights", artifacts.model),
+                artifacts.path("manifest", artifacts.manifest),
+            )
+        ),
     output:
         artifacts.pattern("plan"),
     log:

@@ -1,8 +1,13 @@
 rule refit:
     input:
-        ancient(artifacts.path("weights", artifacts.model)),
-        ancient([artifacts.path("tokens", key) for key in artifacts.tokens]),
-        ancient(lambda w: artifacts.path("plan", artifacts.variant(w.key).plan)),
+        ancient(
+            needs(
+                "refit",
+                artifacts.path("weights", artifacts.model),
+                artifacts.paths("tokens", artifacts.tokens),
+                lambda key: artifacts.path("plan", artifacts.variant(key).plan),
+            )
+        ),
     output:
         artifacts.pattern("refit"),
     log:

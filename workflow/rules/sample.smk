@@ -1,12 +1,17 @@
 rule sample:
     input:
-        winnow.samples(artifacts),
+        artifacts.samples(),
 
 
 rule sample_calibration:
     input:
-        ancient(artifacts.path("companions", artifacts.model)),
-        ancient(lambda w: winnow.fetched_rows(artifacts, artifacts.tokens[w.key])),
+        ancient(
+            needs(
+                "tokens",
+                artifacts.path("companions", artifacts.model),
+                lambda key: winnow.fetched_rows(artifacts, artifacts.tokens[key]),
+            )
+        ),
     output:
         artifacts.pattern("tokens"),
     log:
@@ -17,9 +22,14 @@ rule sample_calibration:
 
 rule sample_heldout:
     input:
-        ancient(artifacts.path("companions", artifacts.model)),
-        ancient([artifacts.path("tokens", key) for key in artifacts.tokens]),
-        ancient(lambda w: winnow.fetched_rows(artifacts, artifacts.heldout[w.key])),
+        ancient(
+            needs(
+                "heldout",
+                artifacts.path("companions", artifacts.model),
+                artifacts.paths("tokens", artifacts.tokens),
+                lambda key: winnow.fetched_rows(artifacts, artifacts.heldout[key]),
+            )
+        ),
     output:
         artifacts.pattern("heldout"),
     log:

@@ -5,8 +5,14 @@ rule write:
 
 rule write_checkpoint:
     input:
-        ancient(artifacts.path("weights", artifacts.model)),
-        ancient(lambda w: winnow.plan_and_refit(artifacts, w.key)),
+        ancient(
+            needs(
+                "checkpoint",
+                artifacts.path("weights", artifacts.model),
+                lambda key: artifacts.path("plan", artifacts.variant(key).plan),
+                lambda key: artifacts.paths("refit", [artifacts.variant(key).refit]),
+            )
+        ),
     output:
         artifacts.pattern("checkpoint"),
     log:

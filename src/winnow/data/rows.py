@@ -18,6 +18,12 @@ _PAIRS = (
     ("query", "answer"),
 )
 
+# Templates skip roles that they don't know, without a word.
+_ROLES = {
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
+    **{"human": "user", "gpt": "assistant", "ai": "assistant", "model": "assistant"},
+}
+
 
 @dataclass(frozen=True)
 class Example:
@@ -39,7 +45,7 @@ class Example:
 def recognise(row: Mapping[str, Any]) -> Example:
     """Raises ValueError for a shape that is not known."""
     columns = {name.strip().lower(): value for name, value in row.items()}
-    filled = {name: value for name, value in columns.items() if value is not None}
+    filled = {name: value for name, value in columns.items() if value not in (None, "", [])}
     # Filled columns decide first, since Arrow pads each row with nulls for the columns of other rows.
     for present in (filled, columns):
         if "messages" in present:
@@ -55,9 +61,9 @@ def recognise(row: Mapping[str, Any]) -> Example:
 
 
 def _exchange(row: Mapping[str, Any], question: str, answer: str) -> tuple[Message, ...]:
-    if "choices" in row:
+    if row.get("choices") or row.get("options"):
         raise ValueError("multiple-choice rows are not supported. Write the options into the question's text")
-    asked = "\n\n".join(part for part in (_text(row, question), _text(row, "input")) if part)
+    asked = "\n\n".join(part for part in (_text(row, column) for column in (question, "input", "context")) if part)
     turns = [("system", _text(row, "system"))] if row.get("system") else []
     for pair in [*_list(row, "history"), [asked, _text(row, answer)]]:
         if not (isinstance(pair, list) and [type(turn) for turn in pair] == [str, str]):
@@ -69,11 +75,13 @@ def _exchange(row: Mapping[str, Any], question: str, answer: str) -> tuple[Messa
 def _message(message: Any) -> Message:
     if not isinstance(message, dict) or "role" not in message or not {"content", "tool_calls"} & set(message):
         raise ValueError("each of `messages` must be an object with `role` and `content`")
+    if (role := _ROLES.get(str(message["role"]).lower())) is None:
+        raise ValueError(f"the role '{message['role']}' is unknown. Rename it to one of: {', '.join(_ROLES)}")
     content = message.get("content")
     if isinstance(content, list) and all(isinstance(part, dict) for part in content):
         message = {**message, "content": "".join(_text(part, "text") for part in content)}
     filled = {key: value for key, value in message.items() if value is not None}
-    return {**filled, "content": _text(message, "content")}
+    return {**filled, "role": role, "content": _text(message, "content")}
 
 
 def _text(row: Mapping[str, Any], column: str) -> str:

@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import os
 import tomllib
 import zlib
 from dataclasses import dataclass
@@ -62,9 +61,7 @@ def read_release(path: Path) -> bytes:
 
 
 def download_release(benchmark: str) -> bytes | None:
-    """None if this host can't or may not."""
-    if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on"):
-        return None
+    """None if this host can't."""
     try:
         with urlopen(RELEASES[benchmark].url, timeout=10) as response:
             return gzip.decompress(response.read())

@@ -49,8 +49,12 @@ def choose_compute(
 
 
 def _usable_device(name: str | None) -> torch.device:
+    """Never Apple's GPUs, which lack the float64 that statistics are summed in."""
     if name is None:
-        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        found = torch.accelerator.current_accelerator(check_available=True)
+        return found if found and found.type != "mps" else torch.device("cpu")
+    if name.startswith("mps"):
+        raise WinnowError(f"device={name} has no float64, which Winnow needs. Set device=cpu.")
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
@@ -58,7 +62,7 @@ def _usable_device(name: str | None) -> torch.device:
 
 
 def _free_memory(device: torch.device) -> int:
-    if device.type in ("cpu", "mps"):  # Apple's GPUs share the host's memory
+    if device.type == "cpu":
         return psutil.virtual_memory().available
     return torch.accelerator.get_memory_info(device)[0]
 

@@ -5,6 +5,7 @@ it included. So file times decide nothing, and runs with other settings share wh
 """
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -111,6 +112,9 @@ class Artifacts:
     def path(self, kind: str, key: str) -> Path:
         return self.results / _PATHS[kind].format(key=key)
 
+    def paths(self, kind: str, keys: Iterable[str | None]) -> list[Path]:
+        return [self.path(kind, key) for key in keys if key]
+
     def log(self, rule: str) -> str:
         return str(self.results / "logs" / rule / "{key}.log")
 
@@ -129,6 +133,9 @@ class Artifacts:
 
     def report_inputs(self) -> list[Path]:
         return [self.path(kind, key) for kind, key in self._needed()]
+
+    def samples(self) -> list[Path]:
+        return self.paths("tokens", self.tokens) + self.paths("heldout", self.heldout if self.settings.fidelity else [])
 
     def _needed(self) -> list[tuple[str, str]]:
         needed = [("checkpoint", variant.checkpoint) for variant in self.variants]
@@ -166,12 +173,13 @@ class Artifacts:
             deciding |= {"method": method, "refit_tokens": settings.refit_tokens}
             refit = _key(name, "refit", plan, settings.refit_tokens)
         checkpoint = _key(name, "write", refit or plan, model.companions)
-        fidelity = _key(name, "fidelity", checkpoint, self.reference)
+        fidelity = _key(name, "fidelity", refit or plan, self.reference)
         return Variant(method, ratio, groups, experts, deciding, plan, refit, checkpoint, fidelity)
 
     def _evaluation(self, variant: Variant | None, benchmark: str) -> Evaluation:
-        settings = self.settings
+        settings, model = self.settings, self.run.model
         name = f"{self.model_name}-{f'{variant.method}-{variant.ratio}' if variant else 'original'}-{benchmark}"
         asking = (self.run.benchmarks[benchmark], settings.limit, settings.max_new_tokens, settings.dtype)
-        answers = _key(name, "generate", variant.checkpoint if variant else self.model, *asking)
+        weights = (variant.refit or variant.plan) if variant else model.weights
+        answers = _key(name, "generate", weights, model.tokenizer, model.generation, *asking)
         return Evaluation(variant, benchmark, answers, _key(name, "grade", answers))

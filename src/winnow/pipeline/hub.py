@@ -69,6 +69,12 @@ def fetch_weights(name: str, commit: str) -> None:
         hub.snapshot_download(name, revision=commit, allow_patterns=shard_names(folder))
 
 
+def is_fetched(name: str, commit: str) -> bool:
+    """Whether the cache still holds the model. It never uses the network."""
+    config = hub.try_to_load_from_cache(name, CONFIG, revision=commit)
+    return isinstance(config, str) and _has_weights(Path(config).parent)
+
+
 def dataset_commit(name: str) -> str:
     remedy = "Check the name or path and the network; a gated or private dataset needs `hf auth login`."
     with explained(f"'{name}' is no file or folder, and the Hub does not give such a dataset", remedy):

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from winnow.config import load_settings
 from winnow.errors import WinnowError, first_line
 from winnow.pipeline import hub
@@ -40,6 +42,12 @@ def failures_folder(artifacts: Artifacts) -> Path:
 def run_job(snakemake: Any, stage: Callable[[Job], None]) -> None:
     """Run a stage for a `script:`. Tracebacks go to the log, and only the cause to the user."""
     log_path = Path(snakemake.log[0])
+    # A job can outlive a run that was killed. The next run's job waits for it, so that both never write at once.
+    with FileLock(log_path.with_suffix(".lock")):
+        _run(snakemake, stage, log_path)
+
+
+def _run(snakemake: Any, stage: Callable[[Job], None], log_path: Path) -> None:
     logging.basicConfig(filename=log_path, filemode="w", format="%(asctime)s %(levelname)s %(message)s", force=True)
     logging.getLogger("winnow").setLevel(logging.INFO)
     logging.captureWarnings(True)
@@ -51,11 +59,14 @@ def run_job(snakemake: Any, stage: Callable[[Job], None]) -> None:
         write_text(failure, f"{snakemake.rule} failed: {cause}\n  Log: {log_path}")
 
     # Written first, since a killed process writes nothing.
-    record("it was interrupted or killed. If memory ran out, lower batch_tokens or max_memory_gb.")
+    record("it was killed. If memory ran out, lower batch_tokens or max_memory_gb.")
     log.info("%s %s: started as process %d", snakemake.rule, job.key, os.getpid())
     started = time.monotonic()
     try:
         stage(job)
+    except KeyboardInterrupt:
+        record("it was interrupted. Run the same command to go on.")
+        sys.exit(130)
     except Exception as error:
         log.exception("Failed")
         cause = str(error) if isinstance(error, WinnowError) else f"{type(error).__name__}: {first_line(error)}"

@@ -69,7 +69,9 @@ def _model(settings: Settings, pins: Pins) -> Model:
         return read_layout(name, config, hub.model_headers(name, commit)).model_dump(mode="json")
 
     layout = Layout.model_validate(pins.once(f"layout {name}@{commit}", inspect))
-    return Model(name=name, commit=commit, weights=commit, tokenizer=commit, companions=commit, layout=layout)
+    return Model(
+        name=name, commit=commit, weights=commit, tokenizer=commit, generation=commit, companions=commit, layout=layout
+    )
 
 
 def _local_model(settings: Settings, folder: Path, pins: Pins) -> Model:
@@ -95,6 +97,7 @@ def _local_model(settings: Settings, folder: Path, pins: Pins) -> Model:
         commit=None,
         weights=digest([CONFIG, *shard_names(folder)]),
         tokenizer=digest([file for file in companions if any(word in file for word in _TOKENIZER_WORDS)]),
+        generation=digest([file for file in companions if file == "generation_config.json"]),
         companions=digest(companions),
         layout=layout,
     )
@@ -119,10 +122,15 @@ def _source(key: str, spec: SourceSpec, pins: Pins) -> Source:
 
 
 def _json_lines_files(path: Path) -> list[Path]:
-    found = [file for file in sorted(path.rglob("*")) if not file.name.startswith(".")] if path.is_dir() else [path]
-    files = [file for file in found if file.suffix.lower() in _JSON_LINES]
-    if not files:
-        raise WinnowError("local data must be JSON Lines. Save it as a .jsonl file, with one object on each line.")
+    files = [path]
+    if path.is_dir():
+        visible = (file for file in path.rglob("*") if not any(p.startswith(".") for p in file.relative_to(path).parts))
+        files = sorted(file for file in visible if file.suffix.lower() in _DATA_SUFFIXES)
+    for file in files or [path]:
+        if file.suffix.lower() not in _JSON_LINES:
+            raise WinnowError(
+                f"{file} is not JSON Lines. Local data must be .jsonl files, with an object on each line."
+            )
     return files
 
 

@@ -17,6 +17,7 @@ class Model(BaseModel, frozen=True):
     # Digests of the content of
     weights: str  # the shards and config.json
     tokenizer: str
+    generation: str  # generation_config.json
     companions: str  # every file without weights
     layout: Layout
 

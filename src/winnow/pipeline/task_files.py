@@ -1,7 +1,10 @@
 """Find or download benchmark tasks, and keep a copy in the results folder for the jobs."""
 
 import hashlib
+import time
 from pathlib import Path
+
+from huggingface_hub import is_offline_mode
 
 from winnow.config import Settings
 from winnow.errors import WinnowError
@@ -10,6 +13,8 @@ from winnow.evaluate.benchmarks import RELEASES
 from winnow.pipeline.pins import Pins
 from winnow.pipeline.run import Source, results_folder
 from winnow.storage import whole_file
+
+_RETRY_SECONDS = 3600  # a host behind a firewall should not wait for a timeout on every run
 
 
 def task_folder(settings: Settings) -> Path:
@@ -65,15 +70,23 @@ class TaskFiles:
 
     def _find(self, name: str, retry: bool) -> str | None:
         key = f"tasks {name}"
-        pinned = self._pins.get(key)
         if path := benchmarks.find_release(name, self._settings.benchmark_data):
             self._pins.set(key, self._keep(name, benchmarks.read_release(path), path))
-        elif pinned and (task_folder(self._settings) / pinned).is_file():
-            return pinned
-        elif pinned != "" or retry:  # an offline host should not wait for a timeout on every run
-            content = benchmarks.download_release(name)
-            self._pins.set(key, self._keep(name, content, RELEASES[name].url) if content else "")
-        return self._pins.get(key) or None
+        elif not self._is_kept(self._pins.get(key)):
+            self._pins.set(key, self._download(name, retry))
+        return self._pins.get(key)
+
+    def _is_kept(self, file: str | None) -> bool:
+        return file is not None and (task_folder(self._settings) / file).is_file()
+
+    def _download(self, name: str, retry: bool) -> str | None:
+        failed_at = self._pins.get(f"failed download {name}") or 0
+        if is_offline_mode() or (not retry and time.time() < failed_at + _RETRY_SECONDS):
+            return None
+        if content := benchmarks.download_release(name):
+            return self._keep(name, content, RELEASES[name].url)
+        self._pins.set(f"failed download {name}", time.time())
+        return None
 
     def _keep(self, name: str, content: bytes, origin: object) -> str:
         path = task_folder(self._settings) / f"{name}-{hashlib.sha256(content).hexdigest()[:12]}.jsonl"

@@ -1,17 +1,23 @@
 """The Snakefile's side of a run: its start, the inputs of its rules, and its end."""
 
+import atexit
 import shutil
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
+from filelock import FileLock, Timeout
+
 from winnow.config import load_settings
 from winnow.errors import WinnowError
+from winnow.pipeline import hub
 from winnow.pipeline.artifacts import Artifacts
 from winnow.pipeline.job import failures_folder
 from winnow.pipeline.resolve import resolve
 from winnow.pipeline.run import Run, Source
+
+Input = Path | list[Path] | Callable[[str], Path | list[Path]]
 
 
 def start(config: Mapping[str, Any], is_main_process: bool) -> Artifacts:
@@ -29,36 +35,47 @@ def start(config: Mapping[str, Any], is_main_process: bool) -> Artifacts:
     for notice in run.notices:
         print(f"Notice: {notice}", file=sys.stderr)
     artifacts = Artifacts(run)
-    if not all((artifacts.results / name).exists() for name in ("summary.csv", "summary.md")):
-        artifacts.path("report", artifacts.report).unlink(missing_ok=True)
-    # Snakemake can't see the store behind a manifest, so one that names a lost file must go.
-    statistics = [artifacts.path("statistics", key) for key in artifacts.statistics.values()]
-    unplanned = any(not artifacts.path("plan", variant.plan).exists() for variant in artifacts.variants)
-    if unplanned and not all(path.exists() for path in statistics):
-        artifacts.path("manifest", artifacts.manifest).unlink(missing_ok=True)
+    _forget_what_is_gone(artifacts)
     return artifacts
+
+
+def _forget_what_is_gone(artifacts: Artifacts) -> None:
+    """Some outputs stand for files that Snakemake can't see. Each must go when those have."""
+    model = artifacts.run.model
+    tables = [artifacts.results / name for name in ("summary.csv", "summary.md")]
+    stale = []
+    if not all(path.exists() for path in tables + artifacts.report_inputs()):
+        stale.append(artifacts.path("report", artifacts.report))
+    if not all(path.exists() for path in artifacts.paths("statistics", artifacts.statistics.values())):
+        stale.append(artifacts.path("manifest", artifacts.manifest))
+    if (
+        model.commit
+        and artifacts.path("weights", artifacts.model).exists()
+        and not hub.is_fetched(model.name, model.commit)
+    ):
+        stale += [artifacts.path(kind, artifacts.model) for kind in ("companions", "weights")]
+    for path in stale:
+        path.unlink(missing_ok=True)
+
+
+def needs(artifacts: Artifacts, kind: str, *inputs: Input) -> Callable[[Any], list[Path]]:
+    """The inputs of the rule that makes `kind`: paths, lists of them, or functions from its key to such a list.
+
+    A finished job needs nothing that is missing. Otherwise Snakemake would do it again whenever an input is made:
+    after a checkpoint was deleted to save space, say.
+    """
+
+    def paths(wildcards: Any) -> list[Path]:
+        given = [item(wildcards.key) if callable(item) else item for item in inputs]
+        flat = [path for item in given for path in (item if isinstance(item, list) else [item])]
+        is_finished = artifacts.path(kind, wildcards.key).exists()
+        return [path for path in flat if path.exists() or not is_finished]
+
+    return paths
 
 
 def fetched_rows(artifacts: Artifacts, source: Source) -> list[Path]:
     return [artifacts.path("rows", artifacts.rows_key(source))] if source.kind == "hub" else []
-
-
-def samples(artifacts: Artifacts) -> list[Path]:
-    heldout = [artifacts.path("heldout", key) for key in artifacts.heldout if artifacts.settings.fidelity]
-    return [artifacts.path("tokens", key) for key in artifacts.tokens] + heldout
-
-
-def after_sampling(artifacts: Artifacts, kind: str) -> Callable[[Any], list[Path]]:
-    """Inputs that only order a job: bad data should be refused before a download or an evaluation starts.
-
-    A job that is done has none, or a new source would make Snakemake do it again.
-    """
-    return lambda wildcards: [] if artifacts.path(kind, wildcards.key).exists() else samples(artifacts)
-
-
-def plan_and_refit(artifacts: Artifacts, key: str) -> list[Path]:
-    variant = artifacts.variant(key)
-    return [artifacts.path("plan", variant.plan), *([artifacts.path("refit", variant.refit)] if variant.refit else [])]
 
 
 def evaluated_model(artifacts: Artifacts, key: str) -> Path:
@@ -66,7 +83,14 @@ def evaluated_model(artifacts: Artifacts, key: str) -> Path:
     return artifacts.path("checkpoint", variant.checkpoint) if variant else artifacts.path("weights", artifacts.model)
 
 
-def forget_failures(artifacts: Artifacts) -> None:
+def claim_results(artifacts: Artifacts) -> None:
+    """Lock the results folder. Unlike Snakemake's own lock, this one ends with the process, however that ends."""
+    lock = FileLock(artifacts.results / ".lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        _stop(f"results={artifacts.results} is in use by another run. Wait for it, or choose another folder.")
+    atexit.register(lock.release)
     shutil.rmtree(failures_folder(artifacts), ignore_errors=True)
 
 

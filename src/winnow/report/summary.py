@@ -51,7 +51,7 @@ def _row(artifacts: Artifacts, variant: Variant | None) -> Row:
     elif variant:
         sizes, notes = {}, ["no checkpoint was written"]
     if variant and not variant.is_smaller:
-        notes.append(f"not smaller: merge_keep_router stores {variant.groups} experts in {variant.experts} slots")
+        notes.append(f"not smaller: merge_keep_router leaves {variant.experts} slots for {variant.groups} groups")
     row: Row = {
         "model": artifacts.run.model.name,
         "method": variant.method if variant else "baseline",

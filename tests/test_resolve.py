@@ -1,0 +1,119 @@
+import gzip
+import time
+
+import pytest
+
+from winnow.config import load_settings
+from winnow.errors import WinnowError
+from winnow.evaluate.benchmarks import RELEASES, Release, smoke_release
+from winnow.pipeline import task_files
+from winnow.pipeline.artifacts import Artifacts
+from winnow.pipeline.resolve import resolve
+
+import hub_stand_in
+import tiny
+
+
+@pytest.fixture
+def resolved(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    tiny.copy(checkpoint("granite"), tmp_path / "model")
+    tiny.write_rows(tmp_path / "a.jsonl")
+    return lambda **config: Artifacts(resolve(load_settings({"model": "model", "dataset": "a.jsonl:4"} | config)))
+
+
+@pytest.fixture
+def releases(tmp_path):
+    """A folder with files named as EvalPlus's are."""
+    (tmp_path / "releases").mkdir()
+    for release in RELEASES.values():
+        (tmp_path / "releases" / release.file_names[0]).write_bytes(gzip.compress(smoke_release()))
+    return tmp_path / "releases"
+
+
+def keys(artifacts):
+    (variant,) = artifacts.variants
+    return {
+        "tokens": list(artifacts.tokens),
+        "statistics": artifacts.statistics.popitem()[1],
+        **{kind: getattr(variant, kind) for kind in ("plan", "checkpoint", "fidelity")},
+        "original's answers": artifacts.evaluations[0].answers,
+        "answers": artifacts.evaluations[1].answers,
+    }
+
+
+def changed(before, after):
+    return {kind for kind in before if before[kind] != after[kind]}
+
+
+FROM_PLAN = {"plan", "checkpoint", "fidelity", "answers"}
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({"device": "cpu", "batch_tokens": 9, "max_memory_gb": 1, "mtp": "drop", "merge_keep_router": True}, set()),
+        ({"limit": 3}, {"answers", "original's answers"}),
+        ({"heldout": "a.jsonl:1"}, {"fidelity"}),
+        ({"method": "reap+refit"}, FROM_PLAN - {"plan"}),
+        ({"protect": "super"}, FROM_PLAN),
+        ({"dtype": "bfloat16"}, FROM_PLAN | {"statistics", "original's answers"}),
+        ({"seed": 1}, FROM_PLAN | {"statistics", "tokens"}),
+    ],
+)
+def test_a_setting_redoes_just_what_depends_on_it(resolved, config, expected):
+    assert changed(keys(resolved()), keys(resolved(**config))) == expected
+
+
+@pytest.mark.parametrize(
+    ("file", "expected"),
+    [
+        ("README.md", {"checkpoint"}),
+        ("generation_config.json", {"checkpoint", "answers", "original's answers"}),
+        ("config.json", FROM_PLAN | {"statistics", "original's answers"}),
+        ("chat_template.jinja", FROM_PLAN | {"statistics", "original's answers", "tokens"}),
+    ],
+)
+def test_a_models_file_redoes_just_what_depends_on_it(resolved, tmp_path, file, expected):
+    before = keys(resolved())
+    with (tmp_path / "model" / file).open("a") as opened:
+        opened.write("\n")
+    assert changed(before, keys(resolved())) == expected
+
+
+def test_getting_the_benchmarks_later_redoes_no_checkpoint_and_says_so(resolved, releases):
+    before, after = resolved(), resolved(benchmark_data=str(releases))
+    assert (list(before.run.benchmarks), list(after.run.benchmarks)) == (["smoke"], ["humaneval", "mbpp"])
+    assert before.variants == after.variants
+    assert "decontaminate=[humaneval,mbpp]" in after.run.notices[0]
+    assert list(resolved(dataset="python-stdlib:1").run.sources[0].decontaminate) == ["humaneval", "mbpp"]
+
+
+def test_a_failed_download_is_tried_again_later(resolved, releases, monkeypatch):
+    served = {}
+    with hub_stand_in.serve(served) as (endpoint, _):
+        url = property(lambda release: f"{endpoint}/eval/plus/resolve/main/{release.file_names[0]}")
+        monkeypatch.setattr(Release, "url", url)
+        monkeypatch.setattr(task_files, "is_offline_mode", lambda: False)
+        assert list(resolved().run.benchmarks) == ["smoke"]
+        served["eval/plus"] = releases
+        assert list(resolved().run.benchmarks) == ["smoke"]
+        later = time.time() + 3601
+        monkeypatch.setattr(time, "time", lambda: later)
+        assert list(resolved().run.benchmarks) == ["humaneval", "mbpp"]
+
+
+def test_a_folder_skips_hidden_files_and_refuses_other_data(resolved, tmp_path):
+    (tmp_path / "rows/.backup").mkdir(parents=True)
+    for name in ("a.jsonl", ".backup/a.jsonl", "README.md"):
+        tiny.write_rows(tmp_path / "rows" / name)
+    assert [str(file) for file in resolved(dataset="rows:1").run.sources[0].files] == ["rows/a.jsonl"]
+    (tmp_path / "rows/b.csv").touch()
+    with pytest.raises(WinnowError, match=r"b\.csv is not JSON Lines"):
+        resolved(dataset="rows:1")
+
+
+def test_one_file_under_two_names_is_refused(resolved):
+    with pytest.raises(WinnowError, match="hold the same rows"):
+        resolved(dataset="a.jsonl:1,./a.jsonl:2")

@@ -10,12 +10,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from winnow.models.experts import expert_output
 
 # (experts module, hidden [T, D], index [T, K], gates [T, K]) -> [T, D]
 ExpertsFunction = Callable[[Any, Tensor, Tensor, Tensor], Tensor]
+
+_ROW_MULTIPLE = 16  # CPU kernels are built per shape, and are faster on whole vectors
 
 _listener: ContextVar[ExpertsFunction] = ContextVar("listener")
 
@@ -60,7 +63,8 @@ def routed_rows(index: Tensor, gates: Tensor, experts: int) -> Iterator[tuple[in
 def _expert_by_expert(experts: Any, hidden: Tensor, index: Tensor, gates: Tensor) -> Tensor:
     output = torch.zeros_like(hidden, dtype=torch.float32)
     for expert, rows, row_gates in routed_rows(index, gates.float(), len(experts.down_proj)):
-        output.index_add_(0, rows, expert_output(experts, expert, hidden.index_select(0, rows)) * row_gates[:, None])
+        padded = hidden.index_select(0, pad(rows, (0, -len(rows) % _ROW_MULTIPLE)))
+        output.index_add_(0, rows, expert_output(experts, expert, padded)[: len(rows)] * row_gates[:, None])
     return output.to(hidden.dtype)
 
 

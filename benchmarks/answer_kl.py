@@ -38,7 +38,8 @@ def main() -> None:
     rows = []
     for model in pd.read_csv(results / "summary.csv").dropna(subset="checkpoint").itertuples():
         weights, tokenizer = Weights(results / model.checkpoint), load_tokenizer(results / model.checkpoint, False)
-        runner = LayerRunner(weights, choose_compute(record["dtype"], weights.layout.parameters, record["dtype"]))
+        compute = choose_compute(record["dtype"], weights.layout.parameters, record["dtype"])
+        runner = LayerRunner(weights, compute, results / "scratch")
         opening = tokenizer.encode("<|start_of_role|>assistant<|end_of_role|>", add_special_tokens=False)
         rows.append({"ratio": model.ratio, "method": model.method})
         for key, states in final_states(runner, heldout, model.method).items():

@@ -7,7 +7,7 @@
 model: ibm-granite/granite-3.1-1b-a400m-instruct
 # A Hub branch, tag or commit. A results folder stays on the commit that it first found.
 # revision: null
-# Whether the tokenizer may run the repository's own code.
+# Whether the repository's own code may run: its tokenizer's, and its model's where transformers has no class.
 # trust_remote_code: false
 # What the model computes in, never what is written: float32, bfloat16 or float16. `auto` is the checkpoint's
 # own type, or float32 on a CPU where that is faster and fits.
@@ -34,6 +34,8 @@ dataset: python-stdlib:8
 
 # The share of experts to remove from each layer, rounded down. A number, or a list such as [0.25, 0.5].
 # ratio: 0.25
+# Round the experts that stay down to a multiple of this, such as your expert-parallel size.
+# multiple_of: 1
 # A name from docs/methods.md, or a list. Every method runs at every ratio, from one observation.
 # reconstruct+refit gives the best model that we have measured, and takes the longest.
 # method: reap
@@ -74,5 +76,5 @@ dataset: python-stdlib:8
 # device: auto
 # Tokens per forward pass. Lower it if memory runs out. `auto` is 2048 on a CPU and 16384 elsewhere.
 # batch_tokens: auto
-# The device memory to plan for. `auto` is what is free.
+# The device memory to plan for. A larger model is read one layer at a time. `auto` is what is free.
 # max_memory_gb: auto

@@ -1,8 +1,8 @@
 """The plan and write stages' steps, on one batch of tokens and without a workflow."""
 
+import copy
 from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
 
 import torch
 
@@ -10,7 +10,7 @@ from winnow.checkpoint.apply import PlannedExperts
 from winnow.checkpoint.plan import Plan
 from winnow.checkpoint.write import write_checkpoint
 from winnow.methods.evidence import Evidence, ProbedLayer
-from winnow.methods.planner import plan_layer
+from winnow.methods.planner import plan_layer, plan_unobserved_layer
 from winnow.models.experts import all_outputs
 from winnow.models.weights import Weights
 from winnow.observe.observer import observe
@@ -27,17 +27,22 @@ def evidence(folder, tokens, protected=()):
         run_all = partial(all_outputs, runner.experts_of(runner.layer(index)))
         return ProbedLayer(probe, runner.weights.experts(index), run_all)
 
+    routing = runner.weights.layout.routing
     return {
-        index: Evidence(statistics, runner.weights.layout.routing, mask, (0, index), partial(load, index, probe))
-        for index, (statistics, probe) in observe(runner, tokens, tokens.count, 0, lambda _: None).items()
+        seen.layer: Evidence(seen.statistics, routing, mask, (0, seen.layer), partial(load, seen.layer, seen.probe))
+        for seen in observe(runner, [tokens], tokens.count, 0, lambda _: None)
     }
 
 
 def plan(folder, layers, method, kept, keep_router=False):
     planned = {index: plan_layer(method, layer, kept, keep_router) for index, layer in layers.items()}
     alignments = {index: orders for index, (_, orders) in planned.items() if orders is not None}
-    whole = Plan(experts=8 if keep_router else kept, layers={index: own for index, (own, _) in planned.items()})
-    return PlannedExperts(Weights(folder), whole, alignments)
+    source = Weights(folder)
+    mtp = {n: plan_unobserved_layer(source.experts(n), source.layout.routing, kept) for n in source.layout.mtp_layers}
+    layer_plans = {index: own for index, (own, _) in planned.items()}
+    return PlannedExperts(
+        source, Plan(experts=8 if keep_router else kept, layers=layer_plans, mtp_layers=mtp), alignments
+    )
 
 
 def write(planned, folder):
@@ -47,5 +52,8 @@ def write(planned, folder):
 
 def with_weights(layer, weights):
     """The same evidence, with other experts behind the probe."""
-    experts = SimpleNamespace(gate_up_proj=weights["gate_up"], down_proj=weights["down"], act_fn=torch.nn.SiLU())
-    return replace(layer, load=lambda: ProbedLayer(layer.probed.probe, weights, partial(all_outputs, experts)))
+    experts = copy.deepcopy(layer.probed.run_all.args[0])
+    experts.load_state_dict({"gate_up_proj": weights["gate_up"], "down_proj": weights["down"]}, assign=True)
+    experts.requires_grad_(False)
+    probe = replace(layer.probed.probe, logits=layer.probed.probe.inputs @ weights["router"].T)
+    return replace(layer, load=lambda: ProbedLayer(probe, weights, partial(all_outputs, experts)))

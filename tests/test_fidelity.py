@@ -14,7 +14,8 @@ def test_divergence_equals_that_of_the_stock_models(any_checkpoint, tmp_path):
     weights, pruned, tokens = Weights(any_checkpoint), tmp_path / "pruned", tiny.tokens([200, 3, 90])
     layers = dict.fromkeys(weights.layout.moe_layers, LayerPlan(keep=[0, 1, 6, 7]))
     write_checkpoint(PlannedExperts(weights, Plan(experts=4, layers=layers)), pruned, {"settings": {}})
-    states = [final_states(tiny.runner(folder), {"s": tokens}, "test")["s"] for folder in (any_checkpoint, pruned)]
+    runners = [tiny.runner(folder) for folder in (any_checkpoint, pruned)]
+    states = [final_states(runner, {"s": tokens}, "test")["s"] for runner in runners]
 
     p, q = (
         torch.distributions.Categorical(logits=tiny.load(folder)(**vars(tokens)).logits[tokens.attention_mask == 1])
@@ -26,4 +27,4 @@ def test_divergence_equals_that_of_the_stock_models(any_checkpoint, tmp_path):
         "top1_agreement": float((p.mode == q.mode).float().mean()),
     }
     assert expected["kl"] > 1e-3
-    assert divergence(tiny.runner(pruned), *states) == pytest.approx(expected, rel=1e-3)
+    assert divergence(runners[1], *states) == pytest.approx(expected, rel=1e-3)

@@ -2,16 +2,12 @@ import pytest
 import torch
 
 from winnow.errors import WinnowError
-from winnow.models.families import FAMILIES
-from winnow.models.feasibility import kept_experts
-from winnow.models.layout import Routing, find_family
+from winnow.models.architecture import Architecture
+from winnow.models.feasibility import check_method, kept_experts
+from winnow.models.layout import Routing
 from winnow.models.weights import Weights
 
 import tiny
-
-
-def test_every_family_has_a_tiny_model():
-    assert {model_type for model_type, _ in tiny.PRESETS.values()} == set(FAMILIES)
 
 
 def test_the_layout_agrees_with_the_loaded_model(any_checkpoint):
@@ -33,7 +29,7 @@ def test_a_ratio_is_rounded_down(checkpoint, experts, ratio, kept):
         ("granite", Routing(top_k=2), 0.1, "removes none", 0.125),
         ("granite", Routing(top_k=2), 0.9, "each token is routed to 2", 0.75),
         ("glm", Routing(top_k=2, groups=2), 0.125, "can't share equally", 0.25),
-        ("glm", Routing(top_k=2, groups=2, top_groups=2), 0.75, "by the best two", 0.5),
+        ("glm", Routing(top_k=2, groups=2, top_groups=2), 0.75, "needs two in each", 0.5),
         ("glm", Routing(top_k=3, groups=2), 0.5, "too few for a token", 0.25),
     ],
 )
@@ -47,13 +43,32 @@ def test_an_infeasible_ratio_names_one_that_works(checkpoint, name, routing, rat
     ("config", "fault"),
     [
         ({"model_type": "llama"}, "is dense"),
-        ({"model_type": "novel_moe", "num_experts": 4}, "novel_moe.* is not supported"),
-        ({"model_type": "mixtral", "quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ({"model_type": "novel_moe", "num_experts": 4}, "does not know the model_type novel_moe"),
+        ({"model_type": "mixtral", "num_local_experts": 8, "num_experts": 4}, "must give one value"),
+        ({"model_type": "mixtral", "num_local_experts": "many"}, "can't build .* mixtral config"),
     ],
 )
 def test_other_models_are_refused_from_their_config(config, fault):
     with pytest.raises(WinnowError, match=fault):
-        find_family("m", config)
+        Architecture(config)
+
+
+@pytest.mark.parametrize(
+    ("groups", "ratio", "multiple_of", "kept"), [(1, 0.3, 8, 88), (1, 0.25, 8, 96), (6, 0.2, 4, 96)]
+)
+def test_multiple_of_rounds_the_kept_count_down(checkpoint, groups, ratio, multiple_of, kept):
+    changes = {"experts": 128 if groups == 1 else 132, "routing": Routing(top_k=2, groups=groups)}
+    layout = Weights(checkpoint("granite")).layout.model_copy(update=changes)
+    assert kept_experts(layout, ratio, multiple_of) == kept
+    with pytest.raises(WinnowError, match=r"multiple_of=256 leaves 0 .* Lower multiple_of"):
+        kept_experts(layout, ratio, 256)
+
+
+def test_a_method_that_the_model_rules_out_is_refused(tmp_path):
+    layout = Weights(tiny.synthetic("phimoe", tmp_path)).layout
+    check_method(layout, "hc_smoe+refit")
+    with pytest.raises(WinnowError, match=r"method=reconstruct\+refit .* its router"):
+        check_method(layout, "reconstruct+refit")
 
 
 def test_a_tensor_that_would_go_uncut_is_refused(checkpoint, tmp_path):

@@ -93,9 +93,13 @@ def test_the_papers_form_keeps_the_router_and_fills_every_slot(checkpoint, tmp_p
 
 
 def test_experts_that_were_never_used_get_a_plain_mean(checkpoint):
-    evidence = planning.evidence(checkpoint("granite"), tiny.tokens([1]))[0]
-    plan = plan_layer("hc_smoe", evidence, 4)[0]
-    unused = [w for group, w in zip(plan.groups, plan.weights, strict=True) if not any(plan.routed[e] for e in group)]
+    layers = planning.evidence(checkpoint("granite"), tiny.tokens([1])).values()
+    unused = [
+        weights
+        for plan in (plan_layer(method, layer, 4)[0] for method in MERGES for layer in layers)
+        for group, weights in zip(plan.groups, plan.weights, strict=True)
+        if not any(plan.routed[expert] for expert in group)
+    ]
     assert max(map(len, unused)) > 1
     assert all(weights == pytest.approx([1 / len(weights)] * len(weights)) for weights in unused)
 

@@ -4,8 +4,10 @@ from safetensors.torch import save_file
 from torch.testing import assert_close
 
 from winnow.errors import WinnowError
+from winnow.evaluate.fidelity import final_states
 from winnow.observe.observer import LayerObserver, observe
-from winnow.observe.store import read_probe, read_statistics, write_observation
+from winnow.observe.store import read_probe, read_statistics, stored_form
+from winnow.tensor_files import write_tensors
 
 import reference
 import tiny
@@ -14,7 +16,8 @@ PADDED, PACKED = [16, 3, 9, 1, 12], [16] * 5
 
 
 def observed(folder, tokens, probe_size=20, **machine):
-    return observe(tiny.runner(folder, **machine), tokens, probe_size, 0, lambda _: None)
+    layers = observe(tiny.runner(folder, **machine), [tokens], probe_size, 0, lambda _: None)
+    return {seen.layer: (seen.statistics, seen.probe) for seen in layers}
 
 
 def assert_same(first, second):
@@ -55,10 +58,10 @@ def test_a_selection_bias_counts_although_the_logits_disagree(checkpoint):
 
 @pytest.mark.parametrize(
     ("width", "machine"),
-    [(40, {"batch_tokens": 1000}), (16, {"batch_tokens": 1}), (16, {"memory_bytes": 30_000})],
-    ids=["more padding", "one sequence a batch", "a model that does not fit"],
+    [(40, {"batch_tokens": 1000}), (16, {"batch_tokens": 1})],
+    ids=["more padding", "one sequence a batch"],
 )
-def test_padding_batching_and_memory_change_nothing(any_checkpoint, width, machine):
+def test_padding_and_batching_change_nothing(any_checkpoint, width, machine):
     usual = observed(any_checkpoint, tiny.tokens(PADDED))
     for index, parts in observed(any_checkpoint, tiny.tokens(PADDED, width), **machine).items():
         for part, usual_part in zip(parts, usual[index], strict=True):
@@ -68,7 +71,7 @@ def test_padding_batching_and_memory_change_nothing(any_checkpoint, width, machi
 def test_stored_sources_add_up_to_their_union_in_any_order(checkpoint, tmp_path):
     tokens, paths = tiny.tokens(PADDED), [tmp_path / "a", tmp_path / "b"]
     for path, part in zip(paths, (tokens[:2], tokens[2:]), strict=True):
-        write_observation(path, observed(checkpoint("qwen3"), part))
+        write_tensors(path, stored_form(2, *observed(checkpoint("qwen3"), part)[2]))
     whole = observed(checkpoint("qwen3"), tokens)[2][0]
     assert_same(read_statistics(paths, 2), whole)
     assert_same(read_statistics(paths[::-1], 2), whole)
@@ -102,11 +105,8 @@ def test_a_failed_batch_leaves_no_trace(checkpoint):
 
 def test_the_runner_gives_the_stock_logits(any_checkpoint):
     tokens, runner = tiny.tokens(PADDED), tiny.runner(any_checkpoint, batch_tokens=1000)
-    (batch,) = runner.embed(tokens)
-    for index in range(runner.depth):
-        batch = batch.through(index, runner.layer(index))
-    expected = tiny.load(any_checkpoint)(**vars(tokens)).logits[batch.mask]
-    assert_close(runner.logits(batch.hidden[batch.mask]), expected, rtol=1e-4, atol=1e-4)
+    expected = tiny.load(any_checkpoint)(**vars(tokens)).logits[tokens.attention_mask.bool()]
+    assert_close(runner.logits(final_states(runner, {"text": tokens}, "test")["text"]), expected, rtol=1e-4, atol=1e-4)
 
 
 def test_a_router_bias_is_not_rounded_in_bfloat16(checkpoint):

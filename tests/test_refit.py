@@ -9,13 +9,17 @@ from winnow.evaluate.fidelity import divergence, final_states
 from winnow.methods import ridge
 from winnow.methods.refit import refit_layers, split_sequences
 from winnow.methods.ridge import Equations, fit_down_projections
+from winnow.models.shelf import Shelf
 from winnow.tensor_files import write_tensors
 
 import planning
+import quantisers
 import tiny
 
 CALIBRATION = tiny.tokens([64, 50] * 64)
 EXPERTS, WIDTH, STREAM = 3, 4, 5
+ROUNDING_OF_FP8 = 0.03  # the reported gain is from before the last layer's change is rounded
+SHELF = Shelf(10**9, None)
 
 
 def equations(tokens, change, noise, seed):
@@ -25,7 +29,9 @@ def equations(tokens, change, noise, seed):
     rows = [(torch.arange(tokens) % EXPERTS != expert).nonzero()[:, 0] for expert in range(EXPERTS)]
     dense[torch.arange(tokens), torch.arange(tokens) % EXPERTS] = 0
     error = torch.einsum("tei,edi->td", dense, change) + noise * torch.randn(tokens, STREAM, generator=generator)
-    return Equations(error, {e: (own, dense[own, e]) for e, own in enumerate(rows)}), dense.flatten(1)
+    return Equations(
+        SHELF.put(error), {e: (own, SHELF.put(dense[own, e])) for e, own in enumerate(rows)}
+    ), dense.flatten(1)
 
 
 def true_change():
@@ -34,25 +40,25 @@ def true_change():
 
 def test_sweeps_converge_to_the_joint_ridge_solution():
     fitting, dense = equations(60, true_change(), 0.5, seed=1)
-    solver = ridge._Solver(true_change(), fitting, fitting)
+    solver = ridge._Solver(true_change(), *(equations(60, true_change(), 0.5, seed=1)[0] for _ in range(2)))
     for _ in range(50):
         solver.sweep(0.5)
     energy = dense.square().sum(0)
     penalty = 0.5 * ((energy * energy.mean()).sqrt() + 1e-3 * energy.mean())
-    expected = torch.linalg.solve(dense.T @ dense + penalty.diag(), dense.T @ fitting.error)
+    expected = torch.linalg.solve(dense.T @ dense + penalty.diag(), dense.T @ fitting.error.get())
     assert_close(solver.change.flatten(0, 1), expected, rtol=1e-3, atol=1e-4)
 
 
 def test_a_real_change_is_found_with_little_ridge():
     fitting, checking = (equations(300, true_change(), 0.01, seed)[0] for seed in (1, 2))
-    fit = fit_down_projections(torch.zeros_like(true_change()), fitting, checking)
+    fit = fit_down_projections(torch.zeros_like(true_change()), fitting, checking, SHELF)
     assert fit.strength == min(ridge.STRENGTHS)
     assert (fit.change / ridge.DAMPING - true_change()).norm() < 0.1 * true_change().norm()
 
 
 def test_a_fit_that_does_not_carry_over_to_unseen_tokens_changes_nothing():
     fitting, checking = equations(30, true_change(), 0, seed=1)[0], equations(300, 0 * true_change(), 1, seed=2)[0]
-    assert fit_down_projections(true_change(), fitting, checking) == ridge.Fit(None, None, 1.0)
+    assert fit_down_projections(true_change(), fitting, checking, SHELF) == ridge.Fit(None, None, 1.0)
 
 
 def test_checking_sequences_are_apart_and_the_budget_holds():
@@ -81,15 +87,35 @@ def test_a_refit_changes_only_down_projections_and_lowers_kl_on_unseen_text(any_
     assert {name.split(".")[-1] for name in before if not torch.equal(before[name], after[name])} == {"down_proj"}
 
     unseen = {"text": tiny.tokens([64] * 8, seed=1)}
-    original, *smaller = (final_states(tiny.runner(f), unseen, "test")["text"] for f in (any_checkpoint, plain, refit))
-    plain_kl, refit_kl = (divergence(tiny.runner(plain), original, states)["kl"] for states in smaller)
+    runners = [tiny.runner(folder) for folder in (any_checkpoint, plain, refit)]
+    original, *smaller = (final_states(runner, unseen, "test")["text"] for runner in runners)
+    plain_kl, refit_kl = (divergence(runners[1], original, states)["kl"] for states in smaller)
     assert refit_kl < plain_kl
 
 
-def test_the_last_layers_reported_gain_is_that_of_the_written_model(any_checkpoint, tmp_path):
+@pytest.mark.parametrize(
+    ("model_type", "changes", "target"),
+    [
+        ("granitemoe", {"residual_multiplier": 0.4}, "layers.2"),
+        ("qwen3_moe", {"mlp_only_layers": [1]}, "layers.2"),
+        ("glm4_moe", {}, "layers.2"),
+        ("gpt_oss", {}, "layers.2"),
+        ("llama4_text", {}, "layers.2"),
+        ("glm_moe_dsa", {}, "layers.2"),
+        ("qwen3_moe", {"quantise": quantisers.block_fp8}, "layers.2"),
+        # The stream is not linear in these experts' output.
+        ("gemma4_text", {}, "layers.2.experts"),
+        ("nemotron_h", {"layers_block_type": ["moe", "mamba", "moe"], "moe_latent_size": 24}, "layers.2.mixer.experts"),
+    ],
+)
+def test_the_last_layers_reported_gain_is_that_of_the_written_model(model_type, changes, target, tmp_path):
     """It holds only if every earlier layer's change was carried forward exactly."""
-    planned = planning.plan(any_checkpoint, planning.evidence(any_checkpoint, CALIBRATION[:4]), "reap", 4)
-    planned, fits = refitted(any_checkpoint, planned, tmp_path / "layers")
+    changes = dict(changes) if "layers_block_type" in changes else {"num_hidden_layers": 3, **changes}
+    quantise = changes.pop("quantise", None)
+    source = tiny.synthetic(model_type, tmp_path / "source", **changes)
+    source = quantise(source) if quantise else source
+    planned = planning.plan(source, planning.evidence(source, CALIBRATION[:4]), "reap", 4)
+    planned, fits = refitted(source, planned, tmp_path / "layers")
     whole = planning.write(planned, tmp_path / "whole")
     write_tensors(refit_file(planned.refit_folder, 2), {})
     but_last = planning.write(planned, tmp_path / "but last")
@@ -97,12 +123,13 @@ def test_the_last_layers_reported_gain_is_that_of_the_written_model(any_checkpoi
     checking = split_sequences(CALIBRATION, 10**6, 0)[1]
 
     def stream(folder):
-        model, seen = tiny.load(folder), []
-        model.model.layers[2].register_forward_hook(lambda _, __, output: seen.append(output))
-        model(**vars(checking))
-        return seen[0][checking.attention_mask.bool()]
+        model, seen = quantisers.load(folder), []
+        module = model.model.get_submodule(target)
+        module.register_forward_hook(lambda _, __, output: seen.append(output[0] if type(output) is tuple else output))
+        model(**vars(checking), use_cache=False)
+        return seen[0].flatten(0, -2)[checking.attention_mask.flatten().bool()]
 
-    target = stream(any_checkpoint)
-    after, before = (((stream(f) - target).square().sum(1) / target.square().sum(1)).sum() for f in (whole, but_last))
+    wanted = stream(source)
+    after, before = (((stream(f) - wanted).square().sum(1) / wanted.square().sum(1)).sum() for f in (whole, but_last))
     assert fits[2].error_share < 1
-    assert fits[2].error_share == pytest.approx(float(after / before), rel=1e-3)
+    assert fits[2].error_share == pytest.approx(float(after / before), rel=ROUNDING_OF_FP8 if quantise else 1e-3)

@@ -58,6 +58,7 @@ FROM_PLAN = {"plan", "checkpoint", "fidelity", "answers"}
         ({"heldout": "a.jsonl:1"}, {"fidelity"}),
         ({"method": "reap+refit"}, FROM_PLAN - {"plan"}),
         ({"protect": "super"}, FROM_PLAN),
+        ({"multiple_of": 4}, FROM_PLAN),
         ({"dtype": "bfloat16"}, FROM_PLAN | {"statistics", "original's answers"}),
         ({"seed": 1}, FROM_PLAN | {"statistics", "tokens"}),
     ],

@@ -122,8 +122,8 @@ def test_a_template_that_refuses_a_row_names_it():
         )
 
 
-def test_a_model_without_tokenizer_files_is_refused(tmp_path):
-    tiny.build("granite").save_pretrained(tmp_path)
+def test_a_model_without_tokenizer_files_is_refused(checkpoint, tmp_path):
+    tiny.load(checkpoint("granite")).save_pretrained(tmp_path)
     with pytest.raises(WinnowError, match="tokenizer files"):
         load_tokenizer(tmp_path, False)
 

@@ -25,17 +25,18 @@ SLOW_SCORES = {
     "max_activations": lambda own: max(abs(value) for _, f in own for value in f),
     "weighted_energy": lambda own: sum(g**2 * f.dot(f) for g, f in own),
 }
-FEW_TOKENS = tiny.tokens([3, 2])  # so that some experts get none
+FEW_TOKENS = tiny.tokens([2, 1])  # so that some experts get none
 
 
 def test_every_score_has_a_slow_twin():
     assert {name for name, method in METHODS.items() if method.kind == "score"} == {*SLOW_SCORES, "razor", "random"}
 
 
-def test_scores_equal_their_formulas(any_checkpoint):
-    evidence = planning.evidence(any_checkpoint, FEW_TOKENS)[2]
-    records = reference.expert_records(tiny.load(any_checkpoint), FEW_TOKENS)[2]
-    assert not all(records)
+@pytest.mark.parametrize("tokens", [FEW_TOKENS, tiny.tokens([9, 5])], ids=["few tokens", "more"])
+def test_scores_equal_their_formulas(any_checkpoint, tokens):
+    evidence = planning.evidence(any_checkpoint, tokens)[2]
+    records = reference.expert_records(tiny.load(any_checkpoint), tokens)[2]
+    assert tokens is not FEW_TOKENS or not all(records)
     for method, slow in SLOW_SCORES.items():
         expected = [float(slow(own)) if own else 0 for own in records]
         assert plan_layer(method, evidence, 6)[0].scores == pytest.approx(expected, rel=1e-4), method

@@ -81,9 +81,10 @@ def test_every_method_and_ratio_shares_the_one_observation(project):
 def test_other_methods_run_and_the_tables_follow_the_latest_run(project):
     before, first_table = project.times(*STORES), project.summary()
     methods = {"method": "[reconstruct,ream+refit]", "merge_keep_router": "true"}
-    printed = project.run(ratio=0.5, benchmarks="[]", fidelity="false", **methods)
+    printed = project.run(ratio=0.25, multiple_of=4, benchmarks="[]", fidelity="false", **methods)
     original, pruned, merged = project.summary()
     assert [(row["method"], row["experts"]) for row in (pruned, merged)] == [("reconstruct", "4"), ("ream+refit", "8")]
+    assert (pruned["ratio"], pruned["ratio_reached"]) == ("0.25", "0.5")
     assert "not smaller" in merged["notes"] and merged["parameters"] == original["parameters"]
     assert "too thin" in printed and "never routed to" in printed
     record = json.loads((project.results / merged["checkpoint"] / "winnow.json").read_text())
@@ -99,8 +100,9 @@ def test_other_methods_run_and_the_tables_follow_the_latest_run(project):
 
 def test_a_new_source_is_observed_alone_and_order_changes_nothing(project):
     before = project.times(*STORES)
-    printed = project.run(dataset="a.jsonl:6,b.jsonl:3", fidelity="false")
-    assert "observe b.jsonl" in printed and "observe a.jsonl" not in printed
+    project.run(dataset="a.jsonl:6,b.jsonl:3", fidelity="false")
+    log = max(project.results.glob("logs/observe_sources/*.log"), key=os.path.getmtime).read_text()
+    assert re.findall(r"Observed \d+ tokens of (.*)", log) == ["b.jsonl"]
     assert before.items() <= project.times(*STORES).items()
     assert "Nothing to be done" in project.run("write", dataset="b.jsonl:3,a.jsonl:6")
 

@@ -1,5 +1,7 @@
-import errno
 import json
+import resource
+import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -41,17 +43,19 @@ def test_the_pruned_model_is_the_original_with_the_removed_experts_barred(any_ch
 
 
 @pytest.mark.parametrize("name", ["granite", "mixtral", "qwen3"])
-def test_a_source_in_transformers_own_layout_keeps_it(name, tmp_path):
-    source = tiny.save(name, tmp_path / "source", original_format=False)
+def test_a_source_in_transformers_own_layout_keeps_it(name, checkpoint, tmp_path):
+    source = tmp_path / "source"
+    tiny.load(checkpoint(name)).save_pretrained(source, save_original_format=False)
     pruned = prune(source, tmp_path / "pruned")
     assert_equals_barred_original(source, pruned)
     assert set(tiny.stored_tensors(pruned)) == set(tiny.stored_tensors(source))
 
 
 def test_only_the_experts_and_their_count_change(tmp_path):
-    source = tiny.save("qwen3", tmp_path / "source", torch.bfloat16)
+    source = tiny.save("qwen3", tmp_path / "source", "bfloat16")
     tiny.edit_json(source / "config.json", num_experts=8, num_local_experts=8, unrelated=8)
     (source / "README.md").write_text("---\nlicense: mit\n---\nScores 99%.")
+    (source / "generation_config.json").write_text('{"top_k":  8}')
     (source / "original").mkdir()
     for name in ("LICENSE", "original/params.txt", "consolidated.safetensors.part", "model.gguf"):
         (source / name).write_text(name)
@@ -118,19 +122,29 @@ def test_a_declared_multi_token_prediction_layer_may_be_absent(checkpoint, tmp_p
     assert tiny.load(prune(checkpoint("glm"), tmp_path / "pruned")).config.n_routed_experts == 6
 
 
-def test_a_full_disk_leaves_no_checkpoint(checkpoint, tmp_path, monkeypatch):
-    def full(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    monkeypatch.setattr(write, "save_safetensors", full)
-    with pytest.raises(WinnowError, match="Free some disk space"):
-        prune(checkpoint("granite"), tmp_path / "pruned")
+def test_too_little_free_space_is_refused_first(checkpoint, tmp_path, monkeypatch):
+    source = checkpoint("granite")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    with pytest.raises(WinnowError, match=r"pruned needs .* GB, and its disk has 1e-06 GB free"):
+        prune(source, tmp_path / "pruned")
     assert not list(tmp_path.iterdir())
 
 
+def test_a_disk_that_fills_up_leaves_no_checkpoint_and_the_source_whole(checkpoint, tmp_path):
+    source, usual = checkpoint("granite"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    before = {path: path.read_bytes() for path in source.iterdir()}
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, usual[1]))
+    try:
+        with pytest.raises(WinnowError, match=r"pruned can't be written .* Free some disk space"):
+            prune(source, tmp_path / "pruned")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    assert not list(tmp_path.iterdir())
+    assert {path: path.read_bytes() for path in source.iterdir()} == before
+
+
 def test_a_checkpoint_that_would_not_load_gets_no_name(checkpoint, tmp_path):
-    source = tiny.copy(checkpoint("mixtral"), tmp_path / "source")
-    tiny.edit_json(source / "config.json", intermediate_size=24)
-    with pytest.raises(WinnowError, match="but the config implies"):
-        prune(source, tmp_path / "pruned")
-    assert list(tmp_path.iterdir()) == [source]
+    plan = Plan(experts=5, layers={index: LayerPlan(keep=keep) for index, keep in KEEP.items()})
+    with pytest.raises(WinnowError, match=r"has the shape \[6, .* with 5 experts"):
+        write.write_checkpoint(PlannedExperts(Weights(checkpoint("granite")), plan), tmp_path / "pruned", RECORD)
+    assert not list(tmp_path.iterdir())

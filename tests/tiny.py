@@ -3,48 +3,31 @@
 import json
 import random
 import shutil
+import tempfile
+from pathlib import Path
 
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from winnow.data.tokens import Tokens
 from winnow.models.compute import Compute
 from winnow.models.runner import LayerRunner
 from winnow.models.weights import Weights
+from winnow.synth.configs import tiny_config
+from winnow.synth.tokenizer import EOS, byte_tokenizer
+from winnow.synth.write import synthesise
 
-VOCABULARY = 259
-BOS, EOS = 0, 1
 TEMPLATE = (
     "{{ bos_token }}{{ strftime_now('%Y') }}"
     "{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
 )
 
-_COMMON = {
-    "vocab_size": VOCABULARY,
-    "hidden_size": 32,
-    "intermediate_size": 16,
-    "num_hidden_layers": 3,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "num_experts_per_tok": 2,
-    "bos_token_id": BOS,
-    "eos_token_id": EOS,
-    "pad_token_id": EOS,
-}
-_GLM = {
-    "n_routed_experts": 8,
-    "moe_intermediate_size": 16,
-    "head_dim": 8,
-    "first_k_dense_replace": 1,
-    "routed_scaling_factor": 2.5,
-}
+_GLM = {"n_group": 1, "routed_scaling_factor": 2.5}
 PRESETS = {
     "granite": (
         "granitemoe",
         {
-            "num_local_experts": 8,
             "tie_word_embeddings": True,
             "embedding_multiplier": 3.0,
             "residual_multiplier": 0.4,
@@ -52,45 +35,50 @@ PRESETS = {
         },
     ),
     # The stream is as wide as there are experts, so no axis can be told by its size.
-    "mixtral": ("mixtral", {"num_local_experts": 8, "hidden_size": 8, "sliding_window": 6}),
-    "qwen3": ("qwen3_moe", {"num_experts": 8, "moe_intermediate_size": 16, "mlp_only_layers": [1]}),
+    "mixtral": ("mixtral", {"hidden_size": 8}),
+    "qwen3": ("qwen3_moe", {"mlp_only_layers": [1]}),
     "glm": ("glm4_moe", _GLM),
     "glm-grouped": ("glm4_moe", {**_GLM, "n_group": 2, "topk_group": 1}),
 }
 FAVOURED_EXPERT = 5  # GLM's selection bias sends every token to it
 
 
+_SCRATCH = tempfile.TemporaryDirectory()
+
+
 def tokenizer(template=TEMPLATE):
-    """One token per byte. Like Llama's, it adds BOS, and its padding is EOS."""
-    symbols = ["<s>", "</s>", "<unused>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    core = Tokenizer(models.BPE({symbol: number for number, symbol in enumerate(symbols)}, []))
-    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    core.decoder = decoders.ByteLevel()
-    core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
-    return PreTrainedTokenizerFast(
-        tokenizer_object=core, bos_token="<s>", eos_token="</s>", pad_token="</s>", chat_template=template
-    )
+    return byte_tokenizer(template)
 
 
-def build(name, dtype=torch.float32, favoured_bias=10, **changes):
+def synthetic(model_type, folder, dtype="float32", shard_bytes=1e9, **changes):
+    """With weights large enough that every expert matters to the logits."""
+    synthesise(tiny_config(model_type, changes), folder, dtype, std=0.2, shard_bytes=shard_bytes)
+    return folder
+
+
+def save(name, folder, dtype="float32", favoured_bias=10, **changes):
     model_type, own = PRESETS[name]
-    torch.manual_seed(0)
-    config = AutoConfig.for_model(model_type, **_COMMON | own | changes)
-    model = AutoModelForCausalLM.from_config(config, dtype=dtype)
-    for tensor_name, tensor in model.state_dict().items():
-        if tensor_name.endswith("e_score_correction_bias"):
-            tensor.uniform_(-0.2, 0.2)[FAVOURED_EXPERT] = favoured_bias
-        elif tensor.ndim > 1:
-            tensor.normal_(std=tensor.shape[-1] ** -0.5)
-    return model
-
-
-def save(name, folder, dtype=torch.float32, original_format=True, **changes):
-    shard_size = "1GB" if name == "granite" else "40KB"
-    build(name, dtype, **changes).save_pretrained(
-        folder, max_shard_size=shard_size, save_original_format=original_format
-    )
+    synthetic(model_type, folder, dtype, 1e9 if name == "granite" else 4e4, **{"num_hidden_layers": 3} | own | changes)
     tokenizer().save_pretrained(folder)
+
+    def favour(name, tensor):
+        is_bias = name.endswith("e_score_correction_bias")
+        return {name: tensor.index_fill(0, torch.tensor(FAVOURED_EXPERT), favoured_bias) if is_bias else tensor}
+
+    return rewrite(folder, favour)
+
+
+def rewrite(folder, change):
+    """`change` gives the tensors that take one's place, by name."""
+    weight_map = {}
+    for shard in folder.glob("*.safetensors"):
+        old = load_file(shard).items()
+        tensors = {new: own.contiguous().clone() for entry in old for new, own in change(*entry).items()}
+        shard.unlink()
+        save_file(tensors, shard, {"format": "pt"})
+        weight_map |= dict.fromkeys(tensors, shard.name)
+    if (index := folder / "model.safetensors.index.json").exists():
+        edit_json(index, weight_map=weight_map)
     return folder
 
 
@@ -113,10 +101,13 @@ def add_shard(folder, name, tensors):
     edit_json(index, weight_map=json.loads(index.read_text())["weight_map"] | dict.fromkeys(tensors, name))
 
 
-def load(folder):
+def load(folder, model_class=None, **options):
     """In stock transformers, with the experts' plain reference code."""
-    model, report = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, experts_implementation="eager", output_loading_info=True
+    model_class = model_class or getattr(
+        transformers, json.loads((folder / "config.json").read_text())["architectures"][0]
+    )
+    model, report = model_class.from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="eager", output_loading_info=True, **options
     )
     assert not any(report.values()), report
     return model.requires_grad_(False)
@@ -137,7 +128,12 @@ def compute(batch_tokens=64, memory_bytes=10**9, dtype=torch.float32):
 
 
 def runner(folder, **machine):
-    return LayerRunner(Weights(folder), compute(**machine))
+    return LayerRunner(Weights(folder), compute(**machine), Path(tempfile.mkdtemp(dir=_SCRATCH.name)))
+
+
+def too_little_memory(folder):
+    """Enough for a layer, but not to keep the model loaded."""
+    return 4 * Weights(folder).layout.parameters
 
 
 def tokens(lengths, width=None, seed=0):

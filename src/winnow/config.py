@@ -88,6 +88,7 @@ class Settings(BaseModel):
 
     ratio: Annotated[list[Annotated[float, AfterValidator(_share)]], Listed, Unique, Field(min_length=1)] = [0.25]
     method: Annotated[list[Annotated[str, AfterValidator(_method)]], Listed, Unique, Field(min_length=1)] = ["reap"]
+    multiple_of: PositiveInt = 1
     protect: Literal["none", "super", "outliers"] = "none"
     merge_keep_router: bool = False
     refit_tokens: PositiveInt = 262144

@@ -1,5 +1,6 @@
 """Stored files: whole or absent, and carrying their format's version."""
 
+import errno
 import hashlib
 import json
 import os
@@ -20,15 +21,34 @@ def fingerprint(*parts: object) -> str:
 
 
 @contextmanager
+def explaining_writes(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = "Free some disk space" if is_full else "Check that path and its permissions"
+        raise WinnowError(f"{path} can't be written ({error}). {remedy}, or write to another folder.") from error
+
+
+def check_free_space(path: Path, needed_bytes: int) -> None:
+    if needed_bytes > (free := shutil.disk_usage(path.parent).free):
+        raise WinnowError(
+            f"{path} needs {needed_bytes / 1e9:.3g} GB, and its disk has {free / 1e9:.3g} GB free. "
+            "Free some disk space, or write to another folder."
+        )
+
+
+@contextmanager
 def whole_file(path: Path) -> Iterator[Path]:
     """Yield a sibling to write, which takes the name `path` if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
-    try:
-        yield partial
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with explaining_writes(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield partial
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -37,12 +57,13 @@ def whole_folder(path: Path) -> Iterator[Path]:
     partial = path.with_name(f"{path.name}.partial")
     for stale in (path, partial):
         shutil.rmtree(stale, ignore_errors=True)
-    partial.mkdir(parents=True)
-    try:
-        yield partial
-        partial.rename(path)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    with explaining_writes(path):
+        partial.mkdir(parents=True)
+        try:
+            yield partial
+            partial.rename(path)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -6,24 +6,24 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from winnow.errors import WinnowError
+from winnow.models.shelf import Held
+from winnow.shards import Pending, write_shard
 from winnow.storage import stamp, unstamp, whole_file
 
 
-def save_safetensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None) -> None:
-    path.touch()
-    mode = path.stat().st_mode
-    save_file({name: tensor.contiguous().cpu() for name, tensor in tensors.items()}, path, metadata)
-    path.chmod(mode)  # safetensors ignores the umask and makes files private
+def write_tensors(path: Path, tensors: Mapping[Any, Tensor | Held], **record: Any) -> None:
+    def pending(tensor: Tensor | Held) -> Pending:
+        return Pending(
+            tensor.dtype, tuple(tensor.shape), lambda: [tensor.get() if isinstance(tensor, Held) else tensor]
+        )
 
-
-def write_tensors(path: Path, tensors: Mapping[Any, Tensor], **record: Any) -> None:
     with whole_file(path) as partial:
-        # One key: safetensors orders several at random, and the bytes must repeat.
-        save_safetensors(partial, tensors, {"winnow": json.dumps(stamp(record))})
+        write_shard(
+            partial, {name: pending(own) for name, own in tensors.items()}, {"winnow": json.dumps(stamp(record))}
+        )
 
 
 def read_tensors(path: Path, prefix: str = "") -> tuple[dict[str, Tensor], dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import Self
 
@@ -9,8 +10,12 @@ import torch
 from torch import Tensor
 
 from winnow.checkpoint.plan import ALIGNMENTS, LayerPlan, Plan
-from winnow.models.weights import ExpertWeights, Weights
+from winnow.models.expert_weights import ExpertWeights
+from winnow.models.weights import Weights
 from winnow.tensor_files import read_tensors
+
+# What a merge averages, with the axis of one expert's neurons. All else stays that of the expert whose router row does.
+_MERGED = {"gate_up": 0, "gate_up_bias": 0, "down": 1, "down_bias": None}
 
 
 @dataclass(frozen=True)
@@ -28,14 +33,27 @@ class PlannedExperts:
         stored = read_tensors(plan_path.with_name(ALIGNMENTS))[0] if plan.aligned else {}
         return cls(source, plan, {int(layer): orders for layer, orders in stored.items()}, refit_folder)
 
-    def changes_values(self, layer: int) -> bool:
-        """False where the layer's tensors are only a selection of the source's."""
-        return layer in self.plan.layers and bool(self.plan.layers[layer].groups or self.refit_folder)
+    def changes(self, layer: int, role: str, expert: int) -> bool:
+        """False where a kept expert's share of a role is the source's own."""
+        if layer not in self.plan.layers:
+            return False
+        is_merged = any(expert in group and len(group) > 1 for group in self.plan.layers[layer].groups or [])
+        return (is_merged and role in _MERGED) or role in self._refitted_roles[layer]
 
     def layer(self, layer: int) -> ExpertWeights:
-        weights = apply_plan(self.source.experts(layer), self.plan.layers[layer], self.alignments.get(layer))
-        refitted = read_tensors(refit_file(self.refit_folder, layer))[0] if self.refit_folder else {}
-        return {role: refitted.get(role, tensor) for role, tensor in weights.items()}
+        """Rounded as they will be stored."""
+        plan = self.plan.layers[layer]
+        weights = apply_plan(self.source.experts(layer), plan, self.alignments.get(layer))
+        if plan.groups and self.source.map.format:
+            weights |= {role: self.source.rounded(layer, role, weights[role]) for role in ("gate_up", "down")}
+        return weights | self._refitted(layer)
+
+    def _refitted(self, layer: int) -> ExpertWeights:
+        return read_tensors(refit_file(self.refit_folder, layer))[0] if self.refit_folder else {}
+
+    @cached_property
+    def _refitted_roles(self) -> dict[int, set[str]]:
+        return {layer: set(self._refitted(layer)) for layer in self.plan.layers}
 
 
 def refit_file(folder: Path, layer: int) -> Path:
@@ -46,15 +64,17 @@ def refit_file(folder: Path, layer: int) -> Path:
 def apply_plan(weights: ExpertWeights, plan: LayerPlan, orders: Tensor | None = None) -> ExpertWeights:
     """In the stored types. `orders` is each expert's order of neurons in a merge: [E, I]."""
     smaller = {role: tensor[plan.keep] for role, tensor in weights.items()}
+    width = weights["down"].shape[2]
+
+    def aligned(role: str, member: int) -> Tensor:
+        tensor, axis = weights[role][member].float(), _MERGED[role]
+        if axis is None or orders is None:
+            return tensor
+        return tensor.unflatten(axis, (-1, width)).index_select(axis + 1, orders[member]).flatten(axis, axis + 1)
+
     for group, shares in zip(plan.groups or [], plan.weights or [], strict=True):
-        if len(group) == 1:
-            continue
-        gate_up, down = (torch.zeros_like(weights[role][0], dtype=torch.float32) for role in ("gate_up", "down"))
-        for member, share in zip(group, shares, strict=True):
-            order = torch.arange(down.shape[1]) if orders is None else orders[member]
-            gate_up += share * weights["gate_up"][member][torch.cat([order, order + len(order)])].float()
-            down += share * weights["down"][member][:, order].float()
-        for slot, expert in enumerate(plan.keep):
-            if expert in group:
-                smaller["gate_up"][slot], smaller["down"][slot] = gate_up, down
+        slots = [slot for slot, expert in enumerate(plan.keep) if expert in group]
+        for role in _MERGED.keys() & weights.keys() if len(group) > 1 else ():
+            members = [share * aligned(role, member) for member, share in zip(group, shares, strict=True)]
+            smaller[role][slots] = reduce(torch.add, members).to(smaller[role].dtype)
     return smaller

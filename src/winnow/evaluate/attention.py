@@ -13,7 +13,10 @@ SKIPS_PADDING = "winnow_sdpa"
 _ROWS = 12  # neighbours, whose prompts have similar lengths
 
 
-def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **kwargs: Any) -> Any:
+def _attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
+) -> Any:
+    mask = attention_mask
     if mask is None or query.shape[2] > 1:
         return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
     outputs = []

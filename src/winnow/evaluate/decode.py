@@ -11,15 +11,29 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from winnow.evaluate.kv_cache import KeyValueStore
 
 
+def has_plain_cache(model: Any) -> bool:
+    """Whether the model is text alone, and each layer remembers only keys and values, by position."""
+    kinds = set(getattr(model.config, "layer_types", None) or [])
+    if model.config.sub_configs or not kinds <= {"full_attention", "sliding_attention"}:
+        return False
+    return {type(layer) for layer in DynamicCache(config=model.config).layers} <= {
+        DynamicLayer,
+        DynamicSlidingWindowLayer,
+    }
+
+
 def rows_that_fit(model: Any, columns: int, memory_bytes: float) -> int:
-    """How many rows of a key-value cache `columns` long fit in that much memory."""
-    config = model.config
-    head_width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    column_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * head_width * model.dtype.itemsize
+    """About how many rows of a key-value cache `columns` long fit in that much memory."""
+    config = model.config.get_text_config().to_dict()
+    heads = config["num_attention_heads"]
+    head_width = config.get("qk_head_dim") or config.get("head_dim") or config["hidden_size"] // heads
+    layers = model.config.get_text_config().num_hidden_layers
+    column_bytes = 2 * layers * (config.get("num_key_value_heads") or heads) * head_width * model.dtype.itemsize
     return max(1, int(memory_bytes // (columns * column_bytes)))
 
 

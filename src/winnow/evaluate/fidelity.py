@@ -1,6 +1,6 @@
 """How far a smaller model's next-token distribution is from the original's."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -14,21 +14,15 @@ _HEAD_TOKENS = 256  # logits are a vocabulary wide, so they are made a few token
 
 def final_states(runner: LayerRunner, sources: Mapping[str, Tokens], description: str) -> dict[str, Tensor]:
     """Per source, the last layer's output at every token that is not padding: [T, D]."""
+    names = list(sources)
+    states: dict[str, list[Tensor]] = {name: [] for name in names}
     with progress(description, runner.depth * sum(map(len, sources.values()))) as bar:
-        return {name: _final_states(runner, tokens, bar.update) for name, tokens in sources.items()}
-
-
-def _final_states(runner: LayerRunner, tokens: Tokens, advance: Callable[[int], object]) -> Tensor:
-    states = []
-    for batches in runner.waves(tokens):
-        for index in range(runner.depth):
-            layer = runner.layer(index)
-            for place, batch in enumerate(batches):
-                batches[place] = batch.through(index, layer)
-                advance(len(batch.mask))
-            runner.check_finite(index, batches)
-        states += [batch.hidden[batch.mask].cpu() for batch in batches]
-    return torch.cat(states)
+        for batches in runner.waves(list(sources.values())):
+            for index in range(runner.depth):
+                runner.advance(index, runner.layer(index), batches, bar.update)
+            for batch in batches:
+                states[names[batch.source]].append(batch.hidden[batch.mask].cpu())
+    return {name: torch.cat(own) for name, own in states.items()}
 
 
 def divergence(runner: LayerRunner, original: Tensor, smaller: Tensor) -> dict[str, float]:

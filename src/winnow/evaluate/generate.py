@@ -1,42 +1,21 @@
 """A model's raw answers to a benchmark's tasks."""
 
+import logging
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
-from winnow.errors import WinnowError
-from winnow.evaluate.attention import SKIPS_PADDING
 from winnow.evaluate.benchmarks import Task
-from winnow.evaluate.decode import decode_greedily, rows_that_fit
+from winnow.evaluate.decode import decode_greedily, has_plain_cache, rows_that_fit
+from winnow.evaluate.plain_decode import decode_plainly
 from winnow.evaluate.prompts import encode_prompt, stop_strings, task_text
 from winnow.models.compute import Compute
-from winnow.models.seam import fastest_implementation
 from winnow.progress import progress
 
+log = logging.getLogger(__name__)
+
 _CACHE_SHARE = 0.7  # of the memory that the weights leave
-
-
-def load_model(folder: Path, parameters: int, compute: Compute) -> Any:
-    needed = parameters * compute.dtype.itemsize
-    if needed > compute.memory_bytes:
-        raise WinnowError(
-            f"{folder} needs {needed / 1e9:.3g} GB to generate in {compute.dtype_name}, and {compute.device} has "
-            f"{compute.memory_bytes / 1e9:.3g} GB (max_memory_gb). If that is the original, set baseline=false; "
-            "otherwise raise the ratio, or set benchmarks=[] to measure fidelity alone."
-        )
-    model = AutoModelForCausalLM.from_pretrained(
-        folder,
-        dtype=compute.dtype,
-        device_map=compute.device,
-        trust_remote_code=False,
-        output_router_logits=False,
-    )
-    model.config._experts_implementation = fastest_implementation(compute.device)
-    if compute.device.type == "cpu":
-        model.set_attn_implementation(SKIPS_PADDING)
-    return model
 
 
 def generate_answers(
@@ -62,10 +41,15 @@ def generate_answers(
         text = decode(ids[-tail:])
         return ids[-1] in end_ids or any(stop in text for stop in stops)
 
-    spare_bytes = _CACHE_SHARE * (compute.memory_bytes - model.get_memory_footprint())
+    devices = len({parameter.device for parameter in model.parameters()})
+    spare_bytes = _CACHE_SHARE * (devices * compute.memory_bytes - model.get_memory_footprint())
+    decoder = decode_greedily
+    if not has_plain_cache(model):
+        log.info("This architecture keeps more than keys and values, so transformers' own `generate` is used")
+        decoder = decode_plainly
     answers = {}
     with progress(description, len(tasks)) as bar:
-        for index, ids in decode_greedily(
+        for index, ids in decoder(
             model,
             prompts,
             is_finished,

@@ -4,15 +4,15 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from winnow.models.weights import ExpertWeights
+from winnow.models.expert_weights import ExpertWeights
 
 
 def alignment(weights: ExpertWeights, member: int, anchor: int) -> Tensor:
     """The order of the member's neurons that has the least total squared distance to the anchor's: [I]."""
 
     def neurons(expert: int) -> Tensor:
-        gate, up = weights["gate_up"][expert].chunk(2)
-        return torch.cat([gate, up, weights["down"][expert].T], dim=1).float()
+        down = weights["down"][expert].T
+        return torch.cat([*weights["gate_up"][expert].split(len(down)), down], dim=1).float()
 
     # The squared norms are the same in any order, so only the inner products count.
     _, order = linear_sum_assignment((neurons(anchor) @ neurons(member).T).cpu().numpy(), maximize=True)

@@ -4,6 +4,8 @@ import difflib
 from dataclasses import dataclass
 from typing import Literal
 
+from winnow.models.layout import Ability
+
 REFIT = "+refit"
 
 
@@ -13,10 +15,11 @@ class Method:
     # merge: Evidence -> Merge.
     kind: Literal["score", "search", "merge"]
     function: str  # `module:name` within winnow.methods
+    reroutes: bool = False  # whether it works out what the router would choose
 
 
 METHODS = {
-    "reconstruct": Method("search", "reconstruct:reconstruct"),
+    "reconstruct": Method("search", "reconstruct:reconstruct", reroutes=True),
     "reap": Method("score", "scores:reap"),
     "frequency": Method("score", "scores:frequency"),
     "ean_sum": Method("score", "scores:ean_sum"),
@@ -26,12 +29,12 @@ METHODS = {
     "ean_ca": Method("score", "scores:ean_ca"),
     "max_activations": Method("score", "scores:max_activations"),
     "weighted_energy": Method("score", "scores:weighted_energy"),
-    "razor": Method("score", "scores:razor"),
+    "razor": Method("score", "scores:razor", reroutes=True),
     "random": Method("score", "scores:random"),
     "hc_smoe": Method("merge", "merges:hc_smoe"),
     "m_smoe": Method("merge", "merges:m_smoe"),
     "submoe": Method("merge", "merges:submoe"),
-    "ream": Method("merge", "merges:ream"),
+    "ream": Method("merge", "merges:ream", reroutes=True),
 }
 
 
@@ -42,3 +45,13 @@ def find_method(name: str) -> Method:
         near = "".join(f" Did you mean `{match}`?" for match in difflib.get_close_matches(name, names, n=1))
         raise ValueError(f"`{name}` is not a method.{near} Any of these may end in {REFIT}: {', '.join(METHODS)}")
     return method
+
+
+def abilities_needed(name: str) -> list[Ability]:
+    method = find_method(name)
+    needs: dict[Ability, bool] = {
+        "reroute": method.reroutes,
+        "merge": method.kind == "merge",
+        "refit": name.endswith(REFIT),
+    }
+    return [ability for ability, is_needed in needs.items() if is_needed]

@@ -10,8 +10,8 @@ from functools import cached_property, reduce
 import torch
 from torch import Tensor
 
+from winnow.models.expert_weights import ExpertWeights
 from winnow.models.layout import Routing
-from winnow.models.weights import ExpertWeights
 from winnow.observe.probe import Probe
 from winnow.observe.statistics import Statistics
 
@@ -24,17 +24,16 @@ class ProbedLayer:
 
     probe: Probe
     weights: ExpertWeights
-    run_all: Callable[[Tensor], Tensor]  # every expert's ungated output: [T, D] -> [E, T, D]
+    run_all: Callable[[Tensor, Tensor], Tensor]  # every expert's ungated output, [E, T, D], from inputs and logits
 
     @cached_property
     def share(self) -> Tensor:
         """Each token's share of the calibration set: [T], summing to 1."""
         return self.probe.weight / self.probe.weight.sum()
 
-    @cached_property
+    @property
     def logits(self) -> Tensor:
-        """The router's: [T, E]."""
-        return self.probe.inputs.float() @ self.weights["router"].float().T
+        return self.probe.logits
 
     @cached_property
     def gram(self) -> Tensor:
@@ -49,9 +48,11 @@ class ProbedLayer:
     def _outputs(self) -> Iterator[tuple[slice, Tensor]]:
         """Every expert's output, a few tokens at a time: [t, E, D]."""
         step = max(1, _CHUNK_ELEMENTS // self.weights["router"].numel())
+        scale = self.weights.get("expert_scale")
         for start in range(0, len(self.share), step):
             rows = slice(start, start + step)
-            yield rows, self.run_all(self.probe.inputs[rows]).transpose(0, 1).float()
+            outputs = self.run_all(self.probe.inputs[rows], self.logits[rows]).transpose(0, 1).float()
+            yield rows, outputs if scale is None else outputs * scale[:, None]
 
 
 @dataclass(frozen=True)

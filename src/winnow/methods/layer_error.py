@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from winnow.methods.evidence import ProbedLayer
-from winnow.methods.routing import preferences, route
 from winnow.models.layout import Routing
+from winnow.models.routing import open_groups, preferences, route
 
 
 class LayerError:
@@ -43,12 +43,14 @@ class LayerError:
     def _deciders(self, index: Tensor, alive: Tensor) -> Tensor:
         """The experts whose removal can change a token's choice: its own, and those that won their group a place."""
         routing = self._routing
-        if routing.groups == 1:
+        if routing.scoring == "softmax" and routing.bias_on == "scores" and self._bias is not None:
+            # Any removal raises the others' probabilities against their biases.
+            return torch.arange(len(alive), device=alive.device).expand(len(index), -1)
+        if routing.top_groups == routing.groups:
             return index
         by_group = preferences(routing, self._logits, self._bias, alive).unflatten(1, (routing.groups, -1))
-        best = by_group.topk(2)
-        chosen = best.values.sum(-1).topk(routing.top_groups).indices[..., None]
-        winners = best.indices.take_along_dim(chosen, dim=1) + chosen * by_group.shape[2]
+        chosen = open_groups(routing, by_group)[..., None]
+        winners = by_group.topk(routing.group_best).indices.take_along_dim(chosen, dim=1) + chosen * by_group.shape[2]
         return torch.cat([index, winners.flatten(1)], dim=1)
 
     def _terms(self, index: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:

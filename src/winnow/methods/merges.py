@@ -9,8 +9,8 @@ from torch import Tensor
 
 from winnow.methods import grouping
 from winnow.methods.evidence import Evidence, ProbedLayer
-from winnow.methods.routing import route
 from winnow.methods.scores import frequency, reap
+from winnow.models.routing import route
 
 _REAM_GROUP_SIZE = 16
 
@@ -54,7 +54,7 @@ def ream(evidence: Evidence) -> Merge:
     """
     layer = evidence.probed
     # Every expert's gate, as if the router chose them all.
-    dense = evidence.routing.model_copy(update={"top_k": layer.logits.shape[1], "groups": 1})
+    dense = evidence.routing.model_copy(update={"top_k": layer.logits.shape[1], "groups": 1, "top_groups": 1})
     index, gates = route(dense, layer.logits, None, torch.ones_like(layer.logits, dtype=torch.bool))
     means = layer.summed_outputs(torch.zeros_like(gates).scatter(1, index, gates) * layer.share[:, None])
     distance = (_logit_distance(layer) + _cosine_distance(means @ means.T)) / 2

@@ -12,8 +12,8 @@ from winnow.methods.align import alignment
 from winnow.methods.catalog import find_method
 from winnow.methods.evidence import Evidence
 from winnow.methods.select import keep_best
+from winnow.models.expert_weights import ExpertWeights
 from winnow.models.layout import Routing
-from winnow.models.weights import ExpertWeights
 
 if TYPE_CHECKING:  # scikit-learn is slow to import, and only merges need it
     from winnow.methods.merges import Merge
@@ -79,7 +79,7 @@ def plan_unobserved_layer(weights: ExpertWeights, routing: Routing, kept: int) -
 
     Ranks by ‖gate‖ ‖up‖ ‖down‖ in Frobenius norms, which bounds the size of an expert's output.
     """
-    matrices = (*weights["gate_up"].chunk(2, dim=1), weights["down"])
+    matrices = (*weights["gate_up"].split(weights["down"].shape[2], dim=1), weights["down"])
     norms = [torch.stack([matrix.float().norm() for matrix in experts]) for experts in matrices]
     scores = torch.stack(norms).prod(0)
     return LayerPlan(keep=keep_best(scores, kept, routing.groups), scores=scores.tolist())

@@ -1,10 +1,13 @@
 """`+refit`: adjust the survivors' down projections so that the smaller model's stream returns to the original's.
 
-Both models run side by side, a layer at a time, so each layer also mends the errors of those before it.
+Both models run side by side, a layer at a time, so each layer also mends the errors of those before it. Where the
+stream is not linear in the experts' output, as when a norm follows them, that output is fitted instead.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,12 +16,14 @@ from torch import Tensor, nn
 
 from winnow.data.tokens import Tokens
 from winnow.methods.ridge import Equations, Fit, fit_down_projections
-from winnow.models.experts import inner_activation
+from winnow.models.expert_weights import ExpertWeights
+from winnow.models.experts import inner_activation, ungated
 from winnow.models.runner import Batch, LayerRunner
 from winnow.models.seam import intercept, routed_rows, run_experts
-from winnow.models.weights import ExpertWeights
+from winnow.models.shelf import Held
 
 _CHECKING_SHARE = 1 / 8  # of the sequences; they choose the ridge strength, and the fit never sees them
+_LINEAR_WITHIN = 0.05  # well above rounding in bfloat16, and well below the effect of a norm
 
 
 @dataclass
@@ -27,6 +32,7 @@ class _Streams:
 
     original: list[Batch]
     smaller: list[Batch]
+    targets: list[Held] = field(default_factory=list)  # per batch, the original's side of the equations
 
 
 def split_sequences(tokens: Tokens, most_tokens: int, seed: int) -> tuple[Tokens, Tokens]:
@@ -41,79 +47,139 @@ def refit_layers(
     runner: LayerRunner, planned: Callable[[int], ExpertWeights], fitting: Tokens, checking: Tokens
 ) -> Iterator[tuple[int, ExpertWeights, Fit]]:
     """For each MoE layer: its index, the tensors that replace the planned ones, and how the fit went."""
-    layout = runner.weights.layout
-    parts = [_Streams(batches, batches) for batches in map(runner.embed, (fitting, checking))]
+    parts = [_Streams(runner.batches(tokens), runner.batches(tokens)) for tokens in (fitting, checking)]
     for index in range(runner.depth):
-        layer = runner.build_layer(index)
-        for part in parts:
-            part.original = [batch.through(index, layer) for batch in part.original]
-            runner.check_finite(index, part.original)
-        if index not in layout.moe_layers:
-            for part in parts:
-                part.smaller = [batch.through(index, layer) for batch in part.smaller]
-            continue
-        yield index, *_refit_layer(runner, index, planned(index), parts)
+        if index in runner.weights.architecture.moe_layers:
+            scale = _advance_original(runner, index, parts)
+            yield index, *_refit_layer(runner, index, planned(index), parts, scale)
+        else:
+            _advance(runner, index, None, [batches for part in parts for batches in (part.original, part.smaller)])
+
+
+def _advance(runner: LayerRunner, index: int, weights: ExpertWeights | None, streams: list[list[Batch]]) -> None:
+    layer = runner.build_layer(index, weights)
+    for batches in streams:
+        runner.advance(index, layer, batches)
+
+
+def _advance_original(runner: LayerRunner, index: int, parts: list[_Streams]) -> float | None:
+    """Returns the factor by which the experts' output enters the stream, or None if it is not that simple."""
+    layer = runner.build_layer(index)
+    scale = _output_scale(runner, index, layer, parts[-1].original[-1])
+    for part in parts:
+        part.targets.clear()
+        for place, batch in enumerate(part.original):
+            part.original[place], (*_, output) = _traced(runner, index, layer, batch)
+            if not scale:
+                part.targets.append(runner.shelf.put(output))
+        runner.check_finite(index, part.original)
+    return scale
+
+
+def _output_scale(runner: LayerRunner, index: int, layer: nn.Module, batch: Batch) -> float | None:
+    """Found by trial: the experts give nothing, and then a push as large as the stream."""
+
+    def stream(push: Callable[[Tensor], Tensor]) -> Tensor:
+        with intercept(runner.experts_of(layer), lambda _, hidden, *routing: push(hidden)):
+            return runner.through(index, layer, batch).hidden[batch.mask].float()
+
+    still = stream(torch.zeros_like)
+    if still.shape[1:] != runner.weights.architecture.weights_of(layer)["down"].shape[1:2]:
+        return None
+    signs = torch.randint(2, still.shape[1:], generator=torch.Generator().manual_seed(0)).to(still.device) * 2 - 1
+    push = (signs * still.square().mean().sqrt()).to(runner.compute.dtype)
+    moved = stream(lambda hidden: push.to(hidden.dtype).expand_as(hidden).clone()) - still
+    scale = (moved / push).mean()
+    return float(scale) if (moved - scale * push).norm() < _LINEAR_WITHIN * moved.norm() else None
+
+
+def _traced(runner: LayerRunner, index: int, layer: nn.Module, batch: Batch) -> tuple[Batch, list[Tensor]]:
+    """The batch after the layer, and its real tokens' inputs to the experts, ids, gates and output."""
+    seen: list[Tensor] = []
+
+    def listen(module: Any, hidden: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
+        output = run_experts(module, hidden, chosen, gates)
+        seen.extend(tensor[batch.mask.flatten()] for tensor in (hidden, chosen, gates, output))
+        return output
+
+    with intercept(runner.experts_of(layer), listen):
+        return runner.through(index, layer, batch), seen
 
 
 def _refit_layer(
-    runner: LayerRunner, index: int, weights: ExpertWeights, parts: list[_Streams]
+    runner: LayerRunner, index: int, weights: ExpertWeights, parts: list[_Streams], scale: float | None
 ) -> tuple[ExpertWeights, Fit]:
     """Also takes the smaller model's streams through the refitted layer."""
+    before = [] if scale else [list(part.smaller) for part in parts]
     layer = runner.build_layer(index, weights)
-    equations = [_advance(runner, index, layer, part) for part in parts]
+    equations = [_state_equations(runner, index, layer, part, scale) for part in parts]
+    del layer
     down = weights["down"].to(runner.compute.device)
-    fit = fit_down_projections(down, *equations)
+    fit = fit_down_projections(down, equations[0], equations[1], runner.shelf)
     if fit.change is None:
         return {}, fit
-    refitted = (down + fit.change).to(down.dtype)
-    stored_change = refitted.float() - down.float()  # after rounding
-    for part, own in zip(parts, equations, strict=True):
-        _add_change(part, own, stored_change, runner.weights.layout.output_scale)
+    refitted = runner.weights.rounded(index, "down", (down + fit.change).to(down.dtype))
+    if scale:
+        for part, own in zip(parts, equations, strict=True):
+            _add_change(runner, part, own, refitted, down, scale)
+    else:
+        _advance(runner, index, weights | {"down": refitted}, before)
+        for part, batches in zip(parts, before, strict=True):
+            part.smaller = batches
     return {"down": refitted}, fit
 
 
-def _advance(runner: LayerRunner, index: int, layer: nn.Module, part: _Streams) -> Equations:
+def _state_equations(
+    runner: LayerRunner, index: int, layer: nn.Module, part: _Streams, scale: float | None
+) -> Equations:
     """Run the smaller model's layer as planned, and state what its experts would have to add."""
-    experts, calls = runner.experts_of(layer), []
-
-    def listen(module: Any, hidden: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
-        calls.append((hidden, chosen, gates))
-        return run_experts(module, hidden, chosen, gates)
-
-    with intercept(experts, listen):
-        part.smaller = [batch.through(index, layer) for batch in part.smaller]
+    shelf, device = runner.shelf, runner.compute.device
+    pieces: dict[str, list[Any]] = defaultdict(list)
+    for place, batch in enumerate(part.smaller):
+        part.smaller[place], (inputs, chosen, gates, output) = _traced(runner, index, layer, batch)
+        if scale:
+            target, reached = _tokens(part.original[place]), _tokens(part.smaller[place])
+        else:
+            target, reached = part.targets[place].get().to(device).float(), output.float()
+        importance = _importance(target)
+        pieces["error"].append(shelf.put((target - reached) * (importance / (scale or 1))))
+        pieces["inputs"].append(shelf.put(inputs))
+        pieces["routing"].append((chosen, gates, importance))
     runner.check_finite(index, part.smaller)
-    real = torch.cat([batch.mask.flatten() for batch in part.smaller])
-    inputs, chosen, gates = (torch.cat(pieces)[real] for pieces in zip(*calls, strict=True))
-    calls.clear()
-    importance = _importance(part)
-    error = _tokens(part.original).sub_(_tokens(part.smaller)) * (importance / runner.weights.layout.output_scale)
+    error, held_inputs = (shelf.join(pieces.pop(name), device) for name in ("error", "inputs"))
+    chosen, gates, importance = (torch.cat(own) for own in zip(*pieces["routing"], strict=True))
+
+    experts, features = runner.experts_of(layer), {}
     # float16 has too little range for sums over tokens.
-    dtype = torch.bfloat16 if inputs.dtype == torch.bfloat16 else torch.float32
-    features = {
-        expert: (rows, (inner_activation(experts, expert, inputs[rows]) * gate[:, None]).to(dtype))
-        for expert, rows, gate in routed_rows(chosen, gates * importance, len(experts.down_proj))
-    }
+    dtype = torch.bfloat16 if held_inputs.dtype == torch.bfloat16 else torch.float32
+    for expert, rows, gate in routed_rows(chosen, gates, experts.num_experts):
+        inner = ungated(experts, partial(inner_activation, experts, expert), held_inputs.rows(rows), gate)
+        features[expert] = rows, shelf.put((inner * (gate[:, None] * importance[rows])).to(dtype))
     return Equations(error, features)
 
 
-def _add_change(part: _Streams, equations: Equations, change: Tensor, output_scale: float) -> None:
-    """The layer's output is linear in the change, so the layer need not run again."""
-    added = torch.zeros_like(equations.error)
-    for expert, (rows, features) in equations.features.items():
-        added.index_add_(0, rows, (features @ change[expert].T.to(features.dtype)).float())
-    added *= output_scale / _importance(part)
-    pieces = added.split([int(batch.mask.sum()) for batch in part.smaller])
-    part.smaller = [
-        replace(batch, hidden=batch.hidden.index_put((batch.mask,), piece.to(batch.hidden.dtype), accumulate=True))
-        for batch, piece in zip(part.smaller, pieces, strict=True)
-    ]
+def _add_change(
+    runner: LayerRunner, part: _Streams, equations: Equations, refitted: Tensor, down: Tensor, scale: float
+) -> None:
+    """The stream is linear in the change, so the layer need not run again."""
+    added = equations.error  # its room, now that the fit is done
+    added.get().zero_()
+    for expert, (rows, held) in equations.features.items():
+        features, change = held.get().to(rows.device), refitted[expert].float() - down[expert].float()
+        added.add_to_rows(rows, features @ change.T.to(features.dtype))
+    end = 0
+    for place, batch in enumerate(part.smaller):
+        importance = _importance(_tokens(part.original[place]))
+        start, end = end, end + len(importance)
+        piece = added.get()[start:end].to(importance.device) * (scale / importance)
+        hidden = batch.hidden.index_put((batch.mask,), piece.to(batch.hidden.dtype), accumulate=True)
+        part.smaller[place] = replace(batch, outputs=(runner.shelf.put(hidden), *batch.outputs[1:]))
 
 
-def _tokens(batches: list[Batch]) -> Tensor:
-    return torch.cat([batch.hidden[batch.mask] for batch in batches]).float()
+def _tokens(batch: Batch) -> Tensor:
+    return batch.hidden[batch.mask].float()
 
 
-def _importance(part: _Streams) -> Tensor:
-    """[T, 1]. Later layers read the stream through a norm, so an error counts relative to the stream's size."""
-    return 1 / _tokens(part.original).norm(dim=1, keepdim=True).clamp(min=1e-6)
+def _importance(target: Tensor) -> Tensor:
+    """[T, 1]. Whatever reads the target does so through a norm, so an error counts relative to its size."""
+    return 1 / target.norm(dim=1, keepdim=True).clamp(min=1e-6)

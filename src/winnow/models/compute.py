@@ -19,7 +19,8 @@ class Compute:
     device: torch.device
     dtype: torch.dtype
     batch_tokens: int
-    memory_bytes: int
+    memory_bytes: int  # of each device
+    peers: tuple[int, ...] = ()  # the indices of other devices that a whole model may spread over
 
     @property
     def dtype_name(self) -> str:
@@ -40,10 +41,12 @@ def choose_compute(
     chosen = _usable_device(device)
     on_cpu = chosen.type == "cpu"
     memory = int(max_memory_gb * 1e9) if max_memory_gb else _free_memory(chosen)
+    is_pinned = on_cpu or ":" in (device or "")
+    peers = () if is_pinned else tuple(i for i in range(torch.accelerator.device_count()) if i != chosen.index)
     if dtype == "auto":
         fits = parameters * 4 <= _WEIGHTS_SHARE * memory
         dtype = "float32" if on_cpu and fits and _float32_is_faster(stored_dtype) else stored_dtype
-    compute = Compute(chosen, getattr(torch, dtype), batch_tokens or (2048 if on_cpu else 16384), memory)
+    compute = Compute(chosen, getattr(torch, dtype), batch_tokens or (2048 if on_cpu else 16384), memory, peers)
     log.info("Computing on %s in %s, %d tokens a batch", chosen, dtype, compute.batch_tokens)
     return compute
 
@@ -52,7 +55,7 @@ def _usable_device(name: str | None) -> torch.device:
     """Never Apple's GPUs, which lack the float64 that statistics are summed in."""
     if name is None:
         found = torch.accelerator.current_accelerator(check_available=True)
-        return found if found and found.type != "mps" else torch.device("cpu")
+        name = found.type if found and found.type != "mps" else "cpu"
     if name.startswith("mps"):
         raise WinnowError(f"device={name} has no float64, which Winnow needs. Set device=cpu.")
     try:

@@ -4,21 +4,34 @@ import math
 from fractions import Fraction
 
 from winnow.errors import WinnowError
+from winnow.methods.catalog import abilities_needed
 from winnow.models.layout import Layout
 
 
-def kept_experts(layout: Layout, ratio: float) -> int:
+def kept_experts(layout: Layout, ratio: float, multiple_of: int = 1) -> int:
     """Experts left per layer. Refuses a ratio that the model can't take, naming the nearest that it can."""
     kept = layout.experts - math.floor(layout.experts * Fraction(str(ratio)))  # in floats, 100 × 0.29 < 29
+    step = math.lcm(multiple_of, layout.routing.groups) if multiple_of > 1 else 1
+    kept -= kept % step  # down, so that the model is no larger than was asked for
     fault = _fault(layout, kept)
     if fault is None:
         return kept
-    workable = [count for count in range(1, layout.experts) if _fault(layout, count) is None]
+    setting = f"ratio={ratio}" + (f" with multiple_of={multiple_of}" if multiple_of > 1 else "")
+    workable = [count for count in range(step, layout.experts, step) if _fault(layout, count) is None]
     if not workable:
-        raise WinnowError(f"ratio={ratio} {fault}. No ratio works for this model; choose another.")
+        remedy = "Lower multiple_of" if multiple_of > 1 else "No ratio works for this model; choose another"
+        raise WinnowError(f"{setting} {fault}. {remedy}.")
     nearest = min(workable, key=lambda count: abs(count - kept))
     suggestion = math.ceil(Fraction(layout.experts - nearest, layout.experts) * 10**5) / 10**5
-    raise WinnowError(f"ratio={ratio} {fault}. The nearest that works is ratio={suggestion}, which keeps {nearest}.")
+    raise WinnowError(f"{setting} {fault}. The nearest that works is ratio={suggestion}, which keeps {nearest}.")
+
+
+def check_method(layout: Layout, method: str) -> None:
+    for ability in abilities_needed(method):
+        if reason := layout.unable.get(ability):
+            raise WinnowError(
+                f"method={method} can't be used on this model: {reason}. Or choose another, such as reap."
+            )
 
 
 def _fault(layout: Layout, kept: int) -> str | None:
@@ -31,8 +44,8 @@ def _fault(layout: Layout, kept: int) -> str | None:
     if kept % routing.groups:
         return f"{leaves}, which the router's {routing.groups} groups can't share equally"
     per_group = kept // routing.groups
-    if layout.family.grouped and per_group < 2:
-        return f"{leaves}, but the router scores each of its {routing.groups} groups by the best two"
+    if per_group < 2:
+        return f"{leaves}, but the router needs two in each of its {routing.groups} groups"
     if per_group * routing.top_groups < routing.top_k:
         return f"{leaves}, too few for a token to find {routing.top_k} in its {routing.top_groups} groups"
     return None

@@ -1,6 +1,7 @@
 """What a checkpoint folder holds, read without loading a tensor."""
 
 import json
+import math
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
@@ -22,11 +23,23 @@ NOT_COMPANIONS = (
 )
 
 
+# By safetensors' name for a type: torch's, and its bytes.
+DTYPES = {
+    **{"F64": ("float64", 8), "F32": ("float32", 4), "BF16": ("bfloat16", 2), "F16": ("float16", 2)},
+    **{"F8_E4M3": ("float8_e4m3fn", 1), "U8": ("uint8", 1), "BOOL": ("bool", 1)},
+    **{"I64": ("int64", 8), "I32": ("int32", 4), "I16": ("int16", 2), "I8": ("int8", 1)},
+}
+
+
 @dataclass(frozen=True)
 class Header:
     shard: str
     dtype: str  # as safetensors spells it
     shape: tuple[int, ...]
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype][1]
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -51,17 +64,23 @@ def shard_names(folder: Path) -> list[str]:
 
 
 def read_headers(folder: Path) -> dict[str, Header]:
-    headers = {}
-    for shard in shard_names(folder):
+    shards, headers = shard_names(folder), {}
+    # Where two shards hold a tensor, the index says which counts.
+    index = {} if shards == [SINGLE_FILE] else read_json(folder / INDEX)["weight_map"]
+    for shard in shards:
         try:
             with safe_open(folder / shard, "numpy") as file:
                 for name in list(file.keys()):
                     view = file.get_slice(name)
-                    headers[name] = Header(shard, view.get_dtype(), tuple(view.get_shape()))
+                    if name not in headers or index.get(name) == shard:
+                        headers[name] = Header(shard, view.get_dtype(), tuple(view.get_shape()))
         except (OSError, SafetensorError) as error:
             raise WinnowError(
                 f"{folder / shard} is missing or damaged ({error}). Download or copy it again."
             ) from error
+    if absent := index.keys() - headers.keys():
+        name = min(absent)
+        raise WinnowError(f"{name} is missing from {folder / index[name]}, where the index puts it. Copy it again.")
     return headers
 
 

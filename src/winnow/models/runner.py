@@ -1,148 +1,142 @@
 """Run a checkpoint one decoder layer at a time, in transformers' stock classes."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from pathlib import Path
+from typing import Any
 
 import torch
-from accelerate import init_empty_weights
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
 from winnow.models.compute import Compute
-from winnow.models.families import LAYERS
-from winnow.models.seam import fastest_implementation
-from winnow.models.weights import ExpertWeights, Weights
+from winnow.models.expert_weights import ExpertWeights
+from winnow.models.shelf import Held, Shelf
+from winnow.models.shell import Shell, assign, loaded_dtype, weightless_model
+from winnow.models.weights import Weights
 
-_ACTIVATIONS_SHARE = 0.1  # of the memory, for the tokens that pass through the layers together
-
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+_ACTIVATIONS_SHARE = 0.25  # of the memory; beyond it they go to disk
+_WAVE_SHARE = 0.1  # of the memory, for the residual stream of the tokens that pass through a loaded model together
 
 
 @dataclass(frozen=True)
 class Batch:
-    """A batch's residual stream, between two layers."""
+    """Some sequences of one source, between two layers."""
 
-    hidden: Tensor  # [sequences, length, D]
+    source: int
+    first: int  # of the source's sequences
+    ids: Tensor  # [sequences, length]
     mask: Tensor  # [sequences, length], true where there is no padding
-    calls: list[Call]  # per layer, what the model passes beside the stream: masks, rotary embeddings
+    is_padded: bool
+    outputs: tuple[Held | None, ...] = ()  # of the last layer that ran
+    is_finite: Tensor | None = None
 
-    def through(self, index: int, layer: nn.Module) -> Self:
-        args, kwargs = self.calls[index]
-        with torch.no_grad():
-            return replace(self, hidden=layer(self.hidden, *args, **kwargs))
+    @property
+    def hidden(self) -> Tensor:
+        """The residual stream: [sequences, length, D]."""
+        assert self.outputs[0] is not None
+        return self.outputs[0].get().to(self.ids.device)
 
 
 class LayerRunner:
-    """Layers are read from safetensors when they are needed, and stay loaded if the whole model fits.
+    """Layers are read from safetensors when they are needed, and stay loaded if the whole model fits."""
 
-    The stock model around them does all else, so no architecture's masks, scaling or head are rewritten here.
-    """
-
-    def __init__(self, weights: Weights, compute: Compute) -> None:
-        self.weights = weights
-        self.compute = compute
+    def __init__(self, weights: Weights, compute: Compute, scratch: Path) -> None:
+        self.weights, self.compute, self.scratch = weights, compute, scratch
+        self.shelf = Shelf(_ACTIVATIONS_SHARE * compute.memory_bytes, scratch)
+        self.is_resident = compute.holds(weights.layout.parameters)
+        self.depth = weights.architecture.depth
+        self._shell = Shell(weights, compute)
+        self._templates = {weights.architecture.experts: self._shell.templates}
         self._resident: dict[int, nn.Module] = {}
-        self._shell = build_empty_model(weights, compute.dtype)
-        self._shell.config._experts_implementation = fastest_implementation(compute.device)
-        self._layer_classes = [type(layer) for layer in self._shell.get_submodule(LAYERS)]
-        self._stand_ins = [_StandIn() for _ in self._layer_classes]
-        self._shell.set_submodule(LAYERS, nn.ModuleList(self._stand_ins))
-        state = weights.outer_state()
-        if self._shell.config.tie_word_embeddings:
-            for tied, source in self._shell._tied_weights_keys.items():
-                state.setdefault(tied, state[source])
-        self._load(self._shell, state, "the model")
 
-    @property
-    def depth(self) -> int:
-        return len(self._layer_classes)
+    def waves(self, sources: Sequence[Tokens]) -> Iterator[list[Batch]]:
+        """Lots of batches, each to be taken through every layer before the next.
 
-    def waves(self, tokens: Tokens) -> Iterator[list[Batch]]:
-        """The tokens, embedded, in lots small enough to be held between layers."""
-        token_bytes = self._shell.config.hidden_size * self.compute.dtype.itemsize
-        for wave in tokens.split(int(_ACTIVATIONS_SHARE * self.compute.memory_bytes / token_bytes)):
-            yield self.embed(wave)
+        A model that doesn't fit is read once for each lot, so it gets one, whose activations may spill to disk.
+        """
+        by_source = [self.batches(tokens, source) for source, tokens in enumerate(sources)]
+        if not self.is_resident:
+            yield [batch for batches in by_source for batch in batches]
+            return
+        token_bytes = self.weights.architecture.text_config.hidden_size * self.compute.dtype.itemsize
+        for batches in by_source:
+            size = max(1, int(_WAVE_SHARE * self.compute.memory_bytes / token_bytes / batches[0].ids.numel()))
+            yield from (batches[start : start + size] for start in range(0, len(batches), size))
 
-    def embed(self, tokens: Tokens) -> list[Batch]:
-        batches = []
-        for batch in tokens.split(self.compute.batch_tokens):
-            ids, mask = batch.input_ids.to(self.compute.device), batch.attention_mask.to(self.compute.device)
-            with torch.no_grad():
-                self._shell.base_model(input_ids=ids, attention_mask=mask, use_cache=False)
-            batches.append(Batch(self._stand_ins[0].given, mask.bool(), [s.call for s in self._stand_ins]))
+    def batches(self, tokens: Tokens, source: int = 0) -> list[Batch]:
+        batches, first, device = [], 0, self.compute.device
+        for own in tokens.split(self.compute.batch_tokens):
+            mask = own.attention_mask.bool()
+            batches.append(Batch(source, first, own.input_ids.to(device), mask.to(device), not mask.all()))
+            first += len(own)
         return batches
+
+    def through(self, index: int, layer: nn.Module, batch: Batch) -> Batch:
+        # Copied, since a layer may write to its input.
+        before = tuple(held and held.get().to(self.compute.device, copy=True) for held in batch.outputs)
+        outputs = self._shell.run_layer(index, layer, batch.ids, batch.mask.long() if batch.is_padded else None, before)
+        assert outputs[0] is not None
+        is_finite = (outputs[0].flatten(2).isfinite().all(-1) | ~batch.mask).all()
+        held = tuple(None if tensor is None else self.shelf.put(tensor) for tensor in outputs)
+        return replace(batch, outputs=held, is_finite=is_finite)
+
+    def advance(self, index: int, layer: nn.Module, batches: list[Batch], done: Callable[[int], object] = int) -> None:
+        """Take each batch through the layer, in place. `done` is told how many more sequences have passed."""
+        for place, batch in enumerate(batches):
+            batches[place] = self.through(index, layer, batch)
+            done(len(batch.ids))
+        self.check_finite(index, batches)
 
     def layer(self, index: int) -> nn.Module:
         layer = self._resident.get(index) or self.build_layer(index)
-        if self.compute.holds(self.weights.layout.parameters):
+        if self.is_resident:
             self._resident[index] = layer
         return layer
 
     def build_layer(self, index: int, experts: ExpertWeights | None = None) -> nn.Module:
         """A new decoder layer, with `experts` in place of its own if given."""
-        config = copy.deepcopy(self._shell.config)
-        if experts is not None:
-            setattr(config, self.weights.layout.family.count_keys[0], len(experts["router"]))
-        with init_empty_weights(include_buffers=False):
-            layer = self._layer_classes[index](config, index)
-        self._load(layer, self.weights.layer_state(index, experts), f"layer {index}")
+        weights, architecture, device = self.weights, self.weights.architecture, self.compute.device
+        count = len(experts["router"]) if experts else architecture.experts
+        if count not in self._templates:
+            self._templates[count] = weightless_model(weights, self.compute, count).get_submodule(architecture.stack)
+        layer = copy.deepcopy(self._templates[count][index])
+        prefix = f"{architecture.stack}.{index}."
+        dtypes = {
+            name: loaded_dtype(self._shell.model, prefix + name, t.dtype) for name, t in layer.state_dict().items()
+        }
+        self._check_room(index, sum(tensor.numel() for tensor in layer.parameters()))
+        others = (
+            (name.removeprefix(prefix), tensor) for name, tensor in weights.others(lambda n: n.startswith(prefix))
+        )
+        state = {name: tensor.to(device, dtypes[name]) for name, tensor in others}
+        for role, tensor in architecture.tensors.items() if index in architecture.moe_layers else ():
+            dtype = dtypes[tensor.name]
+            given = experts and architecture.loaded_form(role, experts[role]).to(device, dtype).contiguous()
+            state[tensor.name] = given if isinstance(given, Tensor) else weights.loaded(index, role, device, dtype)
+        assign(layer, state, device)
         return layer
 
     def experts_of(self, layer: nn.Module) -> Any:
         """The module that calls the experts seam."""
-        return layer.get_submodule(self.weights.layout.family.tensors["down"].loaded.rpartition(".")[0])
+        return layer.get_submodule(self.weights.architecture.experts_path)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """The head's output for the last layer's, [T, D] -> [T, vocabulary]."""
-        self._stand_ins[-1].answer = hidden[None].to(self.compute.device, self.compute.dtype)
-        try:
-            with torch.no_grad():
-                ids = torch.zeros(1, len(hidden), dtype=torch.long, device=self.compute.device)
-                return self._shell(input_ids=ids, use_cache=False).logits[0]
-        finally:
-            self._stand_ins[-1].answer = None
+        return self._shell.logits(hidden)
 
     def check_finite(self, index: int, batches: list[Batch]) -> None:
-        finite = [(batch.hidden.isfinite().all(-1) | ~batch.mask).all() for batch in batches]
-        if not torch.stack(finite).all():
+        if not torch.stack([batch.is_finite for batch in batches if batch.is_finite is not None]).all():
             raise WinnowError(
                 f"Layer {index} of {self.weights.folder} gives NaN or infinity in {self.compute.dtype_name}. "
                 "Try dtype=float32; if that fails too, the weights are damaged."
             )
 
-    def _load(self, module: nn.Module, state: dict[str, Tensor], what: str) -> None:
-        # As in from_pretrained: rounding a router's bias would change its choices.
-        precise = self._shell._keep_in_fp32_modules_strict or ()
-        cast = {
-            name: tensor.to(
-                self.compute.device, torch.float32 if any(p in name for p in precise) else self.compute.dtype
+    def _check_room(self, index: int, parameters: int) -> None:
+        needed, compute = parameters * self.compute.dtype.itemsize, self.compute
+        if needed > compute.memory_bytes:
+            raise WinnowError(
+                f"max_memory_gb={compute.memory_bytes / 1e9:.3g}: layer {index} alone takes {needed / 1e9:.3g} GB in "
+                f"{compute.dtype_name}. Raise it, or choose a `device` with more memory."
             )
-            for name, tensor in state.items()
-        }
-        missing = module.load_state_dict(cast, strict=False, assign=True).missing_keys
-        if missing:
-            raise WinnowError(f"{self.weights.folder} lacks {missing[0]} of {what}. Download or copy it again.")
-        module.to(self.compute.device).eval().requires_grad_(False)
-
-
-def build_empty_model(weights: Weights, dtype: torch.dtype) -> Any:
-    """The checkpoint's stock model, with parameters that take no memory."""
-    config = AutoConfig.from_pretrained(weights.folder, trust_remote_code=False, output_router_logits=False)
-    with init_empty_weights(include_buffers=False):
-        return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
-
-
-class _StandIn(nn.Module):
-    """Takes a decoder layer's place in the model, to learn what the model passes to that layer."""
-
-    given: Tensor
-    call: Call
-    answer: Tensor | None = None
-
-    def forward(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        self.given, self.call = hidden, (args, kwargs)
-        return hidden if self.answer is None else self.answer

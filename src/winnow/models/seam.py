@@ -6,6 +6,7 @@ Letters: T tokens, K experts per token, E experts, D stream width, I expert widt
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from winnow.models.experts import expert_output
+from winnow.models.experts import expert_output, ungated
+from winnow.models.llama4 import is_llama4
 
 # (experts module, hidden [T, D], index [T, K], gates [T, K]) -> [T, D]
 ExpertsFunction = Callable[[Any, Tensor, Tensor, Tensor], Tensor]
@@ -24,19 +26,23 @@ _listener: ContextVar[ExpertsFunction] = ContextVar("listener")
 
 
 def fastest_implementation(device: torch.device) -> str:
-    return "winnow_cpu" if device.type == "cpu" else "grouped_mm"
+    return "winnow_cpu" if device.type == "cpu" else "winnow_grouped"
 
 
 def run_experts(experts: Any, hidden: Tensor, index: Tensor, gates: Tensor) -> Tensor:
     return ALL_EXPERTS_FUNCTIONS[fastest_implementation(hidden.device)](experts, hidden, index, gates)
 
 
-def ungated_outputs(experts: Any, hidden: Tensor, index: Tensor) -> Tensor:
+def ungated_outputs(experts: Any, hidden: Tensor, index: Tensor, gates: Tensor) -> Tensor:
     """Each routed expert's output before its gate: [T, K, D]."""
     pairs = index.reshape(-1, 1)
-    inputs = hidden.repeat_interleave(index.shape[1], dim=0)
-    outputs = ALL_EXPERTS_FUNCTIONS["grouped_mm"](experts, inputs, pairs, inputs.new_ones(pairs.shape))
-    return outputs.unflatten(0, index.shape)
+
+    def run(inputs: Tensor) -> Tensor:
+        return ALL_EXPERTS_FUNCTIONS["grouped_mm"](experts, inputs, pairs, inputs.new_ones(pairs.shape))
+
+    return ungated(experts, run, hidden.repeat_interleave(index.shape[1], dim=0), gates.flatten()).unflatten(
+        0, index.shape
+    )
 
 
 @contextmanager
@@ -63,9 +69,17 @@ def routed_rows(index: Tensor, gates: Tensor, experts: int) -> Iterator[tuple[in
 def _expert_by_expert(experts: Any, hidden: Tensor, index: Tensor, gates: Tensor) -> Tensor:
     output = torch.zeros_like(hidden, dtype=torch.float32)
     for expert, rows, row_gates in routed_rows(index, gates.float(), len(experts.down_proj)):
-        padded = hidden.index_select(0, pad(rows, (0, -len(rows) % _ROW_MULTIPLE)))
-        output.index_add_(0, rows, expert_output(experts, expert, padded)[: len(rows)] * row_gates[:, None])
+        spare = (0, -len(rows) % _ROW_MULTIPLE)
+        inputs = hidden.index_select(0, pad(rows, spare))
+        own = ungated(experts, partial(expert_output, experts, expert), inputs, pad(row_gates, spare))
+        output.index_add_(0, rows, own[: len(rows)] * row_gates[:, None])
     return output.to(hidden.dtype)
+
+
+def _grouped(experts: Any, hidden: Tensor, index: Tensor, gates: Tensor) -> Tensor:
+    if is_llama4(experts):
+        return (ungated_outputs(experts, hidden, index, gates) * gates[..., None]).sum(1)
+    return ALL_EXPERTS_FUNCTIONS["grouped_mm"](experts, hidden, index, gates)
 
 
 def _intercepted(experts: Any, hidden: Tensor, index: Tensor, gates: Tensor) -> Tensor:
@@ -73,4 +87,5 @@ def _intercepted(experts: Any, hidden: Tensor, index: Tensor, gates: Tensor) -> 
 
 
 ALL_EXPERTS_FUNCTIONS.register("winnow_cpu", _expert_by_expert)
+ALL_EXPERTS_FUNCTIONS.register("winnow_grouped", _grouped)
 ALL_EXPERTS_FUNCTIONS.register("winnow_intercept", _intercepted)

@@ -1,64 +1,99 @@
-"""A checkpoint's tensors, read lazily by name."""
+"""A checkpoint's tensors, read lazily by name and dequantised."""
 
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator
+from functools import cached_property
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from winnow.models.families import LAYERS, Role
-from winnow.models.headers import CONFIG, read_headers, read_json
-from winnow.models.layout import layer_of, read_layout
+from winnow.errors import WinnowError, naming_model
+from winnow.models.architecture import Architecture
+from winnow.models.expert_weights import ExpertWeights
+from winnow.models.headers import CONFIG, DTYPES, read_headers, read_json
+from winnow.models.inspection import read_layout
+from winnow.models.layout import Layout
+from winnow.models.quantised import BlockFP8
+from winnow.models.tensor_map import TensorMap
 
-# One layer's tensors with an expert axis, which comes first. With E experts of width I on a stream of width D:
-# router [E, D], selection_bias [E], gate_up [E, 2I, D] (gate rows, then up rows), down [E, D, I].
-ExpertWeights = dict[Role, Tensor]
+_CPU = torch.device("cpu")
 
 
 class Weights:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
         self.folder = folder
         self.config = read_json(folder / CONFIG)
         self.headers = read_headers(folder)
-        self.layout = read_layout(str(folder), self.config, self.headers)
+        with naming_model(folder):
+            self.architecture = Architecture(self.config, folder if trust_remote_code else None)
+            self.map = TensorMap(self.architecture, self.headers)
 
-    def read(self, names: Iterable[str]) -> dict[str, Tensor]:
-        by_shard = defaultdict(list)
-        for name in names:
-            by_shard[self.headers[name].shard].append(name)
-        tensors = {}
-        for shard, shard_names in by_shard.items():
-            with safe_open(self.folder / shard, "pt") as file:
-                tensors.update({name: file.get_tensor(name) for name in shard_names})
-        return tensors
+    @cached_property
+    def layout(self) -> Layout:
+        with naming_model(self.folder):
+            return read_layout(self.map)
+
+    def stored(self, name: str) -> Tensor:
+        """Just as it is in its shard. It maps the file, so it takes memory only while it is in use."""
+        shard = self.folder / self.headers[name].shard
+        try:
+            with safe_open(shard, "pt") as file:
+                return file.get_tensor(name)
+        except (OSError, SafetensorError) as error:
+            raise WinnowError(f"{shard} is missing or damaged ({error}). Download or copy it again.") from error
+
+    def read(self, name: str, device: torch.device = _CPU, dtype: torch.dtype | None = None) -> Tensor:
+        """By default in its stored type, or float32 if it is quantised."""
+        packed = self.map.tensors[name]
+        parts = [self.stored(own).to(device) for own in packed.stored]
+        if packed.format is None:
+            return parts[0].to(dtype)
+        if len(packed.shape) == 2:
+            return packed.format.decode(*parts).to(dtype)
+        decoded = torch.empty(packed.shape, dtype=dtype, device=device)
+        for matrix, *own in zip(decoded, *parts, strict=True):
+            matrix.copy_(packed.format.decode(*own))
+        return decoded
+
+    def encoded(self, name: str, values: Tensor) -> list[Tensor]:
+        """The stored tensors that would hold `values` in the format of the tensor `name`."""
+        packed = self.map.tensors[name]
+        dtype = self.stored_dtype(packed.stored[-1])
+        if not isinstance(packed.format, BlockFP8):
+            return [values.to(dtype)]
+        if values.ndim == 2:
+            return list(packed.format.encode(values, dtype))
+        return [torch.stack(parts) for parts in zip(*(packed.format.encode(own, dtype) for own in values), strict=True)]
+
+    def rounded(self, layer: int, role: str, values: Tensor) -> Tensor:
+        """One of `ExpertWeights`, as it would be read back after it was written."""
+        loaded = self.architecture.loaded_form(role, values).clone()
+        for name, view in self.map.experts[layer][role].views(loaded).items():
+            quantised = self.map.tensors[name].format
+            for matrix in view if quantised and view.ndim == 3 else [view]:
+                parts = self.encoded(name, matrix)
+                matrix.copy_(quantised.decode(*parts) if quantised else parts[0])
+        return self.architecture.common_form(role, loaded)
+
+    def loaded(self, layer: int, role: str, device: torch.device = _CPU, dtype: torch.dtype | None = None) -> Tensor:
+        """A tensor with an expert axis, in the class's form. Its parts are read one at a time."""
+        stored = self.map.experts[layer][role]
+        first = stored.names[0]
+        if not stored.operations:
+            return self.read(first, device, dtype)
+        own_dtype = torch.float32 if self.map.tensors[first].format else self.stored_dtype(first)
+        loaded = torch.empty(stored.tensor.shape, dtype=dtype or own_dtype, device=device)
+        for name, view in stored.views(loaded).items():
+            view.copy_(self.read(name, device, loaded.dtype))
+        return loaded
 
     def experts(self, layer: int) -> ExpertWeights:
-        """A layer's router and experts, fused, in their stored types."""
-        layout = self.layout
-        stored = self.read(layout.all_names(layer))
+        return {role: self.architecture.common_form(role, self.loaded(layer, role)) for role in self.map.experts[layer]}
 
-        def fused(role: Role) -> Tensor:
-            if layout.is_fused(role):
-                return stored[layout.names(layer, role)[0]]
-            parts = [stored[name] for e in range(layout.experts) for name in layout.names(layer, role, e)]
-            return torch.cat(parts).unflatten(0, (layout.experts, -1))
+    def others(self, wanted: Callable[[str], bool]) -> Iterator[tuple[str, Tensor]]:
+        """The tensors without an expert axis, by their names in the stock model."""
+        return self.map.convert(wanted, self.read)
 
-        return {role: fused(role) for role in layout.stored_names}
-
-    def layer_state(self, layer: int, experts: ExpertWeights | None = None) -> dict[str, Tensor]:
-        """A decoder layer's tensors as its stock class names them, optionally with other experts."""
-        names = {name for name in self.headers if layer_of(name) == layer}
-        state = {}
-        if layer in self.layout.moe_layers:
-            names -= self.layout.all_names(layer)
-            for role, tensor in (experts or self.experts(layer)).items():
-                state[self.layout.family.tensors[role].loaded] = tensor
-        for name, tensor in self.read(names).items():
-            state[name.removeprefix(f"{LAYERS}.{layer}.")] = tensor
-        return state
-
-    def outer_state(self) -> dict[str, Tensor]:
-        """The tensors outside the decoder layers: embeddings, final norm and head."""
-        return self.read(name for name in self.headers if layer_of(name) is None)
+    def stored_dtype(self, name: str) -> torch.dtype:
+        return getattr(torch, DTYPES[self.headers[name].dtype][0])

@@ -1,11 +1,13 @@
 """Observe the experts inside the forward pass, with the routing that the model really used."""
 
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from winnow.data.tokens import Tokens
 from winnow.models.runner import Batch, LayerRunner
@@ -31,7 +33,7 @@ class LayerObserver:
         measured: list[Statistics] = []
 
         def listen(module: Any, hidden: Tensor, index: Tensor, gates: Tensor) -> Tensor:
-            outputs = ungated_outputs(module, hidden, index)
+            outputs = ungated_outputs(module, hidden, index, gates)
             inputs.append(hidden)
             measured.append(Statistics.of_batch(outputs, index, gates, mask.flatten().bool(), module.num_experts))
             return (outputs * gates[..., None]).sum(1).to(hidden.dtype)
@@ -43,47 +45,54 @@ class LayerObserver:
 
 
 @dataclass(frozen=True)
-class _ProbeRows:
-    """A batch's share of the probe."""
-
-    rows: Tensor  # into the batch's flattened tokens
-    weight: Tensor
+class Observation:
+    source: int
+    layer: int
+    statistics: Statistics
+    probe: Probe
 
 
 def observe(
-    runner: LayerRunner, tokens: Tokens, probe_size: int, seed: int, advance: Callable[[int], object]
-) -> dict[int, tuple[Statistics, Probe]]:
-    """By decoder layer index. `advance` is told how many sequences have passed through one more layer."""
-    observers = {index: LayerObserver() for index in runner.weights.layout.moe_layers}
-    weights = probe_weights(tokens.attention_mask, probe_size, seed)
-    seen = 0
-
-    def probe_rows(batch: Batch) -> _ProbeRows:
-        nonlocal seen
-        sequences, length = batch.mask.shape
-        own = weights[seen : seen + sequences, :length].flatten()
-        seen += sequences
-        return _ProbeRows(own.nonzero()[:, 0].to(batch.hidden.device), own[own > 0])
-
-    def step(index: int, layer: nn.Module, batch: Batch, share: _ProbeRows) -> Batch:
-        if index not in observers:
-            return batch.through(index, layer)
-        with observers[index].watching(runner.experts_of(layer), batch.mask) as inputs:
-            batch = batch.through(index, layer)
-        stream_norm = batch.hidden.flatten(0, 1)[share.rows].float().norm(dim=-1)
-        observers[index].probes.append(Probe(inputs[0][share.rows], stream_norm, share.weight))
-        return batch
-
-    for batches in runner.waves(tokens):
-        shares = [probe_rows(batch) for batch in batches]
+    runner: LayerRunner, sources: Sequence[Tokens], probe_size: int, seed: int, advance: Callable[[int], object]
+) -> Iterator[Observation]:
+    """Each as soon as it is whole. `advance` is told how many sequences have passed through one more layer."""
+    chosen = [probe_weights(tokens.attention_mask, probe_size, seed) for tokens in sources]
+    observers: dict[tuple[int, int], LayerObserver] = defaultdict(LayerObserver)
+    for batches in runner.waves(sources):
+        ending = [batch.source for batch in batches if batch.first + len(batch.ids) == len(sources[batch.source])]
         for index in range(runner.depth):
-            layer = runner.layer(index)
-            for place, share in enumerate(shares):
-                batches[place] = step(index, layer, batches[place], share)
-                advance(len(batches[place].mask))
+            layer, has_experts = runner.layer(index), index in runner.weights.architecture.moe_layers
+            for place, batch in enumerate(batches):
+                if has_experts:
+                    batches[place] = _watch(runner, index, layer, batch, observers[batch.source, index], chosen)
+                else:
+                    batches[place] = runner.through(index, layer, batch)
+                advance(len(batch.ids))
+            del layer  # before the next is read
             runner.check_finite(index, batches)
-    return {
-        index: (observer.statistics, Probe.join(observer.probes))
-        for index, observer in observers.items()
-        if observer.statistics is not None
-    }
+            for source in ending if has_experts else []:
+                observer = observers.pop((source, index))
+                assert observer.statistics is not None
+                yield Observation(source, index, observer.statistics, Probe.join(observer.probes))
+
+
+def _watch(
+    runner: LayerRunner, index: int, layer: nn.Module, batch: Batch, observer: LayerObserver, chosen: list[Tensor]
+) -> Batch:
+    architecture = runner.weights.architecture
+    sequences, length = batch.ids.shape
+    weight = chosen[batch.source][batch.first : batch.first + sequences, :length].flatten()
+    rows = weight.nonzero()[:, 0].to(batch.ids.device, non_blocking=True)
+    # Not always the experts' input: Gemma-4 normalises the two apart, and Nemotron-H may narrow the experts'.
+    routed: list[Tensor] = []
+    router = layer.get_submodule(architecture.router_owner)
+    with (
+        router.register_forward_pre_hook(lambda _, args: routed.append(args[0].flatten(0, -2)[rows])),
+        observer.watching(runner.experts_of(layer), batch.mask) as inputs,
+    ):
+        batch = runner.through(index, layer, batch)
+    roles = (architecture.tensors.get(role) for role in ("router", "router_bias"))
+    logits = linear(routed[0].float(), *(layer.get_parameter(tensor.name).float() for tensor in roles if tensor))
+    stream_norm = batch.hidden.flatten(0, 1)[rows].flatten(1).float().norm(dim=-1)
+    observer.probes.append(Probe(inputs[0][rows], logits, stream_norm, weight[weight > 0]))
+    return batch

@@ -13,7 +13,8 @@ _MOST_STARTS = 1 / 32  # of the probe
 
 @dataclass(frozen=True)
 class Probe:
-    inputs: Tensor  # [T, D], as the router and the experts get them
+    inputs: Tensor  # [T, D], as the experts get them
+    logits: Tensor  # [T, E], the router's
     stream_norm: Tensor  # [T], of the residual stream after the layer
     weight: Tensor  # [T], how many calibration tokens each stands for
 

@@ -88,7 +88,7 @@ class Artifacts:
         settings, model = run.settings, run.model
         self.model_name = Path(model.name).expanduser().resolve().name
         self.model = _key(self.model_name, "fetch", model.weights, model.companions)
-        self.layout = _key(self.model_name, "inspect", model.weights, settings.ratio)
+        self.layout = _key(self.model_name, "inspect", model.weights, settings.ratio, settings.multiple_of)
 
         # Sorted, so that the order of a spec changes nothing, not even rounding.
         self.tokens = dict(sorted((self._sample_key("sample", s, s.decontaminate), s) for s in run.sources))
@@ -159,10 +159,12 @@ class Artifacts:
 
     def _variant(self, method: str, ratio: float) -> Variant:
         settings, model = self.settings, self.run.model
-        groups = experts = kept_experts(model.layout, ratio)
+        groups = experts = kept_experts(model.layout, ratio, settings.multiple_of)
         planner = method.removesuffix(REFIT)
         deciding: dict[str, Any] = {"method": planner, "ratio": ratio, "protect": settings.protect}
-        if model.layout.family.mtp_keys:
+        if settings.multiple_of > 1:
+            deciding["multiple_of"] = settings.multiple_of
+        if model.layout.has_mtp:
             deciding["mtp"] = settings.mtp
         if find_method(method).kind == "merge":
             deciding["merge_keep_router"] = settings.merge_keep_router

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import sys
 import time
 from collections.abc import Callable
@@ -27,6 +28,7 @@ class Job:
     key: str  # of the artifact to make
     output: Path
     threads: int
+    scratch: Path  # for what does not fit in memory; it goes when the job ends
 
     @property
     def model_folder(self) -> Path:
@@ -52,7 +54,10 @@ def _run(snakemake: Any, stage: Callable[[Job], None], log_path: Path) -> None:
     logging.getLogger("winnow").setLevel(logging.INFO)
     logging.captureWarnings(True)
     artifacts = Artifacts(Run.load(load_settings(snakemake.config)))
-    job = Job(artifacts, snakemake.wildcards.get("key", ""), Path(snakemake.output[0]), snakemake.threads)
+    key = snakemake.wildcards.get("key", "")
+    scratch = artifacts.results / "scratch" / f"{snakemake.rule}-{key}"
+    shutil.rmtree(scratch, ignore_errors=True)  # a killed job's
+    job = Job(artifacts, key, Path(snakemake.output[0]), snakemake.threads, scratch)
     failure = failures_folder(artifacts) / f"{snakemake.rule}-{job.key}.txt"
 
     def record(cause: str) -> None:
@@ -72,5 +77,7 @@ def _run(snakemake: Any, stage: Callable[[Job], None], log_path: Path) -> None:
         cause = str(error) if isinstance(error, WinnowError) else f"{type(error).__name__}: {first_line(error)}"
         record(cause)
         sys.exit(f"{snakemake.rule} failed: {cause}")
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
     failure.unlink()
     log.info("Done in %.1f s", time.monotonic() - started)

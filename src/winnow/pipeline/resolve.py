@@ -9,10 +9,11 @@ from winnow.data.spec import SourceSpec, parse_spec
 from winnow.errors import WinnowError
 from winnow.evaluate.grade import SANDBOX_REMEDY
 from winnow.evaluate.sandbox import sandbox_fault
-from winnow.models.feasibility import kept_experts
-from winnow.models.headers import CONFIG, companion_files, read_headers, read_json, shard_names
-from winnow.models.layout import Layout, find_family, read_layout
+from winnow.models.feasibility import check_method, kept_experts
+from winnow.models.headers import CONFIG, companion_files, shard_names
+from winnow.models.layout import Layout
 from winnow.pipeline import hub
+from winnow.pipeline.layouts import layout_of
 from winnow.pipeline.pins import Pins
 from winnow.pipeline.run import Model, Run, Source, results_folder
 from winnow.pipeline.task_files import TaskFiles
@@ -30,8 +31,6 @@ def resolve(settings: Settings) -> Run:
     _refuse_repeats("dataset", sources)
     _refuse_repeats("heldout", heldout)
     model = _model(settings, pins)
-    for ratio in settings.ratio:
-        kept_experts(model.layout, ratio)
 
     task_files = TaskFiles(settings, pins)
     benchmarks = task_files.to_score()
@@ -62,13 +61,7 @@ def _model(settings: Settings, pins: Pins) -> Model:
     if _looks_like_path(name):
         raise WinnowError(f"model={name}: no such folder. Give a checkpoint's folder, or a Hub id such as org/name.")
     commit = pins.once(f"model {name}@{settings.revision}", lambda: hub.model_commit(name, settings.revision))
-
-    def inspect() -> dict[str, object]:
-        config = read_json(hub.model_folder(name, commit) / CONFIG)
-        find_family(name, config)
-        return read_layout(name, config, hub.model_headers(name, commit)).model_dump(mode="json")
-
-    layout = Layout.model_validate(pins.once(f"layout {name}@{commit}", inspect))
+    layout = _feasible_layout(settings, commit, pins)
     return Model(
         name=name, commit=commit, weights=commit, tokenizer=commit, generation=commit, companions=commit, layout=layout
     )
@@ -82,11 +75,7 @@ def _local_model(settings: Settings, folder: Path, pins: Pins) -> Model:
         raise WinnowError(f"revision={settings.revision}: model={name} is a folder, which has none. Unset it.")
     if results_folder(settings).resolve().is_relative_to(folder.resolve()):
         raise WinnowError(f"results={settings.results} lies inside model={name}. Choose a folder outside it.")
-    config = read_json(folder / CONFIG)
-    find_family(name, config)
-    layout = read_layout(name, config, read_headers(folder))
-    for ratio in settings.ratio:  # before the weights are hashed, which takes minutes on a large model
-        kept_experts(layout, ratio)
+    layout = _feasible_layout(settings, None, pins)  # before the weights are hashed, which can take minutes
 
     def digest(names: list[str]) -> str:
         return fingerprint({file: pins.digest(folder / file) for file in names})
@@ -95,12 +84,21 @@ def _local_model(settings: Settings, folder: Path, pins: Pins) -> Model:
     return Model(
         name=name,
         commit=None,
-        weights=digest([CONFIG, *shard_names(folder)]),
+        weights=digest([CONFIG, *shard_names(folder), *(file for file in companions if file.endswith(".py"))]),
         tokenizer=digest([file for file in companions if any(word in file for word in _TOKENIZER_WORDS)]),
         generation=digest([file for file in companions if file == "generation_config.json"]),
         companions=digest(companions),
         layout=layout,
     )
+
+
+def _feasible_layout(settings: Settings, commit: str | None, pins: Pins) -> Layout:
+    layout = layout_of(settings.model, commit, settings.trust_remote_code, pins)
+    for ratio in settings.ratio:
+        kept_experts(layout, ratio, settings.multiple_of)
+    for method in settings.method:
+        check_method(layout, method)
+    return layout
 
 
 def _source(key: str, spec: SourceSpec, pins: Pins) -> Source:

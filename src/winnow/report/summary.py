@@ -57,6 +57,7 @@ def _row(artifacts: Artifacts, variant: Variant | None) -> Row:
         "method": variant.method if variant else "baseline",
         "ratio": variant.ratio if variant else 0.0,
         "experts": variant.experts if variant else layout.experts,
+        "ratio_reached": 1 - variant.experts / layout.experts if variant else 0.0,
         "parameters": sizes.get("parameters"),
         "size_gb": sizes["size_bytes"] / 1e9 if sizes else None,
         **_fidelity(artifacts, variant),

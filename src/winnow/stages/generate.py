@@ -2,10 +2,10 @@
 
 from winnow.data.render import load_tokenizer
 from winnow.evaluate.benchmarks import read_tasks
-from winnow.evaluate.generate import generate_answers, load_model
-from winnow.models.weights import Weights
+from winnow.evaluate.generate import generate_answers
+from winnow.evaluate.load import load_model
 from winnow.pipeline.job import Job
-from winnow.stages.machine import compute_for
+from winnow.stages.machine import compute_for, weights_for
 from winnow.storage import write_records
 
 
@@ -14,10 +14,10 @@ def generate(job: Job) -> None:
     evaluation = artifacts.evaluation(job.key)
     variant, benchmark = evaluation.variant, evaluation.benchmark
     folder = artifacts.path("checkpoint", variant.checkpoint).parent if variant else job.model_folder
-    layout = Weights(folder).layout
-    compute = compute_for(job, layout)
+    weights = weights_for(job, folder)
+    compute = compute_for(job, weights.layout)
     answers = generate_answers(
-        load_model(folder, layout.parameters, compute),
+        load_model(weights, compute),
         load_tokenizer(folder, settings.trust_remote_code),
         benchmark,
         read_tasks(artifacts.task_file(artifacts.run.benchmarks[benchmark]), settings.limit),

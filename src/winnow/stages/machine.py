@@ -20,9 +20,6 @@ def compute_for(job: Job, layout: Layout, dtype: str | None = None) -> Compute:
     settings = job.artifacts.settings
     torch.set_num_threads(job.threads)
     _reuse_freed_memory()
-    transformers.logging.disable_progress_bar()
-    transformers.logging.disable_default_handler()
-    transformers.logging.enable_propagation()  # to the job's log
     return choose_compute(
         layout.dtype,
         layout.parameters,
@@ -33,9 +30,16 @@ def compute_for(job: Job, layout: Layout, dtype: str | None = None) -> Compute:
     )
 
 
+def weights_for(job: Job, folder: Path) -> Weights:
+    transformers.logging.disable_progress_bar()
+    transformers.logging.disable_default_handler()
+    transformers.logging.enable_propagation()  # to the job's log
+    return Weights(folder, job.artifacts.settings.trust_remote_code)
+
+
 def runner_for(job: Job, folder: Path, dtype: str | None = None) -> LayerRunner:
-    weights = Weights(folder)
-    return LayerRunner(weights, compute_for(job, weights.layout, dtype))
+    weights = weights_for(job, folder)
+    return LayerRunner(weights, compute_for(job, weights.layout, dtype), job.scratch)
 
 
 def _reuse_freed_memory() -> None:

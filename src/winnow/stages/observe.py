@@ -1,31 +1,47 @@
 """observe: statistics and a probe for each source that has none yet."""
 
 import logging
+from collections import defaultdict
 
 from winnow.data.tokens import Tokens
+from winnow.models.shelf import Held, Shelf
 from winnow.observe.observer import observe
-from winnow.observe.store import write_observation
+from winnow.observe.store import stored_form
 from winnow.pipeline.job import Job
 from winnow.progress import progress
 from winnow.stages.machine import runner_for
 from winnow.storage import write_record
+from winnow.tensor_files import write_tensors
 
 log = logging.getLogger(__name__)
 
 
 def observe_sources(job: Job) -> None:
     """Snakemake deletes a job's declared output before it runs, so that is only a manifest of the store."""
-    artifacts, settings = job.artifacts, job.artifacts.settings
-    runner = None
+    artifacts = job.artifacts
+    missing = []
     for tokens_key, key in artifacts.statistics.items():
-        label, path = artifacts.tokens[tokens_key].spec.label, artifacts.path("statistics", key)
-        if path.exists():
-            log.info("%s is already observed", label)
-            continue
-        runner = runner or runner_for(job, job.model_folder)
-        tokens = Tokens.load(artifacts.path("tokens", tokens_key))
-        with progress(f"observe {label}", len(tokens) * runner.depth) as bar:
-            layers = observe(runner, tokens, settings.probe_tokens, settings.seed, bar.update)
-        write_observation(path, layers, tokens=tokens.count, dtype=runner.compute.dtype_name)
-        log.info("Observed %d tokens of %s", tokens.count, label)
+        if artifacts.path("statistics", key).exists():
+            log.info("%s is already observed", artifacts.tokens[tokens_key].spec.label)
+        else:
+            missing.append(tokens_key)
+    if missing:
+        _observe(job, missing)
     write_record(job.output, {"statistics": list(artifacts.statistics.values())})
+
+
+def _observe(job: Job, keys: list[str]) -> None:
+    artifacts, settings = job.artifacts, job.artifacts.settings
+    runner = runner_for(job, job.model_folder)
+    sources = [Tokens.load(artifacts.path("tokens", key)) for key in keys]
+    on_disk = Shelf(0, job.scratch)  # finished layers wait there, so that memory does not grow with depth
+    finished: dict[int, dict[str, Held]] = defaultdict(dict)
+    with progress("observe", sum(map(len, sources)) * runner.depth) as bar:
+        for seen in observe(runner, sources, settings.probe_tokens, settings.seed, bar.update):
+            for name, tensor in stored_form(seen.layer, seen.statistics, seen.probe).items():
+                finished[seen.source][name] = on_disk.put(tensor)
+            if seen.layer == runner.weights.architecture.moe_layers[-1]:
+                key, count = keys[seen.source], sources[seen.source].count
+                path = artifacts.path("statistics", artifacts.statistics[key])
+                write_tensors(path, finished.pop(seen.source), tokens=count, dtype=runner.compute.dtype_name)
+                log.info("Observed %d tokens of %s", count, artifacts.tokens[key].spec.label)

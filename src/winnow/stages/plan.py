@@ -9,8 +9,7 @@ from winnow.methods.evidence import Evidence, ProbedLayer
 from winnow.methods.planner import plan_layer, plan_unobserved_layer
 from winnow.methods.protect import protected_experts
 from winnow.models.experts import all_outputs
-from winnow.models.weights import Weights
-from winnow.observe.store import read_probe, read_statistics
+from winnow.observe.store import read_max_activations, read_probe, read_statistics
 from winnow.pipeline.job import Job
 from winnow.progress import progress
 from winnow.tensor_files import write_tensors
@@ -21,12 +20,10 @@ if TYPE_CHECKING:
 
 def plan(job: Job) -> None:
     artifacts, settings = job.artifacts, job.artifacts.settings
-    variant, weights = artifacts.variant(job.key), Weights(job.model_folder)
-    layout = weights.layout
+    variant, layout = artifacts.variant(job.key), artifacts.run.model.layout
     observations = [artifacts.path("statistics", key) for key in artifacts.statistics.values()]
-    statistics = {index: read_statistics(observations, index) for index in layout.moe_layers}
-    largest = {index: layer.max_activation for index, layer in statistics.items()}
-    protected = protected_experts(largest, weights.config["num_hidden_layers"], settings.protect)
+    largest = {index: read_max_activations(observations, index) for index in layout.moe_layers}
+    protected = protected_experts(largest, layout.depth, settings.protect)
 
     @cache
     def runner() -> "LayerRunner":
@@ -35,10 +32,10 @@ def plan(job: Job) -> None:
         return runner_for(job, job.model_folder)
 
     layers, alignments = {}, {}
-    with progress(f"plan {variant.method} {variant.ratio}", len(statistics)) as bar:
+    with progress(f"plan {variant.method} {variant.ratio}", len(layout.moe_layers)) as bar:
         for index in layout.moe_layers:
             evidence = Evidence(
-                statistics[index],
+                read_statistics(observations, index),
                 layout.routing,
                 protected[index],
                 (settings.seed, index),
@@ -50,7 +47,7 @@ def plan(job: Job) -> None:
             bar.update()
     mtp = variant.settings.get("mtp", "prune")
     mtp_layers = {
-        index: plan_unobserved_layer(weights.experts(index), layout.routing, variant.experts)
+        index: plan_unobserved_layer(runner().weights.experts(index), layout.routing, variant.experts)
         for index in (layout.mtp_layers if mtp == "prune" else [])
     }
     if alignments:
@@ -62,7 +59,6 @@ def plan(job: Job) -> None:
 
 def _probed_layer(runner: "LayerRunner", observations: list[Path], index: int) -> ProbedLayer:
     layer = runner.build_layer(index)
-    state = layer.state_dict()
-    weights = {role: state[tensor.loaded] for role, tensor in runner.weights.layout.family.tensors.items()}
+    weights = runner.weights.architecture.weights_of(layer)
     probe = read_probe(observations, index).to(runner.compute.device)
     return ProbedLayer(probe, weights, partial(all_outputs, runner.experts_of(layer)))

@@ -5,9 +5,9 @@ from typing import Any
 
 from winnow.checkpoint.apply import PlannedExperts
 from winnow.checkpoint.write import write_checkpoint
-from winnow.models.weights import Weights
 from winnow.pipeline.artifacts import Artifacts, Variant
 from winnow.pipeline.job import Job
+from winnow.stages.machine import weights_for
 from winnow.storage import read_record
 
 _LIBRARIES = ("winnow-moe", "torch", "transformers", "safetensors", "tokenizers")
@@ -20,7 +20,9 @@ def write(job: Job) -> None:
     if variant.refit:
         refit = artifacts.path("refit", variant.refit)
         record["refit"], refit_folder = read_record(refit), refit.parent
-    experts = PlannedExperts.load(Weights(job.model_folder), artifacts.path("plan", variant.plan), refit_folder)
+    experts = PlannedExperts.load(
+        weights_for(job, job.model_folder), artifacts.path("plan", variant.plan), refit_folder
+    )
     write_checkpoint(experts, job.output.parent, record)
 
 

@@ -1,0 +1,17 @@
+"""One layer's tensors with an expert axis, in one form for every architecture.
+
+The expert axis comes first. With E experts of width I on inputs of width D, and P = 2 for gated experts (gate rows,
+then up rows) or else 1, the roles are
+
+    gate_up [E, P·I, D], down [E, D, I], router [E, D]
+
+and, where the model has them,
+
+    gate_up_bias [E, P·I], down_bias [E, D], router_bias [E], selection_bias [E], expert_scale [E]
+
+Any other tensor goes by its name in the layer.
+"""
+
+from torch import Tensor
+
+ExpertWeights = dict[str, Tensor]

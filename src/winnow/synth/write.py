@@ -1,0 +1,55 @@
+"""Write a random checkpoint, a piece of a tensor at a time."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from winnow.errors import WinnowError, naming_model
+from winnow.models.architecture import Architecture
+from winnow.models.config_edits import Config, sections
+from winnow.models.headers import CONFIG, SINGLE_FILE
+from winnow.models.weights import Weights
+from winnow.shards import Pending, Shards, shards_size, write_shards
+from winnow.storage import check_free_space, whole_folder
+from winnow.synth.draw import random_tensors
+from winnow.synth.tokenizer import VOCABULARY, byte_tokenizer
+
+
+def synthesise(
+    config: Config, folder: Path, dtype: str = "bfloat16", seed: int = 0, std: float = 0.02, shard_bytes: float = 4e9
+) -> Weights:
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise WinnowError(f"{folder} is in the way. Name a new or empty folder.")
+    config = json.loads(json.dumps(config))
+    for section in sections(config):
+        for key in ("quantization_config", "torch_dtype"):
+            section.pop(key, None)
+        section["dtype"] = dtype
+    with naming_model(config.get("model_type")):
+        architecture = Architecture(config)
+    if (vocabulary := architecture.text_config.vocab_size) < VOCABULARY:
+        raise WinnowError(f"vocab_size={vocabulary}: the tokenizer has {VOCABULARY} tokens. Raise it.")
+    config.setdefault("architectures", [type(architecture.model).__name__])
+    shards = _sharded(random_tensors(architecture, getattr(torch, dtype), seed, std), shard_bytes)
+    with whole_folder(folder) as draft:
+        check_free_space(folder, shards_size(shards))
+        (draft / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+        byte_tokenizer().save_pretrained(draft)
+        write_shards(draft, shards, "synth")
+    return Weights(folder)
+
+
+def _sharded(tensors: Mapping[str, Pending], shard_bytes: float) -> Shards:
+    lots: list[dict[str, Pending]] = []
+    room = 0.0
+    for name, tensor in tensors.items():
+        if not lots or tensor.size_bytes > room:
+            lots.append({})
+            room = shard_bytes
+        lots[-1][name] = tensor
+        room -= tensor.size_bytes
+    if len(lots) == 1:
+        return {SINGLE_FILE: lots[0]}
+    return {f"model-{number:05}-of-{len(lots):05}.safetensors": lot for number, lot in enumerate(lots, 1)}

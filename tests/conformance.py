@@ -1,0 +1,236 @@
+"""What must hold for every Mixture-of-Experts architecture, judged by stock transformers alone.
+
+`python tests/conformance.py` runs it on all of them, and writes docs/support.md.
+"""
+
+import re
+import sys
+import tempfile
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from torch.overrides import TorchFunctionMode
+from torch.testing import assert_close
+from transformers.models.auto import configuration_auto, modeling_auto
+
+from winnow.checkpoint.plan import LayerPlan
+from winnow.errors import WinnowError
+from winnow.evaluate.fidelity import final_states
+from winnow.evaluate.generate import generate_answers
+from winnow.evaluate.load import load_model
+from winnow.evaluate.prompts import encode_prompt
+from winnow.models.architecture import Architecture
+from winnow.models.weights import Weights
+
+import planning
+import tiny
+
+TABLE = Path(__file__).parents[1] / "docs" / "support.md"
+TOKENS = tiny.tokens([13, 7, 13])
+REAL = TOKENS.attention_mask.bool()
+CLOSE = {"rtol": 1e-3, "atol": 1e-4}
+BARRED = -1e4
+GENERATORS = {
+    *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+}
+
+
+def model_types():
+    """By `model_type`, its folder in transformers: all whose code has experts. Text generators, where it has any."""
+    sources = (Path(transformers.__file__).parent / "models").glob("*/modeling_*.py")
+    has_experts = re.compile(r"^@use_experts_implementation|^class \w+(Experts|CDMoE)\(nn", re.MULTILINE)
+    folders = {path.parent.name for path in sources if has_experts.search(path.read_text(encoding="utf-8"))}
+    homes = {name: configuration_auto.model_type_to_module_name(name) for name in GENERATORS}
+    found = {name: folder for name, folder in homes.items() if folder in folders}
+    others = {configuration_auto.model_type_to_module_name(name): name for name in transformers.CONFIG_MAPPING}
+    return dict(sorted((found | {others[folder]: folder for folder in folders - set(found.values())}).items()))
+
+
+def outcome(model_type, folder):
+    """The table's cell. Whatever is neither refused nor right raises."""
+    source = folder / "source"
+    try:
+        if model_type not in GENERATORS:
+            Architecture({"model_type": model_type})
+        tiny.synthetic(model_type, source)
+        layers = planning.evidence(source, TOKENS)
+    except WinnowError as refusal:
+        # A tiny config that its class rejects is our fault, and no refusal.
+        reasons = r"is not supported: (.*)\. See|(\S+ is loaded through \w+|\S+ is not a causal language model)"
+        reason = re.search(reasons, str(refusal))
+        assert reason, refusal
+        return f"Refused: {reason[1] or reason[2]}"
+    check(source, layers, folder)
+    limits = {"reroute": "`reconstruct`, `razor` and `ream`", "refit": "`+refit`", "merge": "merges"}
+    unable = Weights(source).layout.unable
+    return "Passes" + "".join(f", without {limits[ability]}: {reason}" for ability, reason in unable.items())
+
+
+def check(source, layers, folder, load=tiny.load):
+    """`layers` is Winnow's evidence on TOKENS."""
+    check_merge(source, layers, check_pruning(source, layers, folder, load), folder, load)
+
+
+def check_pruning(source, layers, folder, load):
+    """Returns the pruned model."""
+    layout, original = Weights(source).layout, load(source)
+    with recording(original) as seen:
+        logits = original(**vars(TOKENS), use_cache=False).logits[REAL]
+    runner = tiny.runner(source, memory_bytes=tiny.too_little_memory(source))
+    assert not runner.is_resident
+    assert_close(runner.logits(final_states(runner, {"text": TOKENS}, "test")["text"]), logits, **CLOSE)
+    assert len(seen) == len(layers)
+    for evidence, (experts, call) in zip(layers.values(), seen.items(), strict=True):
+        check_statistics(evidence.statistics, experts, call)
+
+    can_reroute = "reroute" not in layout.unable
+    planned = planning.plan(source, layers, "reconstruct" if can_reroute else "reap", 6)
+    pruned = load(planning.write(planned, folder / "pruned"))
+    with barring(original, pruned, planned.plan), recording(original) as seen_barred:
+        barred_logits = original(**vars(TOKENS), use_cache=False).logits[REAL]
+    pruned_logits = pruned(**vars(TOKENS), use_cache=False).logits[REAL]
+    assert_close(pruned_logits, barred_logits, **CLOSE)
+    assert not torch.allclose(pruned_logits, logits, **CLOSE)
+    if can_reroute:
+        first, experts = layout.moe_layers[0], next(iter(seen))
+        change = (seen_barred[experts]["output"] - seen[experts]["output"]).square().sum(1)
+        measured = (change / layers[first].probed.probe.stream_norm ** 2).mean()
+        assert planned.plan.layers[first].error == pytest.approx(float(measured), rel=2e-3)
+    check_generation(folder / "pruned", pruned)
+    return pruned
+
+
+@contextmanager
+def recording(model):
+    """By stock experts module, in order: the real tokens' inputs, ids, gates and output."""
+    seen, real = {}, REAL.flatten()
+
+    def record(experts, args, output):
+        seen[experts] = dict(zip(("inputs", "ids", "gates", "output"), (t[real] for t in (*args, output)), strict=True))
+
+    def record_llama4(block, args, output):
+        inputs = args[0].flatten(0, 1)
+        gates, ids = block.router(inputs)[0].topk(block.top_k)
+        record(block, (inputs, ids, gates), output[0] - block.shared_expert(inputs))
+
+    modules = list(model.get_decoder().modules())
+    hooks = [module.register_forward_hook(record) for module in modules if hasattr(module, "is_concatenated")]
+    hooks += [own.register_forward_hook(record_llama4) for own in modules if type(own).__name__ == "Llama4TextMoe"]
+    yield seen
+    for hook in hooks:
+        hook.remove()
+
+
+def check_statistics(statistics, experts, call):
+    for expert in range(len(statistics.count)):
+        rows, places = (call["ids"] == expert).nonzero().T
+        inputs, gates = call["inputs"][rows], call["gates"][rows, places, None]
+        assert statistics.count[expert] == len(rows)
+        if not len(rows):
+            continue
+        if type(experts).__name__ == "Llama4TextMoe":
+            gated = experts.experts((inputs * gates).repeat(experts.num_experts, 1)).chunk(experts.num_experts)[expert]
+        else:
+            gated = experts(inputs, torch.full((len(rows), 1), expert), gates)
+        assert_close(statistics.gated_norm_sum[expert].float(), gated.norm(dim=1).sum(), **CLOSE)
+
+
+class _BarredLogits(TorchFunctionMode):
+    def __init__(self, removed_by_router):
+        super().__init__()
+        self.removed = removed_by_router
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if function is torch.nn.functional.linear and args[1].data_ptr() in self.removed:
+            result[..., self.removed[args[1].data_ptr()]] = BARRED
+        return result
+
+
+@contextmanager
+def barring(original, pruned, plan):
+    """The routers are whatever, outside the experts, stock transformers loads smaller from the pruned checkpoint."""
+    smaller, routers = pruned.state_dict(), {}
+    for name, tensor in original.state_dict().items():
+        if tensor.shape != smaller[name].shape and ".experts." not in name:
+            keep = plan.layers[int(re.search(r"\.(\d+)\.", name)[1])].keep
+            removed = [expert for expert in range(8) if expert not in keep]
+            if tensor.squeeze().ndim == 2:
+                routers[tensor.data_ptr()] = removed
+            elif "bias" in name:
+                tensor[..., removed] = BARRED
+    assert len(routers) == len(plan.layers)
+    with _BarredLogits(routers):
+        yield
+
+
+def check_merge(source, layers, pruned, folder, load):
+    planned = planning.plan(source, layers, "m_smoe", 6)
+    merged = load(planning.write(planned, folder / "merged"))
+    assert merged.num_parameters() == pruned.num_parameters()
+
+    # Whatever the order of its neurons, an expert merged from 1 and 2 must compute the same.
+    groups, shares = [[0], [1, 2], [3], [4], [5, 6], [7]], [[1], [0.5, 0.5], [1], [1], [0.5, 0.5], [1]]
+    keep, width = [group[0] for group in groups], next(iter(planned.alignments.values())).shape[1]
+    shuffled = torch.randperm(width, generator=torch.Generator().manual_seed(0)).repeat(8, 1)
+
+    def logits(name, layer_plan, orders):
+        plan = planned.plan.model_copy(update={"layers": dict.fromkeys(layers, layer_plan)})
+        own = replace(planned, plan=plan, alignments=dict.fromkeys(layers, orders))
+        return load(planning.write(own, folder / name))(**vars(TOKENS), use_cache=False).logits[REAL]
+
+    halves = LayerPlan(keep=keep, groups=groups, weights=shares)
+    in_order = logits("in order", halves, None)
+    assert_close(logits("reordered", halves, shuffled), in_order, **CLOSE)
+    assert not torch.allclose(logits("unmerged", LayerPlan(keep=keep), None), in_order, **CLOSE)
+
+
+def check_generation(folder, stock):
+    tokenizer, compute = tiny.tokenizer(None), tiny.compute()
+    tasks = [{"task_id": prompt, "prompt": prompt} for prompt in ("x = 1", "x = [1, 2] + y")]
+    answers = generate_answers(load_model(Weights(folder), compute), tokenizer, "smoke", tasks, 4, compute, "test")
+    for task, answer in zip(tasks, answers, strict=True):
+        ids = torch.tensor([encode_prompt(tokenizer, task["prompt"])])
+        stock.generation_config = transformers.GenerationConfig(max_new_tokens=4, eos_token_id=tiny.EOS)
+        whole = stock.generate(input_ids=ids, attention_mask=torch.ones_like(ids))
+        assert answer["code"] == tokenizer.decode(whole[0], skip_special_tokens=True)
+
+
+def documented():
+    """By `model_type`, the table's cell."""
+    return dict(re.findall(r"^\| `(\S+)` \| (.*) \|$", TABLE.read_text(encoding="utf-8"), re.MULTILINE))
+
+
+def write_table():
+    folders, cells = model_types(), {}
+    for model_type in folders:
+        with tempfile.TemporaryDirectory() as folder:
+            cells[model_type] = outcome(model_type, Path(folder))
+        print(model_type, cells[model_type], file=sys.stderr)
+    passed = {folders[model_type] for model_type, cell in cells.items() if cell.startswith("Passes")}
+    rows = "".join(f"| `{model_type}` | {cell} |\n" for model_type, cell in cells.items())
+    TABLE.write_text(
+        f"""# Supported architectures
+
+`python tests/conformance.py` writes this page. Of the {len(set(folders.values()))} Mixture-of-Experts architectures \
+in transformers {transformers.__version__},
+{len(passed)} pass; some have a second `model_type` for their text model alone. Each was run as a tiny random model, \
+and compared with
+stock transformers: its logits one layer at a time, its statistics, the error that `reconstruct` predicts, the pruned
+and the merged checkpoint, and generated answers. [Models](models.md) says what is derived and how.
+
+| `model_type` | Outcome |
+|---|---|
+{rows}""",
+        encoding="utf-8",
+    )
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    write_table()

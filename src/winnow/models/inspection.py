@@ -27,6 +27,7 @@ def read_layout(stored: TensorMap) -> Layout:
         experts=architecture.experts,
         routing=routing,
         depth=architecture.depth,
+        vocabulary=architecture.text_config.vocab_size,
         moe_layers=architecture.moe_layers,
         mtp_layers=stored.mtp_layers,
         has_mtp=bool(stored.mtp_names or declares_mtp or default_mtp_key(stored)),

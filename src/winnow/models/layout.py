@@ -26,6 +26,7 @@ class Layout(BaseModel, frozen=True):
     experts: int
     routing: Routing
     depth: int
+    vocabulary: int
     moe_layers: list[int]  # decoder layer indices
     mtp_layers: list[int]  # numbered on from the decoder's; no forward pass reaches them
     has_mtp: bool  # in its tensors or its config, with experts or without

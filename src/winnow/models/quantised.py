@@ -124,9 +124,9 @@ class PackedINT4(Format):
 
 def find_format(config: Config) -> Format | None:
     settings = next(filter(None, (section.get("quantization_config") for section in sections(config))), None)
-    match settings and settings.get("quant_method"):
-        case None if not settings:
-            return None
+    if not settings:
+        return None
+    match settings.get("quant_method"):
         case "fp8":
             return BlockFP8(settings)
         case "mxfp4":

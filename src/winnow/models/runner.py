@@ -76,7 +76,8 @@ class LayerRunner:
 
     def through(self, index: int, layer: nn.Module, batch: Batch) -> Batch:
         # Copied, since a layer may write to its input.
-        before = tuple(held and held.get().to(self.compute.device, copy=True) for held in batch.outputs)
+        device = self.compute.device
+        before = tuple(None if held is None else held.get().to(device, copy=True) for held in batch.outputs)
         outputs = self._shell.run_layer(index, layer, batch.ids, batch.mask.long() if batch.is_padded else None, before)
         assert outputs[0] is not None
         is_finite = (outputs[0].flatten(2).isfinite().all(-1) | ~batch.mask).all()

@@ -11,7 +11,6 @@ from winnow.data.sources import Rows, arrow_rows, json_lines_rows, numbered_rows
 from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
 from winnow.evaluate.benchmarks import read_tasks
-from winnow.models.headers import CONFIG, read_json
 from winnow.pipeline.job import Job
 from winnow.pipeline.run import Source
 from winnow.storage import read_record
@@ -95,7 +94,7 @@ def _require_all(job: Job, key: str, source: Source, sample: Sample, sequences: 
 
 def _save(job: Job, source: Source, sample: Sample, pad_id: int) -> None:
     tokens = Tokens.padded(sample.sequences, job.artifacts.settings.seq_len, pad_id)
-    vocabulary = read_json(job.model_folder / CONFIG)["vocab_size"]
+    vocabulary = job.artifacts.run.model.layout.vocabulary
     if len(outside := (tokens.input_ids >= vocabulary).nonzero()):
         sequence, position = outside[0].tolist()
         raise WinnowError(

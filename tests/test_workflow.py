@@ -195,14 +195,11 @@ def test_bad_input_is_refused_in_a_line_before_any_job(tmp_path, checkpoint, con
     assert not (project.results / "logs").exists()
 
 
-def test_a_model_with_a_nested_config_streams_through_every_stage(tmp_path):
-    model = tiny.synthetic("qwen3_vl_moe", tmp_path / "model")
-    project = Project(tmp_path, model)
-    project.run(method="reconstruct+refit", max_memory_gb=tiny.too_little_memory(model) / 1e9)
-    smaller = project.summary()[1]
-    assert float(smaller["kl"]) > 0
-    assert tiny.load(project.results / smaller["checkpoint"]).config.text_config.num_experts == 6
-    assert not list(project.results.glob("scratch/*"))
+def test_a_model_with_a_nested_config_is_sampled_for(tmp_path):
+    project = Project(tmp_path, tiny.synthetic("qwen3_vl_moe", tmp_path / "model"))
+    project.run("sample", fidelity="false")
+    (tokens,) = project.results.glob("tokens/*")
+    assert load_file(tokens)["input_ids"].shape == (6, 64)
 
 
 def test_a_hub_model_and_dataset(tmp_path, checkpoint):

@@ -15,10 +15,16 @@ model: ibm-granite/granite-3.1-1b-a400m-instruct
 
 ## Calibration data
 
-# name[subset](split):N, with commas between sources. A name is a Hub id, a JSON Lines file or a folder of them,
-# or python-stdlib. The smaller model keeps what this data exercises, so mix in everything that you need it for.
+# name[subset](split):N, with commas between sources. A name is a Hub id, a file, a folder, a pattern such as
+# logs/*.csv, or python-stdlib. The smaller model keeps what this data exercises, so mix in all that you need.
 # This much is only for a quick start: the REAP paper uses 1,024 sequences.
 dataset: python-stdlib:8
+# Which column is which, where docs/data.md has no such shape: {prompt: title, response: story}, or that per source.
+# columns: {}
+# What a row of a text file is: a line, a paragraph or the file.
+# text_rows: line
+# A Hub source with larger files than this is not read whole, but sampled from some of its shards.
+# max_download_gb: 0.5
 # A source gives N x batch_size sequences of at most seq_len tokens. batch_size has no effect on memory.
 # batch_size: 1
 # seq_len: 2048
@@ -34,6 +40,8 @@ dataset: python-stdlib:8
 
 # The share of experts to remove from each layer, rounded down. A number, or a list such as [0.25, 0.5].
 # ratio: 0.25
+# How many times each source's tokens count, such as {python-stdlib: 2}; else once. It needs no new observation.
+# source_weights: {}
 # Round the experts that stay down to a multiple of this, such as your expert-parallel size.
 # multiple_of: 1
 # A name from docs/methods.md, or a list. Every method runs at every ratio, from one observation.

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import threading
+from collections import Counter
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -12,9 +13,9 @@ COMMIT = "c0ffee" + "0" * 34
 
 
 @contextmanager
-def serve(repositories):
-    """Yields the endpoint, and the list of files that have been downloaded whole."""
-    downloads = []
+def serve(repositories, gated=()):
+    """Yields the endpoint, and the bytes that have been sent of each file, those of safetensors headers aside."""
+    downloads = Counter()
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -25,6 +26,10 @@ def serve(repositories):
                 return self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
             action, _, rest = (match[3] or "/").removeprefix("/").partition("/")
             path = folder / rest.partition("/")[2]
+            if action in ("revision", "resolve", "tree") and rest.partition("/")[0] not in ("main", "v1", COMMIT):
+                return self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
+            if action == "resolve" and match[2] in gated:
+                return self.reply(401, b"", {"X-Error-Code": "GatedRepo"})
             if action == "paths-info":
                 self.rfile.read(int(self.headers["Content-Length"]))
             if action in ("tree", "resolve") and not path.exists():
@@ -43,9 +48,11 @@ def serve(repositories):
             content = path.read_bytes()
             headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(content).hexdigest()}
             if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
-                return self.reply(206, content[int(span[1]) : int(span[2]) + 1], headers)
+                part = content[int(span[1]) : int(span[2]) + 1]
+                downloads.update({} if path.suffix == ".safetensors" else {path.name: len(part)})
+                return self.reply(206, part, headers)
             if self.command == "GET":
-                downloads.append(path.name)
+                downloads[path.name] += len(content)
             return self.reply(200, content, headers)
 
         def reply(self, status, body, headers=None):

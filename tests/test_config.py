@@ -36,6 +36,12 @@ def test_command_line_strings_are_coerced():
         ("dataset", "a:1,a:2", "sum of the counts"),
         ("benchmarks", "gsm8k", "'humaneval', 'mbpp' or 'smoke'"),
         ("results", "out{1}", "without them"),
+        ("columns", {"question": "q"}, "no part of a row"),
+        ("columns", {"text": "a", "prompt": "b"}, "name either"),
+        ("columns", "prompt", "{name: value"),
+        ("source_weights", {"d": -1}, "greater than or equal to 0"),
+        ("source_weights", {"d": 0}, "leaves no source"),
+        ("source_weights", {"e": 1}, "Name one of: d"),
         ("seq_len", 0, "greater than or equal to 2"),
     ],
 )
@@ -75,13 +81,29 @@ def test_a_malformed_spec_names_the_source_at_fault(spec):
         parse_spec(spec)
 
 
-words = st.text("ab/._-1", min_size=1, max_size=6)
+words = st.text("ab/._-1@*é:", min_size=1, max_size=6)
+names = st.lists(words | st.just(" (1) ") | st.just("[0-9]"), max_size=2).map(lambda own: "a" + "".join(own) + "z")
+sources = st.builds(SourceSpec, names, st.none() | words, st.none() | words, st.integers(1, 10**6))
+specs = st.lists(sources, min_size=1, max_size=4, unique_by=lambda source: source.label)
 
 
-@given(words, st.none() | words, st.none() | words, st.integers(1, 10**6))
-def test_a_spec_survives_printing(name, subset, split, count):
-    source = SourceSpec(name, subset, split, count)
-    assert parse_spec(str(source)) == [source]
+@given(specs)
+def test_a_spec_survives_printing(spec):
+    assert parse_spec(",".join(map(str, spec))) == spec
+
+
+@given(specs, st.text("a[]():, 01\n", max_size=9) | st.text(max_size=9))
+def test_any_other_string_gets_an_error_that_points_at_the_place(start, rest):
+    good = ",".join(map(str, start))
+    text = f"{good},{rest}"
+    try:
+        parsed = parse_spec(text)
+    except ValueError as error:
+        number, entry, place = re.match(r"source (\d+), '(.*)', at character (\d+), ", str(error), re.DOTALL).groups()
+        assert int(place) > len(good) and text[: int(place) - 1].count(",") == int(number) - 1
+        assert text[int(place) - 1 :].partition(",")[0].strip() == entry
+    else:
+        assert len(parsed) == text.count(",") + 1 and parse_spec(",".join(map(str, parsed))) == parsed
 
 
 @pytest.mark.parametrize(

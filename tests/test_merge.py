@@ -96,9 +96,10 @@ def test_experts_that_were_never_used_get_a_plain_mean(checkpoint):
     layers = planning.evidence(checkpoint("granite"), tiny.tokens([1])).values()
     unused = [
         weights
-        for plan in (plan_layer(method, layer, 4)[0] for method in MERGES for layer in layers)
+        for layer in layers
+        for plan in (plan_layer(method, layer, 4)[0] for method in MERGES)
         for group, weights in zip(plan.groups, plan.weights, strict=True)
-        if not any(plan.routed[expert] for expert in group)
+        if not layer.statistics.count[group].any()
     ]
     assert max(map(len, unused)) > 1
     assert all(weights == pytest.approx([1 / len(weights)] * len(weights)) for weights in unused)

@@ -3,10 +3,11 @@ import torch
 from safetensors.torch import save_file
 from torch.testing import assert_close
 
+from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
 from winnow.evaluate.fidelity import final_states
 from winnow.observe.observer import LayerObserver, observe
-from winnow.observe.store import read_probe, read_statistics, stored_form
+from winnow.observe.store import read_probe, read_routed, read_statistics, stored_form
 from winnow.tensor_files import write_tensors
 
 import reference
@@ -73,9 +74,15 @@ def test_stored_sources_add_up_to_their_union_in_any_order(checkpoint, tmp_path)
     for path, part in zip(paths, (tokens[:2], tokens[2:]), strict=True):
         write_tensors(path, stored_form(2, *observed(checkpoint("qwen3"), part)[2]))
     whole = observed(checkpoint("qwen3"), tokens)[2][0]
-    assert_same(read_statistics(paths, 2), whole)
-    assert_same(read_statistics(paths[::-1], 2), whole)
-    assert read_probe(paths, 2).weight.sum() == pytest.approx(tokens.count)
+    for order in (paths, paths[::-1]):
+        assert_same(read_statistics(dict.fromkeys(order, 1), 2), whole.times(1))
+    assert read_probe(dict.fromkeys(paths, 1), 2).weight.sum() == pytest.approx(tokens.count)
+
+    thrice = Tokens.join([tokens[:2]] * 3 + [tokens[2:]])
+    weights = dict(zip(paths, (3, 1), strict=True))
+    assert_same(read_statistics(weights, 2), observed(checkpoint("qwen3"), thrice)[2][0].times(1))
+    assert read_probe(weights, 2).weight.sum() == pytest.approx(thrice.count)
+    assert read_routed(weights, 2) == whole.count.tolist()
 
 
 def test_the_probe_is_a_fixed_number_of_real_inputs_with_a_sequence_start(checkpoint):

@@ -17,6 +17,7 @@ import quantisers
 import tiny
 
 CALIBRATION = tiny.tokens([64, 50] * 64)
+WEIGHTED = [(CALIBRATION[::2], 1), (CALIBRATION[1::2], 3)]
 EXPERTS, WIDTH, STREAM = 3, 4, 5
 ROUNDING_OF_FP8 = 0.03  # the reported gain is from before the last layer's change is rounded
 SHELF = Shelf(10**9, None)
@@ -62,7 +63,7 @@ def test_a_fit_that_does_not_carry_over_to_unseen_tokens_changes_nothing():
 
 
 def test_checking_sequences_are_apart_and_the_budget_holds():
-    fitting, checking = split_sequences(CALIBRATION, 1000, seed=0)
+    (fitting, _), (checking, _) = split_sequences([(CALIBRATION, 1)], 1000, seed=0)
     assert 1000 - 64 < fitting.count + checking.count <= 1000
     sequences = torch.cat([fitting.input_ids, checking.input_ids])
     assert len(checking) == 2 and len(sequences.unique(dim=0)) == len(sequences)
@@ -70,9 +71,7 @@ def test_checking_sequences_are_apart_and_the_budget_holds():
 
 def refitted(source, planned, folder):
     fits = {}
-    for index, tensors, fit in refit_layers(
-        tiny.runner(source), planned.layer, *split_sequences(CALIBRATION, 10**6, 0)
-    ):
+    for index, tensors, fit in refit_layers(tiny.runner(source), planned.layer, *split_sequences(WEIGHTED, 10**6, 0)):
         write_tensors(refit_file(folder, index), tensors)
         fits[index] = fit
     return replace(planned, refit_folder=folder), fits
@@ -120,7 +119,9 @@ def test_the_last_layers_reported_gain_is_that_of_the_written_model(model_type, 
     write_tensors(refit_file(planned.refit_folder, 2), {})
     but_last = planning.write(planned, tmp_path / "but last")
 
-    checking = split_sequences(CALIBRATION, 10**6, 0)[1]
+    checking, counts = split_sequences(WEIGHTED, 10**6, 0)[1]
+    assert set(counts.tolist()) == {1, 3}
+    times = counts.repeat_interleave(checking.attention_mask.sum(1))
 
     def stream(folder):
         model, seen = quantisers.load(folder), []
@@ -130,6 +131,6 @@ def test_the_last_layers_reported_gain_is_that_of_the_written_model(model_type, 
         return seen[0].flatten(0, -2)[checking.attention_mask.flatten().bool()]
 
     wanted = stream(source)
-    after, before = (((stream(f) - wanted).square().sum(1) / wanted.square().sum(1)).sum() for f in (whole, but_last))
+    after, before = (((stream(f) - wanted).square().sum(1) / wanted.square().sum(1)) @ times for f in (whole, but_last))
     assert fits[2].error_share < 1
     assert fits[2].error_share == pytest.approx(float(after / before), rel=ROUNDING_OF_FP8 if quantise else 1e-3)

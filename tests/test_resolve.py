@@ -54,6 +54,7 @@ FROM_PLAN = {"plan", "checkpoint", "fidelity", "answers"}
     ("config", "expected"),
     [
         ({"device": "cpu", "batch_tokens": 9, "max_memory_gb": 1, "mtp": "drop", "merge_keep_router": True}, set()),
+        ({"text_rows": "file", "max_download_gb": 9}, set()),
         ({"limit": 3}, {"answers", "original's answers"}),
         ({"heldout": "a.jsonl:1"}, {"fidelity"}),
         ({"method": "reap+refit"}, FROM_PLAN - {"plan"}),
@@ -105,14 +106,29 @@ def test_a_failed_download_is_tried_again_later(resolved, releases, monkeypatch)
         assert list(resolved().run.benchmarks) == ["humaneval", "mbpp"]
 
 
-def test_a_folder_skips_hidden_files_and_refuses_other_data(resolved, tmp_path):
-    (tmp_path / "rows/.backup").mkdir(parents=True)
-    for name in ("a.jsonl", ".backup/a.jsonl", "README.md"):
-        tiny.write_rows(tmp_path / "rows" / name)
-    assert [str(file) for file in resolved(dataset="rows:1").run.sources[0].files] == ["rows/a.jsonl"]
-    (tmp_path / "rows/b.csv").touch()
-    with pytest.raises(WinnowError, match=r"b\.csv is not JSON Lines"):
-        resolved(dataset="rows:1")
+def test_folders_and_patterns_give_their_data_files_in_order(resolved, tmp_path):
+    (tmp_path / "my [rows]/.backup").mkdir(parents=True)
+    for name in ("b.CSV", "a.jsonl.gz", ".backup/a.jsonl", "README.md", "LICENSE.txt", "photo.png"):
+        tiny.write_rows(tmp_path / "my [rows]" / name)
+
+    def names(spec):
+        return [file.name for file in resolved(dataset=spec).run.sources[0].files]
+
+    assert names("my [rows]/:1") == names("my */*:1") == ["a.jsonl.gz", "b.CSV"]
+    assert names("**/[b-c].*:1") == ["b.CSV"]
+    for spec, cause in (("my [rows]/photo.png:1", "no known format"), ("*.csv:1", "no such file")):
+        with pytest.raises(WinnowError, match=cause):
+            names(spec)
+
+
+def test_columns_and_weights_redo_only_what_they_touch(resolved, tmp_path):
+    tiny.write_rows(tmp_path / "b.jsonl", seed=1)
+    both = {"dataset": "a.jsonl:4,b.jsonl:4"}
+    usual, weighted = resolved(**both), resolved(**both, source_weights={"a.jsonl": 2})
+    assert usual.statistics == weighted.statistics and usual.variants[0].plan != weighted.variants[0].plan
+    assert resolved(**both, source_weights="a.jsonl:1").variants == usual.variants
+    renamed = resolved(**both, columns={"b.jsonl": {"text": "output"}})
+    assert [source.spec.name for key, source in renamed.tokens.items() if key in usual.tokens] == ["a.jsonl"]
 
 
 def test_one_file_under_two_names_is_refused(resolved):

@@ -1,125 +1,127 @@
 import ast
-import json
+from collections import Counter
 from itertools import islice
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.stats import chisquare
 
 from winnow.data.decontaminate import BenchmarkOverlap
-from winnow.data.render import encode, load_tokenizer
-from winnow.data.rows import recognise
-from winnow.data.sample import draw, pack
-from winnow.data.sources import json_lines_rows, numbered_rows
+from winnow.data.pack import Encoded, PackedSequences
+from winnow.data.render import load_tokenizer
 from winnow.data.stdlib import stdlib_rows
 from winnow.errors import WinnowError
 
 import tiny
+from sampling import listed, sample, texts
 
-TOKENIZER = tiny.tokenizer()
-EXCHANGE = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
-NUMBERS = numbered_rows("numbers", [{"text": f"{number:03}"} for number in range(100)])
-
-
-def sample(rows, tokenizer=TOKENIZER, **changes):
-    usual = {"sequences": 10, "seq_len": 20, "packing": False, "seed": 1, "benchmarks": BenchmarkOverlap([])}
-    return draw(rows, tokenizer, **usual | changes)
+NUMBERS = listed([{"text": f"{number:03}"} for number in range(100)])
 
 
-def texts(drawn):
-    return TOKENIZER.batch_decode(drawn.sequences, skip_special_tokens=True)
-
-
-@pytest.mark.parametrize(
-    "row",
-    [
-        {"instruction": "Q", "output": "A"},
-        {"Instruction": "Q", "input": "", "Response": "A"},
-        {"prompt": "Q", "completion": "A", "messages": None},
-        {"question": "Q", "answer": "A", "id": 3},
-        {"messages": EXCHANGE},
-        {"messages": [{"role": "Human", "content": "Q"}, {"role": "gpt", "content": "A"}]},
-        {"query": "Q", "answer": "A", "messages": []},
-        {"messages": json.dumps(EXCHANGE)},
-        {"messages": [{"role": "user", "content": [{"type": "text", "text": "Q"}]}, EXCHANGE[1]]},
-    ],
-)
-def test_a_conversation_gets_the_template_with_one_bos_and_a_fixed_date(row):
-    assert TOKENIZER.decode(encode(TOKENIZER, recognise(row))) == "<s>2025[user]Q</s>[assistant]A</s>"
-
-
-def test_input_and_history_reach_the_model():
-    row = {"instruction": "Q", "input": "I", "context": "C", "output": "A", "history": [["q", "a"]]}
-    assert recognise(row).content == "q\n\na\n\nQ\n\nI\n\nC\n\nA"
-
-
-def test_plain_text_and_base_models_get_no_template():
-    assert TOKENIZER.decode(encode(TOKENIZER, recognise({"text": "007"}))) == "<s>007</s>"
-    assert TOKENIZER.decode(encode(tiny.tokenizer(None), recognise({"messages": EXCHANGE}))) == "<s>Q\n\nA</s>"
+def packed(rows, count, seq_len):
+    filling = PackedSequences(count, seq_len, bos_id=0, seed=0)
+    for row in rows:
+        filling.add(row)
+    filling.finish()
+    return filling.done
 
 
 def test_packing_opens_each_sequence_at_a_row_or_with_bos():
-    rows = [[0, 1, 2], [0, 3, 4], [0, *range(10, 20)], [0, 5]]
-    assert list(pack(rows, 4, bos_id=0)) == [[0, 1, 2, 0], [0, 10, 11, 12], [0, 13, 14, 15], [0, 16, 17, 18], [0, 5]]
+    rows = map(Encoded, [[0, 1, 2], [0, 3, 4], [0, *range(10, 20)], [0, 5]])
+    assert packed(rows, 9, 4) == [
+        [0, 1, 2, 0],
+        [0, 10, 11, 12],
+        [0, 13, 14, 15],
+        [0, 16, 17, 18],
+        [0, 5, 3, 4],
+        [0, 19],
+    ]
+
+
+@given(st.lists(st.tuples(st.integers(1, 90), st.integers(0, 20)), max_size=8), st.integers(2, 9), st.integers(1, 99))
+def test_packing_repeats_no_token_and_falls_short_only_with_all_used(shapes, seq_len, count):
+    rows = [Encoded([0, *range(100 * n + 1, 100 * n + size)], min(size, own)) for n, (size, own) in enumerate(shapes)]
+    sequences = packed(rows, count, seq_len)
+    used = [token for sequence in sequences for token in sequence if token]
+    assert len(used) == len(set(used)) and all(sequence[0] == 0 for sequence in sequences)
+    assert all(len(sequence) == seq_len for sequence in sequences[:-1]) and len(sequences) <= count
+    if sum(map(len, sequences)) < count * seq_len:
+        assert sorted(used) == [token for row in rows for token in row.ids if token]
 
 
 def test_packed_sequences_are_full_and_padded_ones_hold_one_row():
     assert [len(ids) for ids in sample(NUMBERS, packing=True).sequences] == [20] * 10
     assert [len(ids) for ids in sample(NUMBERS).sequences] == [5] * 10
-    assert [len(ids) for ids in sample(NUMBERS, seq_len=3).sequences] == [3] * 10
+    cut = sample(NUMBERS, seq_len=3)
+    assert ([len(ids) for ids in cut.sequences], cut.long_rows, cut.cut_tokens) == ([3] * 10, 10, 30)
 
 
-def test_a_draw_is_seeded_and_reaches_every_row_once():
-    assert texts(sample(NUMBERS)) == texts(sample(NUMBERS)) != texts(sample(NUMBERS, seed=2))
+def test_a_draw_is_the_same_everywhere_and_reaches_every_row_once():
+    assert texts(sample(NUMBERS, sequences=3)) == ["080", "084", "033"] != texts(sample(NUMBERS, sequences=3, seed=2))
     assert sorted(texts(sample(NUMBERS, sequences=200))) == [f"{number:03}" for number in range(100)]
 
 
+def test_every_part_of_a_source_is_as_likely():
+    rows = listed([{"text": str(number // 300)} for number in range(3000)])
+    tenths = Counter(text for seed in range(10) for text in texts(sample(rows, sequences=50, seed=seed)))
+    assert len(tenths) == 10 and chisquare(list(tenths.values())).pvalue > 0.01
+
+
+def test_only_the_rows_that_are_needed_are_tokenised(monkeypatch):
+    tokenizer, seen = tiny.tokenizer(), []
+    stock = type(tokenizer).__call__
+    monkeypatch.setattr(type(tokenizer), "__call__", lambda *own, **how: seen.extend(own[1]) or stock(*own, **how))
+    sample(listed([{"text": str(number)} for number in range(20_000)]), tokenizer)
+    assert 10 <= len(seen) <= 256
+
+
+def traces(count, system, work):
+    """Each is its own letter, after a system prompt of dots."""
+    roles = ("system", "user", "assistant")
+    contents = (("." * system, "?", letter * work) for letter in "ABCDEFGH"[:count])
+    return listed(
+        [{"messages": [{"role": r, "content": c} for r, c in zip(roles, own, strict=True)]} for own in contents]
+    )
+
+
+@pytest.mark.parametrize("packing", [True, False])
+@pytest.mark.parametrize(("system", "work"), [(3000, 17_000), (1100, 800)])
+@pytest.mark.parametrize("sequences", [1, 8])
+def test_a_long_trace_gives_more_than_its_system_prompt(packing, system, work, sequences):
+    drawn = "".join(texts(sample(traces(8, system, work), seq_len=1024, sequences=sequences, packing=packing)))
+    assert drawn.count(".") < sum(map(drawn.count, "ABCDEFGH"))
+
+
+def test_one_long_row_fills_the_sample_only_if_it_must_and_a_row_is_spared():
+    rows = traces(4, 10, 20_000)
+    used = [len(sample(rows, seq_len=500, sequences=count, packing=True).row_digests) for count in (8, 100, 150)]
+    assert used == [2, 3, 4]
+
+
 def test_heldout_rows_are_never_calibration_rows_even_as_duplicates():
-    rows = numbered_rows("twice", [{"text": str(number % 20)} for number in range(40)])
+    rows = listed([{"text": str(number % 20)} for number in range(40)])
     calibration = sample(rows)
     heldout = sample(rows, sequences=40, calibrated_on=set(calibration.row_digests))
     assert set(texts(heldout)) == {str(number) for number in range(20)} - set(texts(calibration))
 
 
+TASK = "return the sum of all even numbers that stand before the last one"
+
+
+@pytest.mark.parametrize("lead", range(8))
+def test_a_run_of_13_words_is_found_wherever_it_stands(lead):
+    overlap = BenchmarkOverlap([TASK])
+    assert overlap.found_in("“word” " * lead + TASK.upper().replace(" ", ",\n"))
+    assert not overlap.found_in("word " * lead + TASK.removesuffix("one") + "two")
+
+
 def test_rows_that_quote_a_benchmark_are_dropped_and_counted():
-    task = "return the sum of all the even numbers that stand before the last odd one"
-    rows = numbered_rows("rows", [{"text": f"Task: {task.upper()}!"}, {"text": "return the sum"}, {"text": " "}])
-    drawn = sample(rows, benchmarks=BenchmarkOverlap([task]))
+    call = {"role": "assistant", "tool_calls": [{"name": "write", "arguments": {"code": f"x\n{TASK}"}}]}
+    rows = [{"text": f"Task: {TASK}!"}, {"messages": [call]}, {"text": "return the sum"}, {"text": " "}]
+    drawn = sample(listed(rows), benchmarks=BenchmarkOverlap([TASK]))
     assert texts(drawn) == ["return the sum"]
-    assert drawn.skipped == {"overlaps a benchmark": 1, "empty": 1}
-
-
-def test_a_file_saved_on_windows_gives_the_same_tokens(tmp_path):
-    clean = tiny.write_rows(tmp_path / "clean.jsonl")
-    saved = tmp_path / "as saved.jsonl"
-    saved.write_bytes(b"\xef\xbb\xbf" + clean.read_bytes().replace(b"\n", b"\r\n\r\n").rstrip())
-    assert sample(json_lines_rows([saved]), sequences=60) == sample(json_lines_rows([clean]), sequences=60)
-
-
-@pytest.mark.parametrize(
-    ("line", "cause"),
-    [
-        (b'{"text": ', "is not JSON"),
-        (b'{"messages": [{"role": "bot", "content": "x"}]}', "role 'bot' is unknown"),
-        (b'{"question": "Q", "options": ["x"], "answer": "A"}', "multiple-choice"),
-        (b"[1]", "holds a list"),
-        (b'{"text": "caf\xe9"}', "Save the file as UTF-8"),
-        (b'{"body": "x"}', r"columns \(body\) match no known shape"),
-        (b'{"messages": [{"from": "human"}]}', "`role` and `content`"),
-        (b'{"text": "\\ud800"}', "refuses this row"),
-    ],
-)
-def test_a_broken_row_is_named_by_file_and_line(tmp_path, line, cause):
-    path = tmp_path / "rows.jsonl"
-    path.write_bytes(b'{"text": "fine"}\n\n' + line)
-    with pytest.raises(WinnowError, match=rf"rows\.jsonl, line 3.*{cause}"):
-        sample(json_lines_rows([path]))
-
-
-def test_a_template_that_refuses_a_row_names_it():
-    with pytest.raises(WinnowError, match=r"chat, row 1.*roles must alternate"):
-        sample(
-            numbered_rows("chat", [{"messages": EXCHANGE}]),
-            tiny.tokenizer("{{ raise_exception('roles must alternate') }}"),
-        )
+    assert drawn.skipped == {"overlaps a benchmark": 2, "empty": 1}
 
 
 def test_a_model_without_tokenizer_files_is_refused(checkpoint, tmp_path):

@@ -56,7 +56,7 @@ def test_a_refit_agrees(source):
     planned = planning.plan(source, planning.evidence(source, SOURCES[1]), "reap", 4)
 
     def work(runner):
-        layers = refit_layers(runner, planned.layer, *split_sequences(SOURCES[0], 10**6, 0))
+        layers = refit_layers(runner, planned.layer, *split_sequences([(SOURCES[0], 1)], 10**6, 0))
         changed = {index: tensors["down"] for index, tensors, _ in layers if tensors}
         assert changed
         return changed

@@ -106,6 +106,12 @@ def test_a_new_source_is_observed_alone_and_order_changes_nothing(project):
     assert before.items() <= project.times(*STORES).items()
     assert "Nothing to be done" in project.run("write", dataset="b.jsonl:3,a.jsonl:6")
 
+    before, plans = project.times("statistics"), set(project.results.glob("plans/*/plan.json"))
+    project.run("plan", dataset="a.jsonl:6,b.jsonl:3", fidelity="false", source_weights="{a.jsonl: 0.5, b.jsonl: 0}")
+    (weighted,) = set(project.results.glob("plans/*/plan.json")) - plans
+    alone = min(plans, key=os.path.getmtime)
+    assert weighted.read_text() == alone.read_text() and project.times("statistics") == before
+
 
 def test_a_deleted_checkpoint_is_written_again_and_keeps_its_scores(project):
     table, before = project.summary(), project.times("fidelity", "answers", "plans")

@@ -1,6 +1,7 @@
 """The config keys. `config/config.yaml` says how to choose each value."""
 
 import difflib
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -15,6 +16,7 @@ from pydantic import (
     field_validator,
 )
 
+from winnow.data.columns import EXAMPLE, PARTS, column_key
 from winnow.data.spec import parse_spec
 from winnow.errors import WinnowError
 from winnow.methods.catalog import REFIT, find_method
@@ -61,6 +63,35 @@ def _spec(value: Any) -> Any:
     return ",".join(map(str, parse_spec(str(value))))
 
 
+def _pairs(value: Any) -> Any:
+    """A mapping, which the command line may give as `a=b,c=d` or `a:b,c:d`."""
+    if not isinstance(value, str):
+        return {} if value is None else value
+    if _none_if_unset(value) is None:
+        return {}
+    pairs = [re.fullmatch(r"\s*(.+?)\s*[=:]\s*([^=:]+?)\s*", item) for item in value.strip("{}").split(",")]
+    if not all(pairs):
+        raise ValueError('write it as "{name: value, name: value}"')
+    return {pair[1]: pair[2] for pair in pairs if pair}
+
+
+def _parts(columns: dict[str, str]) -> dict[str, str]:
+    if unknown := [part for part in columns if part not in PARTS]:
+        raise ValueError(f"'{unknown[0]}' is no part of a row. Write {EXAMPLE}, with any of {', '.join(PARTS)}")
+    kinds = {"text", "messages", "prompt"} & columns.keys()
+    if len(kinds) > 1 or (columns.keys() & {"response", "calls"} and kinds != {"prompt"}):
+        raise ValueError("name either `text`, or `messages`, or `prompt` and its `response`")
+    return {part: column_key(name) for part, name in columns.items()}
+
+
+def _by_source(value: Any) -> Any:
+    columns = _pairs(value)
+    is_flat = isinstance(columns, Mapping) and any(isinstance(own, str | int) for own in columns.values())
+    return {ANY_SOURCE: columns} if is_flat else columns
+
+
+ANY_SOURCE = "*"
+
 Unset = BeforeValidator(_none_if_unset)
 Listed = BeforeValidator(_as_list)
 Unique = AfterValidator(_unique)
@@ -79,6 +110,9 @@ class Settings(BaseModel):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
 
     dataset: Spec
+    columns: Annotated[dict[str, Annotated[dict[str, str], AfterValidator(_parts)]], BeforeValidator(_by_source)] = {}
+    text_rows: Literal["line", "paragraph", "file"] = "line"
+    max_download_gb: Annotated[float, Field(gt=0)] = 0.5
     batch_size: PositiveInt = 1
     seq_len: Annotated[int, Field(ge=2)] = 2048
     packing: bool = True
@@ -88,6 +122,7 @@ class Settings(BaseModel):
 
     ratio: Annotated[list[Annotated[float, AfterValidator(_share)]], Listed, Unique, Field(min_length=1)] = [0.25]
     method: Annotated[list[Annotated[str, AfterValidator(_method)]], Listed, Unique, Field(min_length=1)] = ["reap"]
+    source_weights: Annotated[dict[str, Annotated[float, Field(ge=0, le=1e6)]], BeforeValidator(_pairs)] = {}
     multiple_of: PositiveInt = 1
     protect: Literal["none", "super", "outliers"] = "none"
     merge_keep_router: bool = False
@@ -124,14 +159,28 @@ def load_settings(config: Mapping[str, Any]) -> Settings:
         settings = Settings.model_validate(dict(config))
     except ValidationError as error:
         raise WinnowError("\n".join(_explain(fault, config) for fault in error.errors())) from None
+    _check_source_names(settings, config)
     if any(method.endswith(REFIT) for method in settings.method):
         _check_refit_data(settings)
     return settings
 
 
+def _check_source_names(settings: Settings, config: Mapping[str, Any]) -> None:
+    labels = [source.label for source in parse_spec(settings.dataset)]
+    heldout = [source.label for source in parse_spec(settings.heldout)] if settings.heldout else []
+    for key, known in (("source_weights", labels), ("columns", labels + heldout)):
+        given = config.get(key)
+        for name in getattr(settings, key):
+            if name not in known and (key, name) != ("columns", ANY_SOURCE):
+                raise WinnowError(f"{key}={given}: '{name}' is no source of this run. Name one of: {', '.join(known)}.")
+    if not any(settings.source_weights.get(label, 1) for label in labels):
+        raise WinnowError(f"source_weights={config['source_weights']}: that leaves no source. Raise one above 0.")
+
+
 def _check_refit_data(settings: Settings) -> None:
     need = f"{REFIT} needs two sequences, one to fit on and one to check the fit"
-    if sum(source.count for source in parse_spec(settings.dataset)) * settings.batch_size < 2:
+    counts = (source.count for source in parse_spec(settings.dataset) if settings.source_weights.get(source.label, 1))
+    if sum(counts) * settings.batch_size < 2:
         raise WinnowError(f"dataset={settings.dataset}: {need}. Raise the count.")
     if settings.refit_tokens < 2 * settings.seq_len:
         raise WinnowError(f"refit_tokens={settings.refit_tokens}: {need}. Raise it to {2 * settings.seq_len} or more.")

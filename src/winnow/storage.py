@@ -5,10 +5,12 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from safetensors import SafetensorError, safe_open
 
 from winnow.errors import WinnowError
 
@@ -17,7 +19,7 @@ FORMAT_VERSION = 1
 
 def fingerprint(*parts: object) -> str:
     """A short digest of JSON values."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:12]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:12]
 
 
 @contextmanager
@@ -71,6 +73,11 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8")
 
 
+def write_lines(path: Path, lines: Iterable[str]) -> None:
+    with whole_file(path) as partial, partial.open("w", encoding="utf-8") as file:
+        file.writelines(lines)
+
+
 def stamp(record: dict[str, Any]) -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, **record}
 
@@ -100,6 +107,15 @@ def write_records(path: Path, records: list[dict[str, Any]]) -> None:
 
 def read_records(path: Path) -> list[dict[str, Any]]:
     return [_parse_record(line, path) for line in path.read_bytes().splitlines()]
+
+
+def read_tensor_record(path: Path) -> dict[str, Any]:
+    """The record in a safetensors file's header. It needs no torch."""
+    try:
+        with safe_open(path, "numpy") as file:
+            return _parse_record((file.metadata() or {}).get("winnow", "{}").encode(), path)
+    except SafetensorError as error:
+        raise WinnowError(f"{path} is damaged ({error}). Delete it and run again.") from error
 
 
 def _parse_record(content: bytes, path: Path) -> dict[str, Any]:

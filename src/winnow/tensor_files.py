@@ -5,13 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
-from winnow.errors import WinnowError
 from winnow.models.shelf import Held
 from winnow.shards import Pending, write_shard
-from winnow.storage import stamp, unstamp, whole_file
+from winnow.storage import read_tensor_record, stamp, whole_file
 
 
 def write_tensors(path: Path, tensors: Mapping[Any, Tensor | Held], **record: Any) -> None:
@@ -28,10 +27,7 @@ def write_tensors(path: Path, tensors: Mapping[Any, Tensor | Held], **record: An
 
 def read_tensors(path: Path, prefix: str = "") -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors whose names start with `prefix`, named without it, and the file's record."""
-    try:
-        with safe_open(path, "pt") as file:
-            record = unstamp(json.loads((file.metadata() or {}).get("winnow", "{}")), path)
-            names = [name for name in list(file.keys()) if name.startswith(prefix)]
-            return {name.removeprefix(prefix): file.get_tensor(name) for name in names}, record
-    except SafetensorError as error:
-        raise WinnowError(f"{path} is damaged ({error}). Delete it and run again.") from error
+    record = read_tensor_record(path)
+    with safe_open(path, "pt") as file:
+        names = [name for name in list(file.keys()) if name.startswith(prefix)]
+        return {name.removeprefix(prefix): file.get_tensor(name) for name in names}, record

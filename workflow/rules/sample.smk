@@ -1,6 +1,7 @@
 rule sample:
     input:
         artifacts.samples(),
+        artifacts.path("described", artifacts.described),
 
 
 rule sample_calibration:
@@ -16,6 +17,7 @@ rule sample_calibration:
         artifacts.pattern("tokens"),
     log:
         artifacts.log("sample_calibration"),
+    threads: max(1, workflow.cores // len(artifacts.tokens))
     script:
         "../scripts/sample_calibration.py"
 
@@ -36,3 +38,15 @@ rule sample_heldout:
         artifacts.log("sample_heldout"),
     script:
         "../scripts/sample_heldout.py"
+
+
+rule describe_samples:
+    input:
+        ancient(needs("described", artifacts.samples())),
+    output:
+        artifacts.pattern("described"),
+    log:
+        artifacts.log("describe_samples"),
+    priority: 2
+    script:
+        "../scripts/describe_samples.py"

@@ -4,24 +4,30 @@ import re
 from collections.abc import Iterable, Iterator
 
 _RUN_LENGTH = 13  # words
+_BLOCK = 7  # a run covers a whole block, wherever the text is cut into blocks of this length
 _LEAST_NAMES = 5  # a run of numbers, such as 1 to 13, identifies no task
+_WORD_BYTES = re.sub(rb"\W", b" ", bytes(range(256))).lower()
 
 
-def _runs(text: str) -> Iterator[tuple[str, ...]]:
-    words = re.findall(r"\w+", text.lower())
-    return zip(*(words[start:] for start in range(_RUN_LENGTH)), strict=False)
+def _words(text: str) -> list[bytes]:
+    """The tasks are in English, so ASCII will do, which is several times faster."""
+    return text.encode("ascii", "replace").translate(_WORD_BYTES).split()
+
+
+def _runs(words: list[bytes], length: int) -> Iterator[tuple[bytes, ...]]:
+    return zip(*(words[start:] for start in range(length)), strict=False)
 
 
 class BenchmarkOverlap:
     """Finds text that shares a run of words with a task's prompt or solution. Paraphrases pass."""
 
     def __init__(self, task_texts: Iterable[str]) -> None:
-        self._runs = {
-            run
-            for text in task_texts
-            for run in _runs(text)
-            if len({word for word in run if not word.isdigit()}) >= _LEAST_NAMES
-        }
+        tasks = [_words(text) for text in task_texts]
+        runs = (run for words in tasks for run in _runs(words, _RUN_LENGTH))
+        self._runs = {run for run in runs if len({word for word in run if not word.isdigit()}) >= _LEAST_NAMES}
+        self._blocks = {block for words in tasks for block in _runs(words, _BLOCK)}
 
     def found_in(self, text: str) -> bool:
-        return bool(self._runs) and not self._runs.isdisjoint(_runs(text))
+        words = _words(text) if self._runs else []
+        blocks = zip(*[iter(words)] * _BLOCK, strict=False)
+        return not (self._blocks.isdisjoint(blocks) or self._runs.isdisjoint(_runs(words, _RUN_LENGTH)))

@@ -1,4 +1,4 @@
-"""Examples as the tokens that the model would see."""
+"""The model's tokenizer, and conversations in its chat template."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from winnow.data.rows import Example, Message
+from winnow.data.messages import Message
 from winnow.errors import WinnowError, first_line
 
 # Some templates print today's date, which would change the tokens overnight. transformers passes no functions to a
@@ -34,12 +34,3 @@ def render_chat(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message],
     offered = list(tools) or None
     template = _FIXED_DATE + tokenizer.get_chat_template(tools=offered)
     return tokenizer.apply_chat_template(list(messages), tools=offered, chat_template=template, tokenize=False)
-
-
-def encode(tokenizer: PreTrainedTokenizerBase, example: Example) -> list[int]:
-    if example.messages and tokenizer.chat_template:
-        text = render_chat(tokenizer, example.messages, example.tools)
-        return tokenizer.encode(text, add_special_tokens=False, verbose=False)
-    ids = tokenizer.encode(example.content, verbose=False)
-    end = tokenizer.eos_token_id
-    return ids if end is None or ids[-1:] == [end] else [*ids, end]

@@ -1,28 +1,23 @@
 """Recognise a dataset row by its shape, as plain text or a conversation."""
 
-import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
+from string import ascii_uppercase
 from typing import Any
 
+from winnow.data.columns import EXAMPLE, EXTRAS, SHAPES, column_key
+from winnow.data.messages import Message, conversation
+from winnow.data.tools import tool_definition
+from winnow.data.values import RowFault, as_list, as_text, decoded, is_blank, strings
 from winnow.storage import fingerprint
 
-Message = dict[str, Any]
+Row = Mapping[str, Any]
+Columns = Mapping[str, str]  # a part, such as `prompt` -> the column that plays it
 
-_PAIRS = (
-    ("instruction", "output"),
-    ("instruction", "response"),
-    ("instruction", "answer"),
-    ("prompt", "completion"),
-    ("question", "answer"),
-    ("query", "answer"),
-)
 
-# Templates skip roles that they don't know, without a word.
-_ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
-    **{"human": "user", "gpt": "assistant", "ai": "assistant", "model": "assistant"},
-}
+class UnknownShape(RowFault):
+    pass
 
 
 @dataclass(frozen=True)
@@ -35,69 +30,98 @@ class Example:
 
     @property
     def content(self) -> str:
-        return self.text or "\n\n".join(message["content"] for message in self.messages)
+        """All that is said in it."""
+        return self.text or "\n\n".join(filter(None, (text for own in self.messages for text in _said(own))))
 
     @property
     def digest(self) -> str:
         return fingerprint(self.text, self.messages, self.tools)
 
 
-def recognise(row: Mapping[str, Any]) -> Example:
-    """Raises ValueError for a shape that is not known."""
-    columns = {name.strip().lower(): value for name, value in row.items()}
-    filled = {name: value for name, value in columns.items() if value not in (None, "", [])}
+def _said(message: Message) -> tuple[str, ...]:
+    calls = (text for call in message.get("tool_calls", ()) for text in strings(call["function"]))
+    return message.get("reasoning", ""), message["content"], *calls
+
+
+def recognise(row: Row, named: Columns | None = None) -> Example:
+    """`named` is the user's word on which column plays which part."""
+    values = {column_key(name): value for name, value in row.items()}
+    filled = tuple(name for name, value in values.items() if not is_blank(value))
+    if not filled:
+        return Example()
     # Filled columns decide first, since Arrow pads each row with nulls for the columns of other rows.
-    for present in (filled, columns):
-        if "messages" in present:
-            messages = tuple(_message(message) for message in _list(present, "messages"))
-            return Example(messages=messages, tools=tuple(_list(present, "tools")))
-        for question, answer in _PAIRS:
-            if question in present and answer in present:
-                return Example(messages=_exchange(present, question, answer))
-        if "text" in present:
-            return Example(text=_text(present, "text"))
-    known = ", ".join(["text", "messages", *(" + ".join(pair) for pair in _PAIRS)])
-    raise ValueError(f"its columns ({', '.join(row)}) match no known shape. Rename them to one of: {known}")
+    chosen = tuple((named or {}).items())
+    shape = _shape(filled, chosen) or _shape(tuple(values), chosen)
+    if shape is None:
+        raise UnknownShape(_unknown(row, named))
+    parts = {part: values[column] for part, column in shape.items() if column in filled}
+    if "text" in shape:
+        return Example(text=as_text(parts.get("text"), shape["text"]))
+    turns = as_list(parts.get("messages"), shape["messages"]) if "messages" in shape else _exchange(parts, shape)
+    messages = conversation(turns)
+    if "system" in parts and messages and messages[0]["role"] != "system":
+        messages = ({"role": "system", "content": as_text(parts["system"], shape["system"])}, *messages)
+    return Example(messages=messages, tools=tuple(map(tool_definition, as_list(parts.get("tools"), "tools"))))
 
 
-def _exchange(row: Mapping[str, Any], question: str, answer: str) -> tuple[Message, ...]:
-    if row.get("choices") or row.get("options"):
-        raise ValueError("multiple-choice rows are not supported. Write the options into the question's text")
-    asked = "\n\n".join(part for part in (_text(row, column) for column in (question, "input", "context")) if part)
-    turns = [("system", _text(row, "system"))] if row.get("system") else []
-    for pair in [*_list(row, "history"), [asked, _text(row, answer)]]:
-        if not (isinstance(pair, list) and [type(turn) for turn in pair] == [str, str]):
-            raise ValueError("`history` must be a list of [question, answer] pairs")
-        turns += zip(("user", "assistant"), pair, strict=True)
-    return tuple({"role": role, "content": content} for role, content in turns)
+def lacking(row: Row, named: Columns) -> list[str]:
+    return sorted(set(named.values()) - set(map(column_key, row)))
 
 
-def _message(message: Any) -> Message:
-    if not isinstance(message, dict) or "role" not in message or not {"content", "tool_calls"} & set(message):
-        raise ValueError("each of `messages` must be an object with `role` and `content`")
-    if (role := _ROLES.get(str(message["role"]).lower())) is None:
-        raise ValueError(f"the role '{message['role']}' is unknown. Rename it to one of: {', '.join(_ROLES)}")
-    content = message.get("content")
-    if isinstance(content, list) and all(isinstance(part, dict) for part in content):
-        message = {**message, "content": "".join(_text(part, "text") for part in content)}
-    filled = {key: value for key, value in message.items() if value is not None}
-    return {**filled, "role": role, "content": _text(message, "content")}
+@lru_cache(256)
+def _shape(present: tuple[str, ...], named: tuple[tuple[str, str], ...]) -> Columns | None:
+    chosen = dict(named)
+    # Naming only extras, such as `system`, leaves the rest to be recognised.
+    shapes = [chosen] if chosen.keys() - EXTRAS.keys() else [usual | chosen for usual in SHAPES]
+    for shape in shapes:
+        if all(column in present for column in shape.values()):
+            free = [column for column in present if column not in shape.values()]
+            return {part: name for part, names in EXTRAS.items() for name in names[::-1] if name in free} | shape
+    return None
 
 
-def _text(row: Mapping[str, Any], column: str) -> str:
-    value = row.get(column)
-    if isinstance(value, list | dict):
-        raise ValueError(f"`{column}` must be text, not a {type(value).__name__}")
-    return "" if value is None else str(value)
+def _unknown(row: Row, named: Columns | None) -> str:
+    found = ", ".join(f"'{name[:60]}'" for name in list(row)[:30])
+    if named and (absent := lacking(row, named)):
+        return f"`columns` names '{absent[0]}', and the row's columns are {found}. Name one of those"
+    return (
+        f"its columns ({found}) match no known shape. Say which is which with --config {EXAMPLE}, or with "
+        "`text` or `messages` in place of those two. A table's first line must name its columns"
+    )
 
 
-def _list(row: Mapping[str, Any], column: str) -> list[Any]:
-    value = row.get(column) or []
-    if isinstance(value, str):
-        try:
-            value = json.loads(value)
-        except ValueError:
-            raise ValueError(f"`{column}` is text that is not JSON. Make it a list") from None
-    if not isinstance(value, list):
-        raise ValueError(f"`{column}` must be a list, not a {type(value).__name__}")
-    return value
+def _exchange(parts: Row, shape: Columns) -> Iterator[Any]:
+    def text(part: str) -> str:
+        return as_text(parts.get(part), shape.get(part, part))
+
+    for pair in as_list(parts.get("history"), "history"):
+        if not isinstance(pair, dict) and not (isinstance(pair, list) and len(pair) == 2):
+            raise RowFault("`history` must be a list of [question, answer] pairs, or of messages")
+        yield from [pair] if isinstance(pair, dict) else map(_turn, ("user", "assistant"), pair)
+    options, answer = _options(parts.get("choices")), parts.get("response")
+    if isinstance(parts.get("prompt"), list):
+        yield from parts["prompt"]
+    else:
+        yield _turn("user", "\n\n".join(filter(None, [*map(text, ("prompt", "input", "context")), "\n".join(options)])))
+    if isinstance(answer, list) and all(isinstance(own, dict) for own in answer):
+        yield from answer
+    elif not parts.keys().isdisjoint(("response", "calls", "reasoning")):
+        content = _chosen(options, text("response"))
+        yield _turn("assistant", content) | {"reasoning": text("reasoning"), "tool_calls": parts.get("calls")}
+
+
+def _turn(role: str, content: Any) -> Message:
+    return {"role": role, "content": content}
+
+
+def _options(given: Any) -> list[str]:
+    choices = decoded(given, "choices")
+    texts = as_list(choices.get("text") if isinstance(choices, dict) else choices, "choices")
+    if len(texts) > len(ascii_uppercase):
+        raise RowFault(f"it has {len(texts)} choices, and the limit is {len(ascii_uppercase)}. Remove some")
+    return [f"{letter}. {as_text(text, 'choices')}" for letter, text in zip(ascii_uppercase, texts, strict=False)]
+
+
+def _chosen(options: list[str], answer: str) -> str:
+    """An answer may be an option's index from 0, or its letter."""
+    return next((own for index, own in enumerate(options) if answer.strip() in (str(index), own[0])), answer)

@@ -1,93 +1,122 @@
 """Draw sequences from a source's rows."""
 
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
 
 import numpy as np
-from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
+from winnow.data.corpus import Corpus
 from winnow.data.decontaminate import BenchmarkOverlap
-from winnow.data.render import encode
-from winnow.data.rows import recognise
-from winnow.data.sources import Rows
-from winnow.errors import WinnowError, first_line
+from winnow.data.encode import encode
+from winnow.data.pack import Encoded, PackedSequences, Sequences
+from winnow.data.rows import Example
+from winnow.data.template import ChatTemplate, Rendered
+from winnow.data.values import RowFault
+
+_FIRST_LOT = 256  # rows read in the first pass over the files; later lots are estimated from what they gave
+_BATCH_CHARACTERS = 2**17  # tokenised at once
+_SPARED_SHARE = 1 / 8  # of the rows, left to be held out if the others suffice
 
 
 @dataclass
 class Sample:
     sequences: list[list[int]] = field(default_factory=list)
     row_digests: list[str] = field(default_factory=list)
+    long_rows: int = 0  # longer than a sequence
+    cut_tokens: int = 0  # of the rows used, in no sequence
     skipped: Counter[str] = field(default_factory=Counter)  # rows, by reason
+    warnings: Counter[str] = field(default_factory=Counter)  # rows used, by what the template did to them
 
 
-def draw(
-    rows: Rows,
-    tokenizer: PreTrainedTokenizerBase,
-    *,
-    sequences: int,
-    seq_len: int,
-    packing: bool,
-    seed: int,
-    benchmarks: BenchmarkOverlap,
-    calibrated_on: Container[str] | None = None,
-) -> Sample:
-    """Up to `sequences` sequences, from rows in a seeded uniform order.
+@dataclass(frozen=True)
+class Drawing:
+    sequences: int
+    seq_len: int
+    packing: bool
+    seed: int
+    benchmarks: BenchmarkOverlap
+    # The digests of the calibration rows. With these, the draw is a held-out one.
+    calibrated_on: Container[str] | None = None
 
-    With `calibrated_on`, the digests of the calibration rows, the draw is a held-out one. It starts from the
-    other end of the order, so it stays the same as calibration grows.
-    """
-    sample = Sample()
-    order = np.random.RandomState(seed).permutation(rows.count)  # NumPy freezes this generator's stream
 
-    def encoded_rows() -> Iterator[list[int]]:
-        for index in map(int, order if calibrated_on is None else order[::-1]):
-            try:
-                example = recognise(rows.read(index))
-                if not example.content.strip():
-                    sample.skipped["empty"] += 1
-                elif example.digest in (calibrated_on or ()):
-                    sample.skipped["used for calibration"] += 1
-                elif benchmarks.found_in(example.content):
-                    sample.skipped["overlaps a benchmark"] += 1
-                else:
-                    sample.row_digests.append(example.digest)
-                    yield encode(tokenizer, example)
-            except ValueError as error:
-                raise WinnowError(f"{rows.place(index)}: {error}.") from error
-            except (TemplateError, TypeError) as error:
-                raise WinnowError(
-                    f"{rows.place(index)}: the model's chat template or tokenizer refuses this row "
-                    f"({first_line(error)}). Mend or remove it."
-                ) from error
+@dataclass
+class _Candidate:
+    """A row, or why it is skipped. Rows are prepared ahead, and count only when their turn comes."""
 
-    if packing:
-        filled = pack(encoded_rows(), seq_len, tokenizer.bos_token_id)
-    else:
-        filled = (ids[:seq_len] for ids in encoded_rows())
-    sample.sequences = list(islice(filled, sequences))
+    position: int
+    digest: str
+    outcome: Rendered | RowFault | str
+
+
+def draw(corpus: Corpus, tokenizer: PreTrainedTokenizerBase, drawing: Drawing) -> Sample:
+    """Up to `drawing.sequences` sequences, from rows in a seeded uniform order."""
+    kind = PackedSequences if drawing.packing else Sequences
+    filling, sample = kind(drawing.sequences, drawing.seq_len, tokenizer.bos_token_id, drawing.seed), Sample()
+    spared_from = len(corpus) - max(1, int(_SPARED_SHARE * len(corpus)))
+    candidates = _candidates(corpus, ChatTemplate(tokenizer), drawing, filling)
+    for seen, (candidate, row) in enumerate(_encoded(candidates, tokenizer), 1):
+        if isinstance(candidate.outcome, RowFault):
+            corpus.refuse(candidate.position, candidate.outcome)
+        elif isinstance(candidate.outcome, str):
+            sample.skipped[candidate.outcome] += 1
+        elif row.ids:
+            filling.add(row)
+            sample.row_digests.append(candidate.digest)
+            sample.warnings.update(candidate.outcome.warnings)
+            sample.long_rows += len(row.ids) > drawing.seq_len
+            sample.cut_tokens += len(row.ids)
+        if filling.is_full or (seen >= spared_from and filling.could_fill):
+            break
+    filling.finish()
+    sample.sequences, sample.skipped = filling.done, corpus.skipped + sample.skipped
+    sample.cut_tokens -= filling.row_tokens
     return sample
 
 
-def pack(rows: Iterable[list[int]], seq_len: int, bos_id: int | None) -> Iterator[list[int]]:
-    """Join rows into sequences of `seq_len` tokens. Only the last can be shorter.
+def _candidates(corpus: Corpus, template: ChatTemplate, drawing: Drawing, filling: Sequences) -> Iterator[_Candidate]:
+    order = np.random.RandomState(drawing.seed).permutation(len(corpus))  # NumPy freezes this generator's stream
+    if drawing.calibrated_on is not None:
+        order = order[::-1]  # so that it stays the same as calibration grows
+    start, size = 0, _FIRST_LOT
+    while positions := order[start : start + size].tolist():
+        for position, example in zip(positions, corpus.take(positions), strict=True):
+            digest = example.digest
+            yield _Candidate(position, digest, _outcome(example, digest, template, drawing))
+        start += size
+        expected = start * (drawing.sequences / len(filling.done) - 1) if filling.done else start
+        size = _FIRST_LOT + int(expected)
 
-    Models treat a sequence's first tokens specially, so a sequence opens at the start of a row: the rest of
-    the row that overflows is dropped, unless it fills whole sequences by itself.
-    """
-    sequence: list[int] = []
-    for ids in rows:
-        room = seq_len - len(sequence)
-        sequence += ids[:room]
-        if len(sequence) < seq_len:
-            continue
-        yield sequence
-        sequence = []
-        opening = ids[:1] if ids[0] == bos_id else []
-        step = seq_len - len(opening)
-        for start in range(room, len(ids) - step + 1, step):
-            yield opening + ids[start : start + step]
-    if sequence:
-        yield sequence
+
+def _outcome(example: Example, digest: str, template: ChatTemplate, drawing: Drawing) -> Rendered | RowFault | str:
+    if digest in (drawing.calibrated_on or ()):
+        return "used for calibration"
+    if drawing.benchmarks.found_in(example.content):
+        return "overlaps a benchmark"
+    try:
+        rendered = template.render(example)
+        rendered.text.encode()
+    except UnicodeEncodeError:
+        return RowFault("it holds half of a Unicode surrogate pair, which is no text. Mend or remove it")
+    except RowFault as fault:
+        return fault
+    return rendered
+
+
+def _encoded(
+    candidates: Iterator[_Candidate], tokenizer: PreTrainedTokenizerBase
+) -> Iterator[tuple[_Candidate, Encoded]]:
+    while batch := _next_batch(candidates):
+        rows = iter(encode(tokenizer, [own.outcome for own in batch if isinstance(own.outcome, Rendered)]))
+        yield from ((own, next(rows) if isinstance(own.outcome, Rendered) else Encoded([])) for own in batch)
+
+
+def _next_batch(candidates: Iterator[_Candidate]) -> list[_Candidate]:
+    batch, characters = [], 0
+    for candidate in candidates:
+        batch.append(candidate)
+        characters += len(candidate.outcome.text) if isinstance(candidate.outcome, Rendered) else 0
+        if characters >= _BATCH_CHARACTERS or len(batch) == _FIRST_LOT:
+            break
+    return batch

@@ -24,31 +24,49 @@ class SourceSpec:
         """The source without its count."""
         return self.name + (f"[{self.subset}]" if self.subset else "") + (f"({self.split})" if self.split else "")
 
+    @property
+    def repository(self) -> str:
+        """A Hub source's name may end in @revision."""
+        return self.name.partition("@")[0]
+
+    @property
+    def revision(self) -> str | None:
+        return self.name.partition("@")[2] or None
+
     def __str__(self) -> str:
         return f"{self.label}:{self.count}"
 
 
 def parse_spec(spec: str) -> list[SourceSpec]:
-    """Raises ValueError, naming the entry at fault."""
-    sources = [_parse_entry(entry.strip(), place) for place, entry in enumerate(spec.split(","), 1)]
-    labels = [source.label for source in sources]
-    for label in labels:
-        if labels.count(label) > 1:
-            raise ValueError(f"'{label}' is named twice. Name it once, with the sum of the counts")
+    """Raises ValueError, naming the entry at fault and where it starts."""
+    sources: list[SourceSpec] = []
+    start = 1
+    for number, entry in enumerate(spec.split(","), 1):
+        if fault := _fault(entry.strip(), sources):
+            raise ValueError(f"source {number}, '{entry.strip()}', at character {start}, {fault}")
+        sources.append(_parse_entry(entry.strip()))
+        start += len(entry) + 1
     return sources
 
 
-def _parse_entry(entry: str, place: int) -> SourceSpec:
-    def refuse(fault: str) -> ValueError:
-        return ValueError(f"source {place}, '{entry}', {fault}. {GRAMMAR}")
+def _parse_entry(entry: str) -> SourceSpec:
+    match = _ENTRY.fullmatch(entry)
+    assert match
+    return SourceSpec(match["name"], match["subset"], match["split"], int(match["count"]))
 
+
+def _fault(entry: str, before: list[SourceSpec]) -> str | None:
     if not re.search(r":\s*[0-9]{1,9}$", entry):
-        raise refuse("does not end in a count such as :128")
+        return f"does not end in a count such as :128. {GRAMMAR}"
     if not entry.rpartition(":")[0].strip():
-        raise refuse("has no name")
+        return f"has no name. {GRAMMAR}"
+    if "\n" in entry:
+        return f"runs over a line break. {GRAMMAR}"
     match = _ENTRY.fullmatch(entry)
     if match is None or re.search(r"[\[\]()]", _PAIR.sub("", match["name"])):
-        raise refuse("has a bracket that is empty, unclosed or out of order")
+        return f"has a bracket that is empty, unclosed or out of order. {GRAMMAR}"
     if int(match["count"]) == 0:
-        raise refuse("asks for no sequences")
-    return SourceSpec(match["name"], match["subset"], match["split"], int(match["count"]))
+        return "asks for no sequences. Raise its count"
+    if _parse_entry(entry).label in (source.label for source in before):
+        return "is named twice. Name it once, with the sum of the counts"
+    return None

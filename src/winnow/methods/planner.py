@@ -39,8 +39,7 @@ def plan_layer(name: str, evidence: Evidence, kept: int, keep_router: bool = Fal
     else:
         plan, orders = _plan_merge(function(evidence), evidence, kept, keep_router)
     protected = evidence.protected.nonzero()[:, 0].tolist()
-    notes = {"routed": evidence.statistics.count.tolist(), "protected": protected or None}
-    return plan.model_copy(update=notes), orders
+    return plan.model_copy(update={"protected": protected or None}), orders
 
 
 def _plan_merge(merge: "Merge", evidence: Evidence, kept: int, keep_router: bool) -> tuple[LayerPlan, Tensor | None]:

@@ -5,10 +5,10 @@ stream is not linear in the experts' output, as when a norm follows them, that o
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,28 +26,36 @@ _CHECKING_SHARE = 1 / 8  # of the sequences; they choose the ridge strength, and
 _LINEAR_WITHIN = 0.05  # well above rounding in bfloat16, and well below the effect of a norm
 
 
+class Weighted(NamedTuple):
+    tokens: Tokens
+    weights: Tensor  # [sequences], how many times each counts
+
+
 @dataclass
 class _Streams:
     """The same sequences in both models."""
 
     original: list[Batch]
     smaller: list[Batch]
+    weights: Tensor  # [sequences]
     targets: list[Held] = field(default_factory=list)  # per batch, the original's side of the equations
 
 
-def split_sequences(tokens: Tokens, most_tokens: int, seed: int) -> tuple[Tokens, Tokens]:
+def split_sequences(sources: Sequence[tuple[Tokens, float]], most_tokens: int, seed: int) -> tuple[Weighted, Weighted]:
     """A seeded draw of sequences within the budget: those to fit on, and those to check the fit on."""
+    tokens = Tokens.join([own for own, _ in sources])
+    weights = torch.cat([torch.full((len(own),), float(weight)) for own, weight in sources])
     order = torch.from_numpy(np.random.RandomState(seed).permutation(len(tokens)))
     order = order[tokens.attention_mask.sum(1)[order].cumsum(0) <= most_tokens]
-    checking = max(1, int(len(order) * _CHECKING_SHARE))
-    return tokens[order[checking:]], tokens[order[:checking]]
+    checking, fitting = order.tensor_split([max(1, int(len(order) * _CHECKING_SHARE))])
+    return Weighted(tokens[fitting], weights[fitting]), Weighted(tokens[checking], weights[checking])
 
 
 def refit_layers(
-    runner: LayerRunner, planned: Callable[[int], ExpertWeights], fitting: Tokens, checking: Tokens
+    runner: LayerRunner, planned: Callable[[int], ExpertWeights], fitting: Weighted, checking: Weighted
 ) -> Iterator[tuple[int, ExpertWeights, Fit]]:
     """For each MoE layer: its index, the tensors that replace the planned ones, and how the fit went."""
-    parts = [_Streams(runner.batches(tokens), runner.batches(tokens)) for tokens in (fitting, checking)]
+    parts = [_Streams(runner.batches(own), runner.batches(own), weights) for own, weights in (fitting, checking)]
     for index in range(runner.depth):
         if index in runner.weights.architecture.moe_layers:
             scale = _advance_original(runner, index, parts)
@@ -141,7 +149,7 @@ def _state_equations(
             target, reached = _tokens(part.original[place]), _tokens(part.smaller[place])
         else:
             target, reached = part.targets[place].get().to(device).float(), output.float()
-        importance = _importance(target)
+        importance = _importance(target, batch, part.weights)
         pieces["error"].append(shelf.put((target - reached) * (importance / (scale or 1))))
         pieces["inputs"].append(shelf.put(inputs))
         pieces["routing"].append((chosen, gates, importance))
@@ -169,7 +177,7 @@ def _add_change(
         added.add_to_rows(rows, features @ change.T.to(features.dtype))
     end = 0
     for place, batch in enumerate(part.smaller):
-        importance = _importance(_tokens(part.original[place]))
+        importance = _importance(_tokens(part.original[place]), batch, part.weights)
         start, end = end, end + len(importance)
         piece = added.get()[start:end].to(importance.device) * (scale / importance)
         hidden = batch.hidden.index_put((batch.mask,), piece.to(batch.hidden.dtype), accumulate=True)
@@ -180,6 +188,7 @@ def _tokens(batch: Batch) -> Tensor:
     return batch.hidden[batch.mask].float()
 
 
-def _importance(target: Tensor) -> Tensor:
+def _importance(target: Tensor, batch: Batch, weights: Tensor) -> Tensor:
     """[T, 1]. Whatever reads the target does so through a norm, so an error counts relative to its size."""
-    return 1 / target.norm(dim=1, keepdim=True).clamp(min=1e-6)
+    own = weights[batch.first : batch.first + len(batch.ids), None].to(target.device).expand_as(batch.mask)
+    return own[batch.mask, None].sqrt() / target.norm(dim=1, keepdim=True).clamp(min=1e-6)

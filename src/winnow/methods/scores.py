@@ -73,4 +73,4 @@ def random(evidence: Evidence) -> Tensor:
 
 
 def _mean(total: Tensor, evidence: Evidence) -> Tensor:
-    return total / evidence.statistics.count.clamp(min=1)
+    return total / evidence.statistics.count.double().where(evidence.statistics.count > 0, 1)

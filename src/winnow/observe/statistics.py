@@ -41,6 +41,11 @@ class Statistics:
             max_activation=largest.new_zeros(experts + 1).scatter_reduce_(0, bucket, largest, "amax")[:experts],
         )
 
+    def times(self, weight: float) -> Self:
+        """As if each token had been seen `weight` times."""
+        sums = {field.name: getattr(self, field.name).double() * weight for field in fields(self)}
+        return type(self)(**sums | {"max_activation": self.max_activation})
+
     def __add__(self, other: Self) -> Self:
         sums = {field.name: getattr(self, field.name) + getattr(other, field.name) for field in fields(self)}
         return type(self)(**sums | {"max_activation": self.max_activation.maximum(other.max_activation)})

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from winnow.data.paths import data_format
 from winnow.methods.catalog import REFIT, find_method
 from winnow.models.feasibility import kept_experts
 from winnow.pipeline.run import Run, Source, results_folder
@@ -39,6 +40,7 @@ _PATHS = {
     "fidelity": "fidelity/{key}.json",
     "answers": "answers/{key}.jsonl",
     "grades": "grades/{key}.json",
+    "described": "runs/{key}.described",
     "report": "runs/{key}.reported",
 }
 
@@ -98,6 +100,9 @@ class Artifacts:
         observing = (model.weights, settings.dtype, settings.probe_tokens)
         self.statistics = {key: _key(_short_name(s), "observe", key, *observing) for key, s in self.tokens.items()}
         self.manifest = _key(self.model_name, "observe", list(self.statistics.values()))
+        weights = {key: settings.source_weights.get(source.spec.label, 1.0) for key, source in self.tokens.items()}
+        self.source_weights = {key: weight for key, weight in weights.items() if weight}  # by token key
+        self.described = _key("data", "report", [(key, s.spec.label) for key, s in self.sampled.items()])
         self.reference = _key(f"{self.model_name}-original", "reference", *observing[:2], sorted(self.heldout))
         self.variants = [self._variant(method, ratio) for method in settings.method for ratio in settings.ratio]
         scored = [*([None] if settings.baseline else []), *self.variants]
@@ -115,6 +120,11 @@ class Artifacts:
     def paths(self, kind: str, keys: Iterable[str | None]) -> list[Path]:
         return [self.path(kind, key) for key in keys if key]
 
+    def forget(self, kind: str) -> None:
+        """Remove every run's mark that the tables describe it."""
+        for marker in self.results.glob(_PATHS[kind].format(key="*")):
+            marker.unlink()
+
     def log(self, rule: str) -> str:
         return str(self.results / "logs" / rule / "{key}.log")
 
@@ -122,7 +132,22 @@ class Artifacts:
         return task_folder(self.settings) / name
 
     def rows_key(self, source: Source) -> str:
-        return _key(_short_name(source), "fetch", source.spec.label, source.content)
+        settings = self.settings
+        pool = (source.spec.count * settings.batch_size, settings.seq_len, settings.seed, settings.max_download_gb)
+        return _key(_short_name(source), "fetch", source.spec.label, source.content, pool)
+
+    def fetched_lines(self, source: Source, is_whole: bool) -> Path:
+        """A Hub source's rows. All of them serve any draw; a pool serves one."""
+        whole = _key(_short_name(source), "fetch", source.spec.label, source.content)
+        return self.path("rows", whole if is_whole else self.rows_key(source)).with_suffix(".jsonl")
+
+    @property
+    def sampled(self) -> dict[str, Source]:
+        """By key, every source that the run draws from."""
+        return self.tokens | (self.heldout if self.settings.fidelity else {})
+
+    def sample_path(self, key: str) -> Path:
+        return self.path("tokens" if key in self.tokens else "heldout", key)
 
     def variant(self, key: str) -> Variant:
         """The variant that a plan, refit, checkpoint or fidelity key belongs to."""
@@ -135,23 +160,21 @@ class Artifacts:
         return [self.path(kind, key) for kind, key in self._needed()]
 
     def samples(self) -> list[Path]:
-        return self.paths("tokens", self.tokens) + self.paths("heldout", self.heldout if self.settings.fidelity else [])
+        return list(map(self.sample_path, self.sampled))
 
     def _needed(self) -> list[tuple[str, str]]:
-        needed = [("checkpoint", variant.checkpoint) for variant in self.variants]
+        needed = [("described", self.described)]
+        needed += [("checkpoint", variant.checkpoint) for variant in self.variants]
         needed += [("fidelity", variant.fidelity) for variant in self.variants if self.settings.fidelity]
         needed += [("answers", evaluation.answers) for evaluation in self.evaluations]
         return needed + [("grades", evaluation.grades) for evaluation in self.evaluations if self.run.can_grade]
 
     def _sample_key(self, stage: str, source: Source, *parts: object) -> str:
         settings, spec = self.settings, source.spec
-        rows = (
-            source.kind,
-            source.content,
-            spec.name if source.kind == "hub" else None,
-            spec.subset,
-            spec.split,
-        )
+        formats = sorted({str(data_format(file)) for file in source.files})
+        reading = (source.columns, formats, settings.text_rows if "text" in formats else None)
+        hub = (spec.repository, spec.subset, spec.split, settings.max_download_gb) if source.kind == "hub" else None
+        rows = (source.kind, source.content, reading, hub)
         # The default held-out draw has a size of its own.
         sequences = spec.count * settings.batch_size if stage == "sample" or settings.heldout else None
         drawing = (sequences, settings.seq_len, settings.packing, settings.seed)
@@ -169,7 +192,10 @@ class Artifacts:
         if find_method(method).kind == "merge":
             deciding["merge_keep_router"] = settings.merge_keep_router
             experts = model.layout.experts if settings.merge_keep_router else groups
-        plan = _key(f"{self.model_name}-{planner}-{ratio}", "plan", self.manifest, deciding)
+        weights = {} if list(self.source_weights.values()) == [1] * len(self.tokens) else self.source_weights
+        plan = _key(f"{self.model_name}-{planner}-{ratio}", "plan", self.manifest, deciding, weights)
+        if weights:
+            deciding["source_weights"] = settings.source_weights
         name, refit = f"{self.model_name}-{method}-{ratio}", None
         if method != planner:
             deciding |= {"method": method, "refit_tokens": settings.refit_tokens}

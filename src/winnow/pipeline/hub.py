@@ -75,10 +75,15 @@ def is_fetched(name: str, commit: str) -> bool:
     return isinstance(config, str) and _has_weights(Path(config).parent)
 
 
-def dataset_commit(name: str) -> str:
-    remedy = "Check the name or path and the network; a gated or private dataset needs `hf auth login`."
+def dataset_remedy(name: str) -> str:
+    page = f"{hub.constants.ENDPOINT}/datasets/{name}"
+    return f"If it is gated or private, ask for access at {page} and run `hf auth login`."
+
+
+def dataset_commit(name: str, revision: str | None) -> str:
+    remedy = f"Check the name or path, any @revision and the network. {dataset_remedy(name)}"
     with explained(f"'{name}' is no file or folder, and the Hub does not give such a dataset", remedy):
-        return str(hub.dataset_info(name, timeout=30).sha)
+        return str(hub.dataset_info(name, revision=revision, timeout=30).sha)
 
 
 def _has_weights(folder: Path) -> bool:

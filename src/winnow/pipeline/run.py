@@ -27,6 +27,8 @@ class Source(BaseModel, frozen=True):
     kind: Literal["stdlib", "local", "hub"]
     content: str  # a digest of the files, the Hub commit or the Python version
     files: list[Path] = []
+    columns: dict[str, str] = {}  # a part of a row -> its column
+    columns_optional: bool = False  # they were named for whichever sources have them
     decontaminate: dict[str, str] = {}  # benchmark -> its task file's name
 
 

@@ -43,8 +43,14 @@ def _forget_what_is_gone(artifacts: Artifacts) -> None:
     """Some outputs stand for files that Snakemake can't see. Each must go when those have."""
     model = artifacts.run.model
     tables = [artifacts.results / name for name in ("summary.csv", "summary.md")]
+    data_tables = [artifacts.results / name for name in ("data.csv", "data.md")]
     stale = []
-    if not all(path.exists() for path in tables + artifacts.report_inputs()):
+    if not all(path.exists() for path in data_tables):
+        stale.append(artifacts.path("described", artifacts.described))
+    for source in artifacts.sampled.values():
+        if source.kind == "hub" and not any(artifacts.fetched_lines(source, own).exists() for own in (True, False)):
+            stale += fetched_rows(artifacts, source)
+    if not all(path.exists() for path in tables + data_tables + artifacts.report_inputs()):
         stale.append(artifacts.path("report", artifacts.report))
     if not all(path.exists() for path in artifacts.paths("statistics", artifacts.statistics.values())):
         stale.append(artifacts.path("manifest", artifacts.manifest))

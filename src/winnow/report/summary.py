@@ -6,6 +6,7 @@ from winnow.checkpoint.plan import Plan
 from winnow.evaluate.benchmarks import score_columns
 from winnow.pipeline.artifacts import Artifacts, Evaluation, Variant
 from winnow.report import experts
+from winnow.report.data import data_warnings
 from winnow.report.tables import Row, markdown_table, markdown_text, write_csv
 from winnow.storage import read_record, read_records, write_text
 
@@ -16,8 +17,7 @@ _FIDELITY = ("kl", "top1_agreement")
 
 
 def write_summary(artifacts: Artifacts) -> None:
-    for marker in artifacts.results.glob(str(artifacts.path("report", "*").relative_to(artifacts.results))):
-        marker.unlink()
+    artifacts.forget("report")
     rows = [_row(artifacts, variant) for variant in (None, *artifacts.variants)]
     by_source = [row for variant in artifacts.variants for row in _fidelity_by_source(artifacts, variant)]
     write_csv(artifacts.results / "summary.csv", rows)
@@ -38,6 +38,8 @@ def write_summary(artifacts: Artifacts) -> None:
     if plans:
         parts += ["## Experts", "`experts.csv` gives every expert's score and fate under each method."]
         parts += experts.coverage_notes(plans[0][1])  # all plans come from one observation
+    parts += ["## Data", "`data.md` shows what was drawn from each source."]
+    parts += [f"Warning: {markdown_text(warning)}" for warning in data_warnings(artifacts)]
     parts += [f"Notice: {markdown_text(notice)}" for notice in artifacts.run.notices]
     write_text(artifacts.results / "summary.md", "\n\n".join(parts) + "\n")
 

@@ -1,9 +1,8 @@
 """fetch: the only jobs that use the network."""
 
-from winnow.errors import WinnowError
 from winnow.pipeline import hub
 from winnow.pipeline.job import Job
-from winnow.storage import write_record
+from winnow.storage import write_lines, write_record
 
 
 def fetch_companions(job: Job) -> None:
@@ -21,16 +20,16 @@ def fetch_weights(job: Job) -> None:
 
 
 def fetch_rows(job: Job) -> None:
-    """Fills `datasets`' cache, and records the Arrow files so that sampling needs no network."""
-    import datasets  # slow to import, and the model's jobs don't need it
+    """Into the results folder, so that sampling needs neither the network nor `datasets`."""
+    from winnow.data.hub_rows import HubSplit  # slow to import, and the model's jobs don't need it
 
-    run = job.artifacts.run
-    source = next(s for s in run.sources + run.heldout if job.artifacts.rows_key(s) == job.key)
-    spec = source.spec
-    remedy = "Check the [subset] and the network; a gated dataset needs its terms accepted and `hf auth login`."
-    with hub.explained(f"{spec.label} can't be loaded", remedy):
-        splits = datasets.load_dataset(spec.name, spec.subset, revision=source.content)
-    split = spec.split or (next(iter(splits)) if len(splits) == 1 else "train")
-    if split not in splits:
-        raise WinnowError(f"{spec.label} has no split '{split}'. Name one in round brackets: {', '.join(splits)}.")
-    write_record(job.output, {"files": [file["filename"] for file in splits[split].cache_files]})
+    artifacts, settings = job.artifacts, job.artifacts.settings
+    source = next(own for own in artifacts.sampled.values() if artifacts.rows_key(own) == job.key)
+    spec, sequences = source.spec, source.spec.count * settings.batch_size
+    with hub.explained(f"{spec.label} can't be loaded", f"Check the network. {hub.dataset_remedy(spec.repository)}"):
+        split = HubSplit.find(spec, source.content)
+        is_whole = not split.is_larger_than(settings.max_download_gb * 1e9)
+        if not (path := artifacts.fetched_lines(source, is_whole)).exists():
+            lines = split.all_lines() if is_whole else split.pooled_lines(sequences, settings.seq_len, settings.seed)
+            write_lines(path, lines)
+    write_record(job.output, {"is_whole": is_whole, "shards": split.shards, "pooled_shards": split.pooled_shards})

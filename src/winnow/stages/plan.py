@@ -1,7 +1,6 @@
 """plan: which experts stay or merge, for one method and ratio."""
 
 from functools import cache, partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from winnow.checkpoint.plan import ALIGNMENTS, Plan
@@ -9,7 +8,7 @@ from winnow.methods.evidence import Evidence, ProbedLayer
 from winnow.methods.planner import plan_layer, plan_unobserved_layer
 from winnow.methods.protect import protected_experts
 from winnow.models.experts import all_outputs
-from winnow.observe.store import read_max_activations, read_probe, read_statistics
+from winnow.observe.store import Weighted, read_probe, read_routed, read_statistics
 from winnow.pipeline.job import Job
 from winnow.progress import progress
 from winnow.tensor_files import write_tensors
@@ -21,8 +20,9 @@ if TYPE_CHECKING:
 def plan(job: Job) -> None:
     artifacts, settings = job.artifacts, job.artifacts.settings
     variant, layout = artifacts.variant(job.key), artifacts.run.model.layout
-    observations = [artifacts.path("statistics", key) for key in artifacts.statistics.values()]
-    largest = {index: read_max_activations(observations, index) for index in layout.moe_layers}
+    weights = artifacts.source_weights.items()
+    observations = {artifacts.path("statistics", artifacts.statistics[key]): weight for key, weight in weights}
+    largest = {index: read_statistics(observations, index).max_activation for index in layout.moe_layers}
     protected = protected_experts(largest, layout.depth, settings.protect)
 
     @cache
@@ -41,7 +41,8 @@ def plan(job: Job) -> None:
                 (settings.seed, index),
                 partial(lambda index: _probed_layer(runner(), observations, index), index),
             )
-            layers[index], orders = plan_layer(variant.method, evidence, variant.groups, not variant.is_smaller)
+            own, orders = plan_layer(variant.method, evidence, variant.groups, not variant.is_smaller)
+            layers[index] = own.model_copy(update={"routed": read_routed(observations, index)})
             if orders is not None:
                 alignments[str(index)] = orders
             bar.update()
@@ -57,7 +58,7 @@ def plan(job: Job) -> None:
     )
 
 
-def _probed_layer(runner: "LayerRunner", observations: list[Path], index: int) -> ProbedLayer:
+def _probed_layer(runner: "LayerRunner", observations: Weighted, index: int) -> ProbedLayer:
     layer = runner.build_layer(index)
     weights = runner.weights.architecture.weights_of(layer)
     probe = read_probe(observations, index).to(runner.compute.device)

@@ -18,8 +18,8 @@ def refit(job: Job) -> None:
     artifacts, settings = job.artifacts, job.artifacts.settings
     variant, runner = artifacts.variant(job.key), runner_for(job, job.model_folder)
     planned = PlannedExperts.load(runner.weights, artifacts.path("plan", variant.plan))
-    tokens = Tokens.join([Tokens.load(artifacts.path("tokens", key)) for key in artifacts.tokens])
-    fitting, checking = split_sequences(tokens, settings.refit_tokens, settings.seed)
+    sources = [(Tokens.load(artifacts.path("tokens", key)), own) for key, own in artifacts.source_weights.items()]
+    fitting, checking = split_sequences(sources, settings.refit_tokens, settings.seed)
     layers = {}
     with (
         whole_folder(job.output.parent) as draft,
@@ -30,5 +30,5 @@ def refit(job: Job) -> None:
             layers[index] = {"ridge": fit.strength, "error_share": fit.error_share}
             log.info("Layer %d: %s", index, layers[index])
             bar.update()
-        counts = {"fitting_tokens": fitting.count, "checking_tokens": checking.count}
+        counts = {"fitting_tokens": fitting.tokens.count, "checking_tokens": checking.tokens.count}
         write_record(draft / job.output.name, {**counts, "dtype": runner.compute.dtype_name, "layers": layers})

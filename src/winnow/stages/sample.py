@@ -1,100 +1,121 @@
 """sample: a token file per calibration source, and one per held-out source."""
 
-import logging
-from pathlib import Path
+import os
+from dataclasses import replace
+
+from transformers import PreTrainedTokenizerBase
 
 from winnow.data import stdlib
+from winnow.data.corpus import Corpus, ListedRows, open_file
 from winnow.data.decontaminate import BenchmarkOverlap
 from winnow.data.render import load_tokenizer
-from winnow.data.sample import Sample, draw
-from winnow.data.sources import Rows, arrow_rows, json_lines_rows, numbered_rows
+from winnow.data.sample import Drawing, Sample, draw
 from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
 from winnow.evaluate.benchmarks import read_tasks
 from winnow.pipeline.job import Job
 from winnow.pipeline.run import Source
-from winnow.storage import read_record
-from winnow.tensor_files import read_tensors
-
-log = logging.getLogger(__name__)
+from winnow.storage import read_record, read_tensor_record
 
 _HELDOUT_SEQUENCES = 4  # per source, unless `heldout` is set
+_EXAMPLES = 3  # sequences that are kept as text too
 
 
 def sample_calibration(job: Job) -> None:
     source = job.artifacts.tokens[job.key]
     tasks = [task for name in source.decontaminate.values() for task in read_tasks(job.artifacts.task_file(name))]
     overlap = BenchmarkOverlap(task[part] for task in tasks for part in ("prompt", "canonical_solution"))
-    sequences = source.spec.count * job.artifacts.settings.batch_size
-    sample, pad_id = _draw(job, source, sequences, overlap, None)
-    _require_all(job, "dataset", source, sample, sequences)
-    _save(job, source, sample, pad_id)
+    _sample(job, "dataset", source, _drawing(job, source, overlap))
 
 
 def sample_heldout(job: Job) -> None:
-    artifacts, settings = job.artifacts, job.artifacts.settings
-    source = artifacts.heldout[job.key]
-    used = {digest for key in artifacts.tokens for digest in read_tensors(artifacts.path("tokens", key))[1]["rows"]}
-    sequences = source.spec.count * settings.batch_size if settings.heldout else _HELDOUT_SEQUENCES
-    sample, pad_id = _draw(job, source, sequences, BenchmarkOverlap([]), used)
-    if settings.heldout:
-        _require_all(job, "heldout", source, sample, sequences)
+    artifacts, source = job.artifacts, job.artifacts.heldout[job.key]
+    used = {digest for key in artifacts.tokens for digest in read_tensor_record(artifacts.path("tokens", key))["rows"]}
+    drawing = replace(_drawing(job, source, BenchmarkOverlap([])), calibrated_on=used)
+    if artifacts.settings.heldout:
+        _sample(job, "heldout", source, drawing)
+    else:
+        _sample(job, None, source, replace(drawing, sequences=_HELDOUT_SEQUENCES))
+
+
+def _drawing(job: Job, source: Source, overlap: BenchmarkOverlap) -> Drawing:
+    settings = job.artifacts.settings
+    return Drawing(source.spec.count * settings.batch_size, settings.seq_len, settings.packing, settings.seed, overlap)
+
+
+def _sample(job: Job, asking_key: str | None, source: Source, drawing: Drawing) -> None:
+    """`asking_key` is the setting that gave the count. Without one, fewer sequences will do."""
+    os.environ["RAYON_NUM_THREADS"] = str(job.threads)  # the tokenizer's
+    corpus, warnings = _corpus(job, source)
+    tokenizer = load_tokenizer(job.model_folder, job.artifacts.settings.trust_remote_code)
+    sample = draw(corpus, tokenizer, drawing)
+    if asking_key:
+        _require_all(f"{asking_key}={source.spec}", sample, drawing)
     elif not sample.sequences:
         raise WinnowError(
             f"dataset={source.spec}: calibration uses every row, which leaves none to measure fidelity on. "
             "Lower the count, name other text in `heldout`, or set fidelity=false."
         )
-    _save(job, source, sample, pad_id)
-
-
-def _draw(
-    job: Job, source: Source, sequences: int, overlap: BenchmarkOverlap, used: set[str] | None
-) -> tuple[Sample, int]:
-    settings = job.artifacts.settings
-    tokenizer = load_tokenizer(job.model_folder, settings.trust_remote_code)
-    sample = draw(
-        _rows(job, source),
-        tokenizer,
-        sequences=sequences,
-        seq_len=settings.seq_len,
-        packing=settings.packing,
-        seed=settings.seed,
-        benchmarks=overlap,
-        calibrated_on=used,
+    tokens = _checked_tokens(job, source, sample, tokenizer)
+    tokens.save(
+        job.output,
+        rows=sample.row_digests,
+        rows_available=len(corpus),
+        skipped=sample.skipped,
+        sequences=len(tokens),
+        tokens=tokens.count,
+        padding_tokens=tokens.input_ids.numel() - tokens.count,
+        long_rows=sample.long_rows,
+        cut_tokens=sample.cut_tokens,
+        warnings=warnings + list(sample.warnings),
+        examples=tokenizer.batch_decode(sample.sequences[:_EXAMPLES]),
     )
-    log.info("%s: used %d rows, skipped %s", source.spec.label, len(sample.row_digests), dict(sample.skipped))
-    return sample, tokenizer.pad_token_id or tokenizer.eos_token_id or 0
 
 
-def _rows(job: Job, source: Source) -> Rows:
+def _corpus(job: Job, source: Source) -> tuple[Corpus, list[str]]:
+    """With what the user should know about it."""
+    artifacts, settings, warnings = job.artifacts, job.artifacts.settings, []
     if source.kind == "stdlib":
-        return numbered_rows(stdlib.NAME, list(stdlib.stdlib_rows()))
-    if source.kind == "local":
-        return json_lines_rows(source.files)
-    record = job.artifacts.path("rows", job.artifacts.rows_key(source))
-    files = read_record(record)["files"]
-    if not all(Path(file).is_file() for file in files):
-        raise WinnowError(f"{source.spec.label} has left the `datasets` cache. Delete {record} and run again.")
-    return arrow_rows(source.spec.label, files)
+        return Corpus([ListedRows(stdlib.NAME, list(stdlib.stdlib_rows()))]), []
+    stores = [open_file(path, settings.text_rows) for path in source.files]
+    if source.kind == "hub":
+        fetched = read_record(artifacts.path("rows", artifacts.rows_key(source)))
+        stores = [open_file(artifacts.fetched_lines(source, fetched["is_whole"]))]
+        stores[0].name, stores[0].unit = source.spec.label, "row"
+        if not fetched["is_whole"]:
+            warnings.append(
+                f"It is larger than max_download_gb={settings.max_download_gb:g}, so it was sampled from runs of "
+                f"rows in {fetched['pooled_shards']} of its {fetched['shards']} shards, and not uniformly"
+            )
+    corpus = Corpus(stores, source.columns, columns_optional=source.columns_optional, skips_faults=source.kind == "hub")
+    if corpus.lacked_columns:
+        warnings.append(
+            f"Rows without the `columns` {', '.join(sorted(corpus.lacked_columns))} were read by their shape"
+        )
+    return corpus, warnings
 
 
-def _require_all(job: Job, key: str, source: Source, sample: Sample, sequences: int) -> None:
-    settings = job.artifacts.settings
-    found, needed, unit = len(sample.sequences), sequences, "rows"
-    if settings.packing:
-        found, needed, unit = sum(map(len, sample.sequences)), sequences * settings.seq_len, "tokens"
+def _require_all(setting: str, sample: Sample, drawing: Drawing) -> None:
+    tokens = sum(map(len, sample.sequences))
+    found, needed, unit = len(sample.sequences), drawing.sequences, "rows"
+    if drawing.packing:
+        found, needed, unit = tokens, drawing.sequences * drawing.seq_len, "tokens"
     if found < needed:
-        skipped = "".join(f"; {count} skipped ({reason})" for reason, count in sample.skipped.items())
+        skipped = "".join(f"; {count:,} skipped ({reason})" for reason, count in sample.skipped.items())
         raise WinnowError(
-            f"{key}={source.spec} needs {needed:,} {unit} for {sequences} sequences, and the source gives "
-            f"{found:,} from {len(sample.row_digests)} rows{skipped}. Lower the count, batch_size or seq_len, "
+            f"{setting} needs {needed:,} {unit} for {drawing.sequences:,} sequences, and the source gives {tokens:,} "
+            f"tokens from {len(sample.row_digests):,} rows{skipped}. Lower the count, batch_size or seq_len, "
             "or add rows."
         )
 
 
-def _save(job: Job, source: Source, sample: Sample, pad_id: int) -> None:
-    tokens = Tokens.padded(sample.sequences, job.artifacts.settings.seq_len, pad_id)
+def _checked_tokens(job: Job, source: Source, sample: Sample, tokenizer: PreTrainedTokenizerBase) -> Tokens:
     vocabulary = job.artifacts.run.model.layout.vocabulary
+    # A padding token may have been added to the tokenizer alone.
+    pad_id = next(
+        own for own in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if own is not None and own < vocabulary
+    )
+    tokens = Tokens.padded(sample.sequences, job.artifacts.settings.seq_len, pad_id)
     if len(outside := (tokens.input_ids >= vocabulary).nonzero()):
         sequence, position = outside[0].tolist()
         raise WinnowError(
@@ -102,4 +123,4 @@ def _save(job: Job, source: Source, sample: Sample, pad_id: int) -> None:
             f"{tokens.input_ids[sequence, position]} is outside the model's vocabulary of {vocabulary}. "
             "Check that the tokenizer belongs to the model."
         )
-    tokens.save(job.output, rows=sample.row_digests, skipped=sample.skipped)
+    return tokens

@@ -5,6 +5,7 @@ from typing import Any
 
 from winnow.checkpoint.apply import PlannedExperts
 from winnow.checkpoint.write import write_checkpoint
+from winnow.data.paths import data_format
 from winnow.pipeline.artifacts import Artifacts, Variant
 from winnow.pipeline.job import Job
 from winnow.stages.machine import weights_for
@@ -31,6 +32,8 @@ def _record(artifacts: Artifacts, variant: Variant) -> dict[str, Any]:
     sampling = artifacts.settings.model_dump(
         include={"batch_size", "seq_len", "packing", "seed", "dtype", "probe_tokens"}
     )
+    formats = {data_format(file) for source in sources for file in source.files}
+    has_hub_source = any(source.kind == "hub" for source in sources)
     token_files = [artifacts.path("tokens", key).relative_to(artifacts.results) for key in artifacts.tokens]
     return {
         "settings": {
@@ -38,6 +41,9 @@ def _record(artifacts: Artifacts, variant: Variant) -> dict[str, Any]:
             **({"revision": model.commit} if model.commit else {}),
             "dataset": ",".join(str(source.spec) for source in sources),
             "decontaminate": sorted({name for source in sources for name in source.decontaminate}),
+            **({"columns": columns} if (columns := artifacts.settings.columns) else {}),
+            **({"text_rows": artifacts.settings.text_rows} if "text" in formats else {}),
+            **({"max_download_gb": artifacts.settings.max_download_gb} if has_hub_source else {}),
             **sampling,
             **variant.settings,
         },

@@ -1,0 +1,31 @@
+"""The parts that a row's columns can play, and the names by which each is recognised."""
+
+# Each gives its parts' usual columns. The first whose columns are all there decides.
+SHAPES = (
+    *({"messages": name} for name in ("messages", "conversations", "conversation", "trajectory")),
+    {"prompt": "query", "calls": "answers", "tools": "tools"},
+    *({"prompt": "instruction", "response": name} for name in ("output", "response", "answer")),
+    *({"prompt": "prompt", "response": name} for name in ("completion", "response", "answer", "body")),
+    *({"prompt": asked, "response": name} for asked in ("question", "query") for name in ("answer", "response")),
+    {"prompt": "problem", "response": "solution"},
+    {"prompt": "input", "response": "output"},
+    {"text": "text"},
+)
+
+# Read where they are present.
+EXTRAS = {
+    "system": ("system", "system_prompt"),
+    "tools": ("tools", "functions"),
+    "history": ("history",),
+    "input": ("input",),
+    "context": ("context",),
+    "choices": ("choices", "options"),
+    "reasoning": ("reasoning", "reasoning_content"),
+}
+
+PARTS = ("text", "messages", "prompt", "response", "calls", *EXTRAS)
+EXAMPLE = 'columns="{prompt: NAME, response: NAME}"'
+
+
+def column_key(name: object) -> str:
+    return str(name).strip().lower()

@@ -1,0 +1,1 @@
+"""The rows of local files, one format to a module."""

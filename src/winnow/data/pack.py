@@ -1,0 +1,115 @@
+"""Cut and join rows of tokens into sequences.
+
+Models treat a sequence's first tokens specially, so each opens at the start of a row, or else with BOS.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+_LONG = 6  # sequences' worth of tokens
+_WINDOWS = 3  # that a long row gives at first, besides its opening
+
+
+@dataclass(frozen=True)
+class Encoded:
+    ids: list[int]
+    preamble: int = 0  # tokens of system prompt and tool definitions, which many rows share
+
+
+class Sequences:
+    """One sequence a row. Of a row that is too long, a window at a seeded place after its preamble."""
+
+    def __init__(self, count: int, seq_len: int, bos_id: int | None, seed: int) -> None:
+        self.done: list[list[int]] = []
+        self._count, self._length, self._bos_id = count, seq_len, bos_id
+        self._random = np.random.RandomState(seed)
+        self._opening: list[int] = []
+        self._made_up: list[int] = []  # per sequence, the tokens that are from no row
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.done) >= self._count
+
+    @property
+    def could_fill(self) -> bool:
+        """Whether `finish` would, with no further row."""
+        return self.is_full
+
+    @property
+    def row_tokens(self) -> int:
+        return sum(map(len, self.done)) - sum(self._made_up)
+
+    def add(self, row: Encoded) -> None:
+        if len(row.ids) <= self._length:
+            return self._emit(row.ids)
+        step = self._step(row)
+        last = len(row.ids) - step
+        start = self._random.randint(min(max(row.preamble, len(self._opening)), last), last + 1)
+        return self._emit(row.ids[start : start + step], self._opening)
+
+    def finish(self) -> None:
+        """When the rows have run out."""
+
+    def _step(self, row: Encoded) -> int:
+        """The row's tokens in a sequence that opens in the middle of it."""
+        self._opening = row.ids[:1] if row.ids[0] == self._bos_id else []
+        return self._length - len(self._opening)
+
+    def _emit(self, ids: list[int], opening: list[int] | None = None) -> None:
+        if not self.is_full:
+            self.done.append((opening or []) + ids)
+            self._made_up.append(len(opening or []))
+
+
+class PackedSequences(Sequences):
+    """Rows are joined until a sequence is full. What is cut off is kept in reserve, in case the rows run out."""
+
+    def __init__(self, count: int, seq_len: int, bos_id: int | None, seed: int) -> None:
+        super().__init__(count, seq_len, bos_id, seed)
+        self._pending: list[int] = []
+        self._reserve: list[int] = []
+
+    @property
+    def could_fill(self) -> bool:
+        return len(self._pending) + len(self._reserve) >= (self._count - len(self.done)) * self._length
+
+    def add(self, row: Encoded) -> None:
+        ids, step = row.ids, self._step(row)
+        is_mostly_preamble = len(ids) > self._length and row.preamble > self._length / 2
+        if is_mostly_preamble or len(ids) > _LONG * self._length:
+            ids = ids[: self._take_windows(row, step)]
+        start = self._length - len(self._pending)
+        self._pending += ids[:start]
+        if len(self._pending) == self._length:
+            self._emit(self._pending)
+            self._pending = []
+            while start + step <= len(ids):
+                self._emit(ids[start : start + step], self._opening)
+                start += step
+            self._keep(ids[start:])
+
+    def finish(self) -> None:
+        """Only the last sequence can be short."""
+        start = self._length - len(self._pending) if self._pending else 0
+        if self._pending:
+            self._emit(self._pending + self._reserve[:start])
+        step = self._length - len(self._opening)
+        for own in range(start, len(self._reserve), step):
+            self._emit(self._reserve[own : own + step], self._opening)
+
+    def _take_windows(self, row: Encoded, step: int) -> int:
+        """A few from all over the row, so that one row can't fill the sample. Returns where its opening ends."""
+        count = max(1, (len(row.ids) - self._length) // step)
+        first = len(row.ids) - count * step
+        starts = sorted(first + step * self._random.permutation(count), key=lambda start: start < row.preamble)
+        for place, start in enumerate(starts):
+            if place < _WINDOWS:
+                self._emit(row.ids[start : start + step], self._opening)
+            else:
+                self._keep(row.ids[start : start + step])
+        return first
+
+    def _keep(self, ids: list[int]) -> None:
+        if not self.could_fill:
+            self._reserve += ids

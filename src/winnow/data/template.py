@@ -1,0 +1,171 @@
+"""Fit a conversation to the model's chat template.
+
+Templates differ in what they take, and drop the rest without a word. So each is tried on small conversations first.
+What it has no place for is written into the messages' text.
+"""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
+
+from winnow.data.messages import Message, conversation
+from winnow.data.render import render_chat
+from winnow.data.rows import Example
+from winnow.data.tools import tool_definition
+from winnow.data.values import RowFault, strings
+from winnow.errors import first_line
+
+_REFUSALS = (TemplateError, TypeError, ValueError, AttributeError, KeyError, IndexError)
+_THINK_END = "\0end of thinking\0"  # some templates cut away all that stands before </think>
+
+_ASK = {"role": "user", "content": "Ask"}
+_ANSWER = {"role": "assistant", "content": "Answer"}
+_TOOL = tool_definition({"name": "probe", "description": "MarkTool", "parameters": {"key": {"description": "Any"}}})
+_CALL = {"role": "assistant", "tool_calls": [{"name": "probe", "arguments": {"key": "MarkCall"}}]}
+_CALLING = conversation([_ASK, _CALL, {"role": "tool", "content": "MarkResult"}, _ANSWER])
+
+
+@dataclass(frozen=True)
+class Form:
+    """What the template takes. By default, only the text of user and assistant in turn."""
+
+    system: bool = False
+    tools: bool = False
+    arguments: type | None = None  # dict or str
+    results: bool = False
+    reasoning: str | None = None  # the message's key
+
+
+@dataclass(frozen=True)
+class Rendered:
+    text: str
+    is_templated: bool = False  # and so holds its special tokens
+    preamble: int = 0  # characters before the first turn that is not the system's
+    warnings: tuple[str, ...] = ()
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._tokenizer = tokenizer
+
+    def render(self, example: Example) -> Rendered:
+        if not example.messages:
+            return Rendered(example.text)
+        if not self._tokenizer.chat_template:
+            turns = _fitted(example.messages, example.tools, Form(system=True, results=True))
+            text = "\n\n".join(filter(None, (turn["content"] for turn in turns))).replace(_THINK_END, "</think>")
+            return Rendered(text, preamble=_preamble(example, text))
+        try:
+            text = self._text(example.messages, example.tools, self._form)
+            warnings = _inlined(example, self._form) + _dropped(example, text, self._form)
+        except _REFUSALS:
+            text = self._plain_text(example)
+            warnings = ("The chat template refuses some rows as they are, so they go in as user and assistant text",)
+        return Rendered(text, True, _preamble(example, text), warnings)
+
+    def _plain_text(self, example: Example) -> str:
+        try:
+            return self._text(example.messages, example.tools, Form())
+        except _REFUSALS as error:
+            raise RowFault(f"the chat template refuses this row ({first_line(error)}). Mend or remove it") from error
+
+    def _text(self, messages: Sequence[Message], tools: Sequence[Any], form: Form) -> str:
+        text = render_chat(self._tokenizer, _fitted(messages, tools, form), tools if form.tools else ())
+        return text.replace(_THINK_END, "</think>")
+
+    def _tried(self, messages: Sequence[Message], form: Form, tools: Sequence[Any] = ()) -> str:
+        try:
+            return self._text(messages, tools, form)
+        except _REFUSALS:
+            return ""
+
+    @cached_property
+    def _form(self) -> Form:
+        system = [{"role": "system", "content": "MarkSystem"}, _ASK, _ANSWER]
+        form = Form(system="MarkSystem" in self._tried(system, Form(system=True)))
+        # Mistral's templates offer the tools in the last turn of the user's alone.
+        form = replace(form, tools="MarkTool" in self._tried([_ASK], replace(form, tools=True), [_TOOL]))
+        for kind in (dict, str):
+            text = self._tried(_CALLING, replace(form, arguments=kind, results=True), [_TOOL])
+            # Given the wrong kind, a template may print Python's form of a dict, or quote the JSON twice.
+            if "MarkCall" in text and not re.search(r"""'key': '|\\"key""", text):
+                form = replace(form, arguments=kind)
+                break
+        form = replace(form, results="MarkResult" in self._tried(_CALLING, replace(form, results=True), [_TOOL]))
+        thinking = [_ASK, _ANSWER | {"reasoning": "MarkThought"}]
+        forms = (replace(form, reasoning=key) for key in ("reasoning_content", "reasoning", "thinking"))
+        return next((own for own in forms if "MarkThought" in self._tried(thinking, own)), form)
+
+
+def _fitted(messages: Sequence[Message], tools: Sequence[Any], form: Form) -> list[Message]:
+    if tools and not form.tools:
+        offer = {"role": "system", "content": _json(list(tools))}
+        messages = [offer, *messages]
+    turns: list[Message] = []
+    for message in messages:
+        turn = _fitted_turn(message, form)
+        # Many templates insist that roles alternate.
+        if turns and turns[-1]["role"] == turn["role"] != "tool" and len(turns[-1]) == len(turn) == 2:
+            turns[-1] = turn | {"content": f"{turns[-1]['content']}\n\n{turn['content']}"}
+        else:
+            turns.append(turn)
+    return turns
+
+
+def _fitted_turn(message: Message, form: Form) -> Message:
+    turn = dict(message)
+    if not {"system": form.system, "tool": form.results}.get(turn["role"], True):
+        turn = {"role": "user", "content": turn["content"]}
+    if (calls := turn.pop("tool_calls", None)) and form.arguments is None:
+        turn["content"] = "\n\n".join(filter(None, (turn["content"], _json([call["function"] for call in calls]))))
+    elif calls:
+        turn["tool_calls"] = calls if form.arguments is dict else list(map(_with_json_arguments, calls))
+    if (reasoning := turn.pop("reasoning", None)) and form.reasoning:
+        turn[form.reasoning] = reasoning
+    elif reasoning:
+        turn["content"] = f"<think>\n{reasoning}\n{_THINK_END}\n\n{turn['content']}"
+    return turn
+
+
+def _with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    return call | {"function": call["function"] | {"arguments": _json(call["function"]["arguments"])}}
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _inlined(example: Example, form: Form) -> tuple[str, ...]:
+    held = {key for message in example.messages for key in (*message, message["role"])}
+    kinds = {
+        "system prompts": "system" in held and not form.system,
+        "tool definitions": example.tools and not form.tools,
+        "tool calls": "tool_calls" in held and not form.arguments,
+        "tool results": "tool" in held and not form.results,
+        "reasoning": "reasoning" in held and not form.reasoning,
+    }
+    return tuple(f"The chat template drops {kind}, so Winnow writes that as text" for kind in kinds if kinds[kind])
+
+
+def _dropped(example: Example, text: str, form: Form) -> tuple[str, ...]:
+    """What the template takes in some turns and not in others. The model won't see that in use either."""
+    thoughts = [message["reasoning"] for message in example.messages if "reasoning" in message]
+    calls = [call["function"] for message in example.messages for call in message.get("tool_calls", ())]
+    # Only letters and digits, which no template escapes.
+    words = (word for call in calls for word in re.findall(r"[A-Za-z0-9]{4,}", " ".join(strings(call))[:200]))
+    kinds = {
+        "the reasoning of some turns": form.reasoning and any(thought[:80] not in text for thought in thoughts),
+        "some tool calls": form.arguments and any(word not in text for word in words),
+    }
+    return tuple(f"The chat template drops {kind}, which calibration never sees" for kind in kinds if kinds[kind])
+
+
+def _preamble(example: Example, text: str) -> int:
+    first = next((message["content"] for message in example.messages if message["role"] != "system"), "")
+    return max(0, text.find(first.strip()[:200]))

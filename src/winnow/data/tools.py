@@ -1,0 +1,57 @@
+"""Tool definitions and calls, in the OpenAI form that chat templates expect."""
+
+import re
+from typing import Any
+
+from winnow.data.values import RowFault, as_object, without_nulls
+
+_JSON_TYPES = {
+    **{name: name for name in ("string", "integer", "number", "boolean", "array", "object", "null")},
+    **{"str": "string", "int": "integer", "float": "number", "bool": "boolean", "dict": "object"},
+    **dict.fromkeys(("list", "tuple", "set"), "array"),
+}
+
+
+def tool_definition(given: Any) -> dict[str, Any]:
+    function = without_nulls(_function(given, "tools"))
+    parameters = without_nulls(as_object(function.get("parameters") or function.get("input_schema"), "parameters"))
+    if all(isinstance(own, dict) for own in parameters.values()) and not _is_schema(parameters):
+        # xlam's form: the arguments themselves, with types such as "str, optional".
+        required = [name for name, own in parameters.items() if "optional" not in str(own.get("type")).lower()]
+        parameters = {"type": "object", "properties": parameters, "required": required}
+    described = {"name": function["name"], "description": function.get("description", "")}
+    return {"type": "function", "function": described | {"parameters": _schema(parameters)}}
+
+
+def tool_call(given: Any, number: int) -> dict[str, Any]:
+    """Its id is the same on every run, and has the nine letters and digits that Mistral's templates insist on."""
+    function = _function(given, "tool_calls")
+    arguments = function.get("arguments", function.get("parameters"))
+    own = {"name": function["name"], "arguments": as_object(without_nulls(arguments), "arguments")}
+    return {"id": f"call{number:05}", "type": "function", "function": own}
+
+
+def _function(given: Any, column: str) -> dict[str, Any]:
+    entry = as_object(given, column)
+    function = as_object(entry.get("function") or entry, column)
+    if not isinstance(function.get("name"), str):
+        raise RowFault(f"an entry of `{column}` has no `name`. Add it")
+    return function
+
+
+def _is_schema(parameters: dict[str, Any]) -> bool:
+    """Of one that leaves out its type, as opposed to an argument that is called `properties`."""
+    return "properties" in parameters and all(isinstance(own, dict) for own in parameters["properties"].values())
+
+
+def _schema(given: Any) -> Any:
+    """With JSON Schema's names in place of Python's types."""
+    if not isinstance(given, dict):
+        return given
+    schema = dict(given)
+    if isinstance(schema.get("type"), str):
+        words = re.findall(r"[a-z]+", schema["type"].lower())
+        schema["type"] = next((_JSON_TYPES[word] for word in words if word in _JSON_TYPES), "string")
+    if isinstance(schema.get("properties"), dict):
+        schema["properties"] = {name: _schema(own) for name, own in schema["properties"].items()}
+    return schema | ({"items": _schema(schema["items"])} if "items" in schema else {})

@@ -1,0 +1,79 @@
+"""A row's values as text, lists and objects, whether they were stored as such or as JSON in a string."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+MOST_CHARACTERS = 10_000_000  # of a row
+MOST_LEVELS = 64  # of lists and objects within each other
+
+TOO_LONG = f"the row is longer than the limit of {MOST_CHARACTERS:,} characters. Split or remove it"
+_TOO_DEEP = f"the row is nested more than the limit of {MOST_LEVELS} levels deep. Flatten or remove it"
+# Python refuses to convert thousands of digits.
+_DECODER = json.JSONDecoder(parse_int=lambda digits: int(digits) if len(digits) < 100 else digits)
+
+
+class RowFault(ValueError):
+    """What is wrong with a row, and the remedy. Whoever catches it adds the row's place."""
+
+
+def parse_json(text: str) -> Any:
+    """Raises JSONDecodeError for what is not JSON."""
+    try:
+        value = _DECODER.decode(text)
+    except RecursionError:
+        raise RowFault(_TOO_DEEP) from None
+    level = [value] if isinstance(value, list | dict) else []
+    for _ in range(MOST_LEVELS):
+        members = (own.values() if isinstance(own, dict) else own for own in level)
+        if not (level := [member for own in members for member in own if isinstance(member, list | dict)]):
+            return value
+    raise RowFault(_TOO_DEEP)
+
+
+def is_blank(value: Any) -> bool:
+    # pandas writes a missing cell as NaN, which differs from itself.
+    return not value.strip() if isinstance(value, str) else value is None or value != value or value in ([], {})
+
+
+def as_text(value: Any, name: str) -> str:
+    if isinstance(value, list | dict | bytes):
+        raise RowFault(f"`{name}` must be text, not a {type(value).__name__}")
+    return value if isinstance(value, str) else "" if is_blank(value) else str(value)
+
+
+def as_list(value: Any, name: str) -> list[Any]:
+    """A lone object counts as a list of one."""
+    value = decoded(value, name)
+    if not (is_blank(value) or isinstance(value, list | dict)):
+        raise RowFault(f"`{name}` must be a list, not a {type(value).__name__}")
+    return [] if is_blank(value) else [value] if isinstance(value, dict) else value
+
+
+def as_object(value: Any, name: str) -> dict[str, Any]:
+    value = decoded(value, name)
+    if not (is_blank(value) or isinstance(value, dict)):
+        raise RowFault(f"`{name}` must be an object, not a {type(value).__name__}")
+    return {} if is_blank(value) else value
+
+
+def decoded(value: Any, name: str) -> Any:
+    try:
+        return parse_json(value) if isinstance(value, str) and value.strip() else value
+    except json.JSONDecodeError as error:
+        raise RowFault(f"`{name}` is text that is not JSON ({error.msg}). Write it as JSON") from None
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow pads each object with nulls for the keys that other rows have."""
+    if isinstance(value, dict):
+        return {key: without_nulls(own) for key, own in value.items() if own is not None}
+    return [without_nulls(own) for own in value] if isinstance(value, list) else value
+
+
+def strings(value: Any) -> Iterator[str]:
+    if isinstance(value, list | dict):
+        for member in value.values() if isinstance(value, dict) else value:
+            yield from strings(member)
+    elif isinstance(value, str):
+        yield value

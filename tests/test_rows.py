@@ -1,0 +1,167 @@
+"""From a row of any shape to what the model reads."""
+
+import json
+
+import pytest
+
+from winnow.data.rows import recognise
+from winnow.errors import WinnowError
+
+from sampling import TEMPLATES, listed, rendered, template
+
+ASK, ANSWER = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
+EXCHANGE = [ASK, ANSWER]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"instruction": "Q", "output": "A"},
+        {"Instruction ": "Q", "input": "", "Response": "A"},
+        {"prompt": "Q", "completion": "A", "messages": None},
+        {"prompt": [ASK], "completion": [ANSWER]},
+        {"prompt": "Q", "body": "A"},
+        {"question": "Q", "answer": "A", "id": 3, "context": float("nan")},
+        {"query": "Q", "answer": "A", "lang": "c", "messages": []},
+        {"messages": EXCHANGE, "source": "s"},
+        {"messages": json.dumps(EXCHANGE)},
+        {"messages": [{"role": "user", "content": [{"type": "text", "text": "Q"}, {"type": "image"}]}, ANSWER]},
+        {"conversations": [{"from": "Human", "value": "Q"}, {"from": "gpt", "value": "A"}], "tools": "[]"},
+        {"trajectory": [{"role": "user", "text": "Q", "system_prompt": None}, {"role": "ai", "text": "A"}]},
+    ],
+)
+def test_a_conversation_gets_the_template_with_one_bos_and_a_fixed_date(row):
+    assert rendered(row) == ("<s>2025[user]Q</s>[assistant]A</s>", [])
+
+
+def test_system_history_and_input_reach_the_model():
+    row = {"instruction": "Q", "input": "I", "context": "C", "output": 7, "history": [["q", "a"]], "system": "S"}
+    assert rendered(row)[0] == "<s>2025[system]S</s>[user]q</s>[assistant]a</s>[user]Q\n\nI\n\nC</s>[assistant]7</s>"
+
+
+@pytest.mark.parametrize("answer", [1, "1", "B"])
+def test_a_multiple_choice_answer_is_spelt_out(answer):
+    row = {"question": "Q", "choices": ["x", "y"], "answer": answer, "subject": "s"}
+    assert rendered(row)[0] == "<s>2025[user]Q\n\nA. x\nB. y</s>[assistant]B. y</s>"
+
+
+def test_plain_text_gets_no_template_and_one_bos():
+    assert rendered({"text": "007"})[0] == rendered({"text": "<s>007</s>"})[0] == "<s>007</s>"
+
+
+def test_columns_settle_an_unknown_shape_and_overrule_a_known_one():
+    row = {"Title": "Q", "story": "A", "text": "T"}
+    assert rendered(row, columns={"prompt": "title", "response": "story"})[0].endswith("[user]Q</s>[assistant]A</s>")
+    with pytest.raises(WinnowError, match=r"row 1: its columns \('Title', 'story'\).*columns=\"\{prompt: NAME"):
+        listed([{"Title": "Q", "story": "A"}])
+    with pytest.raises(WinnowError, match="`columns` names 'titel', and the row's columns are 'Title'"):
+        listed([row], columns={"text": "titel"})
+    mixed = listed([row], columns={"text": "titel"}, columns_optional=True)
+    assert (mixed.take([0])[0].text, mixed.lacked_columns) == ("T", {"titel"})
+
+
+SCHEMA = {"type": "object", "properties": {"n": {"description": "N", "type": "integer"}}, "required": ["n"]}
+TOOL = {"type": "function", "function": {"name": "sift", "description": "D", "parameters": SCHEMA}}
+CALL = {"name": "sift", "arguments": {"n": 3}}
+
+
+def calling(turn, result=None, tools=(TOOL,)):
+    return {"messages": [ASK, {"role": "assistant"} | turn, result or {"role": "tool", "content": "R"}], "tools": tools}
+
+
+def as_json(row):
+    return json.loads(json.dumps(row))
+
+
+AGENT = as_json(calling({"content": "A", "reasoning_content": "T", "tool_calls": [{"id": "x1", "function": CALL}]}))
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        calling({"content": "<think>\nT\n</think>\n\nA", "tool_calls": [{"id": "other", "function": CALL}]}),
+        calling({"content": "A", "thinking": "T", "function_call": CALL | {"arguments": '{"n": 3}'}}),
+        calling(
+            {"content": "A", "reasoning": "T", "tool_calls": [CALL | {"arguments": {"n": 3, "padded": None}}]},
+            {"role": "observation", "content": [{"type": "text", "text": "R"}], "tool_calls": None},
+            [TOOL["function"] | {"parameters": SCHEMA | {"properties": SCHEMA["properties"] | {"padded": None}}}],
+        ),
+        calling(
+            {
+                "content": [
+                    {"type": "reasoning", "value": "T"},
+                    {"type": "text", "value": "A"},
+                    {"type": "tool_call", "value": json.dumps(CALL)},
+                ]
+            },
+            tools=json.dumps([TOOL]),
+        ),
+    ],
+)
+def test_every_spelling_of_an_agents_turn_is_the_same_example(row):
+    assert recognise(as_json(row)) == recognise(AGENT)
+
+
+def test_python_types_become_json_schema():
+    kinds = {"a": "str", "b": "List[int]", "type": "float, optional", "d": "Optional[bool]"}
+    tool = {"name": "sift", "description": "D", "parameters": {name: {"type": kinds[name]} for name in kinds}}
+    example = recognise({"id": 1, "query": "Q", "answers": json.dumps([CALL]), "tools": json.dumps([tool])})
+    schema = example.tools[0]["function"]["parameters"]
+    assert [own["type"] for own in schema["properties"].values()] == ["string", "array", "number", "boolean"]
+    assert (schema["type"], schema["required"]) == ("object", ["a", "b"])
+    assert example.messages[1]["tool_calls"] == [{"id": "call00001", "type": "function", "function": CALL}]
+
+
+def test_results_are_matched_to_their_calls_by_id():
+    calls = [{"id": name, "function": {"name": name}} for name in "fg"]
+    results = [{"role": "tool", "content": "R", "tool_call_id": name} for name in "gf"]
+    messages = recognise({"messages": [ASK, {"role": "assistant", "tool_calls": calls}, *results]}).messages
+    assert [(own["name"], own["tool_call_id"]) for own in messages[2:]] == [("g", "call00002"), ("f", "call00001")]
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_tools_calls_and_reasoning_go_through_the_template_in_the_form_that_it_takes(name):
+    turns = '[user]Q</s>[assistant][thought]T[end]A[call sift]{"n": 3}</s>[tool]R</s>'
+    assert rendered(AGENT, TEMPLATES[name]) == (f"<s>[tools]{json.dumps([TOOL])}{turns}", [])
+
+
+INLINE = f"<think>\nT\n</think>\n\nA\n\n{json.dumps([CALL])}"
+
+
+def test_what_a_template_drops_is_written_as_text_with_a_warning():
+    strict = (
+        "{% for m in messages %}{% if (m.role == 'user') != (loop.index is odd) %}{{ raise_exception('alternate') }}"
+        "{% endif %}[{{ m.role }}]{{ m.content.split('</think>')[-1] }}{% endfor %}"
+    )
+    text, warnings = rendered(AGENT, strict)
+    assert text == f"[user]{json.dumps([TOOL])}\n\nQ[assistant]{INLINE}[user]R"
+    assert [own.split(",")[0].removeprefix("The chat template drops ") for own in warnings] == [
+        *("tool definitions", "tool calls", "tool results", "reasoning")
+    ]
+
+
+def test_a_base_model_reads_everything_as_text():
+    assert rendered(AGENT, None)[0] == f"<s>{json.dumps([TOOL])}\n\nQ\n\n{INLINE}\n\nR</s>"
+
+
+def test_a_template_that_drops_earlier_reasoning_or_later_calls_is_reported():
+    forgetful = TEMPLATES["dict"].replace("if m.reasoning_content", "if m.reasoning_content and loop.last")
+    assert rendered(AGENT, forgetful)[1] == [
+        "The chat template drops the reasoning of some turns, which calibration never sees"
+    ]
+    two = calling({"tool_calls": [CALL, {"name": "toss", "arguments": {"what": "chaff"}}]})
+    first_only = TEMPLATES["dict"].replace("m.tool_calls or []", "(m.tool_calls or [])[:1]")
+    assert "drops some tool calls" in rendered(as_json(two), first_only)[1][0]
+
+
+def test_a_row_that_the_template_refuses_goes_in_as_text_or_is_named():
+    single = template("{% if loop.index > 1 %}{{ raise_exception('one call') }}{% endif %}{{ call | tojson }}")
+    text, warnings = rendered(as_json(calling({"tool_calls": [CALL, CALL]})), single)
+    assert json.dumps([CALL, CALL]) in text and "refuses some rows" in warnings[0]
+    with pytest.raises(WinnowError, match=r"rows, row 1.*roles must alternate"):
+        rendered({"messages": EXCHANGE}, "{{ raise_exception('roles must alternate') }}")
+
+
+def test_broken_rows_that_the_user_cannot_mend_are_counted():
+    corpus = listed([{"messages": EXCHANGE}, {"messages": [{"role": "bot", "content": "x"}]}, {}], skips_faults=True)
+    assert (len(corpus), corpus.skipped) == (1, {"the role 'bot' is unknown": 1, "empty": 1})

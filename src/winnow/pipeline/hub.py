@@ -1,11 +1,12 @@
 """Everything that Winnow asks of the Hugging Face Hub about models and dataset commits."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import huggingface_hub as hub
 
+from winnow.data.spec import SourceSpec
 from winnow.errors import WinnowError, first_line
 from winnow.models.headers import (
     CONFIG,
@@ -75,13 +76,17 @@ def is_fetched(name: str, commit: str) -> bool:
     return isinstance(config, str) and _has_weights(Path(config).parent)
 
 
-def dataset_remedy(name: str) -> str:
+def _dataset_remedy(name: str) -> str:
     page = f"{hub.constants.ENDPOINT}/datasets/{name}"
     return f"If it is gated or private, ask for access at {page} and run `hf auth login`."
 
 
+def explaining_dataset(spec: SourceSpec) -> AbstractContextManager[None]:
+    return explained(f"{spec.label} can't be loaded", f"Check the network. {_dataset_remedy(spec.repository)}")
+
+
 def dataset_commit(name: str, revision: str | None) -> str:
-    remedy = f"Check the name or path, any @revision and the network. {dataset_remedy(name)}"
+    remedy = f"Check the name or path, any @revision and the network. {_dataset_remedy(name)}"
     with explained(f"'{name}' is no file or folder, and the Hub does not give such a dataset", remedy):
         return str(hub.dataset_info(name, revision=revision, timeout=30).sha)
 

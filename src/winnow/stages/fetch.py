@@ -26,7 +26,7 @@ def fetch_rows(job: Job) -> None:
     artifacts, settings = job.artifacts, job.artifacts.settings
     source = next(own for own in artifacts.sampled.values() if artifacts.rows_key(own) == job.key)
     spec, sequences = source.spec, source.spec.count * settings.batch_size
-    with hub.explained(f"{spec.label} can't be loaded", f"Check the network. {hub.dataset_remedy(spec.repository)}"):
+    with hub.explaining_dataset(spec):
         split = HubSplit.find(spec, source.content)
         is_whole = not split.is_larger_than(settings.max_download_gb * 1e9)
         if not (path := artifacts.fetched_lines(source, is_whole)).exists():

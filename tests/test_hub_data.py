@@ -1,0 +1,164 @@
+"""Hub datasets, through the real `datasets` library and a stand-in for the Hub. The rows are our own."""
+
+import gzip
+import json
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import yaml
+from safetensors.torch import load_file
+
+import hub_stand_in
+import tiny
+from project import Project
+from sampling import TEMPLATES
+
+RECIPE = Path(__file__).parents[1] / "config/qwen3-30b-a3b.yaml"
+
+
+def publish(folder, subsets):
+    """`subsets` gives each split's files by name, and each file's rows."""
+    folder.mkdir()
+    configs = []
+    for subset, splits in subsets.items():
+        configs.append({"config_name": subset, "data_files": [{"split": s, "path": list(splits[s])} for s in splits]})
+        for name, rows in (file for files in splits.values() for file in files.items()):
+            lines = "".join(json.dumps(row) + "\n" for row in rows).encode()
+            if name.endswith(".parquet"):
+                pd.DataFrame(rows).to_parquet(folder / name, row_group_size=100, compression=None)
+            else:
+                forms = {".gz": gzip.compress(lines), ".json": json.dumps(rows).encode(), ".jsonl": lines}
+                (folder / name).write_bytes(forms[Path(name).suffix])
+    (folder / "README.md").write_text(f"---\n{yaml.safe_dump({'configs': configs})}---\n")
+    return folder
+
+
+def online(endpoint):
+    return {"HF_ENDPOINT": endpoint, "HF_HUB_OFFLINE": "0", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
+
+
+def evol(number):
+    return {"instruction": f"Sift {number}", "output": "print('grain')\n" * 99}
+
+
+def xlam(number):
+    tools = [{"name": "sift", "description": "D" * 999, "parameters": {"n": {"type": "int", "description": "N"}}}]
+    answers = [{"name": "sift", "arguments": {"n": number}}]
+    return {"id": number, "query": "Sift", "answers": json.dumps(answers), "tools": json.dumps(tools)}
+
+
+def thoughts(subject, number):
+    turns = [("user", f"{number}?"), ("assistant", f"<think>\n{f'{subject} ' * 999}\n</think>\nSo.")]
+    return {"messages": [{"content": text, "role": role} for role, text in turns], "num_tokens": 1, "source": subject}
+
+
+def trajectory(split, number):
+    call = {"id": f"x{number}", "type": "function", "function": {"name": "bash", "arguments": '{"command": "ls"}'}}
+    step = [
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "content": [{"type": "text", "text": f"{split} " * 99}], "tool_call_ids": [call["id"]]},
+    ]
+    turns = [{"role": "system", "content": "." * 3000}, {"role": "user", "content": f"Mend {number}"}, *step * 40]
+    return {"messages": json.dumps(turns), "instance_id": str(number), "resolved": True}
+
+
+def test_the_published_six_source_recipe_runs_unchanged(tmp_path, checkpoint):
+    subjects, splits = ("all", "code", "math", "science"), ("tool", "xml", "ticks")
+    repositories = {
+        "theblackcat102/evol-codealpaca-v1": {"default": {"train": {"train.jsonl": list(map(evol, range(300)))}}},
+        "Salesforce/xlam-function-calling-60k": {"default": {"train": {"xlam.json": list(map(xlam, range(300)))}}},
+        "open-r1/Mixture-of-Thoughts": {
+            own: {"train": {f"{own}.parquet": [thoughts(own, n) for n in range(99)]}} for own in subjects
+        },
+        "SWE-bench/SWE-smith-trajectories": {
+            "default": {own: {f"{own}.parquet": [trajectory(own, n) for n in range(50)]} for own in splits}
+        },
+    }
+    served = {name: publish(tmp_path / name.split("/")[0], own) for name, own in repositories.items()}
+    model = tiny.copy(checkpoint("qwen3"), tmp_path / "model")
+    tiny.tokenizer(TEMPLATES["dict"]).save_pretrained(model)
+    project = Project(tmp_path, model)
+    project.config = {"model": model, "fidelity": "false", "benchmarks": "[]", "decontaminate": "[]"}
+    with hub_stand_in.serve(served) as (endpoint, downloads):
+        project.environment |= online(endpoint)
+        project.run("sample", "--configfile", RECIPE)
+    assert not {"all.parquet", "xml.parquet", "ticks.parquet"} & set(downloads)
+
+    table = pd.read_csv(project.results / "data.csv")
+    assert sorted(table["source"]) == sorted(own[:-2] for own in yaml.safe_load(RECIPE.read_text())["dataset"])
+    assert set(table["tokens"]) == {8 * 16 * 2048} and not table["rows_skipped"].any()
+    marks = {"evol": "[user]Sift", "xlam": '[call sift]{"n": ', "tool": '[call bash]{"command": "ls"}</s>[tool]tool '}
+    marks |= {f"Thoughts-{subject}": f"[thought]{subject} " for subject in subjects[1:]}
+    for name, mark in marks.items():
+        (path,) = project.results.glob(f"tokens/*{name}*")
+        assert mark in tiny.tokenizer().decode(load_file(path)["input_ids"][:16].flatten())
+    assert '[call bash]{"command": "ls"}' in (project.results / "data.md").read_text()
+
+
+def numbered(shard):
+    noise = random.Random(shard)
+    return [{"text": f"{shard} {number} {noise.randbytes(200).hex()}"} for number in range(2000)]
+
+
+@pytest.fixture(scope="module")
+def fetched(tmp_path_factory):
+    """By spec, the pool's rows or the refusal. The Hub's address is read at import, so it takes another process."""
+    root = tmp_path_factory.mktemp("hub")
+    large = {
+        "parquet": {"train": {f"{shard}.parquet": numbered(shard) for shard in range(4)}},
+        "gzip": {"test": {f"{shard}.json.gz": numbered(shard)[:99] for shard in range(40)}},
+    }
+    small = {"default": {own: {f"{own}.jsonl": [{"text": own}]} for own in ("dev", "test")}}
+    served = {"org/a": publish(root / "a", large), "org/b": publish(root / "b", small), "org/gated": root / "b"}
+    specs = ["org/a@v1[parquet]", "org/a[gzip]", "org/a[zip]", "org/a", "org/b", "org/gated(dev)", "org/b@v2"]
+    code = f"""
+import json
+from winnow.data.hub_rows import HubSplit
+from winnow.data.spec import parse_spec
+from winnow.errors import WinnowError
+from winnow.pipeline import hub
+
+def outcome(spec):
+    try:
+        commit = hub.dataset_commit(spec.repository, spec.revision)
+        with hub.explaining_dataset(spec):
+            split = HubSplit.find(spec, commit)
+            assert split.is_larger_than(10**5) and not split.is_larger_than(10**7)
+            return [json.loads(line)["text"].split()[:2] for line in split.pooled_lines(4, 16, 0)]
+    except WinnowError as error:
+        return str(error)
+
+print(json.dumps({{label: outcome(*parse_spec(label + ":1")) for label in {specs}}}))
+"""
+    with hub_stand_in.serve(served, gated=["org/gated"]) as (endpoint, downloads):
+        environment = os.environ | online(endpoint) | {"HF_HOME": str(root / "cache")}
+        done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout) | {"downloads": downloads, "folder": root / "a"}
+
+
+def test_a_large_source_is_sampled_across_its_shards_and_row_groups(fetched):
+    pool = fetched["org/a@v1[parquet]"]
+    assert len({shard for shard, _ in pool}) == 4 and max(int(number) for _, number in pool) > 1500
+    assert len({(shard, int(number) // 100) for shard, number in pool}) == 32 and len(pool) < 500
+    assert len({shard for shard, _ in fetched["org/a[gzip]"]}) == 32
+    assert sum(name.endswith(".gz") for name in fetched["downloads"]) <= 33  # `datasets` reads the first for its schema
+
+
+@pytest.mark.parametrize(
+    ("spec", "remedy"),
+    [
+        ("org/a[zip]", "has no subset 'zip'. Name one in square brackets: parquet, gzip."),
+        ("org/a", "has several subsets. Name one in square brackets: parquet, gzip."),
+        ("org/b", "has no split 'train'. Name one in round brackets: dev, test."),
+        ("org/gated(dev)", "datasets/org/gated and run `hf auth login`"),
+        ("org/b@v2", "@revision"),
+    ],
+)
+def test_a_refusal_gives_the_choices_or_the_remedy(fetched, spec, remedy):
+    assert remedy in fetched[spec]

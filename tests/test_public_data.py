@@ -1,0 +1,64 @@
+"""Public calibration files, where WINNOW_CALIBRATION_DATA names a folder of them."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+from huggingface_hub import try_to_load_from_cache
+
+from winnow.data.render import load_tokenizer
+from winnow.data.template import ChatTemplate
+
+import tiny
+from sampling import TEMPLATES, read, sample
+
+FOLDER = Path(os.environ.get("WINNOW_CALIBRATION_DATA", Path(__file__).parents[2] / "shared/data/calibration"))
+FILES = sorted(FOLDER.glob("*.jsonl"))
+
+pytestmark = pytest.mark.skipif(not FILES, reason="WINNOW_CALIBRATION_DATA holds no files")
+
+
+@pytest.fixture(scope="module", params=["granite", "dict", "string"])
+def tokenizer(request):
+    if request.param != "granite":
+        return tiny.tokenizer(TEMPLATES[request.param])
+    cached = try_to_load_from_cache("ibm-granite/granite-3.1-1b-a400m-instruct", "tokenizer.json")
+    if not isinstance(cached, str):
+        pytest.skip("Granite's tokenizer is not in the Hub cache")
+    return load_tokenizer(Path(cached).parent, False)
+
+
+def calls_and_reasoning(value, kind=None):
+    """Found in the raw row, by the keys and types that mark them."""
+    if isinstance(value, list):
+        return [found for own in value for found in calls_and_reasoning(own, kind)]
+    if not isinstance(value, dict):
+        return []
+    kind = value.get("type") or value.get("from")
+    if kind == "reasoning":
+        return [value["value"].strip()]
+    if kind in ("tool_call", "function_call") or "arguments" in value:
+        arguments = json.loads(value["value"])["arguments"] if "value" in value else json.loads(value["arguments"])
+        return [json.dumps({k: v for k, v in arguments.items() if v is not None}, ensure_ascii=False)]
+    return calls_and_reasoning(list(value.values()))
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
+def test_a_file_samples_whole_rows_with_one_bos_and_all_calls_and_reasoning(path, tokenizer, tmp_path):
+    lines = path.read_text(encoding="utf-8").split("\n")[: 1 if path.name.startswith("agent") else 12]
+    (tmp_path / path.name).write_text("\n".join(lines), encoding="utf-8")
+    drawn = sample(read(tmp_path / path.name), tokenizer, sequences=len(lines), seq_len=10**6)
+    assert len(drawn.sequences) == len(lines) and not drawn.cut_tokens
+    if tokenizer.bos_token_id != tokenizer.eos_token_id:  # Granite has no BOS of its own
+        assert {(ids[0], ids.count(tokenizer.bos_token_id)) for ids in drawn.sequences} == {(tokenizer.bos_token_id, 1)}
+    text, wanted = "".join(tokenizer.batch_decode(drawn.sequences)), calls_and_reasoning(list(map(json.loads, lines)))
+    assert bool(wanted) == path.name.startswith(("tools", "agent_swe_gym"))
+    assert [own for own in wanted if own not in text] == []
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
+def test_every_row_of_a_file_is_read_and_rendered(path):
+    corpus, template = read(path), ChatTemplate(tiny.tokenizer(TEMPLATES["dict"]))
+    assert len(corpus) == path.read_bytes().count(b"\n")
+    assert not any(template.render(example).warnings for example in corpus.take(range(len(corpus))))

@@ -57,7 +57,9 @@ def main() -> None:
             ours, alone, peak = fresh.submit(measure, path, hub.model_folder(name, commit), repeats).result()
             size = path.stat().st_size / 1e6
         peaks.append(peak)
-        print(f"{size:.0f} MB: {ours:.2f} s, {ours / alone:.2f} times the tokenizer's {alone:.2f} s; peak {peak:.3f} GB")
+        print(
+            f"{size:.0f} MB: {ours:.2f} s, {ours / alone:.2f} times the tokenizer's {alone:.2f} s; peak {peak:.3f} GB"
+        )
     print(f"Ten times the file takes {peaks[1] / peaks[0]:.2f} times the memory")
 
 

@@ -22,6 +22,7 @@ ROWS = [
     *({"prompt": f"{number}", "completion": "null"} for number in range(5)),
 ]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+QUOTES, TYPED = ('"', '""'), [list(ROWS[0]), *(row.values() for row in ROWS)]
 
 
 def table(delimiter=",", header=("prompt", "completion"), gap=()):
@@ -42,6 +43,8 @@ FILES = {
     "rows.JSONL.gz": gzip.compress(windows(LINES)),
     "rows.csv": table().encode(),
     "excel.csv": windows("sep=;\n" + table(";", ("Prompt ", "COMPLETION"), gap=[[], ["", ""]])),
+    "titled.csv": b"# exported today\nMy rows,\n\n" + table().encode(),
+    "typed.csv": "\n".join(", ".join(f'"{c.replace(*QUOTES)}"' for c in row) for row in TYPED).encode(),
     "tabs.tsv.gz": gzip.compress(table("\t").encode()),
     "indexed.csv": pd.DataFrame(ROWS).to_csv().encode(),
     "rows.parquet": pd.DataFrame(ROWS).to_parquet(row_group_size=3),

@@ -109,13 +109,16 @@ def numbered(shard):
 def fetched(tmp_path_factory):
     """By spec, the pool's rows or the refusal. The Hub's address is read at import, so it takes another process."""
     root = tmp_path_factory.mktemp("hub")
-    large = {
-        "parquet": {"train": {f"{shard}.parquet": numbered(shard) for shard in range(4)}},
-        "gzip": {"test": {f"{shard}.json.gz": numbered(shard)[:99] for shard in range(40)}},
+    repositories = {
+        "org/a": {
+            "en": {"train": {f"{shard}.parquet": numbered(shard) for shard in range(4)}},
+            "fr": {"train": {"fr.parquet": numbered(9)}},
+        },
+        "org/b": {"default": {own: {f"{own}.jsonl": [{"text": own}]} for own in ("dev", "test")}},
+        "org/c": {"default": {"test": {f"{shard}.json.gz": numbered(shard)[:99] for shard in range(40)}}},
     }
-    small = {"default": {own: {f"{own}.jsonl": [{"text": own}]} for own in ("dev", "test")}}
-    served = {"org/a": publish(root / "a", large), "org/b": publish(root / "b", small), "org/gated": root / "b"}
-    specs = ["org/a@v1[parquet]", "org/a[gzip]", "org/a[zip]", "org/a", "org/b", "org/gated(dev)", "org/b@v2"]
+    served = {name: publish(root / name[-1], own) for name, own in repositories.items()} | {"org/gated": root / "b"}
+    specs = ["org/a@v1[en]", "org/c", "org/a[zip]", "org/a", "org/b", "org/gated(dev)", "org/b@v2"]
     code = f"""
 import json
 from winnow.data.hub_rows import HubSplit
@@ -139,22 +142,22 @@ print(json.dumps({{label: outcome(*parse_spec(label + ":1")) for label in {specs
         environment = os.environ | online(endpoint) | {"HF_HOME": str(root / "cache")}
         done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout) | {"downloads": downloads, "folder": root / "a"}
+    return json.loads(done.stdout) | {"downloads": downloads}
 
 
 def test_a_large_source_is_sampled_across_its_shards_and_row_groups(fetched):
-    pool = fetched["org/a@v1[parquet]"]
+    pool = fetched["org/a@v1[en]"]
     assert len({shard for shard, _ in pool}) == 4 and max(int(number) for _, number in pool) > 1500
     assert len({(shard, int(number) // 100) for shard, number in pool}) == 32 and len(pool) < 500
-    assert len({shard for shard, _ in fetched["org/a[gzip]"]}) == 32
+    assert len({shard for shard, _ in fetched["org/c"]}) == 32
     assert sum(name.endswith(".gz") for name in fetched["downloads"]) <= 33  # `datasets` reads the first for its schema
 
 
 @pytest.mark.parametrize(
     ("spec", "remedy"),
     [
-        ("org/a[zip]", "has no subset 'zip'. Name one in square brackets: parquet, gzip."),
-        ("org/a", "has several subsets. Name one in square brackets: parquet, gzip."),
+        ("org/a[zip]", "has no subset 'zip'. Name one in square brackets: en, fr."),
+        ("org/a", "has several subsets. Name one in square brackets: en, fr."),
         ("org/b", "has no split 'train'. Name one in round brackets: dev, test."),
         ("org/gated(dev)", "datasets/org/gated and run `hf auth login`"),
         ("org/b@v2", "@revision"),

@@ -162,6 +162,11 @@ def test_a_row_that_the_template_refuses_goes_in_as_text_or_is_named():
         rendered({"messages": EXCHANGE}, "{{ raise_exception('roles must alternate') }}")
 
 
+def test_half_an_exchange_is_skipped_and_counted():
+    corpus = listed([{"prompt": "Q", "completion": ""}, {"instruction": None, "output": "A"}])
+    assert (len(corpus), corpus.skipped) == (0, {"no prompt or no response": 2})
+
+
 def test_broken_rows_that_the_user_cannot_mend_are_counted():
     corpus = listed([{"messages": EXCHANGE}, {"messages": [{"role": "bot", "content": "x"}]}, {}], skips_faults=True)
     assert (len(corpus), corpus.skipped) == (1, {"the role 'bot' is unknown": 1, "empty": 1})

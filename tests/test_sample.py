@@ -116,6 +116,12 @@ def test_a_run_of_13_words_is_found_wherever_it_stands(lead):
     assert not overlap.found_in("word " * lead + TASK.removesuffix("one") + "two")
 
 
+def test_a_short_prompt_counts_whole_and_a_short_solution_never():
+    overlap = BenchmarkOverlap(["Sift two grains. assert sift(1, 2)"], ["return a + b"])
+    assert overlap.found_in("Please: sift two grains\nassert sift(1,2) == 3")
+    assert not overlap.found_in("Sift two grains: return a + b")
+
+
 def test_rows_that_quote_a_benchmark_are_dropped_and_counted():
     call = {"role": "assistant", "tool_calls": [{"name": "write", "arguments": {"code": f"x\n{TASK}"}}]}
     rows = [{"text": f"Task: {TASK}!"}, {"messages": [call]}, {"text": "return the sum"}, {"text": " "}]

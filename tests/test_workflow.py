@@ -56,6 +56,13 @@ def test_one_command_leaves_a_checkpoint_and_a_table(finished):
     assert (finished.results / "summary.md").read_text() in finished.printed
     assert finished.printed.count(f"Checkpoint: results/{smaller['checkpoint']}") == 1
 
+    data = pd.read_csv(finished.results / "data.csv")
+    assert data[["use", "rows_available", "tokens"]].values.tolist() == [
+        ["calibration", 60, 384],
+        ["held out", 60, 256],
+    ]
+    assert "\n    <s>2025[user]1." in (finished.results / "data.md").read_text()
+
     record = json.loads((folder / "winnow.json").read_text())
     assert [len(layer["keep"]) for layer in record["plan"]["layers"].values()] == [6, 6, 6]
     assert not {"limit", "benchmarks", "results", "device"} & set(record["settings"])
@@ -177,6 +184,17 @@ def test_too_little_data_stops_before_any_model_runs(project):
     printed = project.run(succeeds=False, dataset="b.jsonl:500", max_new_tokens=3)
     assert "needs 32,000 tokens" in "".join(printed.splitlines()[-3:])
     assert project.times(*STORES) == before
+
+
+def test_a_token_outside_the_vocabulary_is_named_by_source_sequence_and_position(tmp_path, checkpoint):
+    model, tokenizer = tiny.copy(checkpoint("granite"), tmp_path / "model"), tiny.tokenizer()
+    tokenizer.add_tokens([f"<extra {number}>" for number in range(999)])
+    tokenizer.save_pretrained(model)
+    (tmp_path / "my rows.csv").write_text("Title;Words\nx;ab<extra 998>\n")
+    printed = Project(tmp_path, model).run(
+        "sample", succeeds=False, dataset="my rows.csv:1", columns="{text: words}", packing="false", fidelity="false"
+    )
+    assert "my rows.csv, sequence 0, position 3: the token id 1257 is outside" in printed
 
 
 @pytest.mark.parametrize(

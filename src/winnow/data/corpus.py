@@ -12,7 +12,7 @@ from winnow.data.files.json_rows import JsonRows
 from winnow.data.files.table_rows import TableRows
 from winnow.data.files.text_rows import TextRows
 from winnow.data.paths import data_format
-from winnow.data.rows import Columns, Example, Row, UnknownShape, lacking, recognise
+from winnow.data.rows import Columns, Example, HalfExchange, Row, UnknownShape, lacking, recognise
 from winnow.data.values import RowFault
 
 
@@ -27,14 +27,14 @@ class ListedRows(RowStore):
         return enumerate(self._rows, 1)
 
 
-def open_file(path: Path, text_rows: str = "line") -> RowStore:
+def open_file(path: Path, text_rows: str = "line", columns: Columns | None = None) -> RowStore:
     match data_format(path):
         case "parquet":
             from winnow.data.files.parquet_rows import ParquetRows  # pyarrow is slow to import
 
             return ParquetRows(path)
         case "table":
-            return TableRows(path)
+            return TableRows(path, columns or {})
         case "text":
             return TextRows(path, text_rows)
     return JsonRows(path)
@@ -104,6 +104,6 @@ class Corpus:
         return False
 
     def _refuse(self, store: RowStore, number: int, fault: RowFault) -> None:
-        if not self._skips_faults or isinstance(fault, UnknownShape):
+        if isinstance(fault, UnknownShape) or not (self._skips_faults or isinstance(fault, HalfExchange)):
             raise store.fault(number, fault) from fault
         self.skipped[str(fault).partition(". ")[0][:100]] += 1

@@ -19,15 +19,22 @@ def _runs(words: list[bytes], length: int) -> Iterator[tuple[bytes, ...]]:
 
 
 class BenchmarkOverlap:
-    """Finds text that shares a run of words with a task's prompt or solution. Paraphrases pass."""
+    """Finds text that shares a run of words with a task's prompt or solution, or holds all of a shorter prompt.
 
-    def __init__(self, task_texts: Iterable[str]) -> None:
-        tasks = [_words(text) for text in task_texts]
-        runs = (run for words in tasks for run in _runs(words, _RUN_LENGTH))
+    Paraphrases pass.
+    """
+
+    def __init__(self, prompts: Iterable[str], solutions: Iterable[str] = ()) -> None:
+        asked = [_words(prompt) for prompt in prompts]
+        texts = [*asked, *map(_words, solutions)]
+        runs = (run for words in texts for run in _runs(words, _RUN_LENGTH))
         self._runs = {run for run in runs if len({word for word in run if not word.isdigit()}) >= _LEAST_NAMES}
-        self._blocks = {block for words in tasks for block in _runs(words, _BLOCK)}
+        self._blocks = {block for words in texts for block in _runs(words, _BLOCK)}
+        self._short = [b" ".join(words) for words in asked if words and len(words) < _RUN_LENGTH]
 
     def found_in(self, text: str) -> bool:
-        words = _words(text) if self._runs else []
+        words = _words(text) if self._runs or self._short else []
         blocks = zip(*[iter(words)] * _BLOCK, strict=False)
-        return not (self._blocks.isdisjoint(blocks) or self._runs.isdisjoint(_runs(words, _RUN_LENGTH)))
+        if not (self._blocks.isdisjoint(blocks) or self._runs.isdisjoint(_runs(words, _RUN_LENGTH))):
+            return True
+        return any(map(b" ".join(words).__contains__, self._short))

@@ -1,6 +1,6 @@
 """Recognise a dataset row by its shape, as plain text or a conversation."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from string import ascii_uppercase
@@ -18,6 +18,10 @@ Columns = Mapping[str, str]  # a part, such as `prompt` -> the column that plays
 
 class UnknownShape(RowFault):
     pass
+
+
+class HalfExchange(RowFault):
+    """Common in exported tables, so it is skipped even where other faults are not."""
 
 
 @dataclass(frozen=True)
@@ -57,11 +61,18 @@ def recognise(row: Row, named: Columns | None = None) -> Example:
     parts = {part: values[column] for part, column in shape.items() if column in filled}
     if "text" in shape:
         return Example(text=as_text(parts.get("text"), shape["text"]))
+    if "prompt" in shape and "response" in shape and not ("response" in parts and {"prompt", "input"} & parts.keys()):
+        raise HalfExchange("no prompt or no response")
     turns = as_list(parts.get("messages"), shape["messages"]) if "messages" in shape else _exchange(parts, shape)
     messages = conversation(turns)
     if "system" in parts and messages and messages[0]["role"] != "system":
         messages = ({"role": "system", "content": as_text(parts["system"], shape["system"])}, *messages)
     return Example(messages=messages, tools=tuple(map(tool_definition, as_list(parts.get("tools"), "tools"))))
+
+
+def has_shape(names: Iterable[str], named: Columns) -> bool:
+    present = tuple(map(column_key, names))
+    return bool(_shape(present, tuple(named.items())) or _shape(present, ()))
 
 
 def lacking(row: Row, named: Columns) -> list[str]:
@@ -86,7 +97,7 @@ def _unknown(row: Row, named: Columns | None) -> str:
         return f"`columns` names '{absent[0]}', and the row's columns are {found}. Name one of those"
     return (
         f"its columns ({found}) match no known shape. Say which is which with --config {EXAMPLE}, or with "
-        "`text` or `messages` in place of those two. A table's first line must name its columns"
+        "`text` or `messages` in place of those two. A table needs a line that names its columns"
     )
 
 

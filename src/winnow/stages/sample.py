@@ -24,7 +24,7 @@ _EXAMPLES = 3  # sequences that are kept as text too
 def sample_calibration(job: Job) -> None:
     source = job.artifacts.tokens[job.key]
     tasks = [task for name in source.decontaminate.values() for task in read_tasks(job.artifacts.task_file(name))]
-    overlap = BenchmarkOverlap(task[part] for task in tasks for part in ("prompt", "canonical_solution"))
+    overlap = BenchmarkOverlap((task["prompt"] for task in tasks), (task["canonical_solution"] for task in tasks))
     _sample(job, "dataset", source, _drawing(job, source, overlap))
 
 
@@ -77,7 +77,7 @@ def _corpus(job: Job, source: Source) -> tuple[Corpus, list[str]]:
     artifacts, settings, warnings = job.artifacts, job.artifacts.settings, []
     if source.kind == "stdlib":
         return Corpus([ListedRows(stdlib.NAME, list(stdlib.stdlib_rows()))]), []
-    stores = [open_file(path, settings.text_rows) for path in source.files]
+    stores = [open_file(path, settings.text_rows, source.columns) for path in source.files]
     if source.kind == "hub":
         fetched = read_record(artifacts.path("rows", artifacts.rows_key(source)))
         stores = [open_file(artifacts.fetched_lines(source, fetched["is_whole"]))]

@@ -2,28 +2,33 @@
 
 import csv
 from collections.abc import Container
-from itertools import chain
+from itertools import islice
+from pathlib import Path
 
 from winnow.data.columns import column_key
 from winnow.data.files.base import Numbered, TextStore
+from winnow.data.rows import Columns, has_shape
 from winnow.data.values import MOST_CHARACTERS, TOO_LONG
 
+_MOST_TITLE_LINES = 10
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # with one column, a spreadsheet may leave any of the others unquoted
 
 
 class TableRows(TextStore):
+    def __init__(self, path: Path, columns: Columns) -> None:
+        super().__init__(path)
+        self._columns = columns
+
     def scan(self, wanted: Container[int] | None = None) -> Numbered:
         csv.field_size_limit(MOST_CHARACTERS)
-        lines = self.lines()
-        # Excel may name the delimiter on a line of its own.
-        filled = (own for own in lines if own[1].strip(f'{_DELIMITERS}" \n') and not own[1].startswith("sep="))
-        start, header = next(filled, (1, "\n"))
-        delimiter = max((_NO_DELIMITER, *_DELIMITERS), key=lambda own: len(next(csv.reader([header], delimiter=own))))
-        reader = csv.reader(chain([header], (line for _, line in lines)), delimiter=delimiter, strict=True)
+        start, header = self._find_header()
+        delimiter, lines = _delimiter(header), (line for _, line in islice(self.lines(), start - 1, None))
+        is_spaced = header.count(f"{delimiter} ") == header.count(delimiter) > 0  # as when typed by hand
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
         number = start
         try:
-            names = [column_key(name) for name in next(reader)]
+            names = [column_key(name) for name in next(reader, [])]
             if repeated := [name for name in names if name and names.count(name) > 1]:
                 raise self.fault(start, f"two columns are named '{repeated[0]}'. Rename one")
             number = start + reader.line_num
@@ -37,3 +42,18 @@ class TableRows(TextStore):
         except csv.Error as error:
             quoting = f"a quote is unclosed or out of place ({error}). Double each quote inside a quoted cell"
             raise self.fault(number, TOO_LONG if "field limit" in str(error) else quoting) from error
+
+    def _find_header(self) -> tuple[int, str]:
+        """The first line whose cells name a known shape, since a title or Excel's `sep=` may stand above it."""
+        filled = (own for own in self.lines() if own[1].strip(f'{_DELIMITERS}" \n') and not own[1].startswith("sep="))
+        lines = list(islice(filled, _MOST_TITLE_LINES + 1)) or [(1, "")]
+        known = (own for own in lines if has_shape(_cells(own[1], _delimiter(own[1])), self._columns))
+        return next(known, lines[0])
+
+
+def _delimiter(line: str) -> str:
+    return max((_NO_DELIMITER, *_DELIMITERS), key=lambda own: len(_cells(line, own)))
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))

@@ -28,5 +28,5 @@ class TextRows(TextStore):
                 lines.append(line)
                 if (length := length + len(line)) > MOST_CHARACTERS + 1:
                     raise self.fault(first, TOO_LONG)
-            yield first, {"text": "".join(lines).strip("\n")}
+            yield first, {"text": "".join(lines).lstrip("\n").rstrip()}
             first += len(lines)

@@ -34,6 +34,11 @@ def test_a_conversation_gets_the_template_with_one_bos_and_a_fixed_date(row):
     assert rendered(row) == ("<s>2025[user]Q</s>[assistant]A</s>", [])
 
 
+def test_a_date_format_that_is_computed_gets_the_fixed_date_too():
+    dated = "{% if strftime_now is defined %}{{ strftime_now('%d ' + '%B') }} {{ strftime_now(\"%Y\") }}{% endif %}"
+    assert rendered({"messages": EXCHANGE}, dated)[0] == "01 January 2025"
+
+
 def test_system_history_and_input_reach_the_model():
     row = {"instruction": "Q", "input": "I", "context": "C", "output": 7, "history": [["q", "a"]], "system": "S"}
     assert rendered(row)[0] == "<s>2025[system]S</s>[user]q</s>[assistant]a</s>[user]Q\n\nI\n\nC</s>[assistant]7</s>"

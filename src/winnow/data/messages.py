@@ -46,6 +46,11 @@ def conversation(turns: Iterable[Any]) -> tuple[Message, ...]:
     return tuple(messages)
 
 
+def is_plain(text: Any) -> bool:
+    """Whether `conversation` would leave it as it is."""
+    return isinstance(text, str) and "<think>" not in text
+
+
 def _read_turn(turn: Mapping[str, Any]) -> tuple[str, str, str, list[Any]]:
     """Its role, content, reasoning and calls."""
     name = _first(turn, ("role", "from"))

@@ -1,7 +1,9 @@
 """The model's tokenizer, and conversations in its chat template."""
 
+import re
 from collections.abc import Sequence
 from datetime import datetime
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ _DATE = datetime(2025, 1, 1)
 _DATE_CODES = ["%-d", "%-m", *(f"%{letter}" for letter in "aAbBcdDeFHIjmMpSTxXyYzZ")]
 _DATE_FILTERS = "".join(f"|replace('{code}', '{_DATE.strftime(code)}')" for code in _DATE_CODES)
 _FIXED_DATE = "{% macro strftime_now(format) %}{{ format" + _DATE_FILTERS + " }}{% endmacro %}{{ '' }}"
+_LITERAL_CALL = re.compile(r"""\bstrftime_now\((['"])([-%\w ,./:]*)\1\)""")
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> PreTrainedTokenizerBase:
@@ -32,5 +35,12 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> PreTrainedTokenizer
 def render_chat(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message], tools: Sequence[Any] = ()) -> str:
     """The conversation in the model's template. It holds its special tokens: encode it without adding any."""
     offered = list(tools) or None
-    template = _FIXED_DATE + tokenizer.get_chat_template(tools=offered)
+    template = _with_fixed_date(tokenizer.get_chat_template(tools=offered))
     return tokenizer.apply_chat_template(list(messages), tools=offered, chat_template=template, tokenize=False)
+
+
+@cache
+def _with_fixed_date(template: str) -> str:
+    """The macro is slow, so the usual call, with a literal format, is worked out here."""
+    dated = _LITERAL_CALL.sub(lambda call: repr(_DATE.strftime(call[2])), template)
+    return _FIXED_DATE + dated if "strftime_now" in dated else dated

@@ -7,7 +7,7 @@ from string import ascii_uppercase
 from typing import Any
 
 from winnow.data.columns import EXAMPLE, EXTRAS, SHAPES, column_key
-from winnow.data.messages import Message, conversation
+from winnow.data.messages import Message, conversation, is_plain
 from winnow.data.tools import tool_definition
 from winnow.data.values import RowFault, as_list, as_text, decoded, is_blank, strings
 from winnow.storage import fingerprint
@@ -63,8 +63,13 @@ def recognise(row: Row, named: Columns | None = None) -> Example:
         return Example(text=as_text(parts.get("text"), shape["text"]))
     if "prompt" in shape and "response" in shape and not ("response" in parts and {"prompt", "input"} & parts.keys()):
         raise HalfExchange("no prompt or no response")
-    turns = as_list(parts.get("messages"), shape["messages"]) if "messages" in shape else _exchange(parts, shape)
-    messages = conversation(turns)
+    if "messages" in shape:
+        messages = conversation(as_list(parts.get("messages"), shape["messages"]))
+    elif parts.keys() - {"input"} == {"prompt", "response"} and all(map(is_plain, parts.values())):  # most rows are
+        asked = "\n\n".join(parts[part] for part in ("prompt", "input") if part in parts)
+        return Example(messages=(_turn("user", asked), _turn("assistant", parts["response"])))
+    else:
+        messages = conversation(_exchange(parts, shape))
     if "system" in parts and messages and messages[0]["role"] != "system":
         messages = ({"role": "system", "content": as_text(parts["system"], shape["system"])}, *messages)
     return Example(messages=messages, tools=tuple(map(tool_definition, as_list(parts.get("tools"), "tools"))))

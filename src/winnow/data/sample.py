@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
@@ -15,8 +16,8 @@ from winnow.data.rows import Example
 from winnow.data.template import ChatTemplate, Rendered
 from winnow.data.values import RowFault
 
-_FIRST_LOT = 256  # rows read in the first pass over the files; later lots are estimated from what they gave
-_BATCH_CHARACTERS = 2**17  # tokenised at once
+_FIRST_LOT = 256  # rows; later lots are estimated from what these gave
+_BATCH_CHARACTERS = 2**19  # tokenised at once, at most
 _SPARED_SHARE = 1 / 8  # of the rows, left to be held out if the others suffice
 
 
@@ -55,8 +56,10 @@ def draw(corpus: Corpus, tokenizer: PreTrainedTokenizerBase, drawing: Drawing) -
     kind = PackedSequences if drawing.packing else Sequences
     filling, sample = kind(drawing.sequences, drawing.seq_len, tokenizer.bos_token_id, drawing.seed), Sample()
     spared_from = len(corpus) - max(1, int(_SPARED_SHARE * len(corpus)))
-    candidates = _candidates(corpus, ChatTemplate(tokenizer), drawing, filling)
-    for seen, (candidate, row) in enumerate(_encoded(candidates, tokenizer), 1):
+    template, characters = ChatTemplate(tokenizer), min(_BATCH_CHARACTERS, drawing.sequences * drawing.seq_len)
+    lots = (_candidates(corpus, positions, template, drawing) for positions in _lots(len(corpus), drawing, filling))
+    rows = chain.from_iterable(_encoded(lot, tokenizer, characters) for lot in lots)
+    for seen, (candidate, row) in enumerate(rows, 1):
         if isinstance(candidate.outcome, RowFault):
             corpus.refuse(candidate.position, candidate.outcome)
         elif isinstance(candidate.outcome, str):
@@ -75,18 +78,23 @@ def draw(corpus: Corpus, tokenizer: PreTrainedTokenizerBase, drawing: Drawing) -
     return sample
 
 
-def _candidates(corpus: Corpus, template: ChatTemplate, drawing: Drawing, filling: Sequences) -> Iterator[_Candidate]:
-    order = np.random.RandomState(drawing.seed).permutation(len(corpus))  # NumPy freezes this generator's stream
+def _lots(count: int, drawing: Drawing, filling: Sequences) -> Iterator[list[int]]:
+    """The order of the rows, in lots that each take one pass over the files."""
+    order = np.random.RandomState(drawing.seed).permutation(count)  # NumPy freezes this generator's stream
     if drawing.calibrated_on is not None:
         order = order[::-1]  # so that it stays the same as calibration grows
     start, size = 0, _FIRST_LOT
     while positions := order[start : start + size].tolist():
-        for position, example in zip(positions, corpus.take(positions), strict=True):
-            digest = example.digest
-            yield _Candidate(position, digest, _outcome(example, digest, template, drawing))
+        yield positions
         start += size
         expected = start * (drawing.sequences / len(filling.done) - 1) if filling.done else start
         size = _FIRST_LOT + int(expected)
+
+
+def _candidates(corpus: Corpus, positions: list[int], template: ChatTemplate, drawing: Drawing) -> Iterator[_Candidate]:
+    for position, example in zip(positions, corpus.take(positions), strict=True):
+        digest = example.digest
+        yield _Candidate(position, digest, _outcome(example, digest, template, drawing))
 
 
 def _outcome(example: Example, digest: str, template: ChatTemplate, drawing: Drawing) -> Rendered | RowFault | str:
@@ -105,18 +113,18 @@ def _outcome(example: Example, digest: str, template: ChatTemplate, drawing: Dra
 
 
 def _encoded(
-    candidates: Iterator[_Candidate], tokenizer: PreTrainedTokenizerBase
+    candidates: Iterator[_Candidate], tokenizer: PreTrainedTokenizerBase, characters: int
 ) -> Iterator[tuple[_Candidate, Encoded]]:
-    while batch := _next_batch(candidates):
+    while batch := _next_batch(candidates, characters):
         rows = iter(encode(tokenizer, [own.outcome for own in batch if isinstance(own.outcome, Rendered)]))
         yield from ((own, next(rows) if isinstance(own.outcome, Rendered) else Encoded([])) for own in batch)
 
 
-def _next_batch(candidates: Iterator[_Candidate]) -> list[_Candidate]:
+def _next_batch(candidates: Iterator[_Candidate], most_characters: int) -> list[_Candidate]:
     batch, characters = [], 0
     for candidate in candidates:
         batch.append(candidate)
         characters += len(candidate.outcome.text) if isinstance(candidate.outcome, Rendered) else 0
-        if characters >= _BATCH_CHARACTERS or len(batch) == _FIRST_LOT:
+        if characters >= most_characters:
             break
     return batch

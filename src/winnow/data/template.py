@@ -63,7 +63,9 @@ class ChatTemplate:
             return Rendered(text, preamble=_preamble(example, text))
         try:
             text = self._text(example.messages, example.tools, self._form)
-            warnings = _inlined(example, self._form) + _dropped(example, text, self._form)
+            warnings = (
+                () if _is_text_alone(example) else _inlined(example, self._form) + _dropped(example, text, self._form)
+            )
         except _REFUSALS:
             text = self._plain_text(example)
             warnings = ("The chat template refuses some rows as they are, so they go in as user and assistant text",)
@@ -139,6 +141,10 @@ def _with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:
 
 def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _is_text_alone(example: Example) -> bool:
+    return not example.tools and all(len(own) == 2 and own["role"] in ("user", "assistant") for own in example.messages)
 
 
 def _inlined(example: Example, form: Form) -> tuple[str, ...]:

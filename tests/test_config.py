@@ -38,6 +38,7 @@ def test_command_line_strings_are_coerced():
         ("results", "out{1}", "without them"),
         ("columns", {"question": "q"}, "no part of a row"),
         ("columns", {"text": "a", "prompt": "b"}, "name either"),
+        ("columns", {"prompt": "b"}, "and its `response`"),
         ("columns", "prompt", "{name: value"),
         ("source_weights", {"d": -1}, "greater than or equal to 0"),
         ("source_weights", {"d": 0}, "leaves no source"),

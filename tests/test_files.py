@@ -44,6 +44,8 @@ FILES = {
     "rows.csv": table().encode(),
     "excel.csv": windows("sep=;\n" + table(";", ("Prompt ", "COMPLETION"), gap=[[], ["", ""]])),
     "titled.csv": b"# exported today\nMy rows,\n\n" + table().encode(),
+    "headed.csv": b"Conversations\n" + table().encode(),
+    "dated.csv": b"Saved on May 3, 2025\n" + table().encode(),
     "typed.csv": "\n".join(", ".join(f'"{c.replace(*QUOTES)}"' for c in row) for row in TYPED).encode(),
     "tabs.tsv.gz": gzip.compress(table("\t").encode()),
     "indexed.csv": pd.DataFrame(ROWS).to_csv().encode(),
@@ -122,6 +124,7 @@ def test_a_broken_row_is_named_by_file_and_line(tmp_path, line, cause):
     [
         ("a.csv", b'prompt,completion\n"a\nb",c\nd,e,f\n', "line 4: it has 3 cells, and the header on line 1 has 2"),
         ("a.csv", b'prompt,completion\na,b\n"c,d\ne,f\n', "line 3: a quote is unclosed"),
+        ("a.csv", b"id,type,content\n1,text,Hi\n2,code,x\n", r"line 2: its columns \('id', 'type', 'content'\)"),
         ("a.csv", b"text,Text\na,b\n", "line 1: two columns are named 'text'"),
         ("a.csv", b'text\n"' + b"x\n" * MOST_CHARACTERS, "line 2: the row is longer than"),
         ("a.csv", "text\na\n".encode("utf-16"), "line 1: it is not UTF-8"),

@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import random
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -31,6 +32,8 @@ def publish(folder, subsets):
             lines = "".join(json.dumps(row) + "\n" for row in rows).encode()
             if name.endswith(".parquet"):
                 pd.DataFrame(rows).to_parquet(folder / name, row_group_size=100, compression=None)
+            elif name.endswith(".csv"):
+                pd.DataFrame(rows).to_csv(folder / name, index=False)
             else:
                 forms = {".gz": gzip.compress(lines), ".json": json.dumps(rows).encode(), ".jsonl": lines}
                 (folder / name).write_bytes(forms[Path(name).suffix])
@@ -105,6 +108,9 @@ def numbered(shard):
     return [{"text": f"{shard} {number} {noise.randbytes(200).hex()}"} for number in range(2000)]
 
 
+CELLS = [{"prompt": "007", "completion": "NA"}, {"prompt": "1.50", "completion": "null"}]
+
+
 @pytest.fixture(scope="module")
 def fetched(tmp_path_factory):
     """By spec, the pool's rows or the refusal. The Hub's address is read at import, so it takes another process."""
@@ -116,12 +122,25 @@ def fetched(tmp_path_factory):
         },
         "org/b": {"default": {own: {f"{own}.jsonl": [{"text": own}]} for own in ("dev", "test")}},
         "org/c": {"default": {"test": {f"{shard}.json.gz": numbered(shard)[:99] for shard in range(40)}}},
+        "org/d": {"default": {"train": {"one.jsonl": numbered(0)}}},
+        "org/e": {"default": {"train": {"one.csv": CELLS}}},
     }
     served = {name: publish(root / name[-1], own) for name, own in repositories.items()} | {"org/gated": root / "b"}
-    specs = ["org/a@v1[en]", "org/c", "org/a[zip]", "org/a", "org/b", "org/gated(dev)", "org/b@v2"]
+    specs = [
+        "org/a@v1[en]",
+        "org/a[fr]",
+        "org/c",
+        "org/d",
+        "org/e",
+        "org/a[zip]",
+        "org/a",
+        "org/b",
+        "org/gated(dev)",
+        "org/b@v2",
+    ]
     code = f"""
 import json
-from winnow.data.hub_rows import HubSplit
+from winnow.data.hub_rows import HubSplit, pooled_lines
 from winnow.data.spec import parse_spec
 from winnow.errors import WinnowError
 from winnow.pipeline import hub
@@ -131,8 +150,14 @@ def outcome(spec):
         commit = hub.dataset_commit(spec.repository, spec.revision)
         with hub.explaining_dataset(spec):
             split = HubSplit.find(spec, commit)
-            assert split.is_larger_than(10**5) and not split.is_larger_than(10**7)
-            return [json.loads(line)["text"].split()[:2] for line in split.pooled_lines(4, 16, 0)]
+            if not split.is_larger_than(10**5):
+                return list(map(json.loads, split.all_lines()))
+            assert not split.is_larger_than(10**7)
+            most_bytes = 2 * 10**5 if spec.subset == "fr" else 10**7
+            return [
+                [json.loads(line)["text"].split()[:2] for line in pooled_lines(split.pool(seed, most_bytes), 4, 16)]
+                for seed in range(1 if spec.name == "org/c" else 2)
+            ]
     except WinnowError as error:
         return str(error)
 
@@ -146,11 +171,26 @@ print(json.dumps({{label: outcome(*parse_spec(label + ":1")) for label in {specs
 
 
 def test_a_large_source_is_sampled_across_its_shards_and_row_groups(fetched):
-    pool = fetched["org/a@v1[en]"]
+    pool = fetched["org/a@v1[en]"][0]
+    assert 40 < statistics.mean(int(number) % 100 for _, number in pool) < 60  # not the start of each group
     assert len({shard for shard, _ in pool}) == 4 and max(int(number) for _, number in pool) > 1500
     assert len({(shard, int(number) // 100) for shard, number in pool}) == 32 and len(pool) < 500
-    assert len({shard for shard, _ in fetched["org/c"]}) == 32
+    assert len({shard for shard, _ in fetched["org/c"][0]}) == 32
     assert sum(name.endswith(".gz") for name in fetched["downloads"]) <= 33  # `datasets` reads the first for its schema
+
+
+def test_no_more_row_groups_are_read_than_the_limit_allows(fetched):
+    assert [len({int(number) // 100 for _, number in pool}) for pool in fetched["org/a[fr]"]] == [4, 4]
+
+
+def test_one_large_file_is_sampled_all_over_by_the_seed(fetched):
+    first, second = ([int(number) for _, number in pool] for pool in fetched["org/d"])
+    assert len(first) == len(set(first)) < 200 and {number // 200 for number in first} == set(range(10))
+    assert len(set(first) & set(second)) < len(first) / 2
+
+
+def test_a_hub_tables_cells_stay_text(fetched):
+    assert fetched["org/e"] == CELLS
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 from winnow.checkpoint.plan import LayerPlan, Plan
 from winnow.errors import WinnowError
 from winnow.report.experts import coverage_notes
-from winnow.report.tables import markdown_table, write_csv
+from winnow.report.tables import markdown_table, markdown_text, write_csv
 from winnow.storage import read_record
 
 
@@ -17,6 +17,7 @@ def test_a_name_stays_text_in_a_spreadsheet(tmp_path):
 
 def test_a_name_stays_text_in_markdown():
     assert markdown_table([{"source": "<b>|\n[x](y)"}]).splitlines()[2] == r"| \<b\>\| \[x\](y) |"
+    assert markdown_text("__old__/ean_sum~") == r"\_\_old\_\_/ean_sum\~"
 
 
 @pytest.mark.parametrize(("content", "cause"), [('{"format_version": 2}', "version 2"), ('{"form', "is damaged")])

@@ -25,6 +25,9 @@ EXCHANGE = [ASK, ANSWER]
         {"query": "Q", "answer": "A", "lang": "c", "messages": []},
         {"messages": EXCHANGE, "source": "s"},
         {"messages": json.dumps(EXCHANGE)},
+        {"messages": [ASK], "response": "A"},
+        {"messages": EXCHANGE, "response": "A"},
+        {"question": "Q", "solution": "A", "answer": 7},
         {"messages": [{"role": "user", "content": [{"type": "text", "text": "Q"}, {"type": "image"}]}, ANSWER]},
         {"conversations": [{"from": "Human", "value": "Q"}, {"from": "gpt", "value": "A"}], "tools": "[]"},
         {"trajectory": [{"role": "user", "text": "Q", "system_prompt": None}, {"role": "ai", "text": "A"}]},
@@ -48,6 +51,32 @@ def test_system_history_and_input_reach_the_model():
 def test_a_multiple_choice_answer_is_spelt_out(answer):
     row = {"question": "Q", "choices": ["x", "y"], "answer": answer, "subject": "s"}
     assert rendered(row)[0] == "<s>2025[user]Q\n\nA. x\nB. y</s>[assistant]B. y</s>"
+
+
+def test_options_may_be_given_by_letter_and_an_answer_that_is_an_option_is_no_index():
+    assert rendered({"question": "Q", "options": {"A": "x", "B": "y"}, "answer": "B"})[0].endswith("]B. y</s>")
+    numbers = {"question": "Q", "choices": ["1", "2", "3"]}
+    assert [recognise(numbers | {"answer": own}).messages[1]["content"] for own in ("2", 2)] == ["2", "C. 3"]
+
+
+def test_passages_of_context_are_joined():
+    assert recognise({"question": "Q", "context": ["p", "q"], "answer": "A"}).content == "Q\n\np\n\nq\n\nA"
+
+
+def test_with_the_main_parts_named_no_other_column_is_read():
+    row = {"question": "Q", "answer": "A", "tools": "drill, level", "system": "metric"}
+    with pytest.raises(WinnowError, match=r"`tools` is text that is not JSON.*`columns`"):
+        listed([row])
+    assert recognise(row, {"prompt": "question", "response": "answer"}).content == "Q\n\nA"
+
+
+def test_a_key_that_some_rows_leave_out_is_an_empty_cell():
+    rows = [{"prompt": "Q"}, {"prompt": "Q", "completion": "A", "persona": "S"}, {"prompt": "q", "completion": "a"}]
+    corpus = listed(rows, columns={"system": "persona"})
+    assert [own.content for own in corpus.take([0, 1])] == ["S\n\nQ\n\nA", "q\n\na"]
+    assert corpus.skipped == {"lacks a column": 1}
+    with pytest.raises(WinnowError, match="`columns` names 'personna'"):
+        listed(rows, columns={"system": "personna"})
 
 
 def test_plain_text_gets_no_template_and_one_bos():
@@ -101,10 +130,26 @@ AGENT = as_json(calling({"content": "A", "reasoning_content": "T", "tool_calls":
             },
             tools=json.dumps([TOOL]),
         ),
+        calling(
+            {
+                "content": [
+                    {"type": "thinking", "thinking": "T"},
+                    {"type": "text", "text": "A"},
+                    {"type": "tool_use", "id": "u", "name": "sift", "input": {"n": 3}},
+                ]
+            },
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "u", "content": "R"}]},
+        ),
     ],
 )
 def test_every_spelling_of_an_agents_turn_is_the_same_example(row):
     assert recognise(as_json(row)) == recognise(AGENT)
+
+
+@pytest.mark.parametrize("data", [[{"type": "file", "name": "a.py"}], ["R"], [{"text": "R"}]])
+def test_a_tools_structured_result_is_kept_as_json(data):
+    for result in ({"role": "tool", "content": data}, ASK | {"content": [{"type": "tool_result", "content": data}]}):
+        assert recognise({"messages": [result]}).messages == ({"role": "tool", "content": json.dumps(data)},)
 
 
 def test_python_types_become_json_schema():

@@ -50,6 +50,15 @@ def test_packing_repeats_no_token_and_falls_short_only_with_all_used(shapes, seq
         assert sorted(used) == [token for row in rows for token in row.ids if token]
 
 
+def test_rows_that_are_longer_than_a_sequence_show_how_they_end():
+    rows = [Encoded([0, *[1] * size, 2]) for size in range(2600, 4000, 100)]
+    filling = PackedSequences(10, 2048, bos_id=0, seed=0)
+    for row in rows:
+        filling.add(row)
+    assert [(len(ids), ids[0]) for ids in filling.done] == [(2048, 0)] * 10
+    assert sum(ids.count(2) for ids in filling.done) >= 5
+
+
 def test_packed_sequences_are_full_and_padded_ones_hold_one_row():
     assert [len(ids) for ids in sample(NUMBERS, packing=True).sequences] == [20] * 10
     assert [len(ids) for ids in sample(NUMBERS).sequences] == [5] * 10
@@ -120,6 +129,12 @@ def test_a_short_prompt_counts_whole_and_a_short_solution_never():
     overlap = BenchmarkOverlap(["Sift two grains. assert sift(1, 2)"], ["return a + b"])
     assert overlap.found_in("Please: sift two grains\nassert sift(1,2) == 3")
     assert not overlap.found_in("Sift two grains: return a + b")
+
+
+def test_a_short_statement_counts_without_its_example():
+    overlap = BenchmarkOverlap(['"""\nWrite a function to sift a grain.\nassert sift(1) == 2\n"""'])
+    assert overlap.found_in("Now write a function to sift a grain, please")
+    assert not overlap.found_in("Write a function to sift a grainy photo")
 
 
 def test_rows_that_quote_a_benchmark_are_dropped_and_counted():

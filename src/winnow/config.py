@@ -79,7 +79,7 @@ def _parts(columns: dict[str, str]) -> dict[str, str]:
     if unknown := [part for part in columns if part not in PARTS]:
         raise ValueError(f"'{unknown[0]}' is no part of a row. Write {EXAMPLE}, with any of {', '.join(PARTS)}")
     kinds = {"text", "messages", "prompt"} & columns.keys()
-    if len(kinds) > 1 or (columns.keys() & {"response", "calls"} and kinds != {"prompt"}):
+    if len(kinds) > 1 or columns.keys().isdisjoint(("response", "calls")) == ("prompt" in kinds):
         raise ValueError("name either `text`, or `messages`, or `prompt` and its `response`")
     return {part: column_key(name) for part, name in columns.items()}
 

@@ -2,17 +2,18 @@
 
 # Each gives its parts' usual columns. The first whose columns are all there decides.
 SHAPES = (
+    {"messages": "messages", "response": "response"},
     *({"messages": name} for name in ("messages", "conversations", "conversation", "trajectory")),
     {"prompt": "query", "calls": "answers", "tools": "tools"},
     *({"prompt": "instruction", "response": name} for name in ("output", "response", "answer")),
     *({"prompt": "prompt", "response": name} for name in ("completion", "response", "answer", "body")),
+    *({"prompt": asked, "response": "solution"} for asked in ("problem", "question")),
     *({"prompt": asked, "response": name} for asked in ("question", "query") for name in ("answer", "response")),
-    {"prompt": "problem", "response": "solution"},
     {"prompt": "input", "response": "output"},
     {"text": "text"},
 )
 
-# Read where they are present.
+# Read where they are present, unless the user names the main parts.
 EXTRAS = {
     "system": ("system", "system_prompt"),
     "tools": ("tools", "functions"),
@@ -24,6 +25,7 @@ EXTRAS = {
 }
 
 PARTS = ("text", "messages", "prompt", "response", "calls", *EXTRAS)
+USUAL_NAMES = {name for names in (*(shape.values() for shape in SHAPES), *EXTRAS.values()) for name in names}
 EXAMPLE = 'columns="{prompt: NAME, response: NAME}"'
 
 

@@ -2,18 +2,23 @@
 
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from winnow.data.columns import column_key
 from winnow.data.files.base import Numbered, RowStore
 from winnow.data.files.json_rows import JsonRows
 from winnow.data.files.table_rows import TableRows
 from winnow.data.files.text_rows import TextRows
 from winnow.data.paths import data_format
-from winnow.data.rows import Columns, Example, HalfExchange, Row, UnknownShape, lacking, recognise
+from winnow.data.rows import Columns, Example, HalfExchange, Row, UnknownShape, lacking, misnamed, recognise
 from winnow.data.values import RowFault
+from winnow.errors import WinnowError
+
+_PATIENCE = 1000  # lines, before a file in which no row has a shape is refused
 
 
 class ListedRows(RowStore):
@@ -59,7 +64,7 @@ class Corpus:
         self._columns_optional, self._skips_faults = columns_optional, skips_faults
         self.skipped: Counter[str] = Counter()
         self.lacked_columns: set[str] = set()
-        self._numbers = [array("q", (n for n, row in own.scan() if self._is_usable(own, n, row))) for own in stores]
+        self._numbers = [array("q", self._usable_numbers(store)) for store in stores]
         self._starts = np.cumsum([0, *map(len, self._numbers)])
 
     def __len__(self) -> int:
@@ -94,16 +99,33 @@ class Corpus:
             return recognise(row)
         return recognise(row, self._columns)
 
-    def _is_usable(self, store: RowStore, number: int, row: Row) -> bool:
-        try:
-            if self._recognise(row).content.strip():
-                return True
-            self.skipped["empty"] += 1
-        except RowFault as fault:
-            self._refuse(store, number, fault)
-        return False
+    def _usable_numbers(self, store: RowStore) -> Iterator[int]:
+        names: dict[str, Any] = {}  # the columns of the rows that have a shape
+        shapeless: dict[frozenset[str], tuple[int, UnknownShape]] = {}
+        for number, row in store.scan():
+            try:
+                if self._recognise(row).content.strip():
+                    names.update(row)
+                    yield number
+                else:
+                    self.skipped["empty"] += 1
+            except UnknownShape as fault:
+                shapeless.setdefault(frozenset(row), (number, fault))
+                self.skipped["lacks a column"] += 1
+                if not names and number > _PATIENCE:
+                    break
+            except RowFault as fault:
+                self._refuse(store, number, fault)
+        # JSON leaves out a key where a table would have an empty cell.
+        for own, (number, unknown) in shapeless.items():
+            if not (names and (self._skips_faults or own <= names.keys())):
+                raise store.fault(number, unknown)
+        if names and (absent := sorted(set(self._columns.values()) - set(map(column_key, names)))):
+            if not self._columns_optional:
+                raise WinnowError(f"{store.name}: {misnamed(absent[0], names)}.")
+            self.lacked_columns.update(absent)
 
     def _refuse(self, store: RowStore, number: int, fault: RowFault) -> None:
-        if isinstance(fault, UnknownShape) or not (self._skips_faults or isinstance(fault, HalfExchange)):
+        if not (self._skips_faults or isinstance(fault, HalfExchange)):
             raise store.fault(number, fault) from fault
         self.skipped[str(fault).partition(". ")[0][:100]] += 1

@@ -1,6 +1,7 @@
 """Keep benchmark tasks out of calibration."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 _RUN_LENGTH = 13  # words
@@ -14,6 +15,10 @@ def _words(text: str) -> list[bytes]:
     return text.encode("ascii", "replace").translate(_WORD_BYTES).split()
 
 
+def _phrase(words: list[bytes]) -> bytes:
+    return b" " + b" ".join(words) + b" "
+
+
 def _runs(words: list[bytes], length: int) -> Iterator[tuple[bytes, ...]]:
     return zip(*(words[start:] for start in range(length)), strict=False)
 
@@ -25,16 +30,21 @@ class BenchmarkOverlap:
     """
 
     def __init__(self, prompts: Iterable[str], solutions: Iterable[str] = ()) -> None:
-        asked = [_words(prompt) for prompt in prompts]
+        # An MBPP prompt is a statement and an example, and is often quoted without the example.
+        asked = [_words(own) for prompt in prompts for own in {prompt, prompt.partition("\nassert")[0]}]
         texts = [*asked, *map(_words, solutions)]
         runs = (run for words in texts for run in _runs(words, _RUN_LENGTH))
         self._runs = {run for run in runs if len({word for word in run if not word.isdigit()}) >= _LEAST_NAMES}
         self._blocks = {block for words in texts for block in _runs(words, _BLOCK)}
-        self._short = [b" ".join(words) for words in asked if words and len(words) < _RUN_LENGTH]
+        self._short: dict[bytes, list[bytes]] = defaultdict(list)  # by their first words, which most share
+        for words in asked:
+            if 0 < len(words) < _RUN_LENGTH:
+                self._short[_phrase(words[:2])].append(_phrase(words))
 
     def found_in(self, text: str) -> bool:
         words = _words(text) if self._runs or self._short else []
         blocks = zip(*[iter(words)] * _BLOCK, strict=False)
         if not (self._blocks.isdisjoint(blocks) or self._runs.isdisjoint(_runs(words, _RUN_LENGTH))):
             return True
-        return any(map(b" ".join(words).__contains__, self._short))
+        said = _phrase(words)
+        return any(own in said for opening, prompts in self._short.items() if opening in said for own in prompts)

@@ -1,8 +1,9 @@
 """Stream a Hub dataset's rows through `datasets`: all of a small one, and a pool from the shards of a large one."""
 
+import io
 import json
 from collections.abc import Generator, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +12,17 @@ import numpy as np
 from huggingface_hub import HfFileSystem
 
 from winnow.data.spec import SourceSpec
-from winnow.data.values import MOST_CHARACTERS
+from winnow.data.values import MOST_CHARACTERS, parse_json
 from winnow.errors import WinnowError, first_line
 
-_SHARDS = 32  # that a pool is drawn from
+_PLACES = 32  # in a split, that a pool is drawn from
+_LEAST_ROW_GROUPS = 2
 # A pool holds several times what is asked for, to leave a choice and held-out rows.
 _ROWS_PER_SEQUENCE = 4
 _CHARACTERS_PER_TOKEN = 32
+_READ_BYTES = 2**20
+
+Run = Generator[str, None, None]  # lines from one place, which are read only when asked for
 
 
 @dataclass(frozen=True)
@@ -39,58 +44,104 @@ class HubSplit:
         split = spec.split or (splits[0] if len(splits) == 1 else "train")
         if split not in splits:
             raise WinnowError(f"{spec.label} has no split '{split}'. Name one in round brackets: {', '.join(splits)}.")
+        if builder.name == "csv":  # or pandas would read 007 as a number, and NA as missing
+            names = next(iter(builder.as_streaming_dataset(split)), {})
+            as_text = datasets.Features(dict.fromkeys(names, datasets.Value("string")))
+            builder = datasets.load_dataset_builder(
+                spec.repository, spec.subset, revision=commit, features=as_text, keep_default_na=False
+            )
         return cls(builder, split)
 
+    @property
+    def files(self) -> list[str]:
+        return self.builder.config.data_files[self.split]
+
     def is_larger_than(self, most_bytes: float) -> bool:
-        files, total = HfFileSystem(), 0
-        return any(
-            (total := total + files.size(file)) > most_bytes for file in self.builder.config.data_files[self.split]
-        )
-
-    @property
-    def shards(self) -> int:
-        return len(self.builder.config.data_files[self.split])
-
-    @property
-    def pooled_shards(self) -> int:
-        return min(self.shards, _SHARDS)
+        total = 0
+        return any((total := total + HfFileSystem().size(file)) > most_bytes for file in self.files)
 
     def all_lines(self) -> Iterator[str]:
         return map(_line, _rows(self._stream()))
 
-    def pooled_lines(self, sequences: int, seq_len: int, seed: int) -> Iterator[str]:
-        """Runs of rows from seeded shards: from seeded row groups of Parquet, and else from each shard's start."""
+    def pool(self, seed: int, most_bytes: float) -> dict[int, list[Run]]:
+        """By seeded shard: seeded rows of Parquet's row groups, seeded places in JSON Lines, and else the start."""
         stream, random = self._stream(), np.random.RandomState(seed)
-        shards = random.permutation(stream.num_shards)[:_SHARDS].tolist()
-        for shard in sorted(shards):
-            groups = stream.shard(stream.num_shards, shard).reshard()
-            chosen = sorted(random.permutation(groups.num_shards)[: _SHARDS // len(shards)].tolist())
-            share = (sequences + _SHARDS) / (len(shards) * len(chosen))
-            for group in chosen:
-                yield from _first_lines(groups.shard(groups.num_shards, group), share, seq_len)
+        shards, places = random.permutation(stream.num_shards).tolist(), _PLACES
+
+        def groups_of(shard: int) -> Any:
+            return stream.shard(stream.num_shards, shard).reshard()
+
+        def runs(shard: int, count: int) -> list[Run]:
+            if all(file.endswith(".jsonl") for file in self.files):
+                return [_from_a_place(self.files[shard], part, count, random.random()) for part in range(count)]
+            groups = groups_of(shard)
+            chosen = sorted(random.permutation(groups.num_shards)[:count].tolist())
+            rows = (_rows(groups.shard(groups.num_shards, group)) for group in chosen)
+            return [_lines(own, random if self.builder.name == "parquet" else None) for own in rows]
+
+        if self.builder.name == "parquet":  # whose row groups come whole
+            group_bytes = HfFileSystem().size(self.files[shards[0]]) / groups_of(shards[0]).num_shards
+            places = int(np.clip(most_bytes // group_bytes, _LEAST_ROW_GROUPS, _PLACES))
+        return {shard: runs(shard, max(1, places // len(shards))) for shard in sorted(shards[:places])}
 
     def _stream(self) -> Any:
         return self.builder.as_streaming_dataset(self.split)
 
 
-def _first_lines(stream: Any, sequences: float, seq_len: int) -> Iterator[str]:
-    rows, characters = _ROWS_PER_SEQUENCE * sequences, _CHARACTERS_PER_TOKEN * sequences * seq_len
-    with closing(_rows(stream)) as iterator:
-        for line in map(_line, iterator):
-            yield line
-            rows, characters = rows - 1, characters - len(line)
-            if rows <= 0 and characters <= 0:
-                return
+def pooled_lines(pool: dict[int, list[Run]], sequences: int, seq_len: int) -> Iterator[str]:
+    """An equal share from each of the pool's runs."""
+    runs = [run for own in pool.values() for run in own]
+    share = (sequences + _PLACES) / len(runs)
+    for run in runs:
+        rows, characters = _ROWS_PER_SEQUENCE * share, _CHARACTERS_PER_TOKEN * share * seq_len
+        with closing(run):
+            while (rows > 0 or characters > 0) and (line := next(run, "")):
+                yield line
+                rows, characters = rows - 1, characters - len(line)
+
+
+def _lines(rows: Generator[dict[str, Any], None, None], shuffling: np.random.RandomState | None) -> Run:
+    with closing(rows):
+        if shuffling:
+            held = list(rows)
+            yield from (_line(held[place]) for place in shuffling.permutation(len(held)))
+        else:
+            yield from map(_line, rows)
+
+
+def _from_a_place(path: str, part: int, parts: int, share: float) -> Run:
+    """The lines that begin in one of a file's equal parts, from `share` of the way through it and then round."""
+    with _downloading(), HfFileSystem().open(path, cache_type="none") as remote:
+        file = io.BufferedReader(remote, _READ_BYTES)
+        low, middle, high = (int(remote.size * (part + own) / parts) for own in (0, share, 1))
+        for start, end in ((middle, high), (low, middle)):
+            file.seek(max(0, start - 1))
+            if start:
+                file.readline()
+            while file.tell() < end:
+                yield _checked(file.readline().decode("utf-8-sig", "replace").strip())
 
 
 def _rows(stream: Any) -> Generator[dict[str, Any], None, None]:
-    try:
+    with _downloading():
         yield from stream
+
+
+@contextmanager
+def _downloading() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:  # or the writer would take it for a fault of the disk
         raise RuntimeError(first_line(error)) from error
 
 
 def _line(row: dict[str, Any]) -> str:
-    """An oversized row becomes an empty one, since the user can't mend it."""
-    line = json.dumps(row, default=str)
-    return (line if len(line) <= MOST_CHARACTERS else "{}") + "\n"
+    return _checked(json.dumps(row, default=str))
+
+
+def _checked(line: str) -> str:
+    """A row that is broken or past a limit becomes an empty one, since the user can't mend it."""
+    with suppress(ValueError):
+        if len(line) <= MOST_CHARACTERS and isinstance(parse_json(line), dict):
+            return line + "\n"
+    return "{}\n"

@@ -5,7 +5,8 @@ and `name` of the call that it answers.
 """
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 from winnow.data.tools import tool_call
@@ -17,12 +18,13 @@ Message = dict[str, Any]
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "ai", "model"), "assistant"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "ai", "model"), "assistant"),
     **dict.fromkeys(("function_call", "tool_call"), "call"),
     **dict.fromkeys(("tool", "function", "observation", "function_response", "tool_response", "ipython"), "tool"),
 }
 _CONTENT_KEYS = ("content", "value", "text", "system_prompt")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_RESULT_PARTS = ("text", "image", "image_url")
 _CALL_KEYS = ("tool_calls", "function_call")
 
 
@@ -30,8 +32,7 @@ def conversation(turns: Iterable[Any]) -> tuple[Message, ...]:
     messages: list[Message] = []
     unanswered: list[tuple[Any, dict[str, Any]]] = []  # the source's id, and the call
     call_count = 0
-    for given in turns:
-        turn = {key.lower(): value for key, value in as_object(given, "messages").items()}
+    for turn in chain.from_iterable(map(_results_apart, turns)):
         role, content, reasoning, given_calls = _read_turn(turn)
         message: Message = {"role": role, "content": content, **({"reasoning": reasoning} if reasoning else {})}
         if given_calls:
@@ -51,6 +52,23 @@ def is_plain(text: Any) -> bool:
     return isinstance(text, str) and "<think>" not in text
 
 
+def _results_apart(given: Any) -> Iterator[Message]:
+    """Anthropic's form has a tool's results among the parts of the user's turn."""
+    turn = {key.lower(): value for key, value in as_object(given, "messages").items()}
+    parts = turn["content"] if _are_parts(turn.get("content")) else []
+    results = [part for part in parts if part["type"] == "tool_result"]
+    for result in results:
+        yield {"role": "tool", "content": _first(result, _CONTENT_KEYS), "tool_call_id": result.get("tool_use_id")}
+    if not results:
+        yield turn
+    elif others := [part for part in parts if part not in results]:
+        yield turn | {"content": others}
+
+
+def _are_parts(content: Any) -> bool:
+    return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
+
+
 def _read_turn(turn: Mapping[str, Any]) -> tuple[str, str, str, list[Any]]:
     """Its role, content, reasoning and calls."""
     name = _first(turn, ("role", "from"))
@@ -62,7 +80,8 @@ def _read_turn(turn: Mapping[str, Any]) -> tuple[str, str, str, list[Any]]:
     reasoning = as_text(_first(turn, _REASONING_KEYS), "reasoning")
     if role == "call":
         return "assistant", "", reasoning, calls or as_list(content, name)
-    if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
+    # A tool's own data may have a `type` too.
+    if _are_parts(content) and (role != "tool" or all(str(own["type"]).endswith(_RESULT_PARTS) for own in content)):
         content, thought, called = _read_parts(content)
         reasoning, calls = reasoning + thought, calls + called
     elif role == "tool" and isinstance(content, list | dict):
@@ -84,7 +103,7 @@ def _read_parts(parts: list[dict[str, Any]]) -> tuple[str, str, list[Any]]:
         elif part["type"] in ("tool_call", "tool_use"):
             calls += as_list(value or {"arguments": part.get("input"), **part}, "tool_call")
         elif not str(part["type"]).removeprefix("input_").startswith(("image", "audio", "video")):
-            text += _read_parts(value)[0] if isinstance(value, list) else as_text(value, "content")
+            text += _read_parts(value)[0] if _are_parts(value) else as_text(value, "content")
     return text, reasoning, calls
 
 

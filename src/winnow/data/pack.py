@@ -9,6 +9,7 @@ import numpy as np
 
 _LONG = 6  # sequences' worth of tokens
 _WINDOWS = 3  # that a long row gives at first, besides its opening
+_LEAST_ENDING = 512  # tokens; a shorter piece of a row, read without what led to it, is not worth opening a sequence
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ class PackedSequences(Sequences):
     def __init__(self, count: int, seq_len: int, bos_id: int | None, seed: int) -> None:
         super().__init__(count, seq_len, bos_id, seed)
         self._pending: list[int] = []
+        self._pending_made_up = 0
         self._reserve: list[int] = []
 
     @property
@@ -82,21 +84,29 @@ class PackedSequences(Sequences):
         start = self._length - len(self._pending)
         self._pending += ids[:start]
         if len(self._pending) == self._length:
-            self._emit(self._pending)
-            self._pending = []
+            self._emit_pending([])
             while start + step <= len(ids):
                 self._emit(ids[start : start + step], self._opening)
                 start += step
-            self._keep(ids[start:])
+            # Or else a source of long rows would never show how one ends: its answer, after the reasoning.
+            if len(ids) == len(row.ids) > self._length and len(ids) - start >= _LEAST_ENDING:
+                self._pending = self._opening + ids[start:]
+                self._pending_made_up = len(self._opening)
+            else:
+                self._keep(ids[start:])
 
     def finish(self) -> None:
         """Only the last sequence can be short."""
         start = self._length - len(self._pending) if self._pending else 0
         if self._pending:
-            self._emit(self._pending + self._reserve[:start])
+            self._emit_pending(self._reserve[:start])
         step = self._length - len(self._opening)
         for own in range(start, len(self._reserve), step):
             self._emit(self._reserve[own : own + step], self._opening)
+
+    def _emit_pending(self, rest: list[int]) -> None:
+        self._emit(self._pending[self._pending_made_up :] + rest, self._pending[: self._pending_made_up])
+        self._pending, self._pending_made_up = [], 0
 
     def _take_windows(self, row: Encoded, step: int) -> int:
         """A few from all over the row, so that one row can't fill the sample. Returns where its opening ends."""

@@ -65,6 +65,8 @@ def recognise(row: Row, named: Columns | None = None) -> Example:
         raise HalfExchange("no prompt or no response")
     if "messages" in shape:
         messages = conversation(as_list(parts.get("messages"), shape["messages"]))
+        if messages and messages[-1]["role"] == "user" and isinstance(parts.get("response"), str):
+            messages += conversation([_turn("assistant", parts["response"])])
     elif parts.keys() - {"input"} == {"prompt", "response"} and all(map(is_plain, parts.values())):  # most rows are
         asked = "\n\n".join(parts[part] for part in ("prompt", "input") if part in parts)
         return Example(messages=(_turn("user", asked), _turn("assistant", parts["response"])))
@@ -81,34 +83,46 @@ def has_shape(names: Iterable[str], named: Columns) -> bool:
 
 
 def lacking(row: Row, named: Columns) -> list[str]:
-    return sorted(set(named.values()) - set(map(column_key, row)))
+    """The named columns that the row can't be read without, and doesn't have."""
+    return sorted({column for part, column in named.items() if part not in EXTRAS} - set(map(column_key, row)))
 
 
 @lru_cache(256)
 def _shape(present: tuple[str, ...], named: tuple[tuple[str, str], ...]) -> Columns | None:
     chosen = dict(named)
+    if main := [column for part, column in named if part not in EXTRAS]:
+        return chosen if all(column in present for column in main) else None
     # Naming only extras, such as `system`, leaves the rest to be recognised.
-    shapes = [chosen] if chosen.keys() - EXTRAS.keys() else [usual | chosen for usual in SHAPES]
-    for shape in shapes:
-        if all(column in present for column in shape.values()):
+    for usual in SHAPES:
+        shape = usual | chosen
+        if all(shape[part] in present for part in usual):
             free = [column for column in present if column not in shape.values()]
             return {part: name for part, names in EXTRAS.items() for name in names[::-1] if name in free} | shape
     return None
 
 
+def misnamed(column: str, names: Iterable[str]) -> str:
+    return f"`columns` names '{column}', and the row's columns are {_listed(names)}. Name one of those"
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(f"'{name[:60]}'" for name in list(names)[:30])
+
+
 def _unknown(row: Row, named: Columns | None) -> str:
-    found = ", ".join(f"'{name[:60]}'" for name in list(row)[:30])
     if named and (absent := lacking(row, named)):
-        return f"`columns` names '{absent[0]}', and the row's columns are {found}. Name one of those"
+        return misnamed(absent[0], row)
     return (
-        f"its columns ({found}) match no known shape. Say which is which with --config {EXAMPLE}, or with "
+        f"its columns ({_listed(row)}) match no known shape. Say which is which with --config {EXAMPLE}, or with "
         "`text` or `messages` in place of those two. A table needs a line that names its columns"
     )
 
 
 def _exchange(parts: Row, shape: Columns) -> Iterator[Any]:
     def text(part: str) -> str:
-        return as_text(parts.get(part), shape.get(part, part))
+        value = parts.get(part)
+        passages = value if part == "context" and isinstance(value, list) else [value]
+        return "\n\n".join(as_text(own, shape.get(part, part)) for own in passages)
 
     for pair in as_list(parts.get("history"), "history"):
         if not isinstance(pair, dict) and not (isinstance(pair, list) and len(pair) == 2):
@@ -122,7 +136,7 @@ def _exchange(parts: Row, shape: Columns) -> Iterator[Any]:
     if isinstance(answer, list) and all(isinstance(own, dict) for own in answer):
         yield from answer
     elif not parts.keys().isdisjoint(("response", "calls", "reasoning")):
-        content = _chosen(options, text("response"))
+        content = _chosen(options, text("response"), isinstance(answer, int))
         yield _turn("assistant", content) | {"reasoning": text("reasoning"), "tool_calls": parts.get("calls")}
 
 
@@ -132,12 +146,16 @@ def _turn(role: str, content: Any) -> Message:
 
 def _options(given: Any) -> list[str]:
     choices = decoded(given, "choices")
-    texts = as_list(choices.get("text") if isinstance(choices, dict) else choices, "choices")
+    if isinstance(choices, dict):  # lists of texts and labels, or each text by its letter
+        choices = choices.get("text", [own for own in choices.values() if own is not None])
+    texts = as_list(choices, "choices")
     if len(texts) > len(ascii_uppercase):
         raise RowFault(f"it has {len(texts)} choices, and the limit is {len(ascii_uppercase)}. Remove some")
     return [f"{letter}. {as_text(text, 'choices')}" for letter, text in zip(ascii_uppercase, texts, strict=False)]
 
 
-def _chosen(options: list[str], answer: str) -> str:
-    """An answer may be an option's index from 0, or its letter."""
+def _chosen(options: list[str], answer: str, is_number: bool) -> str:
+    """An answer may be an option's index from 0, or its letter. Text that is also an option's own could be either."""
+    if not is_number and any(own.partition(". ")[2] == answer.strip() for own in options):
+        return answer
     return next((own for index, own in enumerate(options) if answer.strip() in (str(index), own[0])), answer)

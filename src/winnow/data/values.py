@@ -61,7 +61,8 @@ def decoded(value: Any, name: str) -> Any:
     try:
         return parse_json(value) if isinstance(value, str) and value.strip() else value
     except json.JSONDecodeError as error:
-        raise RowFault(f"`{name}` is text that is not JSON ({error.msg}). Write it as JSON") from None
+        remedy = "Write it as JSON, or name the columns to read in `columns`"
+        raise RowFault(f"`{name}` is text that is not JSON ({error.msg}). {remedy}") from None
 
 
 def without_nulls(value: Any) -> Any:

@@ -24,7 +24,7 @@ def layout_of(name: str, commit: str | None, trust_remote_code: bool, pins: Pins
     if not commit:
         folder = Path(name).expanduser()
         headers = read_headers(folder) if any(folder.glob("*.safetensors*")) else {}  # the config is judged first
-        code = {path.name: pins.digest(path) for path in folder.glob("*.py")}
+        code = {path.name: digest for path, digest in pins.digests(folder.glob("*.py")).items()}
         identity = read_json(folder / CONFIG), code, {key: (own.dtype, own.shape) for key, own in headers.items()}
     key = fingerprint(identity, trust_remote_code, version("transformers"), _VERSION)
     derive = _derive if "torch" in sys.modules else _derive_apart

@@ -1,7 +1,7 @@
 """What a results folder resolved once and keeps: Hub commits, `auto` values, and local files' digests."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -28,15 +28,23 @@ class Pins:
         self._pins[key] = value
         write_record(self.path, self._pins)
 
-    def digest(self, path: Path) -> str:
-        """A file's SHA-256, computed again only when its size or time has changed."""
+    def digests(self, paths: Iterable[Path]) -> dict[Path, str]:
+        """Files' SHA-256, each computed again only when its size or time has changed."""
+        before = dict(self._pins)
+        try:
+            return {path: self._digest(path) for path in paths}
+        finally:
+            if self._pins != before:
+                write_record(self.path, self._pins)
+
+    def _digest(self, path: Path) -> str:
         key = f"file {path.resolve()}"
         try:
             status = path.stat()
             stamp = [status.st_size, status.st_mtime_ns]
             if (self.get(key) or {}).get("stamp") != stamp:
                 with path.open("rb") as file:
-                    self.set(key, {"stamp": stamp, "sha256": hashlib.file_digest(file, "sha256").hexdigest()})
+                    self._pins[key] = {"stamp": stamp, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
         except OSError as error:
             raise WinnowError(f"{path} can't be read ({error.strerror}). Check it and its permissions.") from error
         return self._pins[key]["sha256"]

@@ -72,7 +72,7 @@ def _local_model(settings: Settings, folder: Path, pins: Pins) -> Model:
     layout = _feasible_layout(settings, None, pins)  # before the weights are hashed, which can take minutes
 
     def digest(names: list[str]) -> str:
-        return fingerprint({file: pins.digest(folder / file) for file in names})
+        return fingerprint(dict(zip(names, pins.digests(folder / file for file in names).values(), strict=True)))
 
     companions = companion_files(folder)
     return Model(

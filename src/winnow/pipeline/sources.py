@@ -36,7 +36,7 @@ def _source(key: str, spec: SourceSpec, pins: Pins) -> Source:
         if spec.name == stdlib.NAME:
             return Source(spec=spec, kind="stdlib", content=platform.python_version())
         files = data_files(spec.name)
-        return Source(spec=spec, kind="local", content=fingerprint(*map(pins.digest, files)), files=files)
+        return Source(spec=spec, kind="local", content=fingerprint(*pins.digests(files).values()), files=files)
     except WinnowError as error:
         raise WinnowError(f"{key}={spec}: {error}") from error
 

@@ -22,7 +22,8 @@ def write_csv(path: Path, rows: list[Row], columns: list[str] | None = None) -> 
 
 
 def markdown_text(text: str) -> str:
-    return re.sub(r"([\\<>|*&\[\]])", r"\\\1", " ".join(text.split()))
+    """An underscore within a word is no markup, and stays readable."""
+    return re.sub(r"[\\<>|*&~\[\]]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
 
 
 def markdown_table(rows: list[Row]) -> str:

@@ -21,15 +21,15 @@ def fetch_weights(job: Job) -> None:
 
 def fetch_rows(job: Job) -> None:
     """Into the results folder, so that sampling needs neither the network nor `datasets`."""
-    from winnow.data.hub_rows import HubSplit  # slow to import, and the model's jobs don't need it
+    from winnow.data.hub_rows import HubSplit, pooled_lines  # slow to import, and the model's jobs don't need it
 
     artifacts, settings = job.artifacts, job.artifacts.settings
     source = next(own for own in artifacts.sampled.values() if artifacts.rows_key(own) == job.key)
     spec, sequences = source.spec, source.spec.count * settings.batch_size
     with hub.explaining_dataset(spec):
         split = HubSplit.find(spec, source.content)
-        is_whole = not split.is_larger_than(settings.max_download_gb * 1e9)
-        if not (path := artifacts.fetched_lines(source, is_whole)).exists():
-            lines = split.all_lines() if is_whole else split.pooled_lines(sequences, settings.seq_len, settings.seed)
-            write_lines(path, lines)
-    write_record(job.output, {"is_whole": is_whole, "shards": split.shards, "pooled_shards": split.pooled_shards})
+        most_bytes = settings.max_download_gb * 1e9
+        pool = split.pool(settings.seed, most_bytes) if split.is_larger_than(most_bytes) else {}
+        if not (path := artifacts.fetched_lines(source, is_whole=not pool)).exists():
+            write_lines(path, pooled_lines(pool, sequences, settings.seq_len) if pool else split.all_lines())
+    write_record(job.output, {"is_whole": not pool, "shards": len(split.files), "pooled_shards": len(pool)})

@@ -5,7 +5,7 @@ from collections.abc import Container
 from itertools import islice
 from pathlib import Path
 
-from winnow.data.columns import column_key
+from winnow.data.columns import USUAL_NAMES, column_key
 from winnow.data.files.base import Numbered, TextStore
 from winnow.data.rows import Columns, has_shape
 from winnow.data.values import MOST_CHARACTERS, TOO_LONG
@@ -44,11 +44,18 @@ class TableRows(TextStore):
             raise self.fault(number, TOO_LONG if "field limit" in str(error) else quoting) from error
 
     def _find_header(self) -> tuple[int, str]:
-        """The first line whose cells name a known shape, since a title or Excel's `sep=` may stand above it."""
+        """The widest line whose cells name a known shape, since a title or Excel's `sep=` may stand above it."""
         filled = (own for own in self.lines() if own[1].strip(f'{_DELIMITERS}" \n') and not own[1].startswith("sep="))
         lines = list(islice(filled, _MOST_TITLE_LINES + 1)) or [(1, "")]
-        known = (own for own in lines if has_shape(_cells(own[1], _delimiter(own[1])), self._columns))
-        return next(known, lines[0])
+        header, header_width, widest_above = lines[0], 0, 0
+        for number, line in lines:
+            cells = [column_key(cell) for cell in _cells(line, _delimiter(line)) if cell.strip()]
+            # A cell of data may read "text" too.
+            stands_out = len(cells) > widest_above or 2 * sum(cell in USUAL_NAMES for cell in cells) > len(cells)
+            if len(cells) > header_width and stands_out and has_shape(cells, self._columns):
+                header, header_width = (number, line), len(cells)
+            widest_above = max(widest_above, len(cells))
+        return header
 
 
 def _delimiter(line: str) -> str:

@@ -38,7 +38,7 @@ def plan(folder, layers, method, kept, keep_router=False):
     planned = {index: plan_layer(method, layer, kept, keep_router) for index, layer in layers.items()}
     alignments = {index: orders for index, (_, orders) in planned.items() if orders is not None}
     source = Weights(folder)
-    mtp = {n: plan_unobserved_layer(source.experts(n), source.layout.routing, kept) for n in source.layout.mtp_layers}
+    mtp = {n: plan_unobserved_layer(source, n, kept) for n in source.layout.mtp_layers}
     layer_plans = {index: own for index, (own, _) in planned.items()}
     return PlannedExperts(
         source, Plan(experts=8 if keep_router else kept, layers=layer_plans, mtp_layers=mtp), alignments

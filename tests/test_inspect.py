@@ -4,6 +4,7 @@ import torch
 from winnow.errors import WinnowError
 from winnow.models.architecture import Architecture
 from winnow.models.feasibility import check_method, kept_experts
+from winnow.models.headers import shard_names
 from winnow.models.layout import Routing
 from winnow.models.weights import Weights
 
@@ -71,11 +72,35 @@ def test_a_method_that_the_model_rules_out_is_refused(tmp_path):
         check_method(layout, "reconstruct+refit")
 
 
-def test_a_tensor_that_would_go_uncut_is_refused(checkpoint, tmp_path):
+@pytest.mark.parametrize("name", ["mlp.gate.bias", "mlp.e_score_correction_bias", "self_attn.sinks"])
+def test_a_tensor_that_would_go_uncut_or_unused_is_refused(checkpoint, tmp_path, name):
     folder = tiny.copy(checkpoint("qwen3"), tmp_path / "model")
-    tiny.add_shard(folder, "extra.safetensors", {"model.layers.0.mlp.gate.bias": torch.zeros(8)})
-    with pytest.raises(WinnowError, match=r"mlp\.gate\.bias is unexpected"):
+    for_others = {f"model.layers.0.self_attn.{own}": torch.ones(1) for own in ("k_scale", "rotary_emb.inv_freq")}
+    tiny.add_shard(folder, "harmless.safetensors", for_others)
+    Weights(folder)
+    tiny.add_shard(folder, "extra.safetensors", {f"model.layers.0.{name}": torch.zeros(8)})
+    with pytest.raises(WinnowError, match=f"{name} is unexpected"):
         Weights(folder)
+
+
+def test_layers_past_the_configs_last_are_not_all_taken_for_multi_token_prediction(tmp_path):
+    folder = tiny.synthetic("mixtral", tmp_path)
+    tiny.edit_json(folder / "config.json", num_hidden_layers=2)
+    with pytest.raises(WinnowError, match=r"layers\.3\..* is unexpected"):
+        Weights(folder)
+
+
+def test_an_index_counts_if_it_names_the_single_file_beside_others(tmp_path):
+    (tmp_path / "model.safetensors").touch()
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text('{"weight_map": {"a": "model.safetensors", "b": "mtp.safetensors"}}')
+    assert shard_names(tmp_path) == ["model.safetensors", "mtp.safetensors"]
+    index.write_text('{"weight_map": {"a": "old.safetensors"}}')
+    assert shard_names(tmp_path) == ["model.safetensors"]
+    for broken in ("{}", "[]"):
+        index.write_text(broken)
+        with pytest.raises(WinnowError, match=index.name):
+            shard_names(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["granite", "mixtral"])

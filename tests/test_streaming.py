@@ -3,6 +3,7 @@
 import gc
 import weakref
 
+import psutil
 import pytest
 import torch
 from torch.testing import assert_close
@@ -10,6 +11,7 @@ from torch.testing import assert_close
 from winnow.errors import WinnowError
 from winnow.evaluate.fidelity import final_states
 from winnow.methods.refit import refit_layers, split_sequences
+from winnow.models.host_memory import free_host_memory
 from winnow.models.shelf import Shelf
 from winnow.observe.observer import observe
 
@@ -88,3 +90,16 @@ def test_a_shelf_that_cannot_write_names_the_file(tmp_path):
     (tmp_path / "scratch").touch()
     with pytest.raises(WinnowError, match=r"scratch/.*\.bin can't be written"):
         Shelf(0, tmp_path / "scratch").put(torch.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("listing", "limit"),
+    [("0::/job/step", "job/memory.max"), ("4:memory:/job/step", "memory/job/memory.limit_in_bytes")],
+)
+def test_a_jobs_memory_limit_counts_and_not_the_hosts(tmp_path, listing, limit):
+    allowed = psutil.Process().memory_info().rss + 10**8
+    files = {"proc/self/cgroup": listing, "sys/fs/cgroup/job/step/memory.max": "max", f"sys/fs/cgroup/{limit}": allowed}
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{content}\n")
+    assert free_host_memory(tmp_path) == pytest.approx(10**8, rel=0.1)

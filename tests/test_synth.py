@@ -52,9 +52,9 @@ def test_the_weights_depend_on_the_seed_alone_and_are_drawn_in_float32(tmp_path)
 
 
 def test_a_real_models_config_gives_its_shape(checkpoint, tmp_path):
-    main([str(checkpoint("granite")), str(tmp_path), "num_hidden_layers=1"])
+    main([str(checkpoint("granite")), str(tmp_path), "num_hidden_layers=1", "rms_norm_eps=1e-3"])
     config = tiny.load(tmp_path).config
-    assert (config.num_hidden_layers, config.residual_multiplier) == (1, 0.4)
+    assert (config.num_hidden_layers, config.residual_multiplier, config.rms_norm_eps) == (1, 0.4, 0.001)
 
 
 @pytest.mark.parametrize(
@@ -65,6 +65,7 @@ def test_a_real_models_config_gives_its_shape(checkpoint, tmp_path):
         (["mixtral", "hiden_size=8"], "hiden_size is no setting"),
         (["mixtral", "hidden_size"], "not key=value"),
         (["mixtral", "hidden_size=wide"], "refuses these settings"),
+        (["mixtral", "num_experts_per_tok=20"], "mixtral"),
         (["mixtral", "vocab_size=10"], "vocab_size=10"),
         (["mixtral", "hidden_size=1000000", "intermediate_size=1000000"], "Free some disk space"),
     ],
@@ -75,8 +76,10 @@ def test_bad_arguments_leave_nothing(arguments, fault, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_folder_with_files_is_left_alone(tmp_path):
-    (tmp_path / "notes.txt").write_text("mine")
+@pytest.mark.parametrize("name", ["m", "m.partial"])
+def test_a_folder_with_files_is_left_alone(tmp_path, name):
+    (tmp_path / name).mkdir()
+    (tmp_path / name / "notes.txt").write_text("mine")
     with pytest.raises(WinnowError, match="in the way"):
-        main(["mixtral", str(tmp_path)])
-    assert (tmp_path / "notes.txt").read_text() == "mine"
+        main(["mixtral", str(tmp_path / "m")])
+    assert (tmp_path / name / "notes.txt").read_text() == "mine"

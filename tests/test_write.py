@@ -96,7 +96,7 @@ def glm_with_mtp(checkpoint, tmp_path):
 def test_a_multi_token_prediction_layer_is_cut_to_the_new_count(glm_with_mtp, tmp_path):
     weights = Weights(glm_with_mtp)
     assert (weights.layout.moe_layers, weights.layout.mtp_layers) == ([1, 2], [3])
-    layer_plan = plan_unobserved_layer(weights.experts(3), weights.layout.routing, 6)
+    layer_plan = plan_unobserved_layer(weights, 3, 6)
     assert layer_plan.keep == [0, 2, 3, 4, 5, 7]
     pruned = prune(glm_with_mtp, tmp_path / "pruned", mtp_layers={3: layer_plan})
     before, after = tiny.stored_tensors(glm_with_mtp), tiny.stored_tensors(pruned)

@@ -53,10 +53,14 @@ def whole_file(path: Path) -> Iterator[Path]:
             partial.unlink(missing_ok=True)
 
 
+def draft_of(folder: Path) -> Path:
+    return folder.with_name(f"{folder.name}.partial")
+
+
 @contextmanager
 def whole_folder(path: Path) -> Iterator[Path]:
     """Yield a sibling folder to fill, which replaces `path` if the block succeeds."""
-    partial = path.with_name(f"{path.name}.partial")
+    partial = draft_of(path)
     for stale in (path, partial):
         shutil.rmtree(stale, ignore_errors=True)
     with explaining_writes(path):

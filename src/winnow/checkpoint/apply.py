@@ -40,13 +40,26 @@ class PlannedExperts:
         is_merged = any(expert in group and len(group) > 1 for group in self.plan.layers[layer].groups or [])
         return (is_merged and role in _MERGED) or role in self._refitted_roles[layer]
 
-    def layer(self, layer: int) -> ExpertWeights:
-        """Rounded as they will be stored."""
+    def expert(self, layer: int, slot: int) -> ExpertWeights:
+        """One of the smaller layer's, on an axis of length 1. Only the experts that go into it are read."""
         plan = self.plan.layers[layer]
-        weights = apply_plan(self.source.experts(layer), plan, self.alignments.get(layer))
-        if plan.groups and self.source.map.format:
+        kept = plan.keep[slot]
+        groups = zip(plan.groups or [], plan.weights or [], strict=True)
+        members, shares = next((own for own in groups if kept in own[0]), ([kept], [1.0]))
+        own_plan = LayerPlan(keep=[members.index(kept)], groups=[list(range(len(members)))], weights=[shares])
+        orders = self.alignments.get(layer)
+        weights = apply_plan(self.source.experts(layer, members), own_plan, None if orders is None else orders[members])
+        if len(members) > 1 and self.source.map.format:  # as they will be stored
             weights |= {role: self.source.rounded(layer, role, weights[role]) for role in ("gate_up", "down")}
-        return weights | self._refitted(layer)
+        return weights | {role: tensor[slot : slot + 1] for role, tensor in self._refitted(layer).items()}
+
+    def layer(self, layer: int) -> ExpertWeights:
+        count = len(self.plan.layers[layer].keep)
+        weights = {role: own.new_empty(count, *own.shape[1:]) for role, own in self.expert(layer, 0).items()}
+        for slot in range(count):
+            for role, own in self.expert(layer, slot).items():
+                weights[role][slot] = own[0]
+        return weights
 
     def _refitted(self, layer: int) -> ExpertWeights:
         return read_tensors(refit_file(self.refit_folder, layer))[0] if self.refit_folder else {}

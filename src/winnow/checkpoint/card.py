@@ -27,7 +27,7 @@ def model_card(source: Weights, record: dict[str, Any]) -> str:
 
 Winnow made this checkpoint, without training, from the `model` named below. It has {plan["experts"]} experts \
 per layer where that has {source.layout.experts}, and {record["parameters"]:,} parameters where that has \
-{source.layout.parameters:,}. It loads with stock transformers, and the base model's licence applies.
+{source.layout.parameters:,}. It loads wherever the base model does, whose licence applies.
 
 Expect it to lose most on text unlike its calibration data. `winnow.json` holds the plan for every layer.
 

@@ -28,7 +28,7 @@ def lay_out(experts: PlannedExperts) -> Shards:
         for role, stored in source.map.experts[layer].items():
             made += (maker.separate if stored.is_separate else maker.fused)(layer, role, stored, layer_plan.keep)
     shards = Shards()
-    # In this order a layer's tensors come together, so its new values are computed once per shard.
+    # In this order an expert's own tensors come together, so its new values are computed once.
     for name, shard, pending in sorted(made, key=lambda entry: dot_natural_key(entry[0])):
         shards.setdefault(shard, {})[name] = pending
     return shards
@@ -40,7 +40,7 @@ _Entry = tuple[str, str, Pending]  # name, shard
 class _Maker:
     def __init__(self, experts: PlannedExperts) -> None:
         self._experts, self._source = experts, experts.source
-        self._computed: dict[int, dict[str, Tensor]] = {}
+        self._expert = lru_cache(1)(experts.expert)
         self._encoded = lru_cache(1)(self._encode)
 
     def copied(self, name: str, origin: str) -> _Entry:
@@ -49,10 +49,9 @@ class _Maker:
     def separate(self, layer: int, role: str, stored: StoredExperts, keep: list[int]) -> Iterator[_Entry]:
         for slot, expert in enumerate(keep):
             for part in stored.names:
-                old, new = renumbered(part, expert), renumbered(part, slot)
-                for place, origin in enumerate(self._source.map.tensors[old].stored):
+                for place, origin in enumerate(self._source.map.tensors[renumbered(part, expert)].stored):
                     if self._experts.changes(layer, role, expert):
-                        make = partial(self._new_values, layer, role, new, old, place)
+                        make = partial(self._new_values, layer, role, slot, part, renumbered(part, expert), place)
                         yield self._entry(renumbered(origin, slot), origin, self._source.headers[origin].shape, make)
                     else:
                         yield self.copied(renumbered(origin, slot), origin)
@@ -71,27 +70,20 @@ class _Maker:
 
         def piece(slot: int, expert: int) -> Tensor:
             if self._experts.changes(layer, role, expert):
-                return self._encoded(layer, role, part, part)[place].select(axis, slot)
+                return self._encoded(layer, role, slot, part, part)[place].select(axis, 0)
             return self._source.stored(origin).select(axis, expert)
 
         pieces = (piece(slot, expert) for slot, expert in enumerate(keep))
         return pieces if axis == 0 else iter([torch.stack(list(pieces), axis)])
 
-    def _new_values(self, layer: int, role: str, name: str, origin: str, place: int) -> list[Tensor]:
-        return [self._encoded(layer, role, name, origin)[place]]
+    def _new_values(self, layer: int, role: str, slot: int, part: str, origin: str, place: int) -> list[Tensor]:
+        return [self._encoded(layer, role, slot, part, origin)[place]]
 
-    def _encode(self, layer: int, role: str, name: str, origin: str) -> list[Tensor]:
+    def _encode(self, layer: int, role: str, slot: int, part: str, origin: str) -> list[Tensor]:
+        """One expert's share of a part, in the format of the tensor `origin`."""
         source = self._source
-        if layer not in self._computed:
-            self._computed.clear()
-            self._computed[layer] = {
-                name: view
-                for own, tensor in self._experts.layer(layer).items()
-                for name, view in source.map.experts[layer][own]
-                .views(source.architecture.loaded_form(own, tensor))
-                .items()
-            }
-        return source.encoded(origin, self._computed[layer][name])
+        loaded = source.architecture.loaded_form(role, self._expert(layer, slot)[role])
+        return source.encoded(origin, source.map.experts[layer][role].views(loaded)[part])
 
     def _entry(self, name: str, origin: str, shape: tuple[int, ...], make: Callable[[], Iterable[Tensor]]) -> _Entry:
         return name, self._source.headers[origin].shard, Pending(self._source.stored_dtype(origin), shape, make)

@@ -45,7 +45,7 @@ class HubSplit:
         if split not in splits:
             raise WinnowError(f"{spec.label} has no split '{split}'. Name one in round brackets: {', '.join(splits)}.")
         if builder.name == "csv":  # or pandas would read 007 as a number, and NA as missing
-            names = next(iter(builder.as_streaming_dataset(split)), {})
+            names: dict[str, Any] = next(iter(builder.as_streaming_dataset(split)), {})
             as_text = datasets.Features(dict.fromkeys(names, datasets.Value("string")))
             builder = datasets.load_dataset_builder(
                 spec.repository, spec.subset, revision=commit, features=as_text, keep_default_na=False

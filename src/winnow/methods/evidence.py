@@ -38,7 +38,10 @@ class ProbedLayer:
     @cached_property
     def gram(self) -> Tensor:
         """Per token, the inner products of all experts' outputs: [T, E, E]."""
-        return torch.cat([outputs @ outputs.mT for _, outputs in self._outputs()])
+        gram = self.logits.new_empty(*self.logits.shape, self.logits.shape[1], dtype=torch.float32)
+        for rows, outputs in self._outputs():
+            gram[rows] = outputs @ outputs.mT
+        return gram
 
     def summed_outputs(self, weight: Tensor) -> Tensor:
         """Each expert's outputs, summed over the tokens with the weights [T, E]: [E, D]."""

@@ -12,11 +12,10 @@ from winnow.methods.align import alignment
 from winnow.methods.catalog import find_method
 from winnow.methods.evidence import Evidence
 from winnow.methods.select import keep_best
-from winnow.models.expert_weights import ExpertWeights
-from winnow.models.layout import Routing
 
-if TYPE_CHECKING:  # scikit-learn is slow to import, and only merges need it
+if TYPE_CHECKING:  # scikit-learn and transformers are slow to import, and the scores need neither
     from winnow.methods.merges import Merge
+    from winnow.models.weights import Weights
 
 
 def plan_layer(name: str, evidence: Evidence, kept: int, keep_router: bool = False) -> tuple[LayerPlan, Tensor | None]:
@@ -73,12 +72,16 @@ def _plan_merge(merge: "Merge", evidence: Evidence, kept: int, keep_router: bool
     return plan, orders
 
 
-def plan_unobserved_layer(weights: ExpertWeights, routing: Routing, kept: int) -> LayerPlan:
+def plan_unobserved_layer(source: "Weights", layer: int, kept: int) -> LayerPlan:
     """For multi-token prediction, which no forward pass reaches.
 
     Ranks by ‖gate‖ ‖up‖ ‖down‖ in Frobenius norms, which bounds the size of an expert's output.
     """
-    matrices = (*weights["gate_up"].split(weights["down"].shape[2], dim=1), weights["down"])
-    norms = [torch.stack([matrix.float().norm() for matrix in experts]) for experts in matrices]
-    scores = torch.stack(norms).prod(0)
-    return LayerPlan(keep=keep_best(scores, kept, routing.groups), scores=scores.tolist())
+
+    def score(expert: int) -> Tensor:
+        weights = source.experts(layer, [expert])
+        matrices = (*weights["gate_up"].split(weights["down"].shape[2], dim=1), weights["down"])
+        return torch.stack([matrix.float().norm() for matrix in matrices]).prod()
+
+    scores = torch.stack([score(expert) for expert in range(source.layout.experts)])
+    return LayerPlan(keep=keep_best(scores, kept, source.layout.routing.groups), scores=scores.tolist())

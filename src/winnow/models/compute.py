@@ -4,10 +4,10 @@ import logging
 import timeit
 from dataclasses import dataclass
 
-import psutil
 import torch
 
 from winnow.errors import WinnowError, first_line
+from winnow.models.host_memory import free_host_memory
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ def _usable_device(name: str | None) -> torch.device:
 
 def _free_memory(device: torch.device) -> int:
     if device.type == "cpu":
-        return psutil.virtual_memory().available
+        return free_host_memory()
     return torch.accelerator.get_memory_info(device)[0]
 
 

@@ -45,18 +45,26 @@ class Header:
 def read_json(path: Path) -> dict[str, Any]:
     """One of a model's own JSON files."""
     try:
-        return json.loads(path.read_bytes())
+        if isinstance(content := json.loads(path.read_bytes()), dict):
+            return content
+        raise ValueError("it holds no JSON object")
     except (OSError, ValueError) as error:
         raise WinnowError(f"{path} can't be read ({error}). Download or copy the model again.") from error
 
 
+def _weight_map(folder: Path) -> dict[str, str]:
+    if not isinstance(shards := read_json(folder / INDEX).get("weight_map"), dict):
+        raise WinnowError(f"{folder / INDEX} has no weight_map. Download or copy the model again.")
+    return shards
+
+
 def shard_names(folder: Path) -> list[str]:
-    # transformers too prefers the single file.
-    if (folder / SINGLE_FILE).is_file():
+    names = sorted(set(_weight_map(folder).values())) if (folder / INDEX).is_file() else []
+    # transformers too prefers the single file to an index that was left over.
+    if (folder / SINGLE_FILE).is_file() and SINGLE_FILE not in names:
         return [SINGLE_FILE]
-    if not (folder / INDEX).is_file():
+    if not names:
         raise WinnowError(f"{folder} has neither {SINGLE_FILE} nor {INDEX}. Save the model as safetensors.")
-    names = sorted(set(read_json(folder / INDEX)["weight_map"].values()))
     for name in names:
         if Path(name).name != name:  # the smaller model's shards are written under the same names
             raise WinnowError(f"{folder / INDEX} names {name}, in another folder. Move it beside the index.")
@@ -66,7 +74,7 @@ def shard_names(folder: Path) -> list[str]:
 def read_headers(folder: Path) -> dict[str, Header]:
     shards, headers = shard_names(folder), {}
     # Where two shards hold a tensor, the index says which counts.
-    index = {} if shards == [SINGLE_FILE] else read_json(folder / INDEX)["weight_map"]
+    index = {} if shards == [SINGLE_FILE] else _weight_map(folder)
     for shard in shards:
         try:
             with safe_open(folder / shard, "numpy") as file:

@@ -17,7 +17,7 @@ from winnow.models.shelf import Held, Shelf
 from winnow.models.shell import Shell, assign, loaded_dtype, weightless_model
 from winnow.models.weights import Weights
 
-_ACTIVATIONS_SHARE = 0.25  # of the memory; beyond it they go to disk
+_ACTIVATIONS_SHARE = 0.25  # of the memory that a layer leaves; beyond it they go to disk
 _WAVE_SHARE = 0.1  # of the memory, for the residual stream of the tokens that pass through a loaded model together
 
 
@@ -45,12 +45,13 @@ class LayerRunner:
 
     def __init__(self, weights: Weights, compute: Compute, scratch: Path) -> None:
         self.weights, self.compute, self.scratch = weights, compute, scratch
-        self.shelf = Shelf(_ACTIVATIONS_SHARE * compute.memory_bytes, scratch)
         self.is_resident = compute.holds(weights.layout.parameters)
         self.depth = weights.architecture.depth
         self._shell = Shell(weights, compute)
         self._templates = {weights.architecture.experts: self._shell.templates}
         self._resident: dict[int, nn.Module] = {}
+        spare = compute.memory_bytes - max(map(self._size_bytes, self._shell.templates))
+        self.shelf = Shelf(_ACTIVATIONS_SHARE * max(0, spare), scratch)
 
     def waves(self, sources: Sequence[Tokens]) -> Iterator[list[Batch]]:
         """Lots of batches, each to be taken through every layer before the next.
@@ -108,7 +109,7 @@ class LayerRunner:
         dtypes = {
             name: loaded_dtype(self._shell.model, prefix + name, t.dtype) for name, t in layer.state_dict().items()
         }
-        self._check_room(index, sum(tensor.numel() for tensor in layer.parameters()))
+        self._check_room(index, layer)
         others = (
             (name.removeprefix(prefix), tensor) for name, tensor in weights.others(lambda n: n.startswith(prefix))
         )
@@ -134,8 +135,11 @@ class LayerRunner:
                 "Try dtype=float32; if that fails too, the weights are damaged."
             )
 
-    def _check_room(self, index: int, parameters: int) -> None:
-        needed, compute = parameters * self.compute.dtype.itemsize, self.compute
+    def _size_bytes(self, layer: nn.Module) -> int:
+        return sum(tensor.numel() for tensor in layer.parameters()) * self.compute.dtype.itemsize
+
+    def _check_room(self, index: int, layer: nn.Module) -> None:
+        needed, compute = self._size_bytes(layer), self.compute
         if needed > compute.memory_bytes:
             raise WinnowError(
                 f"max_memory_gb={compute.memory_bytes / 1e9:.3g}: layer {index} alone takes {needed / 1e9:.3g} GB in "

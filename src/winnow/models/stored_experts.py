@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 from torch import Tensor
@@ -10,6 +11,11 @@ from transformers.core_model_loading import Concatenate, MergeModulelist, Transp
 from winnow.errors import ModelFault
 from winnow.models.architecture import ExpertTensor
 from winnow.models.quantised import Packed
+
+
+def expert_number(name: str) -> int:
+    """Of one expert's own tensor."""
+    return [int(part) for part in name.split(".") if part.isdigit()][-1]
 
 
 def renumbered(name: str, expert: int) -> str:
@@ -50,7 +56,7 @@ class StoredExperts:
     def is_separate(self) -> bool:
         return any(isinstance(operation, MergeModulelist) for operation in self.operations)
 
-    @property
+    @cached_property
     def axis(self) -> int:
         """The expert axis of parts that are not separate."""
         one, two = (self.views(self.tensor.meta(count))[self.names[0]].shape for count in (2, 4))

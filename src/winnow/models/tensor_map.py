@@ -13,12 +13,16 @@ from transformers.core_model_loading import WeightConverter, dot_natural_key, re
 
 from winnow.errors import ModelFault
 from winnow.models.architecture import Architecture
+from winnow.models.config_edits import sections
+from winnow.models.families import MTP_KEYS
 from winnow.models.headers import Header
 from winnow.models.quantised import find_format, group_tensors
 from winnow.models.stored_experts import StoredExperts
 
 _LAYER = re.compile(r".*?\.\d+\.")  # up to the first number in a name
 _MTP = re.compile(r"(^|[._])(mtp|nextn)([._]|$)")
+# What a decoder layer may store for other runtimes: rotary frequencies, and the scales of a quantised cache.
+_UNUSED = (r"\.inv_freq$", r"\.(q|k|v|kv|prob)_(scale|zero_point)$")
 _QUANTISED_TYPES = ("F8_E4M3", "U8", "I8")
 
 
@@ -115,10 +119,16 @@ class TensorMap:
     def _stored_layer(self, layer: int) -> str:
         return _layer_of(self.experts[layer]["router"].names[0])
 
-    def _is_mtp(self, name: str) -> bool:
+    def _place_in_stack(self, name: str) -> int | None:
         stack = self._stored_layer(self.architecture.moe_layers[0]).rsplit(".", 2)[0]
-        past_the_end = re.match(rf"{re.escape(stack)}\.(\d+)\.", name)
-        return bool(_MTP.search(name) or (past_the_end and int(past_the_end[1]) >= self.architecture.depth))
+        found = re.match(rf"{re.escape(stack)}\.(\d+)\.", name)
+        return int(found[1]) if found else None
+
+    def _is_mtp(self, name: str) -> bool:
+        """Users zero the config's field and leave the layer's tensors, so one such layer needs no declaring."""
+        declared = (own.get(key) for own in sections(self.architecture.config) for key in MTP_KEYS)
+        depth, most = self.architecture.depth, max([1, *(own for own in declared if isinstance(own, int))])
+        return bool(_MTP.search(name)) or self._place_in_stack(name) in range(depth, depth + most)
 
     def _add_mtp_layers(self) -> list[int]:
         """The class has no such layers, so each is read as if it were the first of the decoder's with experts."""
@@ -134,8 +144,11 @@ class TensorMap:
     def _check_leftovers(self, unknown: set[str]) -> None:
         cut = {name for layer in self.mtp_layers for name in self.expert_names(layer)}
         routers = tuple(roles["router"].names[0].rpartition(".")[0] + "." for roles in self.experts.values())
-        for name in unknown - cut:
-            if ".experts." in name or name.startswith(routers):
+        unused = re.compile("|".join([*_UNUSED, *(self.architecture.model._keys_to_ignore_on_load_unexpected or ())]))
+        for name in sorted(unknown - cut):
+            # Without it, the class would compute something other than the model does.
+            is_needed = not (name in self.mtp_names or self._place_in_stack(name) is None or unused.search(name))
+            if is_needed or ".experts." in name or name.startswith(routers):
                 self._refuse(name, "is unexpected")
         for name, packed in self.tensors.items():
             if not packed.format and name not in unknown and self.headers[name].dtype in _QUANTISED_TYPES:

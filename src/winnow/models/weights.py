@@ -1,6 +1,6 @@
 """A checkpoint's tensors, read lazily by name and dequantised."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from winnow.models.headers import CONFIG, DTYPES, read_headers, read_json
 from winnow.models.inspection import read_layout
 from winnow.models.layout import Layout
 from winnow.models.quantised import BlockFP8
+from winnow.models.stored_experts import expert_number, renumbered
 from winnow.models.tensor_map import TensorMap
 
 _CPU = torch.device("cpu")
@@ -43,15 +44,21 @@ class Weights:
         except (OSError, SafetensorError) as error:
             raise WinnowError(f"{shard} is missing or damaged ({error}). Download or copy it again.") from error
 
-    def read(self, name: str, device: torch.device = _CPU, dtype: torch.dtype | None = None) -> Tensor:
-        """By default in its stored type, or float32 if it is quantised."""
+    def read(
+        self,
+        name: str,
+        device: torch.device = _CPU,
+        dtype: torch.dtype | None = None,
+        cut: Callable[[Tensor], Tensor] = lambda whole: whole,
+    ) -> Tensor:
+        """By default in its stored type, or float32 if it is quantised. `cut` picks experts before they are decoded."""
         packed = self.map.tensors[name]
-        parts = [self.stored(own).to(device) for own in packed.stored]
+        parts = [cut(self.stored(own)).to(device) for own in packed.stored]
         if packed.format is None:
             return parts[0].to(dtype)
         if len(packed.shape) == 2:
             return packed.format.decode(*parts).to(dtype)
-        decoded = torch.empty(packed.shape, dtype=dtype, device=device)
+        decoded = torch.empty(len(parts[0]), *packed.shape[1:], dtype=dtype, device=device)
         for matrix, *own in zip(decoded, *parts, strict=True):
             matrix.copy_(packed.format.decode(*own))
         return decoded
@@ -76,20 +83,39 @@ class Weights:
                 matrix.copy_(quantised.decode(*parts) if quantised else parts[0])
         return self.architecture.common_form(role, loaded)
 
-    def loaded(self, layer: int, role: str, device: torch.device = _CPU, dtype: torch.dtype | None = None) -> Tensor:
-        """A tensor with an expert axis, in the class's form. Its parts are read one at a time."""
+    def loaded(
+        self,
+        layer: int,
+        role: str,
+        device: torch.device = _CPU,
+        dtype: torch.dtype | None = None,
+        only: Sequence[int] | None = None,
+    ) -> Tensor:
+        """A tensor with an expert axis, in the class's form: all its experts, or `only` some. Read part by part."""
         stored = self.map.experts[layer][role]
+
+        def part(name: str, dtype: torch.dtype | None) -> Tensor:
+            if only is None:
+                return self.read(name, device, dtype)
+            if stored.is_separate:
+                return self.read(renumbered(name, only[expert_number(name)]), device, dtype)
+            return self.read(name, device, dtype, lambda whole: whole.index_select(stored.axis, torch.tensor(only)))
+
         first = stored.names[0]
         if not stored.operations:
-            return self.read(first, device, dtype)
+            return part(first, dtype)
         own_dtype = torch.float32 if self.map.tensors[first].format else self.stored_dtype(first)
-        loaded = torch.empty(stored.tensor.shape, dtype=dtype or own_dtype, device=device)
+        shape = stored.tensor.shape if only is None else stored.tensor.meta(len(only)).shape
+        loaded = torch.empty(shape, dtype=dtype or own_dtype, device=device)
         for name, view in stored.views(loaded).items():
-            view.copy_(self.read(name, device, loaded.dtype))
+            view.copy_(part(name, loaded.dtype))
         return loaded
 
-    def experts(self, layer: int) -> ExpertWeights:
-        return {role: self.architecture.common_form(role, self.loaded(layer, role)) for role in self.map.experts[layer]}
+    def experts(self, layer: int, only: Sequence[int] | None = None) -> ExpertWeights:
+        return {
+            role: self.architecture.common_form(role, self.loaded(layer, role, only=only))
+            for role in self.map.experts[layer]
+        }
 
     def others(self, wanted: Callable[[str], bool]) -> Iterator[tuple[str, Tensor]]:
         """The tensors without an expert axis, by their names in the stock model."""

@@ -21,6 +21,8 @@ from winnow.storage import write_text
 
 log = logging.getLogger(__name__)
 
+_SAVE_MEMORY = "To need less, lower batch_tokens, max_memory_gb or probe_tokens."
+
 
 @dataclass(frozen=True)
 class Job:
@@ -64,7 +66,7 @@ def _run(snakemake: Any, stage: Callable[[Job], None], log_path: Path) -> None:
         write_text(failure, f"{snakemake.rule} failed: {cause}\n  Log: {log_path}")
 
     # Written first, since a killed process writes nothing.
-    record("it was killed. If memory ran out, lower batch_tokens or max_memory_gb.")
+    record(f"it was killed, perhaps for lack of memory. {_SAVE_MEMORY}")
     log.info("%s %s: started as process %d", snakemake.rule, job.key, os.getpid())
     started = time.monotonic()
     try:
@@ -75,6 +77,8 @@ def _run(snakemake: Any, stage: Callable[[Job], None], log_path: Path) -> None:
     except Exception as error:
         log.exception("Failed")
         cause = str(error) if isinstance(error, WinnowError) else f"{type(error).__name__}: {first_line(error)}"
+        if "OutOfMemory" in type(error).__name__ or isinstance(error, MemoryError):  # by name, to spare an import
+            cause += f" {_SAVE_MEMORY}"
         record(cause)
         sys.exit(f"{snakemake.rule} failed: {cause}")
     finally:

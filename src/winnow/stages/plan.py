@@ -48,7 +48,7 @@ def plan(job: Job) -> None:
             bar.update()
     mtp = variant.settings.get("mtp", "prune")
     mtp_layers = {
-        index: plan_unobserved_layer(runner().weights.experts(index), layout.routing, variant.experts)
+        index: plan_unobserved_layer(runner().weights, index, variant.experts)
         for index in (layout.mtp_layers if mtp == "prune" else [])
     }
     if alignments:

@@ -1,6 +1,8 @@
 """`winnow synth`: write a random checkpoint, to rehearse a run or measure its speed without a download."""
 
 import argparse
+import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +34,8 @@ def main(arguments: list[str]) -> None:
 
 def _change(text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
-    try:
-        if equals:
-            return key, yaml.safe_load(value)
-    except yaml.YAMLError:
-        pass
+    if equals:
+        for parse in (json.loads, yaml.safe_load):  # YAML alone would take 1e-6 for text
+            with suppress(ValueError, yaml.YAMLError):
+                return key, parse(value)
     raise WinnowError(f"`{text}` is not key=value. Write it as in num_hidden_layers=48.")

@@ -8,11 +8,12 @@ import torch
 
 from winnow.errors import WinnowError, naming_model
 from winnow.models.architecture import Architecture
-from winnow.models.config_edits import Config, sections
+from winnow.models.config_edits import Config, sections, without_mtp
 from winnow.models.headers import CONFIG, SINGLE_FILE
+from winnow.models.router_fit import fit_routing
 from winnow.models.weights import Weights
 from winnow.shards import Pending, Shards, shards_size, write_shards
-from winnow.storage import check_free_space, whole_folder
+from winnow.storage import check_free_space, draft_of, whole_folder
 from winnow.synth.draw import random_tensors
 from winnow.synth.tokenizer import VOCABULARY, byte_tokenizer
 
@@ -20,15 +21,18 @@ from winnow.synth.tokenizer import VOCABULARY, byte_tokenizer
 def synthesise(
     config: Config, folder: Path, dtype: str = "bfloat16", seed: int = 0, std: float = 0.02, shard_bytes: float = 4e9
 ) -> Weights:
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise WinnowError(f"{folder} is in the way. Name a new or empty folder.")
-    config = json.loads(json.dumps(config))
+    folder = folder.resolve()
+    for path in (folder, draft_of(folder)):
+        if path.exists() and (path.is_file() or any(path.iterdir()) or path == Path.cwd()):
+            raise WinnowError(f"{path} is in the way. Name a new folder.")
+    config = without_mtp(config, None)  # the class has no such layers to draw
     for section in sections(config):
         for key in ("quantization_config", "torch_dtype"):
             section.pop(key, None)
         section["dtype"] = dtype
     with naming_model(config.get("model_type")):
         architecture = Architecture(config)
+        fit_routing(architecture)  # refuses what `inspect` would
     if (vocabulary := architecture.text_config.vocab_size) < VOCABULARY:
         raise WinnowError(f"vocab_size={vocabulary}: the tokenizer has {VOCABULARY} tokens. Raise it.")
     config.setdefault("architectures", [type(architecture.model).__name__])

@@ -1,0 +1,26 @@
+"""The host's memory that this process may take."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+# By the controllers that /proc/self/cgroup names: the folder and file of cgroup v2, and those of v1.
+_LIMITS = {"": ("", "memory.max"), "memory": ("memory", "memory.limit_in_bytes")}
+
+
+def free_host_memory(root: Path = Path("/")) -> int:
+    """SLURM and containers allow a job less than the host has free, and kill one that takes more."""
+    used = psutil.Process().memory_info().rss
+    return min([psutil.virtual_memory().available, *(limit - used for limit in _cgroup_limits(root))])
+
+
+def _cgroup_limits(root: Path) -> Iterator[int]:
+    listing = root / "proc/self/cgroup"
+    for line in listing.read_text(encoding="utf-8").splitlines() if listing.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        if controllers in _LIMITS:
+            (folder, name), own = _LIMITS[controllers], Path(group.lstrip("/"))
+            files = (root / "sys/fs/cgroup" / folder / level / name for level in (own, *own.parents))
+            limits = (file.read_text(encoding="utf-8").strip() for file in files if file.exists())
+            yield from (int(limit) for limit in limits if limit != "max")

@@ -1,4 +1,3 @@
 from winnow.pipeline.job import run_job
-from winnow.stages.inspect import inspect
 
-run_job(snakemake, inspect)
+run_job(snakemake, "winnow.stages.inspect:inspect")

@@ -1,4 +1,3 @@
 from winnow.pipeline.job import run_job
-from winnow.stages.fidelity import record_reference
 
-run_job(snakemake, record_reference)
+run_job(snakemake, "winnow.stages.fidelity:record_reference")

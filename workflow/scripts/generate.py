@@ -1,4 +1,3 @@
 from winnow.pipeline.job import run_job
-from winnow.stages.generate import generate
 
-run_job(snakemake, generate)
+run_job(snakemake, "winnow.stages.generate:generate")

@@ -1,4 +1,3 @@
 from winnow.pipeline.job import run_job
-from winnow.stages.grade import grade
 
-run_job(snakemake, grade)
+run_job(snakemake, "winnow.stages.grade:grade")

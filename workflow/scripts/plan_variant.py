@@ -1,4 +1,3 @@
 from winnow.pipeline.job import run_job
-from winnow.stages.plan import plan
 
-run_job(snakemake, plan)
+run_job(snakemake, "winnow.stages.plan:plan")

@@ -1,4 +1,3 @@
 from winnow.pipeline.job import run_job
-from winnow.stages.refit import refit
 
-run_job(snakemake, refit)
+run_job(snakemake, "winnow.stages.refit:refit")

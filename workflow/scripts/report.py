@@ -1,4 +1,3 @@
 from winnow.pipeline.job import run_job
-from winnow.stages.report import report
 
-run_job(snakemake, report)
+run_job(snakemake, "winnow.stages.report:report")

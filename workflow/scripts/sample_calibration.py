@@ -1,4 +1,3 @@
 from winnow.pipeline.job import run_job
-from winnow.stages.sample import sample_calibration
 
-run_job(snakemake, sample_calibration)
+run_job(snakemake, "winnow.stages.sample:sample_calibration")

@@ -1,4 +1,3 @@
 from winnow.pipeline.job import run_job
-from winnow.stages.sample import sample_heldout
 
-run_job(snakemake, sample_heldout)
+run_job(snakemake, "winnow.stages.sample:sample_heldout")

@@ -1,4 +1,3 @@
 from winnow.pipeline.job import run_job
-from winnow.stages.write import write
 
-run_job(snakemake, write)
+run_job(snakemake, "winnow.stages.write:write")

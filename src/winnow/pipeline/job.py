@@ -1,7 +1,9 @@
 """A job's side of a run: its settings, its log, and the few lines that explain its failure."""
 
+import gc
 import logging
 import os
+import pkgutil
 import shutil
 import sys
 import time
@@ -43,15 +45,15 @@ def failures_folder(artifacts: Artifacts) -> Path:
     return artifacts.results / "logs" / "failures"
 
 
-def run_job(snakemake: Any, stage: Callable[[Job], None]) -> None:
-    """Run a stage for a `script:`. Tracebacks go to the log, and only the cause to the user."""
+def run_job(snakemake: Any, stage: str) -> None:
+    """Run a stage, named as `module:function`, for a `script:`. Tracebacks go to the log, and only the cause to the user."""
     log_path = Path(snakemake.log[0])
     # A job can outlive a run that was killed. The next run's job waits for it, so that both never write at once.
     with FileLock(log_path.with_suffix(".lock")):
         _run(snakemake, stage, log_path)
 
 
-def _run(snakemake: Any, stage: Callable[[Job], None], log_path: Path) -> None:
+def _run(snakemake: Any, stage: str, log_path: Path) -> None:
     logging.basicConfig(filename=log_path, filemode="w", format="%(asctime)s %(levelname)s %(message)s", force=True)
     logging.getLogger("winnow").setLevel(logging.INFO)
     logging.captureWarnings(True)
@@ -70,7 +72,7 @@ def _run(snakemake: Any, stage: Callable[[Job], None], log_path: Path) -> None:
     log.info("%s %s: started as process %d", snakemake.rule, job.key, os.getpid())
     started = time.monotonic()
     try:
-        stage(job)
+        _imported(stage)(job)
     except KeyboardInterrupt:
         record("it was interrupted. Run the same command to go on.")
         sys.exit(130)
@@ -85,3 +87,13 @@ def _run(snakemake: Any, stage: Callable[[Job], None], log_path: Path) -> None:
         shutil.rmtree(scratch, ignore_errors=True)
     failure.unlink()
     log.info("Done in %.1f s", time.monotonic() - started)
+
+
+def _imported(stage: str) -> Callable[[Job], None]:
+    """The collector would spend a quarter of the import's time on objects that live as long as the job."""
+    gc.disable()
+    try:
+        return pkgutil.resolve_name(stage)
+    finally:
+        gc.freeze()
+        gc.enable()

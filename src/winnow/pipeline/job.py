@@ -46,7 +46,7 @@ def failures_folder(artifacts: Artifacts) -> Path:
 
 
 def run_job(snakemake: Any, stage: str) -> None:
-    """Run a stage, named as `module:function`, for a `script:`. Tracebacks go to the log, and only the cause to the user."""
+    """Run a stage, named as `module:function`. Tracebacks go to the log, and only the cause to the user."""
     log_path = Path(snakemake.log[0])
     # A job can outlive a run that was killed. The next run's job waits for it, so that both never write at once.
     with FileLock(log_path.with_suffix(".lock")):

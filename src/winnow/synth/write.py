@@ -8,7 +8,7 @@ import torch
 
 from winnow.errors import WinnowError, naming_model
 from winnow.models.architecture import Architecture
-from winnow.models.config_edits import Config, sections, without_mtp
+from winnow.models.config_edits import Config, sections
 from winnow.models.headers import CONFIG, SINGLE_FILE
 from winnow.models.router_fit import fit_routing
 from winnow.models.weights import Weights
@@ -25,7 +25,7 @@ def synthesise(
     for path in (folder, draft_of(folder)):
         if path.exists() and (path.is_file() or any(path.iterdir()) or path == Path.cwd()):
             raise WinnowError(f"{path} is in the way. Name a new folder.")
-    config = without_mtp(config, None)  # the class has no such layers to draw
+    config = json.loads(json.dumps(config))
     for section in sections(config):
         for key in ("quantization_config", "torch_dtype"):
             section.pop(key, None)

@@ -1,4 +1,4 @@
-"""Winnow: make a Mixture-of-Experts model smaller, and show what that cost. See README.md."""
+# Winnow: make a Mixture-of-Experts model smaller, and show what that cost. See README.md.
 
 from functools import partial
 from pathlib import Path

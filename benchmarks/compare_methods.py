@@ -18,11 +18,11 @@ METHODS = yaml.safe_load(RECIPE.read_text(encoding="utf-8"))["method"]
 LEADERS = ["reconstruct+refit", "weighted_energy", "reap"]
 SEEDS = [42, 1, 2]
 SOURCES = {"code_evol": "code", "math_gsm8k": "maths", "chat_multilingual_oasst": "chat"}
-STEPS = ["leaders", "humaneval", "others", "seeds"]
+STEPS = ["leaders", "others", "seeds", "humaneval"]
 
 
-def run(results: Path, name: str, methods: list[str], config: list[str], keep_checkpoints: bool) -> None:
-    """One run of the workflow, whose tables are saved under `name`."""
+def run(results: Path, name: str, methods: list[str], config: list[str]) -> None:
+    """One run of the workflow, whose tables are saved under `name`. Its checkpoints are deleted."""
     saved = results / "comparison" / name
     if saved.exists():
         return
@@ -31,9 +31,8 @@ def run(results: Path, name: str, methods: list[str], config: list[str], keep_ch
     saved.mkdir(parents=True)
     for table in ("summary.csv", "fidelity.csv"):
         shutil.copy(results / table, saved)
-    if not keep_checkpoints:
-        for folder in pd.read_csv(results / "summary.csv")["checkpoint"].dropna():
-            shutil.rmtree(results / folder)
+    for folder in pd.read_csv(results / "summary.csv")["checkpoint"].dropna():
+        shutil.rmtree(results / folder)
 
 
 def seconds(results: Path, method: str) -> float:
@@ -64,14 +63,13 @@ def main() -> None:
     parser.add_argument("--steps", nargs="*", choices=STEPS, default=STEPS)
     parser.add_argument("--leaders", nargs="+", choices=METHODS, default=LEADERS)
     given = parser.parse_args()
-    first = [*given.config, f"seed={SEEDS[0]}"]
     for method in METHODS:
         if ("leaders" if method in given.leaders else "others") in given.steps:
-            run(given.results, f"seed {SEEDS[0]} {method}", [method], first, method in given.leaders)
-    if "humaneval" in given.steps:
-        run(given.results, "humaneval", given.leaders, [*first, "benchmarks=humaneval"], True)
+            run(given.results, f"seed {SEEDS[0]} {method}", [method], [*given.config, f"seed={SEEDS[0]}"])
     for seed in SEEDS[1:] if "seeds" in given.steps else []:
-        run(given.results, f"seed {seed}", given.leaders, [*given.config, f"seed={seed}"], False)
+        run(given.results, f"seed {seed}", given.leaders, [*given.config, f"seed={seed}"])
+    if "humaneval" in given.steps:
+        run(given.results, "humaneval", given.leaders, [*given.config, f"seed={SEEDS[1]}", "benchmarks=humaneval"])
     print(table(given.results))
 
 

@@ -69,13 +69,13 @@ def test_a_merged_checkpoint_is_stock_and_as_small_as_a_pruned_one(any_checkpoin
     assert merged.num_parameters() == pruned.num_parameters()
     assert merged(**vars(TOKENS)).logits.isfinite().all()
 
-    plan, count = planned.plan.layers[2], layers[2].statistics.count
+    plan = planned.plan.layers[2]
     (router, experts), (old_router, old) = (tiny.moe_blocks(m)[2] for m in (merged, tiny.load(any_checkpoint)))
     assert sorted(member for group in plan.groups for member in group) == list(range(8))
     assert torch.equal(router.weight, old_router.weight[plan.keep])
     importance = torch.tensor(plan_layer("reap" if method == "ream" else "frequency", layers[2], 4)[0].scores)
     for slot, group in enumerate(plan.groups):
-        assert count[plan.keep[slot]] == count[group].max()
+        assert importance[plan.keep[slot]] == importance[group].max()
         if layers[2].routing.groups == 2:
             assert {member // 4 for member in group} == {slot // 2}
         shares = importance[group] if importance[group].any() else torch.ones(len(group))

@@ -42,21 +42,22 @@ def plan_layer(name: str, evidence: Evidence, kept: int, keep_router: bool = Fal
 
 
 def _plan_merge(merge: "Merge", evidence: Evidence, kept: int, keep_router: bool) -> tuple[LayerPlan, Tensor | None]:
-    distance, importance, count = merge.distance.cpu(), merge.importance, evidence.statistics.count
+    distance, importance, experts = merge.distance.cpu(), merge.importance, len(merge.importance)
     groups = [[expert] for expert in evidence.protected.nonzero()[:, 0].tolist()]
     # A grouped router needs the same number in each of its groups, so none is merged with another's.
-    for ids in torch.arange(len(count)).view(evidence.routing.groups, -1):
+    for ids in torch.arange(experts).view(evidence.routing.groups, -1):
         free = ids[~evidence.protected[ids]]
         places = kept // evidence.routing.groups - (len(ids) - len(free))
         labels = torch.tensor(merge.group(distance[free][:, free], importance[free], places))
         groups += [free[labels == label].tolist() for label in labels.unique()]
 
-    by_router_row = {max(group, key=count.__getitem__): group for group in groups}
-    keep = sorted(by_router_row)
-    groups = [by_router_row[expert] for expert in keep]
+    # The mean is most like its heaviest member, so it must get that member's tokens.
+    by_anchor = {max(group, key=importance.__getitem__): group for group in groups}
+    keep = sorted(by_anchor)
+    groups = [by_anchor[expert] for expert in keep]
     shares = [importance[group] if importance[group].any() else torch.ones(len(group)) for group in groups]
     plan = LayerPlan(
-        keep=list(range(len(count))) if keep_router else keep,
+        keep=list(range(experts)) if keep_router else keep,
         groups=groups,
         weights=[(share / share.sum()).tolist() for share in shares],
         scores=importance.tolist(),
@@ -64,9 +65,8 @@ def _plan_merge(merge: "Merge", evidence: Evidence, kept: int, keep_router: bool
     if not merge.aligns:
         return plan, None
     weights = evidence.probed.weights
-    orders = torch.arange(weights["down"].shape[2], dtype=torch.int32).repeat(len(count), 1)
-    for group in groups:
-        anchor = max(group, key=importance.__getitem__)
+    orders = torch.arange(weights["down"].shape[2], dtype=torch.int32).repeat(experts, 1)
+    for anchor, group in by_anchor.items():
         for member in set(group) - {anchor}:
             orders[member] = alignment(weights, member, anchor)
     return plan, orders

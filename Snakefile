@@ -31,6 +31,7 @@ include: "workflow/rules/refit.smk"
 include: "workflow/rules/write.smk"
 include: "workflow/rules/generate.smk"
 include: "workflow/rules/grade.smk"
+include: "workflow/rules/harness.smk"
 include: "workflow/rules/fidelity.smk"
 include: "workflow/rules/report.smk"
 

@@ -70,19 +70,45 @@ dataset: python-stdlib:8
 # benchmark_data: null
 # Score only this many tasks of each benchmark.
 # limit: null
-# Raise this if the summary says that the original's answers were cut off.
-# max_new_tokens: 768
+# Names of lm-eval's tasks, groups or tags, such as [arc_easy, piqa]. config/multiple-choice.yaml has a suite.
+# lm_eval_tasks: []
+# A folder with lm-eval definitions of your own, or with a task's rows as TASK_SPLIT.jsonl for a host that is offline.
+# lm_eval_folder: null
 # Whether to run the benchmarks on the original too, which must then fit on the device.
 # baseline: true
+# Other models to score beside these, dense ones too: folders, or Hub ids with an optional @revision.
+# compare: []
 # Where bubblewrap can't run, true grades anyway: the models' code then runs with your permissions.
 # allow_unsandboxed: false
+
+## How the benchmarks are asked
+
+# Whether a chat model's answer is begun for it, as in EvalPlus. false is the REAP paper's form. `auto` is true unless
+# `thinking` or `server_command` is set.
+# prefill: auto
+# Whether a model that can reason before it answers may do so.
+# thinking: false
+# `auto` is 768 with prefill and for base models, 4096 for a free answer, and 16384 for a model that thinks.
+# max_new_tokens: auto
+# 0 is greedy. Above it, tokens are drawn from the likeliest that together hold top_p of the probability.
+# temperature: 0
+# top_p: 1
+# Answers per task, which need a temperature. More than one adds pass@k.
+# samples: 1
+# A command that starts an OpenAI-compatible server, which then runs the benchmarks and lm-eval. See config/vllm.yaml.
+# server_command: null
 
 ## This machine. These change results by rounding at most, and never redo a stage.
 
 # results: results
 # A torch device, such as cpu or cuda:1. `auto` is the accelerator, where there is one.
 # device: auto
+# The devices that a job may spread a model over, and {gpus} in server_command. `auto` is all of the host's.
+# gpus_per_job: auto
 # Tokens per forward pass. Lower it if memory runs out. `auto` is 2048 on a CPU and 16384 elsewhere.
 # batch_tokens: auto
 # The device memory to plan for. A larger model is read one layer at a time. `auto` is what is free.
 # max_memory_gb: auto
+# The requests that a server is sent at once, and the seconds that it has to start, and to reply to each.
+# server_requests: 64
+# server_timeout: 3600

@@ -66,6 +66,29 @@ def test_the_config_file_shows_every_key_with_its_default():
     assert load_settings(shown) == load_settings(yaml.safe_load(text))
 
 
+@pytest.mark.parametrize(
+    ("config", "remedy"),
+    [
+        ({"samples": 5}, "samples=5.*temperature=0.8"),
+        ({"prefill": "true", "thinking": "true"}, "Unset one"),
+        ({"prefill": "true", "server_command": "s {checkpoint} {port}"}, "Unset one"),
+        ({"server_command": "vllm serve {checkpoint}"}, "must hold {checkpoint} and {port}"),
+        ({"server_command": "s {checkpoint} {port} {gpu}"}, "may hold {gpus}"),
+        ({"server_command": "s '{checkpoint} {port}"}, "No closing quotation"),
+        ({"top_p": 95}, "top_p=95"),
+    ],
+)
+def test_a_way_of_asking_that_cannot_work_is_refused(config, remedy):
+    with pytest.raises(WinnowError, match=remedy):
+        load_settings({"model": "m", "dataset": "d:1"} | config)
+
+
+@pytest.mark.parametrize("recipe", (Path(__file__).parents[1] / "config").glob("*.yaml"), ids=lambda path: path.name)
+def test_every_recipe_is_valid(recipe):
+    given = yaml.safe_load(recipe.read_text())
+    assert load_settings({"model": "m", "dataset": "d:2"} | given).model_fields_set >= given.keys()
+
+
 def test_the_whole_spec_grammar():
     assert parse_spec("a/b:1, a/b[code]:2,a/b(tool):3,a/b[en](validation):4,my data (1).jsonl:5") == [
         SourceSpec("a/b", None, None, 1),

@@ -1,13 +1,24 @@
+import json
+from collections import Counter
+from random import Random
+from types import SimpleNamespace
+
 import pytest
 import torch
+from evalplus.gen.util import openai_request
+from evalplus.provider.openai import OpenAIChatDecoder
 from evalplus.provider.utility import make_raw_chat_prompt
+from scipy import stats
 
 from winnow.errors import WinnowError
-from winnow.evaluate import attention, prompts
-from winnow.evaluate.decode import decode_greedily
+from winnow.evaluate import prompts
+from winnow.evaluate.benchmarks import parse_tasks, smoke_release
+from winnow.evaluate.decode import attention, schedule
+from winnow.evaluate.decode.drafts import Draft, Sampler
+from winnow.evaluate.exam import Exam
+from winnow.evaluate.extract import extract_solution
 from winnow.evaluate.generate import generate_answers
-from winnow.evaluate.load import load_model, placement
-from winnow.evaluate.plain_decode import decode_plainly
+from winnow.evaluate.load import load_model, open_model, placement
 from winnow.models.compute import Compute
 from winnow.models.weights import Weights
 
@@ -15,54 +26,155 @@ import tiny
 
 PROMPTS = [list(range(start, start + length)) for start, length in [(3, 9), (20, 2), (40, 14), (60, 5), (80, 13)]]
 TASK = {"task_id": "T/0", "prompt": "def f():\n"}
+SMOKE = parse_tasks(smoke_release(), "smoke")
+SWITCHED = tiny.TEMPLATE + "{% if add_generation_prompt %}<think>{{ '' if enable_thinking else '</think>' }}{% endif %}"
+ALWAYS_THINKS = tiny.TEMPLATE + "{% if add_generation_prompt %}<think>\n{% endif %}"
+
+
+def answers_of(model, tasks, template=tiny.TEMPLATE, compute=None, **config):
+    exam = Exam(tiny.tokenizer(template), "humaneval", tasks, tiny.settings(**config))
+    answers = generate_answers(model, compute or tiny.compute(), exam, exam.questions)
+    return {(answer["task_id"], answer["sample"]): answer for answer in answers}
+
+
+def scripted(checkpoint, says):
+    script = iter(tiny.tokenizer().encode(says, add_special_tokens=False))
+    model = load_model(Weights(checkpoint("granite")), tiny.compute())
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits.index_fill(-1, torch.tensor(next(script)), 1e9))
+    return model
 
 
 @pytest.mark.parametrize("shared", [[], [7, 8, 9, 10, 11, 12, 13]], ids=["distinct", "one system prompt"])
-@pytest.mark.parametrize(("max_rows", "batch_tokens"), [(5, 1000), (5, 20), (2, 20)])
-def test_batched_answers_equal_stock_generation_one_by_one(any_checkpoint, max_rows, batch_tokens, shared, monkeypatch):
+@pytest.mark.parametrize(("cache_tokens", "batch_tokens"), [(1000, 1000), (1000, 20), (50, 20)])
+def test_batched_answers_equal_stock_generation_one_by_one(
+    any_checkpoint, cache_tokens, batch_tokens, shared, monkeypatch
+):
     asked = [shared + prompt for prompt in PROMPTS]
     monkeypatch.setattr(attention, "_ROWS", 2)
+    monkeypatch.setattr(schedule, "_FEWEST_STEPS", 2)  # so that little memory takes several rounds
 
-    def is_finished(ids):
+    def ends(ids):
         return ids[-1] % 7 == 0
 
-    stock, expected = tiny.load(any_checkpoint), {}
-    for index, prompt in enumerate(asked):
+    stock, expected = tiny.load(any_checkpoint), []
+    for prompt in asked:
         ids = stock.generate(torch.tensor([prompt]), max_new_tokens=12, min_new_tokens=0, eos_token_id=-1)
         new = ids[0, len(prompt) :].tolist()
-        expected[index] = next((new[:end] for end in range(1, 13) if is_finished(new[:end])), new)
-    assert len({len(answer) for answer in expected.values()}) > 1
+        expected.append(next((new[:end] for end in range(1, 13) if ends(new[:end])), new))
+    assert len(set(map(len, expected))) > 1
 
-    model, shares = load_model(Weights(any_checkpoint), tiny.compute()), []
-    limits = {"max_new_tokens": 12, "max_rows": max_rows, "batch_tokens": batch_tokens}
+    model = load_model(Weights(any_checkpoint), tiny.compute())
+    limits = {"max_new_tokens": 12, "cache_tokens": cache_tokens, "batch_tokens": batch_tokens}
     model.generation_config.repetition_penalty = 5.0  # a checkpoint's own settings must not count
-    for decode in (decode_greedily, decode_plainly):
-        assert dict(decode(model, asked, is_finished, **limits, advance=shares.append)) == expected
-    assert sum(shares) == pytest.approx(2 * len(PROMPTS))
+    for is_fast in (True, False):
+        monkeypatch.setattr(schedule, "has_plain_cache", lambda _, is_fast=is_fast: is_fast)
+        drafts = list(map(Draft, asked))
+        assert Counter(schedule.complete(model, drafts, Sampler(ends), **limits)) == Counter(drafts)
+        assert [draft.tokens for draft in drafts] == expected
 
 
-def test_the_chat_prompt_is_evalplus_own():
-    tokenizer = tiny.tokenizer(tiny.TEMPLATE.replace("{{ strftime_now('%Y') }}", ""))
-    theirs = make_raw_chat_prompt("\ndef f():\n", prompts._INSTRUCTION, prompts._PREFILL, tokenizer)
-    assert tokenizer.decode(prompts.encode_prompt(tokenizer, "\ndef f():\n")) == theirs
+@pytest.mark.parametrize("config", [{}, {"temperature": 0.8, "top_p": 0.9, "samples": 2}], ids=["greedy", "sampled"])
+def test_an_answer_depends_on_neither_task_order_nor_batch(checkpoint, config, monkeypatch):
+    model, tasks = load_model(Weights(checkpoint("qwen3")), tiny.compute()), SMOKE[:5]
+    config = config | {"max_new_tokens": 8, "template": None}
+    together = answers_of(model, tasks, **config)
+    assert len({answer["code"][-8:] for answer in together.values()}) > len(together) / 2
+    assert answers_of(model, tasks[::-1], **config) == together
+    assert answers_of(model, tasks[2:3], **config).items() <= together.items()
+    assert answers_of(model, tasks, compute=tiny.compute(batch_tokens=1, memory_bytes=1), **config) == together
+    assert (answers_of(model, tasks, seed=1, **config) == together) == ("temperature" not in config)
+    monkeypatch.setattr(schedule, "has_plain_cache", lambda _: False)
+    assert answers_of(model, tasks, **config) == together
+
+
+def test_tokens_are_drawn_from_the_tempered_nucleus():
+    drafts = [Draft([0], Random(seed)) for seed in range(4000)]
+    probabilities = torch.tensor([0.05, 0.5, 0.15, 0.3])
+    Sampler(lambda _: True, temperature=2, top_p=0.7).extend(drafts, 2 * probabilities.log().expand(len(drafts), -1))
+    counts = Counter(draft.tokens[0] for draft in drafts)
+    assert set(counts) == {1, 3}
+    assert stats.binomtest(counts[1], len(drafts), 0.5 / 0.8).pvalue > 0.01
+
+
+def test_the_chat_prompts_are_evalplus_own(monkeypatch):
+    tokenizer, task = tiny.tokenizer(tiny.TEMPLATE.replace("{{ strftime_now('%Y') }}", "")), "\ndef f():\n"
+    theirs = make_raw_chat_prompt(task, prompts._INSTRUCTION, prompts._PREFILL, tokenizer)
+    (question,) = Exam(tokenizer, "humaneval", [TASK | {"prompt": task}], tiny.settings()).questions
+    assert tokenizer.decode(question.ids) == theirs
+
+    def echo(_, message, **__):
+        return SimpleNamespace(choices=[SimpleNamespace(message=SimpleNamespace(content=message))])
+
+    monkeypatch.setattr(openai_request, "make_auto_request", echo)
+    (message,) = OpenAIChatDecoder("unused", instruction_prefix=prompts._INSTRUCTION).codegen(task)
+    assert prompts.chat_messages(task) == [{"role": "user", "content": message}]
 
 
 @pytest.mark.parametrize(
-    ("template", "says", "code", "cut_off"),
+    ("template", "config", "context", "form", "thinks", "cap", "ending"),
     [
-        (tiny.TEMPLATE, "x = 1\n```\nThis sets x.", "x = 1", False),
-        (tiny.TEMPLATE, "x = 1</s>y = 2", "x = 1", False),
-        (tiny.TEMPLATE, "x" * 40, "x" * 30, True),
-        (None, "    return 1\ndef g():", "def f():\n    return 1", False),
+        (None, {"thinking": True}, None, "base", False, 768, "def f():\n"),
+        (SWITCHED, {}, None, "prefill", False, 768, "```python\n"),
+        (SWITCHED, {"prefill": False}, None, "chat", False, 4096, "<think></think>"),
+        (SWITCHED, {"thinking": True}, None, "chat", True, 16384, "<think>"),
+        (SWITCHED, {"thinking": True, "max_new_tokens": 9}, None, "chat", True, 9, "<think>"),
+        (ALWAYS_THINKS, {"prefill": False}, None, "chat", True, 16384, "<think>\n"),
+        (tiny.TEMPLATE, {"thinking": True}, None, "chat", False, 4096, "```</s>"),
+        (None, {}, 100, "base", False, 90, "def f():\n"),
     ],
 )
-def test_an_answer_ends_at_a_stop_or_the_cap(checkpoint, template, says, code, cut_off):
-    tokenizer = tiny.tokenizer(template)
-    script = iter(tokenizer.encode(says, add_special_tokens=False))
-    model = load_model(Weights(checkpoint("granite")), tiny.compute())
-    model.lm_head.register_forward_hook(lambda _, __, logits: logits.index_fill(-1, torch.tensor(next(script)), 1e9))
-    (answer,) = generate_answers(model, tokenizer, "humaneval", [TASK], 30, tiny.compute(), "test")
+def test_the_prompt_and_cap_suit_the_model_and_mode(template, config, context, form, thinks, cap, ending):
+    exam = Exam(tiny.tokenizer(template), "humaneval", [TASK], tiny.settings(**config), context)
+    stored = exam.record(exam.questions[0], "", 1, hit_cap=False)["settings"]
+    assert (stored["prompt"], stored["thinking"], stored["max_new_tokens"]) == (form, thinks, cap)
+    assert exam.questions[0].text.endswith(ending)
+
+
+def test_a_prompt_longer_than_the_context_is_refused():
+    with pytest.raises(WinnowError, match="10 tokens, and the model's context holds 10"):
+        Exam(tiny.tokenizer(None), "humaneval", [TASK], tiny.settings(), 10)
+
+
+@pytest.mark.parametrize(
+    ("template", "prefill", "says", "code", "cut_off"),
+    [
+        (tiny.TEMPLATE, True, "x = 1\n```\nThis sets x.", "x = 1", False),
+        (tiny.TEMPLATE, False, "```\nx = 1\n```\nSo.</s>", "```\nx = 1\n```\nSo.", False),
+        (tiny.TEMPLATE, True, "x = 1</s>y = 2", "x = 1", False),
+        (tiny.TEMPLATE, True, "x" * 29 + "</s>", "x" * 29, False),
+        (tiny.TEMPLATE, True, "x" * 40, "x" * 30, True),
+        (None, True, "    return 1\ndef g():", "def f():\n    return 1", False),
+    ],
+)
+def test_an_answer_ends_at_a_stop_or_the_cap(checkpoint, template, prefill, says, code, cut_off):
+    (answer,) = answers_of(scripted(checkpoint, says), [TASK], template, prefill=prefill, max_new_tokens=30).values()
     assert (answer["code"], answer["cut_off"]) == (code, cut_off)
+
+
+def test_a_draft_in_reasoning_that_the_template_began_is_no_answer(checkpoint):
+    model = scripted(checkpoint, "```\ndef f(): return 1\n```\nHmm, wait, or")
+    (answer,) = answers_of(model, [TASK], SWITCHED, thinking=True, max_new_tokens=30).values()
+    assert "def f" in answer["code"] and extract_solution(answer["code"], "f", is_chat=True) == ""
+
+
+@pytest.mark.parametrize("pickled", [False, True])
+def test_a_dense_model_answers_as_in_stock_transformers(tmp_path, pickled):
+    stock = tiny.save_minicpm3(tmp_path, pickled)
+    stored = open_model(tmp_path, trust_remote_code=False)
+    assert stored.parameters == stock.num_parameters() and stored.dtype == "float32"
+    answers = answers_of(stored.load(tiny.compute()), SMOKE[:3], None, max_new_tokens=6)
+    for task in SMOKE[:3]:
+        ids = torch.tensor([tiny.tokenizer().encode(task["prompt"])])
+        whole = stock.generate(ids, max_new_tokens=6, eos_token_id=tiny.EOS)[0]
+        assert answers[task["task_id"], 0]["code"] == tiny.tokenizer().decode(whole, skip_special_tokens=True)
+
+
+def test_a_compared_model_with_a_missing_tensor_is_not_scored(tmp_path):
+    tiny.save_minicpm3(tmp_path)
+    depth = json.loads((tmp_path / "config.json").read_text())["num_hidden_layers"]
+    tiny.edit_json(tmp_path / "config.json", num_hidden_layers=depth + 1)
+    with pytest.raises(WinnowError, match=f"lacks the tensor model.layers.{depth}"):
+        open_model(tmp_path, trust_remote_code=False).load(tiny.compute())
 
 
 def test_a_model_too_large_to_generate_with_is_refused(checkpoint):

@@ -47,6 +47,7 @@ def changed(before, after):
     return {kind for kind in before if before[kind] != after[kind]}
 
 
+ANSWERS = {"answers", "original's answers"}
 FROM_PLAN = {"plan", "checkpoint", "fidelity", "answers"}
 
 
@@ -55,7 +56,13 @@ FROM_PLAN = {"plan", "checkpoint", "fidelity", "answers"}
     [
         ({"device": "cpu", "batch_tokens": 9, "max_memory_gb": 1, "mtp": "drop", "merge_keep_router": True}, set()),
         ({"text_rows": "file", "max_download_gb": 9}, set()),
-        ({"limit": 3}, {"answers", "original's answers"}),
+        ({"top_p": 0.5, "server_requests": 1, "gpus_per_job": 1, "max_new_tokens": 768, "prefill": True}, set()),
+        ({"compare": "model", "lm_eval_tasks": "piqa"}, set()),
+        ({"limit": 3}, ANSWERS),
+        ({"prefill": False}, ANSWERS),
+        ({"thinking": True}, ANSWERS),
+        ({"temperature": 0.5}, ANSWERS),
+        ({"server_command": "env {checkpoint} {port}"}, ANSWERS),
         ({"heldout": "a.jsonl:1"}, {"fidelity"}),
         ({"method": "reap+refit"}, FROM_PLAN - {"plan"}),
         ({"protect": "super"}, FROM_PLAN),

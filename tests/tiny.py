@@ -10,6 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from winnow.config import load_settings
 from winnow.data.tokens import Tokens
 from winnow.models.compute import Compute
 from winnow.models.runner import LayerRunner
@@ -68,6 +69,22 @@ def save(name, folder, dtype="float32", favoured_bias=10, **changes):
     return rewrite(folder, favour)
 
 
+def save_minicpm3(folder, pickled=False):
+    """A dense model with latent attention. The published one has only PyTorch's format."""
+    torch.manual_seed(0)
+    widths = {"hidden_size": 32, "intermediate_size": 48, "q_lora_rank": 16, "kv_lora_rank": 8}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 4, "qk_nope_head_dim": 8, "qk_rope_head_dim": 4}
+    sizes = {"vocab_size": len(tokenizer()), "num_hidden_layers": 2, "v_head_dim": 8, "initializer_range": 0.5}
+    config = transformers.MiniCPM3Config(**widths, **heads, **sizes, scale_emb=1, eos_token_id=EOS)
+    model = transformers.MiniCPM3ForCausalLM(config).eval()
+    model.save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    if pickled:
+        torch.save(model.state_dict(), folder / "pytorch_model.bin")
+        (folder / "model.safetensors").unlink()
+    return model
+
+
 def rewrite(folder, change):
     """`change` gives the tensors that take one's place, by name."""
     weight_map = {}
@@ -123,6 +140,10 @@ def moe_blocks(model):
     }
 
 
+def settings(**config):
+    return load_settings({"model": "unused", "dataset": "unused:1"} | config)
+
+
 def compute(batch_tokens=64, memory_bytes=10**9, dtype=torch.float32):
     return Compute(torch.device("cpu"), dtype, batch_tokens, memory_bytes)
 
@@ -152,3 +173,21 @@ def write_rows(path, count=60, seed=0):
     rows = [{"instruction": f"{seed}.{number} {words()}", "output": words()} for number in range(count)]
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def write_harness_tasks(folder):
+    """Two definitions for lm-eval, whose rows lie beside the folder: `sifting` has choices, and `sayings` generates."""
+    folder.mkdir()
+    generator, rows = random.Random(0), folder.with_name("sifting.jsonl")
+    choices = (generator.sample(["sift", "grain", "chaff", "wind", "toss it"], 3) for _ in range(12))
+    rows.write_text(
+        "".join(json.dumps({"q": f"Row {n}?", "a": own, "n": n % 3}) + "\n" for n, own in enumerate(choices))
+    )
+    source = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(rows)}}, "test_split": "test"}
+    kinds = {
+        "sifting": {"output_type": "multiple_choice", "doc_to_choice": "a", "doc_to_target": "n"},
+        "sayings": {"doc_to_target": "q", "generation_kwargs": {"until": ["\n"], "max_gen_toks": 4}},
+    }
+    for name, kind in kinds.items():
+        (folder / f"{name}.yaml").write_text(json.dumps({"task": name, "doc_to_text": "q", **source, **kind}))
+    return folder

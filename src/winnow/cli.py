@@ -1,21 +1,26 @@
-"""`winnow ARGS`: the packaged workflow, from any folder, with Snakemake's arguments. Also `winnow synth`."""
+"""`winnow ARGS`: the packaged workflow, from any folder, with Snakemake's arguments. Also the commands below."""
 
 import os
 import sys
 from pathlib import Path
 from typing import NoReturn
 
+from winnow import chat
 from winnow.errors import WinnowError
 from winnow.synth import command as synth
 
+_COMMANDS = {"chat": chat.main, "synth": synth.main}
+
 
 def main() -> None:
-    if sys.argv[1:2] != ["synth"]:
+    if len(sys.argv) < 2 or sys.argv[1] not in _COMMANDS:
         _run_workflow()
     try:
-        synth.main(sys.argv[2:])
+        _COMMANDS[sys.argv[1]](sys.argv[2:])
     except WinnowError as error:
         sys.exit(f"Error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 def _run_workflow() -> NoReturn:

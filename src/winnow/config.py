@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import shlex
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -90,13 +91,27 @@ def _by_source(value: Any) -> Any:
     return {ANY_SOURCE: columns} if is_flat else columns
 
 
+def _names(value: Any) -> Any:
+    return [] if value is False or _none_if_unset(value) is None else _as_list(value)
+
+
+def _server_command(command: str) -> str:
+    named = set(re.findall(r"\{(\w+)\}", " ".join(shlex.split(command))))
+    if not {"checkpoint", "port"} <= named <= {"checkpoint", "port", "gpus"}:
+        raise ValueError(f"it must hold {{checkpoint}} and {{port}}, and may hold {{gpus}}, as in {_SERVER_EXAMPLE}")
+    return command.strip()
+
+
 ANY_SOURCE = "*"
+EVALPLUS_CAP = 768  # new tokens
+_SERVER_EXAMPLE = '"vllm serve {checkpoint} --host 127.0.0.1 --port {port}"'
 
 Unset = BeforeValidator(_none_if_unset)
 Listed = BeforeValidator(_as_list)
 Unique = AfterValidator(_unique)
 Spec = Annotated[str, BeforeValidator(_spec)]
 Text = Annotated[str, Field(min_length=1)]
+Names = Annotated[list[Text], BeforeValidator(_names), Unique]
 
 
 class Settings(BaseModel):
@@ -134,14 +149,27 @@ class Settings(BaseModel):
     benchmarks: Annotated[list[Literal["humaneval", "mbpp", "smoke"]], Unique] | None = None
     benchmark_data: Annotated[str | None, Unset] = None
     limit: Annotated[PositiveInt | None, Unset] = None
-    max_new_tokens: PositiveInt = 768
+    lm_eval_tasks: Names = []
+    lm_eval_folder: Annotated[str | None, Unset] = None
     baseline: bool = True
+    compare: Names = []
     allow_unsandboxed: bool = False
+
+    prefill: Annotated[bool | None, Unset] = None
+    thinking: bool = False
+    max_new_tokens: Annotated[PositiveInt | None, Unset] = None
+    temperature: Annotated[float, Field(ge=0)] = 0.0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    samples: PositiveInt = 1
+    server_command: Annotated[Annotated[str, AfterValidator(_server_command)] | None, Unset] = None
 
     results: Text = "results"
     device: Annotated[Annotated[str, Field(pattern=r"^[a-z]+(:\d+)?$")] | None, Unset] = None
+    gpus_per_job: Annotated[PositiveInt | None, Unset] = None
     batch_tokens: Annotated[PositiveInt | None, Unset] = None
     max_memory_gb: Annotated[Annotated[float, Field(gt=0)] | None, Unset] = None
+    server_requests: PositiveInt = 64
+    server_timeout: Annotated[float, Field(gt=0)] = 3600.0
 
     _read_benchmark_lists = field_validator("benchmarks", "decontaminate", mode="before")(_none_if_auto)
 
@@ -152,6 +180,11 @@ class Settings(BaseModel):
             raise ValueError("Snakemake reads braces as wildcards. Choose a path without them")
         return folder
 
+    @property
+    def prefills(self) -> bool:
+        """Whether a chat model's answer is begun for it."""
+        return not (self.thinking or self.server_command) if self.prefill is None else self.prefill
+
 
 def load_settings(config: Mapping[str, Any]) -> Settings:
     """Validate Snakemake's `config`, reporting every fault at once."""
@@ -160,6 +193,7 @@ def load_settings(config: Mapping[str, Any]) -> Settings:
     except ValidationError as error:
         raise WinnowError("\n".join(_explain(fault, config) for fault in error.errors())) from None
     _check_source_names(settings, config)
+    _check_generation(settings)
     if any(method.endswith(REFIT) for method in settings.method):
         _check_refit_data(settings)
     return settings
@@ -175,6 +209,15 @@ def _check_source_names(settings: Settings, config: Mapping[str, Any]) -> None:
                 raise WinnowError(f"{key}={given}: '{name}' is no source of this run. Name one of: {', '.join(known)}.")
     if not any(settings.source_weights.get(label, 1) for label in labels):
         raise WinnowError(f"source_weights={config['source_weights']}: that leaves no source. Raise one above 0.")
+
+
+def _check_generation(settings: Settings) -> None:
+    if settings.prefill and settings.thinking:
+        raise WinnowError("prefill=true begins the answer, which leaves no room for thinking=true. Unset one of them.")
+    if settings.prefill and settings.server_command:
+        raise WinnowError("prefill=true: server_command asks for chat completions, which have none. Unset one of them.")
+    if settings.samples > 1 and not settings.temperature:
+        raise WinnowError(f"samples={settings.samples}: at temperature=0 all would be the same. Try temperature=0.8.")
 
 
 def _check_refit_data(settings: Settings) -> None:

@@ -13,7 +13,7 @@ rule fetch_weights:
             needs(
                 "weights",
                 artifacts.path("companions", artifacts.model),
-                artifacts.samples(),  # only for the order: bad data is refused before heavy work
+                artifacts.early_checks(),
             )
         ),
     output:
@@ -32,3 +32,24 @@ rule fetch_rows:
     threads: workflow.cores  # one at a time: parallel jobs race on a cold `datasets` cache
     script:
         "../scripts/fetch_rows.py"
+
+
+rule fetch_compared:
+    input:
+        ancient(needs("compared", artifacts.early_checks())),
+    output:
+        artifacts.pattern("compared"),
+    log:
+        artifacts.log("fetch_compared"),
+    script:
+        "../scripts/fetch_compared.py"
+
+
+rule fetch_harness_data:
+    output:
+        artifacts.pattern("harness_data"),
+    log:
+        artifacts.log("fetch_harness_data"),
+    threads: workflow.cores  # as for fetch_rows
+    script:
+        "../scripts/fetch_harness_data.py"

@@ -3,8 +3,8 @@ rule generate:
         ancient(
             needs(
                 "answers",
-                lambda key: winnow.evaluated_model(artifacts, key),
-                artifacts.samples(),  # only for the order: bad data is refused before heavy work
+                lambda key: winnow.weights_of(artifacts, artifacts.evaluation(key).subject),
+                artifacts.early_checks(),
             )
         ),
     output:

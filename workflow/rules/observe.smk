@@ -9,7 +9,7 @@ rule observe_sources:
             needs(
                 "manifest",
                 artifacts.path("weights", artifacts.model),
-                artifacts.samples(),
+                artifacts.early_checks(),
             )
         ),
     output:

@@ -1,3 +1,3 @@
 from winnow.pipeline.job import run_job
 
-run_job(snakemake, "winnow.stages.report:describe_samples")
+run_job(snakemake, "winnow.stages.describe:describe_samples")

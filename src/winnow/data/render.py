@@ -32,11 +32,15 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> PreTrainedTokenizer
     return tokenizer
 
 
-def render_chat(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message], tools: Sequence[Any] = ()) -> str:
+def render_chat(
+    tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message], tools: Sequence[Any] = (), **options: Any
+) -> str:
     """The conversation in the model's template. It holds its special tokens: encode it without adding any."""
     offered = list(tools) or None
     template = _with_fixed_date(tokenizer.get_chat_template(tools=offered))
-    return tokenizer.apply_chat_template(list(messages), tools=offered, chat_template=template, tokenize=False)
+    return tokenizer.apply_chat_template(
+        list(messages), tools=offered, chat_template=template, tokenize=False, **options
+    )
 
 
 @cache

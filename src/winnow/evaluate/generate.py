@@ -1,72 +1,50 @@
-"""A model's raw answers to a benchmark's tasks."""
+"""A model's raw answers, generated in this process."""
 
-import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from random import Random
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
-
-from winnow.evaluate.benchmarks import Task
-from winnow.evaluate.decode import decode_greedily, has_plain_cache, rows_that_fit
-from winnow.evaluate.plain_decode import decode_plainly
-from winnow.evaluate.prompts import encode_prompt, stop_strings, task_text
+from winnow.evaluate.decode.drafts import Draft, Sampler
+from winnow.evaluate.decode.schedule import cache_bytes_per_token, complete
+from winnow.evaluate.exam import Exam, Question
+from winnow.evaluate.load import end_tokens
 from winnow.models.compute import Compute
 from winnow.progress import progress
-
-log = logging.getLogger(__name__)
 
 _CACHE_SHARE = 0.7  # of the memory that the weights leave
 
 
 def generate_answers(
-    model: Any,
-    tokenizer: PreTrainedTokenizerBase,
-    benchmark: str,
-    tasks: Sequence[Task],
-    max_new_tokens: int,
-    compute: Compute,
-    description: str,
-) -> list[dict[str, Any]]:
-    """In the tasks' order. `code` is the answer, after the task's own text if the model only continued it."""
-    prompts = [encode_prompt(tokenizer, task["prompt"]) for task in tasks]
-    stops = stop_strings(tokenizer, benchmark)
-    configured = model.generation_config.eos_token_id
-    end_ids = {tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])}
-    tail = max(map(len, stops))  # tokens, each of which is at least one of a stop string's characters
+    model: Any, compute: Compute, exam: Exam, questions: Sequence[Question], description: str = "generate"
+) -> Iterator[dict[str, Any]]:
+    """As they finish."""
+    end_ids = end_tokens(model, exam.tokenizer)
+    tail = max(map(len, exam.stops), default=1)  # tokens, each of which is at least one of a stop string's characters
 
     def decode(ids: list[int]) -> str:
-        return tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        # In a free answer, special tokens may mark the reasoning.
+        return exam.tokenizer.decode(ids, skip_special_tokens=exam.form != "chat", clean_up_tokenization_spaces=False)
 
-    def is_finished(ids: list[int]) -> bool:
-        text = decode(ids[-tail:])
-        return ids[-1] in end_ids or any(stop in text for stop in stops)
+    def ends(ids: list[int]) -> bool:
+        text = decode(ids[-tail:]) if exam.stops else ""
+        return ids[-1] in end_ids or any(stop in text for stop in exam.stops)
 
     devices = len({parameter.device for parameter in model.parameters()})
     spare_bytes = _CACHE_SHARE * (devices * compute.memory_bytes - model.get_memory_footprint())
-    decoder = decode_greedily
-    if not has_plain_cache(model):
-        log.info("This architecture keeps more than keys and values, so transformers' own `generate` is used")
-        decoder = decode_plainly
-    answers = {}
-    with progress(description, len(tasks)) as bar:
-        for index, ids in decoder(
+    asked = {Draft(question.ids, Random(question.seed)): question for question in questions}
+    with progress(description, len(questions)) as bar:
+        for draft in complete(
             model,
-            prompts,
-            is_finished,
-            max_new_tokens=max_new_tokens,
-            max_rows=rows_that_fit(model, max(map(len, prompts)) + max_new_tokens, spare_bytes),
+            list(asked),
+            Sampler(ends, exam.settings.temperature, exam.settings.top_p),
+            max_new_tokens=exam.max_new_tokens,
+            cache_tokens=int(spare_bytes // cache_bytes_per_token(model)),
             batch_tokens=compute.batch_tokens,
-            advance=lambda share: bar.update(min(share, bar.total - bar.n)),
+            tick=lambda: bar.update(0),
         ):
             # Decoded after a token of the prompt, since some tokenizers strip the space that opens a text.
-            context = prompts[index][-1:]
-            text = decode(context + [token for token in ids if token not in end_ids]).removeprefix(decode(context))
-            for stop in stops:
-                text = text.partition(stop)[0]
-            answers[index] = {
-                "task_id": tasks[index]["task_id"],
-                "code": text if tokenizer.chat_template else task_text(tasks[index]["prompt"]) + text,
-                "new_tokens": len(ids),
-                "cut_off": not is_finished(ids),
-            }
-    return [answers[index] for index in range(len(tasks))]
+            context, tokens = draft.prompt[-1:], [token for token in draft.tokens if token not in end_ids]
+            text = decode(context + tokens).removeprefix(decode(context))
+            bar.update()
+            record = exam.record(asked[draft], text, len(draft.tokens), hit_cap=not draft.is_finished)
+            yield record | {"dtype": compute.dtype_name}

@@ -1,55 +1,129 @@
-"""Grade answers with evalplus, in a process of its own."""
+"""Grade answers with evalplus, in a process of its own, and say why each failure failed."""
 
 import json
+import platform
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import platformdirs
 
 from winnow.errors import WinnowError
 from winnow.evaluate.benchmarks import Task
 from winnow.evaluate.extract import extract_solution
-from winnow.evaluate.sandbox import ENVIRONMENT, confined, sandbox_fault
+from winnow.evaluate.sandbox import ENVIRONMENT, SANDBOX_REMEDY, confined, sandbox_fault
 from winnow.progress import progress
+from winnow.storage import fingerprint, read_record, write_record
+
+Answer = dict[str, Any]
+Verdict = dict[str, Any]
+
+REASONS = ("wrong answer", "exception", "timeout", "no code", "cut off")
 
 _GRADER = Path(__file__).resolve().with_name("grader.py")
-
-SANDBOX_REMEDY = (
-    "Install bubblewrap 0.8 or later and run again, or set allow_unsandboxed=true to run the models' code "
-    "unconfined, with your own permissions."
-)
+_MAY_BE_LOAD = ("timeout", "killed")
 
 
-def grade_answers(
-    benchmark: str,
-    tasks: Sequence[Task],
-    answers: Mapping[str, str],
-    *,
-    workers: int,
-    allow_unsandboxed: bool,
-    description: str = "grade",
-) -> list[dict[str, str]]:
-    """A verdict per task, from its answer in `answers`. The sandbox is used wherever it works."""
-    command = [sys.executable, "-I", str(_GRADER), benchmark, str(workers)]
-    if (fault := sandbox_fault()) is None:
-        command = confined(command, [_GRADER])
-    elif not allow_unsandboxed:
-        raise WinnowError(f"Grading waits for the sandbox: {fault}. {SANDBOX_REMEDY}")
-    jobs = [{**task, "solution": extract_solution(answers[task["task_id"]], task["entry_point"])} for task in tasks]
-    verdicts = []
-    with tempfile.TemporaryFile("w+") as given, tempfile.TemporaryFile("w+") as errors:
-        json.dump(jobs, given)
-        given.seek(0)
-        with (
-            subprocess.Popen(command, stdin=given, stdout=subprocess.PIPE, stderr=errors, env=ENVIRONMENT) as grader,
-            progress(description, len(jobs)) as bar,
-        ):
-            for line in grader.stdout or ():
-                verdicts.append(json.loads(line))
-                bar.update()
-        if len(verdicts) != len(jobs):
-            errors.seek(0)
-            cause = errors.read().strip().rpartition("\n")[2] or f"exit status {grader.returncode}"
-            raise WinnowError(f"The grader stopped after {len(verdicts)} of {len(jobs)} tasks: {cause}.")
-    return verdicts
+@dataclass(frozen=True)
+class Result:
+    tests: str  # the last set that the solution reached: base or plus
+    kind: str
+    detail: str
+
+
+_NO_CODE = Result("base", "no code", "the answer does not define the task's function")
+
+
+class Grader:
+    """The sandbox is used wherever it works."""
+
+    def __init__(self, benchmark: str, workers: int, allow_unsandboxed: bool) -> None:
+        self._benchmark, self._workers, self._fault = benchmark, workers, sandbox_fault()
+        if self._fault and not allow_unsandboxed:
+            raise WinnowError(f"Grading waits for the sandbox: {self._fault}. {SANDBOX_REMEDY}")
+
+    def check(self, tasks: Sequence[Task]) -> None:
+        """The reference solutions must pass. This machine remembers those that have."""
+        machine = fingerprint(platform.node(), sys.executable, sys.version, self._fault, _GRADER.read_text("utf-8"))
+        memo = platformdirs.user_cache_path("winnow") / "graders" / f"{self._benchmark}-{machine}.json"
+        passed: set[str] = set()
+        with suppress(OSError, WinnowError):
+            passed = set(read_record(memo)["passed"])
+        if not (unchecked := {key: task for task in tasks if (key := fingerprint(task)) not in passed}):
+            return
+        references = [
+            {"task_id": task["task_id"], "code": task["prompt"] + task["canonical_solution"]}
+            for task in unchecked.values()
+        ]
+        verdicts = self.grade(tasks, references, "check the grader")
+        if failed := [verdict for verdict in verdicts if verdict["reason"]]:
+            raise WinnowError(
+                f"The reference solution of {failed[0]['task_id']} fails ({failed[0]['detail']}), as do "
+                f"{len(failed) - 1} more, so no verdict could be trusted. The answers are kept. Check the task "
+                "file, or grade on a host that is less busy."
+            )
+        with suppress(WinnowError):  # a home that can't be written only means checking again
+            write_record(memo, {"passed": sorted(passed | unchecked.keys())})
+
+    def grade(self, tasks: Sequence[Task], answers: Sequence[Answer], description: str = "grade") -> list[Verdict]:
+        """A verdict for each answer, in their order."""
+        by_id = {task["task_id"]: task for task in tasks}
+        trials = [(own["task_id"], _solution(own, by_id[own["task_id"]])) for own in answers]
+        results = dict(self._run(by_id, [trial for trial in trials if trial[1]], self._workers, description))
+        if late := [trial for trial, result in results.items() if result.kind in _MAY_BE_LOAD]:
+            results.update(self._run(by_id, late, 1, f"{description}: timeouts again, alone"))
+        return [_verdict(answer, results.get(trial, _NO_CODE)) for answer, trial in zip(answers, trials, strict=True)]
+
+    def _run(
+        self, tasks: dict[str, Task], trials: list[tuple[str, str]], workers: int, description: str
+    ) -> Iterator[tuple[tuple[str, str], Result]]:
+        solutions = defaultdict(list)
+        for task_id, solution in dict.fromkeys(trials):
+            solutions[task_id].append(solution)
+        if not solutions:
+            return
+        command = [sys.executable, "-I", str(_GRADER), self._benchmark, str(min(workers, len(solutions)))]
+        command = command if self._fault else confined(command, [_GRADER])
+        with tempfile.TemporaryFile("w+") as given, tempfile.TemporaryFile("w+") as errors:
+            json.dump([tasks[task_id] | {"solutions": own} for task_id, own in solutions.items()], given)
+            given.seek(0)
+            with (
+                subprocess.Popen(
+                    command, stdin=given, stdout=subprocess.PIPE, stderr=errors, env=ENVIRONMENT
+                ) as grader,
+                progress(description, len(solutions)) as bar,
+            ):
+                for task_id, own in solutions.items():
+                    if not (grader.stdout and (line := grader.stdout.readline())):
+                        status = grader.wait()
+                        errors.seek(0)
+                        cause = errors.read().strip().rpartition("\n")[2] or f"exit status {status}"
+                        raise WinnowError(f"The grader stopped at {task_id}: {cause}.")
+                    for solution, (tests, outcome) in zip(own, json.loads(line), strict=True):
+                        yield (task_id, solution), Result(tests, *outcome)
+                    bar.update()
+
+
+def _solution(answer: Answer, task: Task) -> str:
+    return extract_solution(answer["code"], task["entry_point"], answer.get("settings", {}).get("prompt") == "chat")
+
+
+def _verdict(answer: Answer, result: Result) -> Verdict:
+    """`plus` covers the base tests too, as in EvalPlus's scores."""
+    plus = result.kind if result.kind in ("pass", "timeout") else "fail"
+    base = "pass" if result.tests == "plus" else plus
+    reason = {"pass": None, "killed": "exception"}.get(result.kind, result.kind)
+    return {
+        "task_id": answer["task_id"],
+        "sample": answer.get("sample", 0),
+        "base": base,
+        "plus": plus,
+        "reason": "cut off" if answer.get("cut_off") and base != "pass" else reason,
+        "detail": result.detail,
+    }

@@ -1,24 +1,57 @@
-"""A whole model, loaded to generate."""
+"""A whole model, loaded to generate: one that Winnow can compress, or any other that transformers knows."""
 
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
-from winnow.errors import WinnowError
-from winnow.evaluate.attention import SKIPS_PADDING
-from winnow.evaluate.decode import has_plain_cache
+from winnow.errors import WinnowError, first_line, naming_model
+from winnow.evaluate.decode.attention import SKIPS_PADDING
+from winnow.evaluate.decode.rows import has_plain_cache
 from winnow.models.compute import Compute
+from winnow.models.headers import CONFIG, any_weight_files, read_json
 from winnow.models.llama4 import is_llama4
 from winnow.models.seam import fastest_implementation
-from winnow.models.stock import stock_config
+from winnow.models.stock import empty_model, stock_config
 from winnow.models.weights import Weights
 
 _MOST_FULL = 0.9  # of each GPU's memory, for weights
 
 
+@dataclass(frozen=True)
+class Stored:
+    """What is known of a model before it is loaded."""
+
+    dtype: str
+    parameters: int
+    size_bytes: int
+    context_length: int | None
+    load: Callable[[Compute], Any]
+
+
+def open_model(folder: Path, trust_remote_code: bool) -> Stored:
+    config = read_json(folder / CONFIG)
+    with naming_model(folder):
+        empty = empty_model(config, folder if trust_remote_code else None)
+    context_length = getattr(empty.config.get_text_config(), "max_position_embeddings", None)
+    with suppress(WinnowError):
+        weights = Weights(folder, trust_remote_code)
+        layout = weights.layout
+        return Stored(
+            layout.dtype, layout.parameters, layout.size_bytes, context_length, lambda on: load_model(weights, on)
+        )
+    size_bytes = sum((folder / name).stat().st_size for name in any_weight_files(folder))
+    dtype = config.get("dtype") or config.get("torch_dtype") or "float32"
+    return Stored(dtype, empty.num_parameters(), size_bytes, context_length, lambda on: _load_other(folder, empty, on))
+
+
 def placement(needed_bytes: int, compute: Compute, name: object) -> dict[str, Any]:
-    """`from_pretrained`'s arguments for one device if that holds the weights, and else for all of the host's."""
+    """`from_pretrained`'s arguments for one device if that holds the weights, and else for all of the job's."""
     if needed_bytes <= compute.memory_bytes * (_MOST_FULL if compute.peers else 1):
         return {"device_map": compute.device}
     together = compute.memory_bytes * (1 + len(compute.peers))
@@ -46,7 +79,27 @@ def load_model(weights: Weights, compute: Compute) -> Any:
         model = model_class.from_pretrained(weights.folder, **arguments)
     if not is_llama4(architecture.experts_module):
         model.config.get_text_config()._experts_implementation = fastest_implementation(compute.device)
-    if compute.device.type == "cpu" and has_plain_cache(model) and model.config._attn_implementation == "sdpa":
+    return _with_fast_attention(model)
+
+
+def end_tokens(model: Any, tokenizer: PreTrainedTokenizerBase) -> set[int]:
+    configured = model.generation_config.eos_token_id
+    return {tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])} - {None}
+
+
+def _load_other(folder: Path, empty: Any, compute: Compute) -> Any:
+    arguments = placement(empty.num_parameters() * compute.dtype.itemsize, compute, folder)
+    try:
+        model, report = type(empty).from_pretrained(folder, dtype=compute.dtype, output_loading_info=True, **arguments)
+    except (OSError, ValueError, RuntimeError, ImportError) as error:
+        raise WinnowError(f"{folder} can't be loaded: {first_line(error)} Check that transformers can.") from error
+    if missing := report["missing_keys"]:  # transformers would draw them at random, and the model would score 0
+        raise WinnowError(f"{folder} lacks the tensor {min(missing)}. Download or copy the model again.")
+    return _with_fast_attention(model)
+
+
+def _with_fast_attention(model: Any) -> Any:
+    if model.device.type == "cpu" and has_plain_cache(model) and model.config._attn_implementation == "sdpa":
         model.set_attn_implementation(SKIPS_PADDING)
     return model
 

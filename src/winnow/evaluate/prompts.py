@@ -1,8 +1,15 @@
 """EvalPlus's prompts and stop strings (evalplus 0.3.1). Scores compare only if these match it exactly."""
 
+from typing import Literal
+
 from transformers import PreTrainedTokenizerBase
 
+from winnow.data.messages import Message
 from winnow.data.render import render_chat
+from winnow.evaluate.reasoning import thinking_switches
+
+# A base model continues the task. A chat model answers an instruction, freely or with its answer begun for it.
+Form = Literal["base", "chat", "prefill"]
 
 _INSTRUCTION = (
     "Please provide a self-contained Python script that solves the following problem in a markdown code block:"
@@ -13,29 +20,35 @@ _PREFILL = (
 _ANSWER_MARK = "<<the answer goes here>>"
 
 _STOPS = ("\nif __name__", "\ndef main(", "\nprint(")
-_CHAT_STOPS = ("\n```\n",)
+_PREFILL_STOPS = ("\n```\n",)
 _FUNCTION_BODY_STOPS = ("\ndef ", "\nclass ", "\nimport ", "\nfrom ", "\nassert ")
 _MBPP_STOPS = ('\n"""', "\nassert")
 
 
 def task_text(prompt: str) -> str:
-    """What a base model continues."""
     return prompt.strip() + "\n"
 
 
-def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
-    """For a chat model, the instruction and an answer that is begun up to its code."""
-    if not tokenizer.chat_template:
-        return tokenizer.encode(task_text(prompt))
+def chat_messages(prompt: str) -> list[Message]:
+    """As the REAP paper's runs asked: EvalPlus's message for servers, without a system prompt."""
+    return [{"role": "user", "content": f"{_INSTRUCTION}\n```python\n{task_text(prompt)}```"}]
+
+
+def prompt_text(tokenizer: PreTrainedTokenizerBase, prompt: str, form: Form, thinking: bool) -> str:
+    if form == "base":
+        return task_text(prompt)
+    if form == "chat":
+        switches = thinking_switches(thinking)
+        return render_chat(tokenizer, chat_messages(prompt), (), add_generation_prompt=True, **switches)
     messages = [
         {"role": "user", "content": f"{_INSTRUCTION}\n```\n{task_text(prompt)}```\n"},
         {"role": "assistant", "content": f"{_PREFILL}\n```python\n{_ANSWER_MARK}\n```\n"},
     ]
-    begun = render_chat(tokenizer, messages).rpartition(_ANSWER_MARK)[0]
-    return tokenizer.encode(begun, add_special_tokens=False)
+    return render_chat(tokenizer, messages).rpartition(_ANSWER_MARK)[0]
 
 
-def stop_strings(tokenizer: PreTrainedTokenizerBase, benchmark: str) -> tuple[str, ...]:
-    if tokenizer.chat_template:
-        return _STOPS + _CHAT_STOPS
-    return _STOPS + (_MBPP_STOPS if benchmark == "mbpp" else _FUNCTION_BODY_STOPS)
+def stop_strings(form: Form, benchmark: str) -> tuple[str, ...]:
+    """A free answer has none, since its first block of code may be a draft."""
+    if form == "base":
+        return _STOPS + (_MBPP_STOPS if benchmark == "mbpp" else _FUNCTION_BODY_STOPS)
+    return _STOPS + _PREFILL_STOPS if form == "prefill" else ()

@@ -12,6 +12,11 @@ _SYSTEM_FOLDERS = ("/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/a
 # Each BLAS thread would take address space from the limit on an answer's memory.
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "HOME": "/tmp", "LANG": "C.UTF-8"}
 
+SANDBOX_REMEDY = (
+    "Install bubblewrap 0.8 or later and run again, or set allow_unsandboxed=true to run the models' code "
+    "unconfined, with your own permissions."
+)
+
 
 def confined(command: Sequence[str], readable: Sequence[Path] = ()) -> list[str]:
     """`command`, able to read only the system's programs, this Python and `readable`."""

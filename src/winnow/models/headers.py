@@ -14,6 +14,7 @@ from winnow.errors import WinnowError
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+PICKLED = "pytorch_model*.bin*"  # with their index
 
 # Weights in any format, what describes them, and hidden files. Only the shards that the index names are read.
 NOT_COMPANIONS = (
@@ -69,6 +70,16 @@ def shard_names(folder: Path) -> list[str]:
         if Path(name).name != name:  # the smaller model's shards are written under the same names
             raise WinnowError(f"{folder / INDEX} names {name}, in another folder. Move it beside the index.")
     return names
+
+
+def any_weight_files(folder: Path) -> list[str]:
+    """Of a model that is only run. Some are published in PyTorch's format alone."""
+    pickled = sorted(path.name for path in folder.glob(PICKLED) if path.suffix == ".bin")
+    return (
+        pickled
+        if pickled and not any((folder / name).is_file() for name in (SINGLE_FILE, INDEX))
+        else shard_names(folder)
+    )
 
 
 def read_headers(folder: Path) -> dict[str, Header]:

@@ -10,17 +10,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from winnow.config import EVALPLUS_CAP
 from winnow.data.paths import data_format
 from winnow.methods.catalog import REFIT, find_method
 from winnow.models.feasibility import kept_experts
-from winnow.pipeline.run import Run, Source, results_folder
+from winnow.pipeline.run import Model, Run, Source, results_folder
 from winnow.pipeline.task_files import task_folder
 from winnow.storage import fingerprint
 
 # Raise a stage's number when it would make something else from the same inputs.
 _STAGE_VERSIONS = {
     **{"inspect": 1, "fetch": 1, "sample": 1, "heldout": 1, "observe": 1, "plan": 1, "refit": 1, "write": 1},
-    **{"reference": 1, "fidelity": 1, "generate": 1, "grade": 1, "report": 1},
+    **{"reference": 1, "fidelity": 1, "generate": 1, "grade": 2, "harness": 1, "report": 2},
 }
 
 # Each kind of artifact's path in the results folder.
@@ -28,6 +29,8 @@ _PATHS = {
     "layout": "layouts/{key}.txt",
     "companions": "fetched/{key}.companions.json",
     "weights": "fetched/{key}.weights.json",
+    "compared": "fetched/{key}.compared.json",
+    "harness_data": "fetched/{key}.lm-eval.json",
     "rows": "fetched/{key}.rows.json",
     "tokens": "tokens/{key}.safetensors",
     "heldout": "heldout/{key}.safetensors",
@@ -40,6 +43,9 @@ _PATHS = {
     "fidelity": "fidelity/{key}.json",
     "answers": "answers/{key}.jsonl",
     "grades": "grades/{key}.json",
+    "harness": "lm-eval/{key}.json",
+    "harnessed": "lm-eval/{key}.done",
+    "history": "runs/{key}.summary.json",
     "described": "runs/{key}.described",
     "report": "runs/{key}.reported",
 }
@@ -48,6 +54,10 @@ _PATHS = {
 def _key(name: str, stage: str, *parts: object) -> str:
     readable = re.sub(r"[^A-Za-z0-9_.+]+", "-", name).strip("-.")[:90] or stage
     return f"{readable}-{fingerprint(stage, _STAGE_VERSIONS[stage], *parts)}"
+
+
+def _folder_name(model: Model) -> str:
+    return Path(model.name).expanduser().resolve().name
 
 
 def _short_name(source: Source) -> str:
@@ -74,13 +84,45 @@ class Variant:
 
 
 @dataclass(frozen=True)
+class Subject:
+    """A row of the summary: the original, a smaller model, or one of `compare`."""
+
+    method: str  # for the others, `baseline` and `compare`
+    name: str  # as the user wrote it
+    model: Model  # for a smaller model, its original
+    variant: Variant | None
+    stem: str  # of its artifacts' names
+    source: tuple[str, str]  # the kind and key of the artifact that stands for its weights
+
+    @property
+    def label(self) -> str:
+        if self.variant:
+            return f"{self.method} {self.variant.ratio}"
+        return "original" if self.method == "baseline" else self.name
+
+    @property
+    def identity(self) -> list[str]:
+        weights = (self.variant.refit or self.variant.plan) if self.variant else self.model.weights
+        return [weights, self.model.tokenizer, self.model.generation]
+
+
+@dataclass(frozen=True)
 class Evaluation:
     """One model on one benchmark, with the keys of its artifacts."""
 
-    variant: Variant | None  # None for the original
+    subject: Subject
     benchmark: str
     answers: str
     grades: str
+
+
+@dataclass(frozen=True)
+class Harness:
+    """One model on all of lm_eval_tasks, which it is loaded for once."""
+
+    subject: Subject
+    key: str  # of the manifest
+    scores: dict[str, str]  # by task, the key of its record
 
 
 class Artifacts:
@@ -88,7 +130,7 @@ class Artifacts:
         self.run, self.settings = run, run.settings
         self.results = results_folder(run.settings)
         settings, model = run.settings, run.model
-        self.model_name = Path(model.name).expanduser().resolve().name
+        self.model_name = _folder_name(model)
         self.model = _key(self.model_name, "fetch", model.weights, model.companions)
         self.layout = _key(self.model_name, "inspect", model.weights, settings.ratio, settings.multiple_of)
 
@@ -105,10 +147,15 @@ class Artifacts:
         self.described = _key("data", "report", [(key, s.spec.label) for key, s in self.sampled.items()])
         self.reference = _key(f"{self.model_name}-original", "reference", *observing[:2], sorted(self.heldout))
         self.variants = [self._variant(method, ratio) for method in settings.method for ratio in settings.ratio]
-        scored = [*([None] if settings.baseline else []), *self.variants]
-        self.evaluations = [self._evaluation(variant, name) for variant in scored for name in run.benchmarks]
+        self.subjects = self._subjects()
+        scored = self.subjects[0 if settings.baseline else 1 :]
+        self.evaluations = [self._evaluation(subject, name) for subject in scored for name in run.benchmarks]
+        self.harness_data = _key("tasks", "fetch", run.harness)
+        self.harnesses = [self._harness(subject) for subject in scored if run.harness]
         labels = [source.spec.label for source in run.heldout]
-        self.report = _key("summary", "report", model.name, settings.ratio, labels, run.notices, self._needed())
+        shown = ([subject.name for subject in self.subjects], settings.ratio, labels)
+        self.report = _key("summary", "report", shown, run.notices, self._needed())
+        self.history = _key("run", "report", sorted(key for kind, key in self._needed() if kind != "grades"))
 
     def pattern(self, kind: str) -> str:
         """The path of a kind of artifact, with Snakemake's wildcard for the key."""
@@ -120,9 +167,13 @@ class Artifacts:
     def paths(self, kind: str, keys: Iterable[str | None]) -> list[Path]:
         return [self.path(kind, key) for key in keys if key]
 
+    def stored(self, kind: str) -> list[Path]:
+        """Those of any run."""
+        return list(self.results.glob(_PATHS[kind].format(key="*")))
+
     def forget(self, kind: str) -> None:
         """Remove every run's mark that the tables describe it."""
-        for marker in self.results.glob(_PATHS[kind].format(key="*")):
+        for marker in self.stored(kind):
             marker.unlink()
 
     def log(self, rule: str) -> str:
@@ -156,6 +207,16 @@ class Artifacts:
     def evaluation(self, key: str) -> Evaluation:
         return next(e for e in self.evaluations if key in (e.answers, e.grades))
 
+    def harness(self, key: str) -> Harness:
+        return next(harness for harness in self.harnesses if harness.key == key)
+
+    def compared(self, key: str) -> Subject:
+        return next(subject for subject in self.subjects if subject.source == ("compared", key))
+
+    def early_checks(self) -> list[Path]:
+        """What heavy jobs wait for, so that bad input is refused first."""
+        return self.samples() + self.paths("harness_data", [self.harness_data] if self.run.harness else [])
+
     def report_inputs(self) -> list[Path]:
         return [self.path(kind, key) for kind, key in self._needed()]
 
@@ -166,6 +227,8 @@ class Artifacts:
         needed = [("described", self.described)]
         needed += [("checkpoint", variant.checkpoint) for variant in self.variants]
         needed += [("fidelity", variant.fidelity) for variant in self.variants if self.settings.fidelity]
+        needed += [subject.source for subject in self.subjects if subject.method == "compare"]
+        needed += [("harnessed", harness.key) for harness in self.harnesses]
         needed += [("answers", evaluation.answers) for evaluation in self.evaluations]
         return needed + [("grades", evaluation.grades) for evaluation in self.evaluations if self.run.can_grade]
 
@@ -204,10 +267,32 @@ class Artifacts:
         fidelity = _key(name, "fidelity", refit or plan, self.reference)
         return Variant(method, ratio, groups, experts, deciding, plan, refit, checkpoint, fidelity)
 
-    def _evaluation(self, variant: Variant | None, benchmark: str) -> Evaluation:
-        settings, model = self.settings, self.run.model
-        name = f"{self.model_name}-{f'{variant.method}-{variant.ratio}' if variant else 'original'}-{benchmark}"
-        asking = (self.run.benchmarks[benchmark], settings.limit, settings.max_new_tokens, settings.dtype)
-        weights = (variant.refit or variant.plan) if variant else model.weights
-        answers = _key(name, "generate", weights, model.tokenizer, model.generation, *asking)
-        return Evaluation(variant, benchmark, answers, _key(name, "grade", answers))
+    def _subjects(self) -> list[Subject]:
+        model, name = self.run.model, self.model_name
+        subjects = [Subject("baseline", model.name, model, None, f"{name}-original", ("weights", self.model))]
+        for own in self.variants:
+            stem = f"{name}-{own.method}-{own.ratio}"
+            subjects.append(Subject(own.method, model.name, model, own, stem, ("checkpoint", own.checkpoint)))
+        for given, other in self.run.compared.items():
+            key = _key(_folder_name(other), "fetch", other.weights, other.companions)
+            subjects.append(Subject("compare", given, other, None, _folder_name(other), ("compared", key)))
+        return subjects
+
+    def _evaluation(self, subject: Subject, benchmark: str) -> Evaluation:
+        settings, name = self.settings, f"{subject.stem}-{benchmark}"
+        cap = settings.max_new_tokens or (EVALPLUS_CAP if settings.prefills else None)
+        asking: list[object] = [self.run.benchmarks[benchmark], settings.limit, cap, settings.dtype]
+        # The usual way of asking adds nothing, so answers that were stored before these keys existed are found.
+        if not settings.prefills:
+            asking += [settings.thinking, settings.server_command]
+        if settings.temperature:
+            asking.append(settings.model_dump(include={"temperature", "top_p", "samples", "seed"}))
+        answers = _key(name, "generate", *subject.identity, *asking)
+        return Evaluation(subject, benchmark, answers, _key(name, "grade", answers))
+
+    def _harness(self, subject: Subject) -> Harness:
+        asking = (subject.identity, self.settings.limit, self.settings.dtype, self.settings.server_command)
+        scores = {
+            name: _key(f"{subject.stem}-{name}", "harness", name, own, asking) for name, own in self.run.harness.items()
+        }
+        return Harness(subject, _key(subject.stem, "harness", scores), scores)

@@ -12,6 +12,7 @@ from winnow.models.headers import (
     CONFIG,
     INDEX,
     NOT_COMPANIONS,
+    PICKLED,
     SINGLE_FILE,
     Header,
     read_headers,
@@ -32,9 +33,9 @@ def explained(subject: str, remedy: str) -> Iterator[None]:
         raise WinnowError(f"{subject} ({first_line(error)}). {remedy}") from error
 
 
-def model_commit(name: str, revision: str | None) -> str:
+def model_commit(name: str, revision: str | None, key: str = "model") -> str:
     """Without a network, the commit that is in the cache."""
-    with explained(f"model={name}: no such folder, and the Hub does not give it", _MODEL_REMEDY):
+    with explained(f"{key}={name}: no such folder, and the Hub does not give it", _MODEL_REMEDY):
         return Path(hub.hf_hub_download(name, CONFIG, revision=revision)).parent.name
 
 
@@ -67,13 +68,14 @@ def fetch_weights(name: str, commit: str) -> None:
         return
     with explained(f"model={name}: its weights can't be downloaded", "Check the network and the free disk space."):
         hub.snapshot_download(name, revision=commit, allow_patterns=[INDEX, SINGLE_FILE])
-        hub.snapshot_download(name, revision=commit, allow_patterns=shard_names(folder))
+        is_listed = any((folder / own).is_file() for own in (INDEX, SINGLE_FILE))
+        hub.snapshot_download(name, revision=commit, allow_patterns=shard_names(folder) if is_listed else PICKLED)
 
 
 def is_fetched(name: str, commit: str) -> bool:
     """Whether the cache still holds the model. It never uses the network."""
     config = hub.try_to_load_from_cache(name, CONFIG, revision=commit)
-    return isinstance(config, str) and _has_weights(Path(config).parent)
+    return isinstance(config, str) and (_has_weights(folder := Path(config).parent) or any(folder.glob(PICKLED)))
 
 
 def _dataset_remedy(name: str) -> str:

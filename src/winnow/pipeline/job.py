@@ -17,8 +17,8 @@ from filelock import FileLock
 from winnow.config import load_settings
 from winnow.errors import WinnowError, first_line
 from winnow.pipeline import hub
-from winnow.pipeline.artifacts import Artifacts
-from winnow.pipeline.run import Run
+from winnow.pipeline.artifacts import Artifacts, Subject
+from winnow.pipeline.run import Model, Run
 from winnow.storage import write_text
 
 log = logging.getLogger(__name__)
@@ -33,12 +33,21 @@ class Job:
     output: Path
     threads: int
     scratch: Path  # for what does not fit in memory; it goes when the job ends
+    log: Path
 
     @property
     def model_folder(self) -> Path:
         """The original model."""
-        model = self.artifacts.run.model
-        return hub.model_folder(model.name, model.commit) if model.commit else Path(model.name).expanduser()
+        return folder_of(self.artifacts.run.model)
+
+    def folder(self, subject: Subject) -> Path:
+        if subject.variant:
+            return self.artifacts.path("checkpoint", subject.variant.checkpoint).parent
+        return folder_of(subject.model)
+
+
+def folder_of(model: Model) -> Path:
+    return hub.model_folder(model.name, model.commit) if model.commit else Path(model.name).expanduser()
 
 
 def failures_folder(artifacts: Artifacts) -> Path:
@@ -61,7 +70,7 @@ def _run(snakemake: Any, stage: str, log_path: Path) -> None:
     key = snakemake.wildcards.get("key", "")
     scratch = artifacts.results / "scratch" / f"{snakemake.rule}-{key}"
     shutil.rmtree(scratch, ignore_errors=True)  # a killed job's
-    job = Job(artifacts, key, Path(snakemake.output[0]), snakemake.threads, scratch)
+    job = Job(artifacts, key, Path(snakemake.output[0]), snakemake.threads, scratch, log_path)
     failure = failures_folder(artifacts) / f"{snakemake.rule}-{job.key}.txt"
 
     def record(cause: str) -> None:

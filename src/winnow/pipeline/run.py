@@ -19,6 +19,9 @@ class Model(BaseModel, frozen=True):
     tokenizer: str
     generation: str  # generation_config.json
     companions: str  # every file without weights
+
+
+class Original(Model, frozen=True):
     layout: Layout
 
 
@@ -34,10 +37,12 @@ class Source(BaseModel, frozen=True):
 
 class Run(BaseModel, frozen=True):
     settings: Settings
-    model: Model
+    model: Original
     sources: list[Source]
     heldout: list[Source]
     benchmarks: dict[str, str]  # name -> its task file's name
+    harness: dict[str, str] = {}  # a name in lm_eval_tasks -> a digest of what defines it
+    compared: dict[str, Model] = {}  # by the name in `compare`
     can_grade: bool
     notices: list[str]
 

@@ -12,12 +12,14 @@ from filelock import FileLock, Timeout
 from winnow.config import load_settings
 from winnow.errors import WinnowError
 from winnow.pipeline import hub
-from winnow.pipeline.artifacts import Artifacts
+from winnow.pipeline.artifacts import Artifacts, Subject
 from winnow.pipeline.job import failures_folder
 from winnow.pipeline.resolve import resolve
 from winnow.pipeline.run import Run, Source
 
 Input = Path | list[Path] | Callable[[str], Path | list[Path]]
+
+_TABLES = ("summary.csv", "summary.md", "runs.csv", "answers.csv", "report.html")
 
 
 def start(config: Mapping[str, Any], is_main_process: bool) -> Artifacts:
@@ -41,25 +43,24 @@ def start(config: Mapping[str, Any], is_main_process: bool) -> Artifacts:
 
 def _forget_what_is_gone(artifacts: Artifacts) -> None:
     """Some outputs stand for files that Snakemake can't see. Each must go when those have."""
-    model = artifacts.run.model
-    tables = [artifacts.results / name for name in ("summary.csv", "summary.md")]
-    data_tables = [artifacts.results / name for name in ("data.csv", "data.md")]
-    stale = []
-    if not all(path.exists() for path in data_tables):
-        stale.append(artifacts.path("described", artifacts.described))
+    described, stale = artifacts.path("described", artifacts.described), []
+    if not all((artifacts.results / name).exists() for name in ("data.csv", "data.md")):
+        stale.append(described)
     for source in artifacts.sampled.values():
         if source.kind == "hub" and not any(artifacts.fetched_lines(source, own).exists() for own in (True, False)):
             stale += fetched_rows(artifacts, source)
-    if not all(path.exists() for path in tables + data_tables + artifacts.report_inputs()):
-        stale.append(artifacts.path("report", artifacts.report))
     if not all(path.exists() for path in artifacts.paths("statistics", artifacts.statistics.values())):
         stale.append(artifacts.path("manifest", artifacts.manifest))
-    if (
-        model.commit
-        and artifacts.path("weights", artifacts.model).exists()
-        and not hub.is_fetched(model.name, model.commit)
-    ):
-        stale += [artifacts.path(kind, artifacts.model) for kind in ("companions", "weights")]
+    for harness in artifacts.harnesses:
+        if not all(path.exists() for path in artifacts.paths("harness", harness.scores.values())):
+            stale.append(artifacts.path("harnessed", harness.key))
+    tables = [artifacts.results / name for name in _TABLES]
+    if any(path in stale or not path.exists() for path in tables + artifacts.report_inputs()):
+        stale.append(artifacts.path("report", artifacts.report))
+    for subject in artifacts.subjects:
+        model, fetched = subject.model, artifacts.path(*subject.source)
+        if model.commit and not subject.variant and fetched.exists() and not hub.is_fetched(model.name, model.commit):
+            stale += [fetched, artifacts.path("companions", subject.source[1])]
     for path in stale:
         path.unlink(missing_ok=True)
 
@@ -84,9 +85,8 @@ def fetched_rows(artifacts: Artifacts, source: Source) -> list[Path]:
     return [artifacts.path("rows", artifacts.rows_key(source))] if source.kind == "hub" else []
 
 
-def evaluated_model(artifacts: Artifacts, key: str) -> Path:
-    variant = artifacts.evaluation(key).variant
-    return artifacts.path("checkpoint", variant.checkpoint) if variant else artifacts.path("weights", artifacts.model)
+def weights_of(artifacts: Artifacts, subject: Subject) -> Path:
+    return artifacts.path(*subject.source)
 
 
 def claim_results(artifacts: Artifacts) -> None:
@@ -108,10 +108,10 @@ def print_summary(artifacts: Artifacts) -> None:
 
 def explain_failure(artifacts: Artifacts) -> NoReturn:
     """Leave a table of what did finish, and end with the causes."""
-    from winnow.report.summary import write_summary  # pandas is slow to import
+    from winnow.report.write import write_report  # pandas is slow to import
 
     if any(artifacts.path("checkpoint", variant.checkpoint).exists() for variant in artifacts.variants):
-        write_summary(artifacts)
+        write_report(artifacts, is_finished=False)
         _print_table(artifacts)
     causes = [path.read_text(encoding="utf-8") for path in sorted(failures_folder(artifacts).glob("*"))]
     _stop("\n".join(causes) or "The run stopped early. Run the same command to go on from here.")
@@ -121,7 +121,8 @@ def _print_table(artifacts: Artifacts) -> None:
     print("\n" + (artifacts.results / "summary.md").read_text(encoding="utf-8"))
     for variant in artifacts.variants:
         if (record := artifacts.path("checkpoint", variant.checkpoint)).exists():
-            print(f"Checkpoint: {record.parent}", flush=True)
+            print(f"Checkpoint: {record.parent}")
+    print(f"Report: {artifacts.results / 'report.html'}", flush=True)
 
 
 def _stop(message: str) -> NoReturn:

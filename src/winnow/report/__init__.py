@@ -1,1 +1,1 @@
-"""The tables in the results folder."""
+"""The tables and the page in the results folder."""

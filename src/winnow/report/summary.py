@@ -1,110 +1,88 @@
-"""`summary.csv`, `summary.md`, `fidelity.csv` and `experts.csv`, from whatever of a run has finished."""
+"""The rows of the CSV files."""
 
-from typing import Any
+from winnow.pipeline.artifacts import Artifacts, Subject
+from winnow.report.standings import FAILED, Standing, all_columns
+from winnow.report.statistics import Score
+from winnow.report.tables import Row
 
-from winnow.checkpoint.plan import Plan
-from winnow.evaluate.benchmarks import score_columns
-from winnow.pipeline.artifacts import Artifacts, Evaluation, Variant
-from winnow.report import experts
-from winnow.report.data import data_warnings
-from winnow.report.tables import Row, markdown_table, markdown_text, write_csv
-from winnow.storage import read_record, read_records, write_text
+FIDELITY_COLUMNS = ["method", "ratio", "source", "tokens", "kl", "top1_agreement"]
+ANSWER_COLUMNS = [
+    *("model", "method", "ratio", "benchmark", "task_id", "sample"),
+    *("base", "plus", "reason", "detail", "new_tokens", "cut_off", "looping"),
+]
 
-FAILED = "failed"
-AWAITS_SANDBOX = "awaits sandbox"
-
-_FIDELITY = ("kl", "top1_agreement")
+_SETTINGS = ("prompt", "thinking", "temperature", "top_p", "samples", "max_new_tokens")
 
 
-def write_summary(artifacts: Artifacts) -> None:
-    artifacts.forget("report")
-    rows = [_row(artifacts, variant) for variant in (None, *artifacts.variants)]
-    by_source = [row for variant in artifacts.variants for row in _fidelity_by_source(artifacts, variant)]
-    write_csv(artifacts.results / "summary.csv", rows)
-    write_csv(artifacts.results / "fidelity.csv", by_source, ["method", "ratio", "source", "tokens", *_FIDELITY])
-    planned = [(variant, artifacts.path("plan", variant.plan)) for variant in artifacts.variants]
-    plans = [(variant, Plan.load(path)) for variant, path in planned if path.exists()]
-    by_expert = [row for variant, plan in plans for row in experts.expert_rows(variant, plan)]
-    write_csv(artifacts.results / "experts.csv", by_expert, experts.COLUMNS)
-
-    brief = [{key: value for key, value in row.items() if key not in ("model", "checkpoint")} for row in rows]
-    parts = [f"# {markdown_text(artifacts.run.model.name)}", markdown_table(brief)]
-    if artifacts.settings.fidelity:
-        parts.append("`kl` is in nats per token of held-out text; `top1_agreement` is a share of those tokens.")
-    if artifacts.run.benchmarks:
-        parts.append("Benchmark scores are pass@1, with greedy decoding.")
-    if len(artifacts.heldout) > 1 and by_source:
-        parts += ["## Fidelity by source", markdown_table(by_source)]
-    if plans:
-        parts += ["## Experts", "`experts.csv` gives every expert's score and fate under each method."]
-        parts += experts.coverage_notes(plans[0][1])  # all plans come from one observation
-    parts += ["## Data", "`data.md` shows what was drawn from each source."]
-    parts += [f"Warning: {markdown_text(warning)}" for warning in data_warnings(artifacts)]
-    parts += [f"Notice: {markdown_text(notice)}" for notice in artifacts.run.notices]
-    write_text(artifacts.results / "summary.md", "\n\n".join(parts) + "\n")
-
-
-def _row(artifacts: Artifacts, variant: Variant | None) -> Row:
-    layout = artifacts.run.model.layout
-    sizes: dict[str, Any] = {"parameters": layout.parameters, "size_bytes": layout.size_bytes}
-    checkpoint, notes = None, []
-    if variant and (record := artifacts.path("checkpoint", variant.checkpoint)).exists():
-        sizes, checkpoint = read_record(record), record.parent.relative_to(artifacts.results).as_posix()
-    elif variant:
-        sizes, notes = {}, ["no checkpoint was written"]
-    if variant and not variant.is_smaller:
-        notes.append(f"not smaller: merge_keep_router leaves {variant.experts} slots for {variant.groups} groups")
-    row: Row = {
-        "model": artifacts.run.model.name,
-        "method": variant.method if variant else "baseline",
-        "ratio": variant.ratio if variant else 0.0,
-        "experts": variant.experts if variant else layout.experts,
-        "ratio_reached": 1 - variant.experts / layout.experts if variant else 0.0,
-        "parameters": sizes.get("parameters"),
-        "size_gb": sizes["size_bytes"] / 1e9 if sizes else None,
-        **_fidelity(artifacts, variant),
-        **{column: None for name in artifacts.run.benchmarks for column in score_columns(name)},
-    }
-    for evaluation in artifacts.evaluations:
-        if evaluation.variant == variant:
-            row |= _scores(artifacts, evaluation, notes)
-    return row | {"checkpoint": checkpoint, "notes": "; ".join(notes)}
-
-
-def _fidelity_by_source(artifacts: Artifacts, variant: Variant) -> list[Row]:
-    path = artifacts.path("fidelity", variant.fidelity)
-    if not (artifacts.settings.fidelity and path.exists()):
-        return []
-    measured = read_record(path)["sources"]
+def summary_rows(artifacts: Artifacts, standings: list[Standing]) -> list[Row]:
+    columns = all_columns(standings)
     return [
-        {"method": variant.method, "ratio": variant.ratio, "source": source.spec.label, **measured[key]}
-        for key, source in artifacts.heldout.items()
+        {
+            **_model(artifacts, standing),
+            **{column: _value(standing.scores.get(column)) for column in columns},
+            "checkpoint": _checkpoint(artifacts, standing.subject),
+            "notes": "; ".join(standing.notes),
+            **{name: cell for column in columns for name, cell in _statistics(standing, column).items()},
+            **{name: cell for own in artifacts.run.benchmarks for name, cell in _breakdowns(standing, own).items()},
+            **{name: standing.settings.get(name) for name in _SETTINGS if artifacts.run.benchmarks},
+        }
+        for standing in standings
     ]
 
 
-def _fidelity(artifacts: Artifacts, variant: Variant | None) -> Row:
-    if not artifacts.settings.fidelity:
-        return dict.fromkeys(_FIDELITY)
-    if variant is None:
-        return {"kl": 0.0, "top1_agreement": 1.0}  # by definition
-    if not (sources := _fidelity_by_source(artifacts, variant)):
-        return dict.fromkeys(_FIDELITY, FAILED)
-    tokens = sum(source["tokens"] for source in sources)
-    return {name: sum(source[name] * source["tokens"] for source in sources) / tokens for name in _FIDELITY}
+def fidelity_rows(standings: list[Standing]) -> list[Row]:
+    return [_identity(standing.subject) | source for standing in standings for source in standing.fidelity]
 
 
-def _scores(artifacts: Artifacts, evaluation: Evaluation, notes: list[str]) -> Row:
-    name, columns = evaluation.benchmark, score_columns(evaluation.benchmark)
-    answers, grades = (
-        artifacts.path("answers", evaluation.answers),
-        artifacts.path("grades", evaluation.grades),
-    )
-    if not (answers.exists() and grades.exists()):
-        return dict.fromkeys(columns, AWAITS_SANDBOX if answers.exists() and not artifacts.run.can_grade else FAILED)
-    record = read_record(grades)
-    verdicts = record["verdicts"]
-    if len(verdicts) < record["tasks_in_benchmark"]:
-        notes.append(f"{name}: partial, the first {len(verdicts)} of {record['tasks_in_benchmark']} tasks")
-    if cut_off := sum(answer["cut_off"] for answer in read_records(answers)):
-        notes.append(f"{name}: {cut_off} cut off at max_new_tokens")
-    return {column: sum(v[tests] == "pass" for v in verdicts) / len(verdicts) for column, tests in columns.items()}
+def answer_rows(standings: list[Standing]) -> list[Row]:
+    return [
+        _identity(standing.subject) | {"benchmark": benchmark} | answer
+        for standing in standings
+        for benchmark, answers in standing.answers.items()
+        for answer in answers
+    ]
+
+
+def _identity(subject: Subject) -> Row:
+    ratio = subject.variant.ratio if subject.variant else 0.0 if subject.method == "baseline" else None
+    return {"model": subject.name, "method": subject.method, "ratio": ratio}
+
+
+def _model(artifacts: Artifacts, standing: Standing) -> Row:
+    subject, most = standing.subject, artifacts.run.model.layout.experts
+    experts = subject.variant.experts if subject.variant else most if subject.method == "baseline" else None
+    fidelity: Row = {"kl": 0.0, "top1_agreement": 1.0}  # the original's, by definition
+    if not artifacts.settings.fidelity or subject.method == "compare":
+        fidelity = dict.fromkeys(fidelity)
+    elif subject.variant:
+        fidelity = {name: standing.overall(name) if standing.fidelity else FAILED for name in fidelity}
+    return {
+        **_identity(subject),
+        "experts": experts,
+        "ratio_reached": experts and 1 - experts / most,
+        "parameters": standing.parameters,
+        "size_gb": standing.size_gb,
+        **fidelity,
+    }
+
+
+def _checkpoint(artifacts: Artifacts, subject: Subject) -> str | None:
+    record = artifacts.path(*subject.source)
+    return record.parent.relative_to(artifacts.results).as_posix() if subject.variant and record.exists() else None
+
+
+def _value(score: Score | str | None) -> float | str | None:
+    return score.value if isinstance(score, Score) else score
+
+
+def _statistics(standing: Standing, column: str) -> Row:
+    score, change = standing.measured.get(column), standing.changes.get(column)
+    return {
+        **{f"{column}_{name}": getattr(score, name, None) for name in ("low", "high")},
+        **{f"{column}_{name}": getattr(change, name, None) for name in ("lost", "gained", "p", "verdict")},
+    }
+
+
+def _breakdowns(standing: Standing, benchmark: str) -> Row:
+    answers = standing.answers.get(benchmark)
+    return {f"{benchmark}_{name}": answers and sum(own[name] for own in answers) for name in ("cut_off", "looping")}

@@ -17,8 +17,9 @@ def write_csv(path: Path, rows: list[Row], columns: list[str] | None = None) -> 
         # A spreadsheet would run this as a formula.
         return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
 
-    cells = [{name: inert(cell) for name, cell in row.items()} for row in rows]
-    write_text(path, pd.DataFrame(cells, columns=columns, dtype=object).to_csv(index=False))
+    names = columns or list(dict.fromkeys(name for row in rows for name in row))
+    cells = [[inert(row.get(name)) for name in names] for row in rows]
+    write_text(path, pd.DataFrame(cells, columns=list(map(inert, names)), dtype=object).to_csv(index=False))
 
 
 def markdown_text(text: str) -> str:
@@ -26,14 +27,18 @@ def markdown_text(text: str) -> str:
     return re.sub(r"[\\<>|*&~\[\]]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
 
 
-def markdown_table(rows: list[Row]) -> str:
-    """Columns that are empty throughout are left out."""
+def shown_columns(rows: list[Row]) -> dict[str, list[str]]:
+    """The cells as text. Columns that are empty throughout are left out."""
 
     def shown(name: str, cell: Any) -> str:
         if isinstance(cell, float):
             return f"{cell:g}" if name == "ratio" else f"{cell:.3f}"
-        return f"{cell:,}" if isinstance(cell, int) else markdown_text(cell or "")
+        return f"{cell:,}" if isinstance(cell, int) else cell or ""
 
     columns = {name: [shown(name, row[name]) for row in rows] for name in rows[0]}
-    filled = {name: cells for name, cells in columns.items() if any(cells)}
-    return tabulate(filled, headers="keys", tablefmt="github", disable_numparse=True)
+    return {name: cells for name, cells in columns.items() if any(cells)}
+
+
+def markdown_table(rows: list[Row]) -> str:
+    columns = {markdown_text(name): list(map(markdown_text, cells)) for name, cells in shown_columns(rows).items()}
+    return tabulate(columns, headers="keys", tablefmt="github", disable_numparse=True)

@@ -33,3 +33,15 @@ def fetch_rows(job: Job) -> None:
         if not (path := artifacts.fetched_lines(source, is_whole=not pool)).exists():
             write_lines(path, pooled_lines(pool, sequences, settings.seq_len) if pool else split.all_lines())
     write_record(job.output, {"is_whole": not pool, "shards": len(split.files), "pooled_shards": len(pool)})
+
+
+def fetch_compared(job: Job) -> None:
+    from winnow.stages.machine import stored_for  # torch is slow to import
+
+    subject = job.artifacts.compared(job.key)
+    if commit := subject.model.commit:
+        hub.fetch_companions(subject.model.name, commit)
+        hub.fetch_weights(subject.model.name, commit)
+    stored = stored_for(job, job.folder(subject))
+    sizes = {"parameters": stored.parameters, "size_bytes": stored.size_bytes}
+    write_record(job.output, {"model": subject.model.name, "commit": commit, **sizes})

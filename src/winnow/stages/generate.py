@@ -2,27 +2,27 @@
 
 from winnow.data.render import load_tokenizer
 from winnow.evaluate.benchmarks import read_tasks
+from winnow.evaluate.exam import Exam
 from winnow.evaluate.generate import generate_answers
-from winnow.evaluate.load import load_model
+from winnow.evaluate.served import request_answers
 from winnow.pipeline.job import Job
-from winnow.stages.machine import compute_for, weights_for
+from winnow.stages.machine import compute_for, server_for, stored_for
 from winnow.storage import write_records
 
 
 def generate(job: Job) -> None:
     artifacts, settings = job.artifacts, job.artifacts.settings
     evaluation = artifacts.evaluation(job.key)
-    variant, benchmark = evaluation.variant, evaluation.benchmark
-    folder = artifacts.path("checkpoint", variant.checkpoint).parent if variant else job.model_folder
-    weights = weights_for(job, folder)
-    compute = compute_for(job, weights.layout)
-    answers = generate_answers(
-        load_model(weights, compute),
-        load_tokenizer(folder, settings.trust_remote_code),
-        benchmark,
-        read_tasks(artifacts.task_file(artifacts.run.benchmarks[benchmark]), settings.limit),
-        settings.max_new_tokens,
-        compute,
-        f"{benchmark}: {f'{variant.method} {variant.ratio}' if variant else 'original'}",
-    )
-    write_records(job.output, [{**answer, "dtype": compute.dtype_name} for answer in answers])
+    benchmark, folder = evaluation.benchmark, job.folder(evaluation.subject)
+    stored = stored_for(job, folder)
+    tasks = read_tasks(artifacts.task_file(artifacts.run.benchmarks[benchmark]), settings.limit)
+    exam = Exam(load_tokenizer(folder, settings.trust_remote_code), benchmark, tasks, settings, stored.context_length)
+    description = f"{benchmark}: {evaluation.subject.label}"
+    if settings.server_command:
+        with server_for(job, folder) as server:
+            answers = list(request_answers(server, exam, exam.questions, description))
+    else:
+        compute = compute_for(job, stored)
+        answers = list(generate_answers(stored.load(compute), compute, exam, exam.questions, description))
+    by_question = {(answer["task_id"], answer["sample"]): answer for answer in answers}
+    write_records(job.output, [by_question[question.key] for question in exam.questions])

@@ -1,7 +1,8 @@
 """grade: a verdict for each of one model's answers to one benchmark."""
 
+from winnow.config import EVALPLUS_CAP
 from winnow.evaluate.benchmarks import read_tasks
-from winnow.evaluate.grade import grade_answers
+from winnow.evaluate.grade import Grader
 from winnow.pipeline.job import Job
 from winnow.storage import read_records, write_record
 
@@ -11,12 +12,11 @@ def grade(job: Job) -> None:
     evaluation = artifacts.evaluation(job.key)
     tasks = read_tasks(artifacts.task_file(artifacts.run.benchmarks[evaluation.benchmark]))
     answers = read_records(artifacts.path("answers", evaluation.answers))
-    verdicts = grade_answers(
-        evaluation.benchmark,
-        tasks[: settings.limit],
-        {answer["task_id"]: answer["code"] for answer in answers},
-        workers=job.threads,
-        allow_unsandboxed=settings.allow_unsandboxed,
-        description=f"grade {evaluation.benchmark}",
-    )
-    write_record(job.output, {"tasks_in_benchmark": len(tasks), "verdicts": verdicts})
+    grader = Grader(evaluation.benchmark, job.threads, settings.allow_unsandboxed)
+    grader.check(tasks[: settings.limit])
+    verdicts = grader.grade(tasks, answers, f"grade {evaluation.benchmark}: {evaluation.subject.label}")
+    # Answers that name no settings were stored when there was one way to ask.
+    usual = {"thinking": False, "temperature": 0.0, "top_p": 1.0, "samples": 1}
+    asked = answers[0].get("settings") or usual | {"max_new_tokens": settings.max_new_tokens or EVALPLUS_CAP}
+    asked |= {"dtype": answers[0].get("dtype")}
+    write_record(job.output, {"tasks_in_benchmark": len(tasks), "settings": asked, "verdicts": verdicts})

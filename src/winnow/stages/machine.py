@@ -2,11 +2,14 @@
 
 import ctypes
 import platform
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import torch
 import transformers
 
+from winnow.evaluate.load import Stored, open_model
+from winnow.evaluate.server import Server, serving
 from winnow.models.compute import Compute, choose_compute
 from winnow.models.layout import Layout
 from winnow.models.runner import LayerRunner
@@ -16,30 +19,46 @@ from winnow.pipeline.job import Job
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
 
 
-def compute_for(job: Job, layout: Layout, dtype: str | None = None) -> Compute:
+def compute_for(job: Job, model: Layout | Stored, dtype: str | None = None) -> Compute:
     settings = job.artifacts.settings
     torch.set_num_threads(job.threads)
     _reuse_freed_memory()
     return choose_compute(
-        layout.dtype,
-        layout.parameters,
+        model.dtype,
+        model.parameters,
         dtype or settings.dtype,
         settings.device,
         settings.batch_tokens,
         settings.max_memory_gb,
+        settings.gpus_per_job,
     )
 
 
+def server_for(job: Job, folder: Path) -> AbstractContextManager[Server]:
+    settings = job.artifacts.settings
+    gpus = settings.gpus_per_job or max(1, torch.accelerator.device_count())
+    return serving(settings, folder, gpus, job.log.with_suffix(".server.log"))
+
+
+def stored_for(job: Job, folder: Path) -> Stored:
+    _log_transformers()
+    return open_model(folder, job.artifacts.settings.trust_remote_code)
+
+
 def weights_for(job: Job, folder: Path) -> Weights:
-    transformers.logging.disable_progress_bar()
-    transformers.logging.disable_default_handler()
-    transformers.logging.enable_propagation()  # to the job's log
+    _log_transformers()
     return Weights(folder, job.artifacts.settings.trust_remote_code)
 
 
 def runner_for(job: Job, folder: Path, dtype: str | None = None) -> LayerRunner:
     weights = weights_for(job, folder)
     return LayerRunner(weights, compute_for(job, weights.layout, dtype), job.scratch)
+
+
+def _log_transformers() -> None:
+    transformers.logging.disable_progress_bar()
+    transformers.logging.disable_default_handler()
+    transformers.logging.enable_propagation()  # to the job's log
 
 
 def _reuse_freed_memory() -> None:

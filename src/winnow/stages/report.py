@@ -1,19 +1,10 @@
-"""report: the tables."""
-
-import sys
+"""report: the tables and the page."""
 
 from winnow.pipeline.job import Job
-from winnow.report.data import write_data_tables
-from winnow.report.summary import write_summary
+from winnow.report.write import write_report
 
 
 def report(job: Job) -> None:
     """The output marks which run the tables describe, so that going back to an earlier run writes them again."""
-    write_summary(job.artifacts)
-    job.output.touch()
-
-
-def describe_samples(job: Job) -> None:
-    for warning in write_data_tables(job.artifacts):
-        print(f"Warning: {warning}", file=sys.stderr)
+    write_report(job.artifacts, is_finished=True)
     job.output.touch()

@@ -1,0 +1,1 @@
+"""Decoding many prompts at once, in this process."""

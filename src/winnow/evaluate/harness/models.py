@@ -1,0 +1,80 @@
+"""The two kinds of model that lm-eval is given: one in this process, and one behind the job's server."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+from lm_eval.models.huggingface import HFLM
+from lm_eval.models.openai_completions import LocalCompletionsAPI
+from transformers import PreTrainedTokenizerBase
+
+from winnow.config import Settings
+from winnow.evaluate.harness.shared_starts import can_share, log_likelihoods
+from winnow.evaluate.server import Server
+from winnow.progress import progress
+
+_USUAL_TOKENS = 256  # of a request
+
+
+class LoadedModel(HFLM):
+    def __init__(self, model: Any, tokenizer: PreTrainedTokenizerBase, batch_tokens: int) -> None:
+        super().__init__(model, "causal", tokenizer=tokenizer, batch_size=max(1, batch_tokens // _USUAL_TOKENS))
+        self._batch_tokens = batch_tokens
+
+    def _loglikelihood_tokens(self, requests: list[Any], *arguments: Any, **options: Any) -> list[tuple[float, bool]]:
+        pairs = [(context, continuation) for _, context, continuation in requests]
+        if not all(continuation for _, continuation in pairs) or not can_share(self.model, pairs, self.max_length):
+            return super()._loglikelihood_tokens(requests, *arguments, **options)
+        with progress("lm-eval", len(pairs)) as bar:
+            return log_likelihoods(self.model, pairs, self._batch_tokens, bar.update)
+
+    def get_model_info(self) -> dict[str, Any]:
+        """lm-eval's own would ask the Hub."""
+        return {}
+
+
+class ServedModel(LocalCompletionsAPI):
+    """lm-eval builds the requests and reads the replies. `Server` sends them, so that a lost one scores nothing."""
+
+    def __init__(self, server: Server, folder: Path, settings: Settings, context_length: int | None) -> None:
+        super().__init__(
+            model=str(folder),
+            tokenizer_backend="huggingface",
+            trust_remote_code=settings.trust_remote_code,
+            batch_size=4 * settings.server_requests,
+            max_length=context_length or 2048,
+            max_retries=1,
+        )
+        self._server = server
+        self.add_bos_token = self.tokenizer.encode("")[:1] == [self.tokenizer.bos_token_id]  # as in process
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        self.tokenized_requests = False  # every server takes text
+        try:
+            return super().generate_until(requests, disable_tqdm)
+        finally:
+            self.tokenized_requests = True
+
+    def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
+        self._check_echo()
+        return super().loglikelihood(requests, disable_tqdm)
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+        self._check_echo()
+        return super().loglikelihood_rolling(requests, disable_tqdm)
+
+    def model_call(self, messages: Any, *, generate: bool = True, gen_kwargs: Any = None) -> dict[str, Any]:
+        bodies = [
+            self._create_payload(own, generate, copy.deepcopy(gen_kwargs), eos=self.eos_string) for own in messages
+        ]
+        replies = sorted(self._server.post_all("completions", bodies))
+        return {"choices": [reply["choices"][0] | {"index": index} for index, reply in replies]}
+
+    def _check_echo(self) -> None:
+        """Without the prompt's log-probabilities, every choice would score 0 and the first would win."""
+        (choice,) = self.model_call(["Winnow the grain from the chaff"], generate=False)["choices"]
+        if len((choice.get("logprobs") or {}).get("token_logprobs") or []) < 3:
+            raise self._server.fault(
+                "it gives no log-probabilities for a prompt (`echo` with `logprobs`), which this one of lm_eval_tasks "
+                "needs. Use vLLM, or unset server_command"
+            )

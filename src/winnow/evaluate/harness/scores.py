@@ -1,0 +1,69 @@
+"""Run one of lm-eval's tasks, groups or tags, and keep what intervals and paired tests need."""
+
+import math
+from collections.abc import Iterator
+from importlib.metadata import version
+from numbers import Real
+from typing import Any
+
+import lm_eval
+from lm_eval.api.model import LM
+
+from winnow.errors import WinnowError
+from winnow.evaluate.harness.tasks import Catalog
+
+_PREFERRED = ("acc_norm", "acc")  # as in the REAP paper
+
+
+def run_task(model: LM, catalog: Catalog, name: str, limit: int | None) -> dict[str, Any]:
+    """As its definition has it, without a chat template. A tag gives a score for each of its tasks."""
+    loaded = catalog.load(name)
+    whole = loaded["groups"].get(name)
+    tasks = [whole] if whole else list(loaded["tasks"].values())
+    report = lm_eval.simple_evaluate(
+        model, tasks=tasks, task_manager=catalog.manager, limit=limit, bootstrap_iters=1000
+    )
+    parts = {name: sorted(loaded["tasks"])} if whole else {task: [task] for task in loaded["tasks"]}
+    if whole and not _metrics(report["results"].get(name, {})):  # a group that only lists tasks
+        parts = {task: [task] for task in loaded["tasks"]}
+    scores = {title: _score(report, title, members, catalog) for title, members in parts.items()}
+    return {"lm_eval": version("lm_eval"), "scores": scores}
+
+
+def _metrics(results: dict[str, Any]) -> dict[str, float]:
+    """By `metric,filter`."""
+    return {
+        key: float(value)
+        for key, value in results.items()
+        if "," in key and "_stderr," not in key and isinstance(value, Real) and math.isfinite(value)
+    }
+
+
+def _score(report: dict[str, Any], title: str, members: list[str], catalog: Catalog) -> dict[str, Any]:
+    if not (metrics := _metrics(report["results"][title])):
+        raise WinnowError(f"lm_eval_tasks: {title} gives no number. Check the metrics in its definition.")
+    key = next((key for name in _PREFERRED for key in metrics if key.startswith(f"{name},")), next(iter(metrics)))
+    metric, _, own_filter = key.partition(",")
+    outcomes = list(_outcomes(report, members, metric, own_filter))
+    is_mean = all(isinstance(own, Real) and 0 <= float(own) <= 1 for own in outcomes) and math.isclose(
+        math.fsum(outcomes), metrics[key] * len(outcomes), abs_tol=1e-6
+    )
+    error = report["results"][title].get(f"{metric}_stderr,{own_filter}")
+    counts = [report["n-samples"][member] for member in members]
+    return {
+        "metric": metric,
+        "value": metrics[key],
+        "stderr": float(error) if isinstance(error, Real) and math.isfinite(error) else None,
+        "outcomes": list(map(float, outcomes)) if outcomes and is_mean else None,
+        "tasks": sum(count["effective"] for count in counts),
+        "tasks_in_benchmark": sum(count["original"] for count in counts),
+        "shots": max(report["n-shot"][member] for member in members),
+        "split": next((catalog.local_splits[member] for member in members if member in catalog.local_splits), None),
+        "metrics": metrics,
+    }
+
+
+def _outcomes(report: dict[str, Any], members: list[str], metric: str, own_filter: str) -> Iterator[Any]:
+    for member in members:
+        samples = (sample for sample in report["samples"][member] if sample["filter"] == own_filter)
+        yield from (sample.get(metric) for sample in sorted(samples, key=lambda sample: sample["doc_id"]))

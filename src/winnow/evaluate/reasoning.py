@@ -1,0 +1,41 @@
+"""How models mark the reasoning that comes before their answer."""
+
+import re
+
+# The mark that opens it, and the one that closes it.
+_MARKS = {
+    "<think>": "</think>",
+    "<seed:think>": "</seed:think>",
+    "[THINK]": "[/THINK]",
+    "◁think▷": "◁/think▷",
+    "<|START_THINKING|>": "<|END_THINKING|>",
+    "<|channel|>analysis": "<|channel|>final<|message|>",
+    "<|channel>thought": "<channel|>",
+    "Here is my thought process:": "Here is my response:",
+}
+_CLOSING = re.compile("|".join(map(re.escape, _MARKS.values())))
+
+
+def final_answer(text: str) -> str:
+    """What follows the reasoning. Reasoning that never ends has no answer."""
+    rest = _CLOSING.split(text)[-1]
+    return rest[: min((rest.index(mark) for mark in _MARKS if mark in rest), default=None)]
+
+
+def knows_reasoning(template: str) -> bool:
+    return any(mark in template for pair in _MARKS.items() for mark in pair)
+
+
+def open_mark(prompt: str) -> str:
+    """The mark with which a template has already begun the reasoning, if it has."""
+    return next((mark for mark in _MARKS if prompt.rstrip().endswith(mark)), "")
+
+
+def with_reasoning(reasoning: str, answer: str) -> str:
+    """As one text again, where a server has split them."""
+    return f"<think>{reasoning}</think>{answer}" if answer else f"<think>{reasoning}"
+
+
+def thinking_switches(is_on: bool) -> dict[str, bool]:
+    """Templates know the switch by one of two names."""
+    return {"enable_thinking": is_on, "thinking": is_on}

@@ -1,0 +1,135 @@
+"""An OpenAI-compatible server that lives as long as one job."""
+
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+import requests
+import tenacity
+
+from winnow.config import Settings
+from winnow.errors import WinnowError, first_line
+
+_ATTEMPTS = 6
+_GRACE_SECONDS = 20
+_LOG_LINES = 15
+# Its input closes when the job ends, even by `kill -9`.
+_WATCHDOG = f'read _; kill -TERM "-$0" && sleep {_GRACE_SECONDS} && kill -KILL "-$0"'
+
+
+class Server:
+    def __init__(self, process: subprocess.Popen[bytes], port: int, log: Path, settings: Settings) -> None:
+        self._process, self._log, self._settings = process, log, settings
+        self._url = f"http://127.0.0.1:{port}/v1"
+        self._model = ""
+
+    def wait_until_ready(self, checkpoint: Path) -> None:
+        deadline = time.monotonic() + self._settings.server_timeout
+        while self._process.poll() is None and time.monotonic() < deadline:
+            with suppress(requests.RequestException, KeyError, TypeError):
+                names = [entry["id"] for entry in self._request("GET", "models", timeout=5)["data"]]
+                self._model = names[0] if len(names) == 1 else str(checkpoint)
+                return
+            time.sleep(0.25)
+        raise self.fault(f"it was not ready within server_timeout={self._settings.server_timeout:g} seconds")
+
+    def post_all(self, route: str, bodies: Sequence[dict[str, Any]]) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Yield each body's index and its reply, as they come. One that gets no reply ends them all."""
+        pool = ThreadPoolExecutor(self._settings.server_requests)
+        try:
+            indices = {pool.submit(self._post, route, body): index for index, body in enumerate(bodies)}
+            yield from ((indices[future], future.result()) for future in as_completed(indices))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def fault(self, cause: str) -> WinnowError:
+        if (status := self._process.poll()) is not None:
+            cause = f"the server ended with status {status}"
+        lines = self._log.read_text(encoding="utf-8", errors="replace").splitlines()[-_LOG_LINES:]
+        shown = "".join(f"\n    {''.join(filter(str.isprintable, line[:300]))}" for line in lines)
+        return WinnowError(
+            f"server_command={self._settings.server_command}: {cause}. No task was scored as failed for that. Check "
+            f"the command, and run again. The end of {self._log}:{shown}"
+        )
+
+    def _post(self, route: str, body: dict[str, Any]) -> dict[str, Any]:
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(lambda error: self._process.poll() is None and _may_pass(error)),
+            stop=tenacity.stop_after_attempt(_ATTEMPTS),
+            wait=tenacity.wait_exponential(0.5),
+            reraise=True,
+        )
+        try:
+            body = body | {"model": self._model}
+            reply = retrying(self._request, "POST", route, json=body, timeout=self._settings.server_timeout)
+        except requests.Timeout as error:
+            raise self.fault(
+                f"no reply came within server_timeout={self._settings.server_timeout:g} seconds"
+            ) from error
+        except requests.RequestException as error:
+            raise self.fault(f"a request failed ({first_line(error)})") from error
+        # vLLM ends a request in one of these ways when its engine fails.
+        if not reply.get("choices") or reply["choices"][0].get("finish_reason") in ("abort", "error"):
+            raise self.fault(f"a reply holds no answer ({str(reply)[:300]})")
+        return reply
+
+    def _request(self, method: str, route: str, **options: Any) -> Any:
+        with requests.Session() as session:
+            session.trust_env = False  # a cluster's proxy can't reach this host's loopback
+            response = session.request(method, f"{self._url}/{route}", allow_redirects=False, **options)
+        if response.status_code != 200:
+            raise requests.HTTPError(f"{response.status_code}: {response.text[:300]}", response=response)
+        return response.json()
+
+
+def _may_pass(error: BaseException) -> bool:
+    if isinstance(error, requests.HTTPError) and error.response is not None:
+        return error.response.status_code in (408, 429) or error.response.status_code >= 500
+    return isinstance(error, requests.RequestException) and not isinstance(error, requests.Timeout)
+
+
+@contextmanager
+def serving(settings: Settings, checkpoint: Path, gpus: int, log: Path) -> Iterator[Server]:
+    """No shell reads the command, so a path stays one argument whatever it holds."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    checkpoint = checkpoint.absolute()
+    words = shlex.split(settings.server_command or "")
+    for name, value in (("port", port), ("gpus", gpus), ("checkpoint", checkpoint)):
+        words = [word.replace(f"{{{name}}}", str(value)) for word in words]
+    apart: dict[str, Any] = {"start_new_session": True, "stderr": subprocess.STDOUT}
+    with log.open("wb") as output:  # `env` takes leading NAME=value words, and names a program that is missing
+        process = subprocess.Popen(["env", *words], stdin=subprocess.DEVNULL, stdout=output, **apart)
+    watch = ["sh", "-c", _WATCHDOG, str(process.pid)]
+    with subprocess.Popen(watch, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, **apart) as watchdog:
+        try:
+            server = Server(process, port, log, settings)
+            server.wait_until_ready(checkpoint)
+            yield server
+        finally:
+            _stop(process)
+            watchdog.kill()
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    """With its workers, which may have left its process group or outlived it."""
+    workers = []
+    with suppress(psutil.Error):
+        workers = psutil.Process(process.pid).children(recursive=True)
+    for sign in (signal.SIGTERM, signal.SIGKILL):
+        with suppress(OSError):
+            os.killpg(process.pid, sign)
+        for worker in workers:
+            with suppress(psutil.Error):
+                worker.send_signal(sign)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_GRACE_SECONDS)

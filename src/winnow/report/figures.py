@@ -1,0 +1,108 @@
+"""The page's figures, as SVG."""
+
+import io
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
+from typing import Any, ParamSpec
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from winnow.report.standings import Standing
+from winnow.report.statistics import Score
+
+P = ParamSpec("P")
+
+_STYLE = {
+    "svg.fonttype": "none",  # the browser draws the text, so any script shows
+    "svg.hashsalt": "winnow",
+    "text.parse_math": False,  # a name may hold dollar signs
+    "image.composite_image": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "font.size": 9,
+}
+_WIDTH, _PANELS_PER_ROW = 11, 4
+_MARKERS = "osv^<>Ph"
+_CROSS = np.pad(np.eye(5) + np.eye(5)[::-1], 2).clip(max=1)
+
+
+def _svg(draw: Callable[P, Figure]) -> Callable[P, str]:
+    @wraps(draw)
+    def text(*arguments: P.args, **options: P.kwargs) -> str:
+        file = io.StringIO()
+        with mpl.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):  # of glyphs that its own font lacks
+            draw(*arguments, **options).savefig(
+                file, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
+            )
+        return "<svg" + file.getvalue().partition("<svg")[2]
+
+    return text
+
+
+def _series(standings: Sequence[Standing]) -> list[tuple[str, list[Standing], dict[str, Any]]]:
+    """Each method's models, with a look that is the same in every figure."""
+    groups: dict[str, list[Standing]] = {}
+    for own in standings:
+        groups.setdefault(own.subject.method if own.subject.variant else own.subject.label, []).append(own)
+    looks = [{"color": "black", "marker": "*", "markersize": 11}]
+    looks += [{"color": f"C{n % 10}", "marker": _MARKERS[n % len(_MARKERS)]} for n in range(len(groups))]
+    return [(name, own, look) for (name, own), look in zip(groups.items(), looks, strict=False)]
+
+
+@_svg
+def against_size(standings: Sequence[Standing], panels: Mapping[str, Callable[[Standing], Score | None]]) -> Figure:
+    """A panel for each measure, with a line for each method that starts at the original."""
+    columns = min(len(panels), _PANELS_PER_ROW)
+    rows = -(-len(panels) // columns)
+    figure = Figure((min(_WIDTH, 2 + 3.5 * columns), 2.6 * rows + 0.5), layout="constrained")
+    legend = {}
+    for place, (title, measure) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(rows, columns, place, title=title, xlabel="size (GB)")
+        origin = [(standings[0].size_gb, score.value)] if (score := measure(standings[0])) else []
+        for name, members, look in _series(standings):
+            points = sorted(
+                ((own.size_gb, score) for own in members if own.size_gb and (score := measure(own))), key=lambda p: p[0]
+            )
+            if not points:
+                continue
+            sizes, values = [size for size, _ in points], [score.value for _, score in points]
+            if members[0].subject.variant:
+                axes.plot(
+                    *zip(*zip(sizes, values, strict=True), *origin, strict=True), color=look["color"], linewidth=1
+                )
+            (legend[name],) = axes.plot(sizes, values, linestyle="none", **look)
+            for size, score in points:
+                if score.low is not None and score.high is not None:
+                    axes.vlines(size, score.low, score.high, color=look["color"], alpha=0.45, linewidth=2.5)
+        axes.grid(alpha=0.2)
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=min(5, len(legend)) or 1, frameon=False)
+    return figure
+
+
+@_svg
+def expert_usage(counts: np.ndarray, layers: Sequence[int], marks: dict[str, np.ndarray]) -> Figure:
+    """From routed tokens [layers, experts]. Each mask of `marks` becomes a sheet of crosses, with its key as its id."""
+    experts = counts.shape[1]
+    cell = min(0.2, (_WIDTH - 1.6) / experts)
+    figure = Figure((max(4, experts * cell + 1.6), max(1.8, len(layers) * cell + 0.7)), layout="constrained")
+    axes = figure.add_subplot(xlabel="expert", ylabel="layer")
+    shares = counts / np.maximum(counts.mean(1, keepdims=True), 1e-9)
+    extent = (-0.5, experts - 0.5, len(layers) - 0.5, -0.5)
+    image = axes.imshow(
+        shares.clip(1 / 8, 8), cmap="Blues", norm=LogNorm(1 / 8, 8), interpolation="none", aspect="auto"
+    )
+    for name, mask in marks.items():
+        sheet = np.kron(mask, _CROSS)[..., None] * np.array([0.85, 0.15, 0.1, 1.0])
+        axes.imshow(sheet, extent=extent, interpolation="none", aspect="auto", gid=name)
+    step = -(-len(layers) // 12)
+    axes.set_yticks(range(0, len(layers), step), list(map(str, layers[::step])))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    bar = figure.colorbar(image, label="tokens, against an even share")
+    bar.set_ticks([1 / 8, 1, 8], labels=["1/8", "1", "8"])
+    bar.minorticks_off()
+    return figure

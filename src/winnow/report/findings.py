@@ -1,0 +1,134 @@
+"""What a reader is shown, as tables and sentences. `summary.md` and `report.html` each set them in their own way."""
+
+from collections import Counter
+
+from winnow.evaluate.grade import REASONS
+from winnow.pipeline.artifacts import Artifacts
+from winnow.report.standings import HARNESS_MEAN, Standing, all_columns
+from winnow.report.statistics import Score
+from winnow.report.tables import Row
+
+_BRIEF = ("method", "ratio", "experts", "ratio_reached", "parameters", "size_gb", "kl", "top1_agreement")
+_PROMPTS = {"prefill": "EvalPlus's chat prompt", "chat": "a chat prompt without prefill", "base": "a base-model prompt"}
+
+CHANGES_LEGEND = (
+    "Lost and gained count tasks. p is from a paired test, and a change is within noise where p is 0.05 or more. "
+    "That does not show that the models are equal: the interval says how large a change may have been missed."
+)
+REASONS_LEGEND = "Answers that fail any test, added ones too. Looping answers are among those cut off."
+
+
+def overview(rows: list[Row], standings: list[Standing]) -> list[Row]:
+    columns = all_columns(standings)
+    return [
+        {name: row[name] for name in _BRIEF}
+        | ({"method": row["model"]} if row["method"] == "compare" else {})
+        | {column: _shown(standing.scores.get(column)) for column in columns}
+        | {"notes": row["notes"]}
+        for row, standing in zip(rows, standings, strict=True)
+    ]
+
+
+def legends(artifacts: Artifacts, standings: list[Standing]) -> list[str]:
+    lines = []
+    if artifacts.settings.fidelity:
+        lines.append("kl is in nats per token of held-out text; top1_agreement is a share of those tokens.")
+    if all_columns(standings):
+        lines.append("Scores have their 95% intervals in brackets.")
+    asked: dict[str, list[str]] = {}
+    for standing in standings:
+        if standing.settings:
+            asked.setdefault(_asking(standing.settings), []).append(standing.subject.label)
+    for how, labels in asked.items():
+        whose = f" of {', '.join(labels)}" if len(asked) > 1 else ""
+        lines.append(f"Code scores{whose} are pass@1 unless named otherwise, with {how}.")
+    if metrics := {column: text for standing in standings for column, text in standing.metrics.items()}:
+        lines.append(f"From lm-eval: {'; '.join(f'{column} is {text}' for column, text in metrics.items())}.")
+    return lines
+
+
+def changes(standings: list[Standing]) -> list[Row]:
+    return [
+        {
+            "model": standing.subject.label,
+            "score": column,
+            "change": f"{own.difference:+.3f} ({own.low:+.3f} to {own.high:+.3f})",
+            "lost": own.lost,
+            "gained": own.gained,
+            "p": "under 0.001" if own.p < 0.001 else f"{own.p:.3f}",
+            "verdict": own.verdict,
+        }
+        for standing in standings
+        for column, own in standing.changes.items()
+    ]
+
+
+def reasons(standings: list[Standing]) -> list[Row]:
+    return [
+        {
+            "model": standing.subject.label,
+            "benchmark": benchmark,
+            "answers": len(answers),
+            **{reason: Counter(answer["reason"] for answer in answers)[reason] for reason in REASONS},
+            "looping": sum(answer["looping"] and answer["reason"] == "cut off" for answer in answers),
+        }
+        for standing in standings
+        for benchmark, answers in standing.answers.items()
+        if "reason" in answers[0]
+    ]
+
+
+def advice(standings: list[Standing]) -> str | None:
+    """Which model to ship, as far as the scores can tell."""
+    original, *others = standings
+    candidates = [
+        own
+        for own in others
+        if own.changes and len(own.measured) == len(own.scores) and 0 < (own.size_gb or 0) < (original.size_gb or 0)
+    ]
+    if not candidates:
+        return None
+
+    def drop(standing: Standing) -> float:
+        return -sum(own.difference for column, own in standing.changes.items() if column != HARNESS_MEAN)
+
+    def worse(standing: Standing) -> list[str]:
+        return [column for column, change in standing.changes.items() if change.verdict == "worse"]
+
+    level = [standing for standing in candidates if not worse(standing)]
+    best = (
+        min(level, key=lambda own: (own.size_gb, drop(own), own.overall("kl") or 0))
+        if level
+        else min(candidates, key=drop)
+    )
+    named = f"{best.subject.label}, at {best.size_gb:.3g} GB against {original.size_gb:.3g}"
+    if not level:
+        closest = f"The closest is {named}; it is worse on {', '.join(worse(best))}."
+        return f"Every smaller model is worse than the original beyond noise. {closest}"
+    if not any(score.value for score in original.measured.values()):
+        return "The original itself scores 0, so these scores can't tell the models apart."
+    column, change = min(best.changes.items(), key=lambda item: item[1].low)
+    return (
+        f"The smallest model with no score worse than the original's beyond noise is {named}. "
+        f"These tasks can't rule out a loss of {max(0, -100 * change.low):.0f} points on {column}."
+    )
+
+
+def _shown(score: Score | str | None) -> str | None:
+    if not isinstance(score, Score):
+        return score
+    return f"{score.value:.3f}" + ("" if score.low is None else f" ({score.low:.3f} to {score.high:.3f})")
+
+
+def _asking(settings: Row) -> str:
+    drawn = (
+        f"{settings['samples']} sample(s) at temperature {settings['temperature']:g} and top_p {settings['top_p']:g}"
+    )
+    parts = [
+        _PROMPTS.get(settings.get("prompt", ""), "EvalPlus's prompt"),
+        "thinking" if settings["thinking"] else "",
+        drawn if settings["temperature"] else "greedy decoding",
+        f"at most {settings['max_new_tokens']:,} new tokens",
+        "through a server" if settings.get("server_command") else "",
+    ]
+    return ", ".join(filter(None, parts))

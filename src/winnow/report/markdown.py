@@ -1,0 +1,28 @@
+"""`summary.md`, which a run prints at its end."""
+
+from winnow.pipeline.artifacts import Artifacts
+from winnow.report import findings
+from winnow.report.standings import Standing
+from winnow.report.summary import FIDELITY_COLUMNS, fidelity_rows
+from winnow.report.tables import Row, markdown_table, markdown_text
+
+
+def summary_text(
+    artifacts: Artifacts, rows: list[Row], standings: list[Standing], coverage: list[str], remarks: list[str]
+) -> str:
+    parts = [f"# {markdown_text(artifacts.run.model.name)}", markdown_table(findings.overview(rows, standings))]
+    parts += map(markdown_text, findings.legends(artifacts, standings))
+    if changes := findings.changes(standings):
+        parts += ["## Against the original", markdown_table(changes), findings.CHANGES_LEGEND]
+        parts.append(markdown_text(findings.advice(standings) or ""))
+    if reasons := findings.reasons(standings):
+        parts += ["## Why answers failed", markdown_table(reasons), findings.REASONS_LEGEND]
+    if len(artifacts.heldout) > 1 and (by_source := fidelity_rows(standings)):
+        parts += [
+            "## Fidelity by source",
+            markdown_table([{key: row[key] for key in FIDELITY_COLUMNS} for row in by_source]),
+        ]
+    if coverage:
+        parts += ["## Experts", "`experts.csv` gives every expert's score and fate under each method.", *coverage]
+    parts += ["## Data", "`data.md` shows what was drawn from each source.", *map(markdown_text, remarks)]
+    return "\n\n".join(filter(None, parts)) + "\n"

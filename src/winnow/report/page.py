@@ -1,0 +1,113 @@
+"""`report.html`: one file, with no script and nothing to download."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import groupby
+
+import jinja2
+import numpy as np
+from safetensors import safe_open
+
+from winnow.checkpoint.plan import Plan
+from winnow.pipeline.artifacts import Artifacts, Variant
+from winnow.report import figures, findings
+from winnow.report.standings import Standing, all_columns
+from winnow.report.statistics import Score
+from winnow.report.tables import Row, shown_columns
+
+_SHOWN_CHARACTERS = 6000  # of an answer; half from its start and half from its end
+
+
+def page_text(
+    artifacts: Artifacts,
+    rows: list[Row],
+    standings: list[Standing],
+    plans: list[tuple[Variant, Plan]],
+    remarks: list[str],
+) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("winnow.report", "."), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters |= {"columns": shown_columns, "abridged": _abridged}
+    quality: dict[str, Callable[[Standing], Score | None]] = {
+        column + (" (partial)" if artifacts.settings.limit else ""): partial(_score, column)
+        for column in all_columns(standings)
+    }
+    by_source = {}
+    if any(standing.fidelity for standing in standings):
+        quality["KL divergence (lower is better)"] = partial(_divergence, None)
+        by_source = {own.spec.label: partial(_divergence, own.spec.label) for own in artifacts.heldout.values()}
+    return environment.get_template("page.html").render(
+        model=artifacts.run.model.name,
+        dataset=artifacts.settings.dataset,
+        findings=findings,
+        standings=standings,
+        overview=findings.overview(rows, standings),
+        legends=findings.legends(artifacts, standings),
+        checkpoints=[(own.subject.label, row["checkpoint"]) for own, row in zip(standings, rows, strict=True)],
+        quality=quality and figures.against_size(standings, quality),
+        divergence=by_source and figures.against_size(standings, by_source),
+        plans=[f"{variant.method} {variant.ratio}" for variant, _ in plans],
+        usage=list(_usage(artifacts, [plan for _, plan in plans])),
+        losses=[loss for standing in standings[1:] for loss in _losses(standings[0], standing)],
+        remarks=remarks,
+    )
+
+
+def _score(column: str, standing: Standing) -> Score | None:
+    return standing.measured.get(column)
+
+
+def _divergence(source: str | None, standing: Standing) -> Score | None:
+    if standing.subject.method == "baseline":
+        return Score(0)
+    kl = {None: standing.overall("kl"), **{own["source"]: own["kl"] for own in standing.fidelity}}.get(source)
+    return None if kl is None else Score(kl)
+
+
+def _usage(artifacts: Artifacts, plans: list[Plan]) -> Iterator[tuple[str, str]]:
+    """Per calibration source, its name and its figure."""
+    if not plans:
+        return
+    layout = artifacts.run.model.layout
+    layers, experts = layout.moe_layers, np.arange(layout.experts)
+    paths = {
+        artifacts.tokens[key].spec.label: artifacts.path("statistics", own) for key, own in artifacts.statistics.items()
+    }
+    counts = {}
+    if all(path.exists() for path in paths.values()):
+        for source, path in paths.items():
+            with safe_open(path, "numpy") as file:
+                counts[source] = np.stack([file.get_tensor(f"statistics.{layer}.count") for layer in layers])
+    else:  # they were deleted to save space
+        counts["All sources"] = np.array([plans[0].layers[layer].routed for layer in layers])
+    removed = [np.array([~np.isin(experts, plan.layers[layer].keep) for layer in layers]) for plan in plans]
+    for place, (source, own) in enumerate(counts.items()):
+        marks = {f"removed-{number}-{place}": mask for number, mask in enumerate(removed)}
+        yield source, figures.expert_usage(own, layers, marks)
+
+
+def _losses(original: Standing, other: Standing) -> Iterator[tuple[str, str, list[tuple[Row, Row]]]]:
+    """Per benchmark, for each task that was lost, an answer of the original that passed and one that did not."""
+    for benchmark, answers in other.answers.items():
+        if benchmark not in other.changes:
+            continue
+        pairs = []
+        both = zip(original.answers[benchmark], answers, strict=True)
+        for _, own in groupby(both, lambda pair: pair[0]["task_id"]):
+            before, after = zip(*own, strict=True)
+            for tests in ("base", "plus"):
+                passed = [answer for answer in before if answer[tests] == "pass"]
+                failed = [answer for answer in after if answer[tests] != "pass"]
+                if len(passed) > len(after) - len(failed):
+                    pairs.append((passed[0], failed[0]))
+                    break
+        yield other.subject.label, benchmark, pairs
+
+
+def _abridged(text: str) -> str:
+    text = text.encode(errors="replace").decode()  # a server's JSON can hold half a surrogate pair
+    if len(text) <= _SHOWN_CHARACTERS:
+        return text
+    half = _SHOWN_CHARACTERS // 2
+    return f"{text[:half]}\n\n[{len(text) - 2 * half:,} characters more are in the answers folder]\n\n{text[-half:]}"

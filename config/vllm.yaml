@@ -1,7 +1,6 @@
 # Score through vLLM, which may live in another environment: then write its full path.
 # The flags were checked against vLLM's documentation. We have not run vLLM.
 # `--generation-config vllm` keeps a checkpoint's own top_k and penalties out of the scores.
-# --max-model-len must hold a prompt and max_new_tokens; this much holds a thinking model's 16384.
+# If vLLM has no room for a model's whole context, add --max-model-len with enough for a prompt and max_new_tokens.
 server_command: >-
-  vllm serve {checkpoint} --host 127.0.0.1 --port {port} --tensor-parallel-size {gpus}
-  --generation-config vllm --max-model-len 20480
+  vllm serve {checkpoint} --host 127.0.0.1 --port {port} --tensor-parallel-size {gpus} --generation-config vllm

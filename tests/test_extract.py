@@ -43,19 +43,37 @@ def test_extraction_keeps_what_the_function_needs(answer, solution):
         "Here:\r\n```Python\r\ndef f():\r\n    return 1\r\n```\r\n",
         "Here it is:\n\ndef f():\n    return 1\n\nIt returns one.",
         "```python\ndef f():\n    return 1\n\nprint(f(",
+        f"analysis{DRAFT}assistantfinal{FINAL}",
+        f"```\nfrom solution import f\n```\n{FINAL}",
+        f"{FINAL}\nIts signature:\n```python\ndef f(): ...\n```",
+        '```python title="a.py"\ndef f(): return 1\n```',
+        f"```python\nx = (\n{FINAL}",
+        "def f():\n    return 1\n\nOutput:\n```\n1\n```",
     ],
 )
 def test_a_chat_answer_gives_its_final_version(answer):
     assert extract_solution(answer, "f", is_chat=True) == RIGHT
 
 
-@pytest.mark.parametrize("answer", [f"<think>{FINAL}", f"<think>{FINAL}</think>I give up.", "```\n```"])
+@pytest.mark.parametrize(
+    "answer", [f"<think>{FINAL}", f"<think>{FINAL}</think>I give up.", "```\n```", f"analysis{FINAL}"]
+)
 def test_reasoning_alone_is_no_code(answer):
     assert extract_solution(answer, "f", is_chat=True) == ""
 
 
+def test_an_example_of_use_and_a_fence_in_a_docstring_change_nothing():
+    code = 'def f(x):\n    """So:\n    ```\n    f(1)\n    ```\n    """\n    n = x\n    return n'
+    assert extract_solution(f"```\nx = input()\n```\n```\n{code}\n```\n```\nn = f(input())\n```", "f", True) == code
+
+
 def test_helpers_come_from_other_blocks():
-    blocks = ["import math\ndef g(): return 0", "def g(): return math.pi", "def f(): return g() + h()", "h = int"]
+    blocks = [
+        "import math\ndef g(): return 0",
+        "def g(): return math.pi",
+        "def f(): return g() + h()",
+        "def h(): return 0",
+    ]
     namespace = {}
     exec(extract_solution("\n".join(f"```\n{block}\n```" for block in blocks), "f", is_chat=True), namespace)
     assert namespace["f"]() == pytest.approx(3.14159, abs=1e-5)

@@ -41,6 +41,12 @@ def test_the_paired_test_is_mcnemars(lost, gained, verdict):
     assert (change.lost, change.gained, change.verdict) == (lost, gained, verdict)
     assert change.p == pytest.approx(min(1, 2 * tail))
     assert change.low < change.difference < change.high
+    assert (change.low <= 0 <= change.high) == (verdict == "within noise")
+
+
+def test_many_small_losses_are_worse_by_the_test_and_by_the_interval():
+    change = paired_change(Score.of_tasks([1] * 164), Score.of_tasks([0.9] * 10 + [1] * 154))
+    assert change.verdict == "worse" and change.high < 0
 
 
 def test_shares_of_samples_are_tested_by_all_their_signs():

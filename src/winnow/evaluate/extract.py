@@ -8,7 +8,8 @@ import warnings
 from winnow.evaluate.reasoning import final_answer
 
 _MOST_REPAIRS = 20
-_FENCE = re.compile(r"(?:^[ \t]*(?:```+|~~~+)[ \t]*[\w+#-]*|```[\w+#-]*)[ \t]*\r?$\n?", re.MULTILINE)
+_IMPORT, _ASSIGNMENT = (ast.Import, ast.ImportFrom), (ast.Assign, ast.AnnAssign)
+_OPENING = re.compile(r"( *+)(?:(?:```|~~~)[`~]*+[^`]*+|[^`]*+```\w*+\s*+)")
 _CODE_START = re.compile(r"^(?:def |class |import |from \S+ import |@\w|\w+ = )", re.MULTILINE)
 
 
@@ -19,36 +20,73 @@ def extract_solution(answer: str, entry_point: str, is_chat: bool = False) -> st
     definition in a block counts, and top-level calls and tests are left out: a model's own mistaken example should
     not fail a correct function.
     """
-    texts, is_last_closed = _blocks(final_answer(answer)) if is_chat else ([answer.partition("\n```")[0]], True)
-    blocks = [_longest_valid_start(text.replace("\t", "    ")) for text in texts]
-    defined = list(map(_definitions, blocks))
-    if not (candidates := [number for number, names in enumerate(defined) if entry_point in names]):
+    text = (final_answer(answer) if is_chat else answer.partition("\n```")[0]).replace("\t", "    ")
+    texts, is_last_closed = _fenced(text) if is_chat else ([text], True)
+    blocks = list(map(_longest_valid_start, texts))
+    if is_chat and not any(entry_point in _definitions(block) for block in blocks):
+        start = _CODE_START.search(text)
+        blocks = [_longest_valid_start(text[start.start() :])] if start else []
+    versions = {number: own for number, block in enumerate(blocks) if (own := _definitions(block).get(entry_point))}
+    if not versions:
         return ""
-    # A model that corrects itself means its last version, unless that was cut short.
-    is_cut_short = not is_last_closed and candidates[-1] == len(blocks) - 1 and len(candidates) > 1
-    chosen = candidates[-2 if is_cut_short else -1]
-    order = [*range(chosen + 1, len(blocks)), *range(chosen + 1)]  # each overrides those before it
-    definitions = {name: node for number in order for name, node in defined[number].items()}
-    imports = (node for block in blocks[: chosen + 1] for node in block)
-    needed: set[ast.stmt] = {node for node in imports if isinstance(node, ast.Import | ast.ImportFrom)}
-    pending = [entry_point]
-    while pending:
-        if (definition := definitions.pop(pending.pop(), None)) is not None and definition not in needed:
-            needed.add(definition)
-            pending += [node.id for node in ast.walk(definition) if isinstance(node, ast.Name)]
+    # A model that corrects itself means its last version, unless that was cut short or only shows the signature.
+    chosen = max(versions, key=lambda n: (not _is_stub(versions[n]), is_last_closed or n < len(blocks) - 1, n))
+    needed = _needed(blocks, chosen, entry_point)
     try:
         return "\n".join(ast.unparse(node) for block in blocks for node in block if node in needed)
     except (RecursionError, ValueError):
         return ""
 
 
-def _blocks(text: str) -> tuple[list[str], bool]:
-    """The text between fences, or from the first line of code if there is none; and whether the last fence closes."""
-    parts = _FENCE.split(text)
-    if fenced := [textwrap.dedent(part) for part in parts[1::2] if part.strip()]:
-        return fenced, len(parts) % 2 == 1 or not parts[-1].strip()
-    start = _CODE_START.search(parts[0])
-    return [parts[0][start.start() :]] if start else [], True
+def _fenced(text: str) -> tuple[list[str], bool]:
+    """The blocks of code, and whether the last one closes."""
+    blocks: list[list[str]] = []
+    depth = None  # of the open fence. One that is indented further is part of the code.
+    for line in text.split("\n"):
+        if depth is not None:
+            is_fence = line[: depth + 6].lstrip().startswith(("```", "~~~"))
+            closes_inline = line.rstrip().endswith("```") and line.strip() != "```"
+            if not is_fence:
+                blocks[-1].append(line.rstrip()[:-3] if closes_inline else line)
+            depth = None if is_fence or closes_inline else depth
+            if not (is_fence and line.strip("`~ \r").isidentifier()):  # or it opens the next block at once
+                continue
+        if opening := _OPENING.fullmatch(line):
+            depth = len(opening[1])
+            blocks.append([])
+    return [textwrap.dedent("\n".join(lines)) for lines in blocks], depth is None
+
+
+def _needed(blocks: list[list[ast.stmt]], chosen: int, entry_point: str) -> set[ast.stmt]:
+    """Other blocks are mostly examples of use, so they give only what the chosen one lacks."""
+    others: dict[str, ast.stmt] = {}
+    for number in (*range(chosen + 1, len(blocks)), *range(chosen)):  # each overrides those before it
+        usable = [node for node in blocks[number] if number < chosen or not isinstance(node, _ASSIGNMENT)]
+        others |= _imports(usable) | _definitions(usable)
+    own = _imports(blocks[chosen]) | _definitions(blocks[chosen])
+    needed: set[ast.stmt] = {node for node in blocks[chosen] if isinstance(node, _IMPORT)}
+    pending = [own[entry_point]]
+    while pending:
+        if (definition := pending.pop()) not in needed:
+            needed.add(definition)
+            names = [node for node in ast.walk(definition) if isinstance(node, ast.Name)]
+            local = {node.id for node in names if isinstance(node.ctx, ast.Store)}
+            local |= {node.arg for node in ast.walk(definition) if isinstance(node, ast.arg)}
+            found = (own.get(node.id) or (None if node.id in local else others.get(node.id)) for node in names)
+            pending += filter(None, found)
+    return needed
+
+
+def _is_stub(definition: ast.stmt) -> bool:
+    return isinstance(definition, ast.FunctionDef) and all(
+        isinstance(node, ast.Pass) or (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant))
+        for node in definition.body
+    )
+
+
+def _imports(statements: list[ast.stmt]) -> dict[str, ast.stmt]:
+    imports = (node for node in statements if isinstance(node, _IMPORT))
+    return {(alias.asname or alias.name).partition(".")[0]: node for node in imports for alias in node.names}
 
 
 def _longest_valid_start(code: str) -> list[ast.stmt]:
@@ -72,7 +110,7 @@ def _definitions(statements: list[ast.stmt]) -> dict[str, ast.stmt]:
 def _defined_names(statement: ast.stmt) -> list[str]:
     if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
         return [statement.name]
-    if isinstance(statement, ast.Assign | ast.AnnAssign):
+    if isinstance(statement, _ASSIGNMENT):
         names = (node for node in ast.walk(statement) if isinstance(node, ast.Name))
         return [node.id for node in names if isinstance(node.ctx, ast.Store)]
     return []

@@ -13,12 +13,16 @@ _MARKS = {
     "<|channel>thought": "<channel|>",
     "Here is my thought process:": "Here is my response:",
 }
-_CLOSING = re.compile("|".join(map(re.escape, _MARKS.values())))
+# gpt-oss's, as a server leaves them when it strips special tokens.
+_BARE_OPENING, _BARE_CLOSING = "analysis", "assistantfinal"
+_CLOSING = re.compile("|".join(map(re.escape, [*_MARKS.values(), _BARE_CLOSING])))
 
 
 def final_answer(text: str) -> str:
     """What follows the reasoning. Reasoning that never ends has no answer."""
     rest = _CLOSING.split(text)[-1]
+    if rest == text and text.startswith(_BARE_OPENING):
+        return ""
     return rest[: min((rest.index(mark) for mark in _MARKS if mark in rest), default=None)]
 
 

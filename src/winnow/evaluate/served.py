@@ -1,7 +1,5 @@
 """A model's raw answers, from a server."""
 
-import json
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -29,10 +27,6 @@ def _body(exam: Exam, question: Question) -> dict[str, Any]:
     body: dict[str, Any] = {"max_tokens": exam.max_new_tokens, "temperature": settings.temperature}
     if settings.temperature:
         body |= {"top_p": settings.top_p, "seed": question.seed}
-    if re.search(r"\btransformers\S* serve\b", settings.server_command or ""):
-        # It would take these from the checkpoint, and so not sample at any temperature. No flag changes that.
-        own = {"do_sample": bool(settings.temperature), "top_k": 0, "repetition_penalty": 1.0}
-        body["generation_config"] = json.dumps(own)
     if exam.form == "base":
         return body | {"prompt": question.text, "stop": exam.stops}
     messages = chat_messages(question.task["prompt"])

@@ -1,13 +1,15 @@
 """An OpenAI-compatible server that lives as long as one job."""
 
+import json
 import os
+import re
 import shlex
 import signal
 import socket
 import subprocess
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -47,7 +49,11 @@ class Server:
         pool = ThreadPoolExecutor(self._settings.server_requests)
         try:
             indices = {pool.submit(self._post, route, body): index for index, body in enumerate(bodies)}
-            yield from ((indices[future], future.result()) for future in as_completed(indices))
+            while indices:
+                # Not each request's own time, since a server may answer them one after another.
+                if not (replied := wait(indices, self._settings.server_timeout, FIRST_COMPLETED).done):
+                    raise self.fault(f"no reply came within server_timeout={self._settings.server_timeout:g} seconds")
+                yield from ((indices.pop(future), future.result()) for future in replied)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
@@ -69,18 +75,20 @@ class Server:
             reraise=True,
         )
         try:
-            body = body | {"model": self._model}
-            reply = retrying(self._request, "POST", route, json=body, timeout=self._settings.server_timeout)
-        except requests.Timeout as error:
-            raise self.fault(
-                f"no reply came within server_timeout={self._settings.server_timeout:g} seconds"
-            ) from error
+            reply = retrying(self._request, "POST", route, json=body | self._own_fields(body))
         except requests.RequestException as error:
             raise self.fault(f"a request failed ({first_line(error)})") from error
         # vLLM ends a request in one of these ways when its engine fails.
         if not reply.get("choices") or reply["choices"][0].get("finish_reason") in ("abort", "error"):
             raise self.fault(f"a reply holds no answer ({str(reply)[:300]})")
         return reply
+
+    def _own_fields(self, body: dict[str, Any]) -> dict[str, Any]:
+        if not re.search(r"\btransformers\S* serve\b", self._settings.server_command or ""):
+            return {"model": self._model}
+        # It would take these from the checkpoint, and so not sample at any temperature. No flag changes that.
+        sampling = {"do_sample": bool(body["temperature"]), "top_k": 0, "repetition_penalty": 1.0}
+        return {"model": self._model, "generation_config": json.dumps(sampling)}
 
     def _request(self, method: str, route: str, **options: Any) -> Any:
         with requests.Session() as session:
@@ -94,7 +102,7 @@ class Server:
 def _may_pass(error: BaseException) -> bool:
     if isinstance(error, requests.HTTPError) and error.response is not None:
         return error.response.status_code in (408, 429) or error.response.status_code >= 500
-    return isinstance(error, requests.RequestException) and not isinstance(error, requests.Timeout)
+    return isinstance(error, requests.RequestException)
 
 
 @contextmanager

@@ -53,7 +53,7 @@ def _forget_what_is_gone(artifacts: Artifacts) -> None:
         stale.append(artifacts.path("manifest", artifacts.manifest))
     for harness in artifacts.harnesses:
         if not all(path.exists() for path in artifacts.paths("harness", harness.scores.values())):
-            stale.append(artifacts.path("harnessed", harness.key))
+            stale += [artifacts.path("harnessed", harness.key), artifacts.path("harness_data", artifacts.harness_data)]
     tables = [artifacts.results / name for name in _TABLES]
     if any(path in stale or not path.exists() for path in tables + artifacts.report_inputs()):
         stale.append(artifacts.path("report", artifacts.report))

@@ -108,10 +108,11 @@ def advice(standings: list[Standing]) -> str | None:
     if not any(score.value for score in original.measured.values()):
         return "The original itself scores 0, so these scores can't tell the models apart."
     column, change = min(best.changes.items(), key=lambda item: item[1].low)
+    unpaired = ", ".join(name for name in best.scores if name not in best.changes)
     return (
-        f"The smallest model with no score worse than the original's beyond noise is {named}. "
-        f"These tasks can't rule out a loss of {max(0, -100 * change.low):.0f} points on {column}."
-    )
+        f"The smallest model with no {'paired ' if unpaired else ''}score worse than the original's beyond noise is "
+        f"{named}. These tasks can't rule out a loss of {max(0, -100 * change.low):.0f} points on {column}."
+    ) + (f" Check {unpaired} yourself: no paired test was possible." if unpaired else "")
 
 
 def _shown(score: Score | str | None) -> str | None:

@@ -8,7 +8,8 @@ from winnow.storage import read_record, write_record
 
 _SETTINGS = (
     *("dataset", "batch_size", "seq_len", "packing", "seed", "heldout", "source_weights"),
-    *("multiple_of", "protect", "dtype", "limit", "server_command"),
+    *("multiple_of", "protect", "merge_keep_router", "probe_tokens", "refit_tokens", "mtp"),
+    *("revision", "dtype", "limit", "server_command"),
 )
 
 

@@ -72,13 +72,16 @@ def paired_change(original: Score, other: Score) -> Change | None:
     if not original.outcomes or list(map(len, original.outcomes)) != list(map(len, other.outcomes)):
         return None
     parts = [after - before for before, after in zip(original.outcomes, other.outcomes, strict=True)]
-    # Agresti and Min (2005): as if half a task more had been lost, gained, kept and missed.
-    centre = fmean(part.sum() / (len(part) + 2) for part in parts)
-    variance = sum(((part**2).sum() + 1 - part.sum() ** 2 / (len(part) + 2)) / (len(part) + 2) ** 2 for part in parts)
-    half = _Z * math.sqrt(variance) / len(parts)
     moved = np.concatenate([part[part != 0] / len(part) for part in parts])
-    lost, gained = int((moved < 0).sum()), int((moved > 0).sum())
-    return Change(other.value - original.value, max(-1, centre - half), min(1, centre + half), lost, gained, _p(moved))
+    # Agresti and Min (2005): as if half a task more had been lost, gained, kept and missed, by the largest step seen.
+    step = max(abs(part).max() for part in parts) or 1
+    centre = fmean(part.sum() / (len(part) + 2) for part in parts)
+    spreads = (((part**2).sum() + step**2 - part.sum() ** 2 / (len(part) + 2), len(part) + 2) for part in parts)
+    half = _Z * math.sqrt(sum(spread / count**2 for spread, count in spreads)) / len(parts)
+    low, high, p = max(-1, centre - half), min(1, centre + half), _p(moved)
+    if p >= _LEVEL:  # the exact test is the more cautious of the two
+        low, high = min(low, 0), max(high, 0)
+    return Change(other.value - original.value, low, high, int((moved < 0).sum()), int((moved > 0).sum()), p)
 
 
 def _p(moved: np.ndarray) -> float:

@@ -14,8 +14,11 @@ Row = dict[str, Any]
 
 def write_csv(path: Path, rows: list[Row], columns: list[str] | None = None) -> None:
     def inert(cell: Any) -> Any:
-        # A spreadsheet would run this as a formula.
-        return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
+        """A spreadsheet would run some text as a formula."""
+        if not isinstance(cell, str):
+            return cell
+        cell = cell.replace("\r", "\n")  # a carriage return would go unquoted, and so begin a row
+        return f"'{cell}" if cell.startswith(tuple("=+-@\t\n")) else cell
 
     names = columns or list(dict.fromkeys(name for row in rows for name in row))
     cells = [[inert(row.get(name)) for name in names] for row in rows]

@@ -105,10 +105,12 @@ dataset: python-stdlib:8
 # device: auto
 # The devices that a job may spread a model over, and {gpus} in server_command. `auto` is all of the host's.
 # gpus_per_job: auto
-# Tokens per forward pass. Lower it if memory runs out. `auto` is 2048 on a CPU and 16384 elsewhere.
+# Tokens per forward pass. `auto` is as many as keep the device busy and fit. It is halved if memory runs out.
 # batch_tokens: auto
 # The device memory to plan for. A larger model is read one layer at a time. `auto` is what is free.
 # max_memory_gb: auto
-# The requests that a server is sent at once, and the seconds that it has to start, and to reply to each.
+# Whether observation compiles its layers. `auto` does on an accelerator, if the job is long enough to repay it.
+# compile: auto
+# The requests that a server is sent at once, and the seconds that it has to start, and from one reply to the next.
 # server_requests: 64
 # server_timeout: 3600

@@ -83,7 +83,7 @@ def test_a_way_of_asking_that_cannot_work_is_refused(config, remedy):
         load_settings({"model": "m", "dataset": "d:1"} | config)
 
 
-@pytest.mark.parametrize("recipe", (Path(__file__).parents[1] / "config").glob("*.yaml"), ids=lambda path: path.name)
+@pytest.mark.parametrize("recipe", sorted(Path(__file__).parents[1].glob("config/*.yaml")), ids=lambda path: path.name)
 def test_every_recipe_is_valid(recipe):
     given = yaml.safe_load(recipe.read_text())
     assert load_settings({"model": "m", "dataset": "d:2"} | given).model_fields_set >= given.keys()

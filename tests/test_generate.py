@@ -64,12 +64,12 @@ def test_batched_answers_equal_stock_generation_one_by_one(
     assert len(set(map(len, expected))) > 1
 
     model = load_model(Weights(any_checkpoint), tiny.compute())
-    limits = {"max_new_tokens": 12, "cache_tokens": cache_tokens, "batch_tokens": batch_tokens}
+    limits = {"cache_tokens": cache_tokens, "batch_tokens": batch_tokens}
     model.generation_config.repetition_penalty = 5.0  # a checkpoint's own settings must not count
     for is_fast in (True, False):
         monkeypatch.setattr(schedule, "has_plain_cache", lambda _, is_fast=is_fast: is_fast)
         drafts = list(map(Draft, asked))
-        assert Counter(schedule.complete(model, drafts, Sampler(ends), **limits)) == Counter(drafts)
+        assert Counter(schedule.complete(model, drafts, Sampler(ends, 12), **limits)) == Counter(drafts)
         assert [draft.tokens for draft in drafts] == expected
 
 
@@ -90,7 +90,7 @@ def test_an_answer_depends_on_neither_task_order_nor_batch(checkpoint, config, m
 def test_tokens_are_drawn_from_the_tempered_nucleus():
     drafts = [Draft([0], Random(seed)) for seed in range(4000)]
     probabilities = torch.tensor([0.05, 0.5, 0.15, 0.3])
-    Sampler(lambda _: True, temperature=2, top_p=0.7).extend(drafts, 2 * probabilities.log().expand(len(drafts), -1))
+    Sampler(lambda _: True, 1, temperature=2, top_p=0.7).extend(drafts, 2 * probabilities.log().expand(len(drafts), -1))
     counts = Counter(draft.tokens[0] for draft in drafts)
     assert set(counts) == {1, 3}
     assert stats.binomtest(counts[1], len(drafts), 0.5 / 0.8).pvalue > 0.01

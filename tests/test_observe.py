@@ -6,8 +6,11 @@ from torch.testing import assert_close
 from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
 from winnow.evaluate.fidelity import final_states
-from winnow.observe.observer import LayerObserver, observe
+from winnow.models.weights import Weights
+from winnow.observe.measure import measure_by_expert
+from winnow.observe.observer import observe
 from winnow.observe.store import read_probe, read_routed, read_statistics, stored_form
+from winnow.observe.watch import watching
 from winnow.tensor_files import write_tensors
 
 import reference
@@ -99,15 +102,15 @@ def test_the_probe_is_a_fixed_number_of_real_inputs_with_a_sequence_start(checkp
 
 
 def test_a_failed_batch_leaves_no_trace(checkpoint):
-    model, observer = tiny.load(checkpoint("granite")), LayerObserver()
-    experts, tokens = tiny.moe_blocks(model)[0][1], tiny.tokens([4])
-    layer = model.model.layers[0].block_sparse_moe
-    with pytest.raises(RuntimeError, match="stop"), observer.watching(experts, tokens.attention_mask):
-        layer(torch.randn(1, 4, 32))
+    model, tokens = tiny.load(checkpoint("granite")), tiny.tokens([4])
+    architecture, layers = Weights(checkpoint("granite")).architecture, dict(enumerate(model.model.layers))
+    watch = watching(architecture, layers, tokens.attention_mask, torch.ones(1, 4), measure_by_expert)
+    with pytest.raises(RuntimeError, match="stop"), watch as seen:
+        layers[0].block_sparse_moe(torch.randn(1, 4, 32))
         raise RuntimeError("stop")
-    assert experts.config._experts_implementation == "eager"
+    assert model.config._experts_implementation == "eager"
     model(tiny.tokens([7, 7]).input_ids)
-    assert observer.statistics is None
+    assert seen == {}
 
 
 def test_the_runner_gives_the_stock_logits(any_checkpoint):

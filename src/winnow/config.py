@@ -168,6 +168,7 @@ class Settings(BaseModel):
     gpus_per_job: Annotated[PositiveInt | None, Unset] = None
     batch_tokens: Annotated[PositiveInt | None, Unset] = None
     max_memory_gb: Annotated[Annotated[float, Field(gt=0)] | None, Unset] = None
+    compile: Annotated[bool | None, Unset] = None
     server_requests: PositiveInt = 64
     server_timeout: Annotated[float, Field(gt=0)] = 3600.0
 

@@ -15,7 +15,7 @@ from transformers import GenerationConfig, TextStreamer
 from winnow.data.messages import Message
 from winnow.data.render import load_tokenizer
 from winnow.errors import WinnowError
-from winnow.evaluate.decode.rows import cache_argument
+from winnow.evaluate.decode.kv_cache import cache_argument
 from winnow.evaluate.load import end_tokens, open_model
 from winnow.evaluate.reasoning import final_answer, thinking_switches
 from winnow.models.compute import choose_compute

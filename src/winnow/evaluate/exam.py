@@ -26,8 +26,12 @@ class Question:
     seed: int  # its own, so that no answer depends on the other tasks
 
     @property
-    def key(self) -> tuple[str, int]:
-        return self.task["task_id"], self.sample
+    def key(self) -> str:
+        return answer_key({"task_id": self.task["task_id"], "sample": self.sample})
+
+
+def answer_key(answer: dict[str, Any]) -> str:
+    return f"{answer['task_id']} {answer['sample']}"
 
 
 class Exam:

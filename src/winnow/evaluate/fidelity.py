@@ -18,8 +18,8 @@ def final_states(runner: LayerRunner, sources: Mapping[str, Tokens], description
     states: dict[str, list[Tensor]] = {name: [] for name in names}
     with progress(description, runner.depth * sum(map(len, sources.values()))) as bar:
         for batches in runner.waves(list(sources.values())):
-            for index in range(runner.depth):
-                runner.advance(index, runner.layer(index), batches, bar.update)
+            for stretch in runner.stretches:
+                runner.advance(runner.layers(stretch), batches, bar.update)
             for batch in batches:
                 states[names[batch.source]].append(batch.hidden[batch.mask].cpu())
     return {name: torch.cat(own) for name, own in states.items()}

@@ -1,23 +1,27 @@
 """A model's raw answers, generated in this process."""
 
-from collections.abc import Iterator, Sequence
-from random import Random
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from winnow.evaluate.decode.drafts import Draft, Sampler
+from winnow.evaluate.decode.drafts import Sampler
 from winnow.evaluate.decode.schedule import cache_bytes_per_token, complete
 from winnow.evaluate.exam import Exam, Question
-from winnow.evaluate.load import end_tokens
+from winnow.evaluate.load import CACHE_SHARE, end_tokens
 from winnow.models.compute import Compute
 from winnow.progress import progress
 
-_CACHE_SHARE = 0.7  # of the memory that the weights leave
-
 
 def generate_answers(
-    model: Any, compute: Compute, exam: Exam, questions: Sequence[Question], description: str = "generate"
+    model: Any,
+    compute: Compute,
+    exam: Exam,
+    questions: Sequence[Question],
+    description: str = "generate",
+    begun: dict[str, list[int]] | None = None,
+    tick: Callable[[], object] = lambda: None,
 ) -> Iterator[dict[str, Any]]:
-    """As they finish."""
+    """As they finish. `begun` has the tokens so far by question, to go on from, and is up to date at every `tick`."""
+    begun = {} if begun is None else begun
     end_ids = end_tokens(model, exam.tokenizer)
     tail = max(map(len, exam.stops), default=1)  # tokens, each of which is at least one of a stop string's characters
 
@@ -30,21 +34,21 @@ def generate_answers(
         return ids[-1] in end_ids or any(stop in text for stop in exam.stops)
 
     devices = len({parameter.device for parameter in model.parameters()})
-    spare_bytes = _CACHE_SHARE * (devices * compute.memory_bytes - model.get_memory_footprint())
-    asked = {Draft(question.ids, Random(question.seed)): question for question in questions}
+    spare_bytes = CACHE_SHARE * (devices * compute.memory_bytes - model.get_memory_footprint())
+    sampler = Sampler(ends, exam.max_new_tokens, exam.settings.temperature, exam.settings.top_p)
+    asked = {sampler.begin(own.ids, own.seed, begun.setdefault(own.key, [])): own for own in questions}
     with progress(description, len(questions)) as bar:
         for draft in complete(
             model,
             list(asked),
-            Sampler(ends, exam.settings.temperature, exam.settings.top_p),
-            max_new_tokens=exam.max_new_tokens,
+            sampler,
             cache_tokens=int(spare_bytes // cache_bytes_per_token(model)),
             batch_tokens=compute.batch_tokens,
-            tick=lambda: bar.update(0),
+            tick=lambda: (bar.update(0), tick()),
         ):
             # Decoded after a token of the prompt, since some tokenizers strip the space that opens a text.
             context, tokens = draft.prompt[-1:], [token for token in draft.tokens if token not in end_ids]
             text = decode(context + tokens).removeprefix(decode(context))
             bar.update()
-            record = exam.record(asked[draft], text, len(draft.tokens), hit_cap=not draft.is_finished)
+            record = exam.record(asked[draft], text, len(draft.tokens), hit_cap=not draft.has_ended)
             yield record | {"dtype": compute.dtype_name}

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from transformers import PreTrainedTokenizerBase
 from winnow.errors import WinnowError, first_line, naming_model
 from winnow.evaluate.decode.attention import SKIPS_PADDING
 from winnow.evaluate.decode.rows import has_plain_cache
+from winnow.models.batching import Shape, with_batch
 from winnow.models.compute import Compute
 from winnow.models.headers import CONFIG, any_weight_files, read_json
 from winnow.models.llama4 import is_llama4
@@ -21,6 +23,8 @@ from winnow.models.stock import empty_model, stock_config
 from winnow.models.weights import Weights
 
 _MOST_FULL = 0.9  # of each GPU's memory, for weights
+CACHE_SHARE = 0.7  # of the memory that the weights leave
+_USUAL_PROMPT = 512  # tokens
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,14 @@ class Stored:
     parameters: int
     size_bytes: int
     context_length: int | None
+    shape: Shape
     load: Callable[[Compute], Any]
+
+    def with_batch(self, compute: Compute, with_logits: bool = False) -> Compute:
+        """Prompts share the memory with their cache, which takes most of what the weights leave."""
+        weights_bytes = self.parameters * compute.dtype.itemsize / (1 + len(compute.peers))
+        taken = weights_bytes + (0 if with_logits else CACHE_SHARE * (compute.memory_bytes - weights_bytes))
+        return with_batch(compute, self.shape, taken, _USUAL_PROMPT, with_logits)
 
 
 def open_model(folder: Path, trust_remote_code: bool) -> Stored:
@@ -42,12 +53,12 @@ def open_model(folder: Path, trust_remote_code: bool) -> Stored:
     with suppress(WinnowError):
         weights = Weights(folder, trust_remote_code)
         layout = weights.layout
-        return Stored(
-            layout.dtype, layout.parameters, layout.size_bytes, context_length, lambda on: load_model(weights, on)
-        )
+        facts = (layout.dtype, layout.parameters, layout.size_bytes, context_length)
+        return Stored(*facts, Shape.of(empty, layout.routing.top_k), partial(load_model, weights))
     size_bytes = sum((folder / name).stat().st_size for name in any_weight_files(folder))
     dtype = config.get("dtype") or config.get("torch_dtype") or "float32"
-    return Stored(dtype, empty.num_parameters(), size_bytes, context_length, lambda on: _load_other(folder, empty, on))
+    facts = (dtype, empty.num_parameters(), size_bytes, context_length)
+    return Stored(*facts, Shape.of(empty), partial(_load_other, folder, empty))
 
 
 def placement(needed_bytes: int, compute: Compute, name: object) -> dict[str, Any]:

@@ -8,6 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,11 +18,13 @@ from torch import Tensor, nn
 
 from winnow.data.tokens import Tokens
 from winnow.methods.ridge import Equations, Fit, fit_down_projections
+from winnow.models.batch import Batch, stored_streams, with_streams
 from winnow.models.expert_weights import ExpertWeights
 from winnow.models.experts import inner_activation, ungated
-from winnow.models.runner import Batch, LayerRunner
+from winnow.models.runner import LayerRunner
 from winnow.models.seam import intercept, routed_rows, run_experts
 from winnow.models.shelf import Held
+from winnow.saves import Saves
 
 _CHECKING_SHARE = 1 / 8  # of the sequences; they choose the ridge strength, and the fit never sees them
 _LINEAR_WITHIN = 0.05  # well above rounding in bfloat16, and well below the effect of a norm
@@ -52,22 +56,40 @@ def split_sequences(sources: Sequence[tuple[Tokens, float]], most_tokens: int, s
 
 
 def refit_layers(
-    runner: LayerRunner, planned: Callable[[int], ExpertWeights], fitting: Weighted, checking: Weighted
+    runner: LayerRunner,
+    planned: Callable[[int], ExpertWeights],
+    fitting: Weighted,
+    checking: Weighted,
+    saves: Saves | None = None,
 ) -> Iterator[tuple[int, ExpertWeights, Fit]]:
-    """For each MoE layer: its index, the tensors that replace the planned ones, and how the fit went."""
-    parts = [_Streams(runner.batches(own), runner.batches(own), weights) for own, weights in (fitting, checking)]
-    for index in range(runner.depth):
+    """For each MoE layer since the last save: its index, the tensors that replace the planned ones, and its fit."""
+    saves = saves or Saves()
+    saved, record = runner.resume(saves)
+    parts = [
+        _Streams(list(runner.batches(own)), list(runner.batches(own)), weights) for own, weights in (fitting, checking)
+    ]
+    streams = [batches for part in parts for batches in (part.original, part.smaller)]
+    restored = iter(with_streams([batch for batches in streams for batch in batches], saved, runner.shelf))
+    for batches in streams:
+        batches[:] = islice(restored, len(batches))
+    del saved, restored
+
+    def save(reached: int, folder: Path) -> None:
+        runner.save(folder, stored_streams([batch for batches in streams for batch in batches]), reached=reached)
+
+    for index in range(record.get("reached", 0), runner.depth):
         if index in runner.weights.architecture.moe_layers:
             scale = _advance_original(runner, index, parts)
             yield index, *_refit_layer(runner, index, planned(index), parts, scale)
         else:
-            _advance(runner, index, None, [batches for part in parts for batches in (part.original, part.smaller)])
+            _advance(runner, index, None, streams)
+        saves.offer(partial(save, index + 1))
 
 
 def _advance(runner: LayerRunner, index: int, weights: ExpertWeights | None, streams: list[list[Batch]]) -> None:
-    layer = runner.build_layer(index, weights)
+    layers = {index: runner.build_layer(index, weights)}
     for batches in streams:
-        runner.advance(index, layer, batches)
+        runner.advance(layers, batches)
 
 
 def _advance_original(runner: LayerRunner, index: int, parts: list[_Streams]) -> float | None:
@@ -76,11 +98,9 @@ def _advance_original(runner: LayerRunner, index: int, parts: list[_Streams]) ->
     scale = _output_scale(runner, index, layer, parts[-1].original[-1])
     for part in parts:
         part.targets.clear()
-        for place, batch in enumerate(part.original):
-            part.original[place], (*_, output) = _traced(runner, index, layer, batch)
+        for _, (*_, output) in _traced(runner, index, layer, part.original):
             if not scale:
                 part.targets.append(runner.shelf.put(output))
-        runner.check_finite(index, part.original)
     return scale
 
 
@@ -89,7 +109,7 @@ def _output_scale(runner: LayerRunner, index: int, layer: nn.Module, batch: Batc
 
     def stream(push: Callable[[Tensor], Tensor]) -> Tensor:
         with intercept(runner.experts_of(layer), lambda _, hidden, *routing: push(hidden)):
-            return runner.through(index, layer, batch).hidden[batch.mask].float()
+            return runner.in_pieces(partial(runner.through, {index: layer}), batch).hidden[batch.mask].float()
 
     still = stream(torch.zeros_like)
     if still.shape[1:] != runner.weights.architecture.weights_of(layer)["down"].shape[1:2]:
@@ -101,17 +121,30 @@ def _output_scale(runner: LayerRunner, index: int, layer: nn.Module, batch: Batc
     return float(scale) if (moved - scale * push).norm() < _LINEAR_WITHIN * moved.norm() else None
 
 
-def _traced(runner: LayerRunner, index: int, layer: nn.Module, batch: Batch) -> tuple[Batch, list[Tensor]]:
-    """The batch after the layer, and its real tokens' inputs to the experts, ids, gates and output."""
-    seen: list[Tensor] = []
+def _traced(
+    runner: LayerRunner, index: int, layer: nn.Module, batches: list[Batch]
+) -> Iterator[tuple[int, list[Tensor]]]:
+    """Take each batch through the layer. Yields its place, and its real tokens' inputs, ids, gates and output."""
+    pieces: list[list[Tensor]] = []
 
-    def listen(module: Any, hidden: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
-        output = run_experts(module, hidden, chosen, gates)
-        seen.extend(tensor[batch.mask.flatten()] for tensor in (hidden, chosen, gates, output))
-        return output
+    def step(batch: Batch) -> Batch:
+        seen: list[Tensor] = []
 
-    with intercept(runner.experts_of(layer), listen):
-        return runner.through(index, layer, batch), seen
+        def listen(module: Any, hidden: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
+            output = run_experts(module, hidden, chosen, gates)
+            seen.extend(tensor[batch.mask.flatten()] for tensor in (hidden, chosen, gates, output))
+            return output
+
+        with intercept(runner.experts_of(layer), listen):
+            passed = runner.through({index: layer}, batch)
+        pieces.append(seen)
+        return passed
+
+    for place in range(len(batches)):
+        runner.advance({index: layer}, passed := [batches[place]], step=step)
+        batches[place] = passed[0]
+        yield place, [torch.cat(own) for own in zip(*pieces, strict=True)]
+        pieces.clear()
 
 
 def _refit_layer(
@@ -133,7 +166,7 @@ def _refit_layer(
     else:
         _advance(runner, index, weights | {"down": refitted}, before)
         for part, batches in zip(parts, before, strict=True):
-            part.smaller = batches
+            part.smaller[:] = batches
     return {"down": refitted}, fit
 
 
@@ -143,17 +176,15 @@ def _state_equations(
     """Run the smaller model's layer as planned, and state what its experts would have to add."""
     shelf, device = runner.shelf, runner.compute.device
     pieces: dict[str, list[Any]] = defaultdict(list)
-    for place, batch in enumerate(part.smaller):
-        part.smaller[place], (inputs, chosen, gates, output) = _traced(runner, index, layer, batch)
+    for place, (inputs, chosen, gates, output) in _traced(runner, index, layer, part.smaller):
         if scale:
             target, reached = _tokens(part.original[place]), _tokens(part.smaller[place])
         else:
             target, reached = part.targets[place].get().to(device).float(), output.float()
-        importance = _importance(target, batch, part.weights)
+        importance = _importance(target, part.smaller[place], part.weights)
         pieces["error"].append(shelf.put((target - reached) * (importance / (scale or 1))))
         pieces["inputs"].append(shelf.put(inputs))
         pieces["routing"].append((chosen, gates, importance))
-    runner.check_finite(index, part.smaller)
     error, held_inputs = (shelf.join(pieces.pop(name), device) for name in ("error", "inputs"))
     chosen, gates, importance = (torch.cat(own) for own in zip(*pieces["routing"], strict=True))
 

@@ -18,7 +18,7 @@ _WEIGHTS_SHARE = 0.6  # of the memory; the rest is for activations
 class Compute:
     device: torch.device
     dtype: torch.dtype
-    batch_tokens: int
+    batch_tokens: int  # 0 until `batching` has chosen
     memory_bytes: int  # of each device
     peers: tuple[int, ...] = ()  # the indices of other devices that a whole model may spread over
 
@@ -48,18 +48,16 @@ def choose_compute(
     if dtype == "auto":
         fits = parameters * 4 <= _WEIGHTS_SHARE * memory
         dtype = "float32" if on_cpu and fits and _float32_is_faster(stored_dtype) else stored_dtype
-    compute = Compute(chosen, getattr(torch, dtype), batch_tokens or (2048 if on_cpu else 16384), memory, peers)
-    log.info("Computing on %s in %s, %d tokens a batch", chosen, dtype, compute.batch_tokens)
+    compute = Compute(chosen, getattr(torch, dtype), batch_tokens or 0, memory, peers)
+    log.info("Computing on %s in %s, with %.3g GB", chosen, dtype, memory / 1e9)
     return compute
 
 
 def _usable_device(name: str | None) -> torch.device:
-    """Never Apple's GPUs, which lack the float64 that statistics are summed in."""
+    """Apple's GPUs only when they are named, since planning can't run on them."""
     if name is None:
         found = torch.accelerator.current_accelerator(check_available=True)
         name = found.type if found and found.type != "mps" else "cpu"
-    if name.startswith("mps"):
-        raise WinnowError(f"device={name} has no float64, which Winnow needs. Set device=cpu.")
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
@@ -67,7 +65,7 @@ def _usable_device(name: str | None) -> torch.device:
 
 
 def _free_memory(device: torch.device) -> int:
-    if device.type == "cpu":
+    if device.type in ("cpu", "mps"):  # Apple's GPUs share the host's memory
         return free_host_memory()
     return torch.accelerator.get_memory_info(device)[0]
 

@@ -66,13 +66,23 @@ def routed_rows(index: Tensor, gates: Tensor, experts: int) -> Iterator[tuple[in
     return ((expert, rows[expert], row_gates[expert]) for expert in range(experts) if counts[expert])
 
 
-def _expert_by_expert(experts: Any, hidden: Tensor, index: Tensor, gates: Tensor) -> Tensor:
-    output = torch.zeros_like(hidden, dtype=torch.float32)
-    for expert, rows, row_gates in routed_rows(index, gates.float(), len(experts.down_proj)):
-        spare = (0, -len(rows) % _ROW_MULTIPLE)
+def outputs_by_expert(
+    experts: Any, hidden: Tensor, index: Tensor, gates: Tensor, only: Tensor | None = None
+) -> Iterator[tuple[int, Tensor, Tensor, Tensor]]:
+    """As `routed_rows`, with the expert's ungated outputs too. `only` names the rows to compute."""
+    index, gates = (index, gates) if only is None else (index[only], gates[only])
+    for expert, places, row_gates in routed_rows(index, gates.float(), len(experts.down_proj)):
+        rows = places if only is None else only[places]
+        spare = (0, 0 if hidden.dtype == torch.float32 and len(rows) == 1 else -len(rows) % _ROW_MULTIPLE)
         inputs = hidden.index_select(0, pad(rows, spare))
         own = ungated(experts, partial(expert_output, experts, expert), inputs, pad(row_gates, spare))
-        output.index_add_(0, rows, own[: len(rows)] * row_gates[:, None])
+        yield expert, rows, row_gates, own[: len(rows)]
+
+
+def _expert_by_expert(experts: Any, hidden: Tensor, index: Tensor, gates: Tensor) -> Tensor:
+    output = torch.zeros_like(hidden, dtype=torch.float32)
+    for _, rows, row_gates, own in outputs_by_expert(experts, hidden, index, gates):
+        output.index_add_(0, rows, own * row_gates[:, None])
     return output.to(hidden.dtype)
 
 

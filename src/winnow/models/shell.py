@@ -1,8 +1,8 @@
 """The stock model without its decoder layers. It does all but their work, so no architecture's embeddings, masks or
 head are rewritten here.
 
-To run one layer, the model's forward pass is begun again. Stand-ins hand on what the layer before gave last time,
-the real layer gets whatever the model passes it, and the pass is then abandoned.
+To run some layers, the model's forward pass is begun again. Stand-ins hand on what the layer before gave last time,
+the real layers get whatever the model passes them, and the pass is then abandoned.
 """
 
 from collections.abc import Callable, Mapping, MutableMapping, MutableSequence
@@ -21,6 +21,7 @@ from winnow.models.weights import Weights
 
 # What a layer returns: the residual stream, then anything else that the model hands to the next layer.
 Outputs = tuple[Tensor | None, ...]
+_After = Callable[[Outputs], object]
 _Visit = Callable[[int, tuple[Any, ...], dict[str, Any]], Outputs]
 
 
@@ -63,23 +64,26 @@ class Shell:
         self._extra_outputs = 0
         self._load(lambda name: not name.startswith(self._head_prefix))  # observation needs no head
 
-    def run_layer(self, index: int, layer: nn.Module, ids: Tensor, mask: Tensor | None, before: Outputs) -> Outputs:
-        """`before` is what the layer before this one gave, on the same tokens."""
-        results: list[Outputs] = []
+    def run_layers(
+        self, layers: Mapping[int, nn.Module], ids: Tensor, mask: Tensor | None, before: Outputs, after: _After
+    ) -> Outputs:
+        """Consecutive layers. `before` is what the one before them gave on the same tokens, and `after` sees each's."""
+        first, last, latest = min(layers), max(layers), before
 
         def visit(visited: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outputs:
-            if visited < index - 1:  # NaN, so that a model which read these could not go unnoticed
+            nonlocal latest
+            if visited < first - 1:  # NaN, so that a model which read these could not go unnoticed
                 return tuple(_spoiled(tensor) for tensor in before)
-            if visited < index:
-                return before
-            results.append(self._call(layer, args, kwargs))
-            if index < len(self.templates) - 1:
+            if visited >= first:
+                after(latest := self._call(layers[visited], args, kwargs))
+            # After its last layer the model goes on to the head, so that a second pass over the layers would show.
+            if visited == last < len(self.templates) - 1:
                 raise _Abandoned
-            return results[0]  # the model goes on to the head, so that a second pass over the layers would show
+            return latest
 
         with self._head.register_forward_pre_hook(_abandon), suppress(_Abandoned):
             self._forward(ids, mask, visit)
-        return results[0]
+        return latest
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The head's output for the last layer's, [T, D] -> [T, vocabulary]. A layer must have been run before."""

@@ -1,47 +1,25 @@
-"""Observe the experts inside the forward pass, with the routing that the model really used."""
+"""Take calibration tokens through the layer runner, and go on from where an earlier attempt saved."""
 
-from collections import defaultdict
+import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 from torch import Tensor, nn
-from torch.nn.functional import linear
 
 from winnow.data.tokens import Tokens
-from winnow.models.runner import Batch, LayerRunner
-from winnow.models.seam import intercept, ungated_outputs
+from winnow.models.batch import Batch, stored_streams, with_streams
+from winnow.models.compiling import compile_parts
+from winnow.models.runner import LayerRunner
+from winnow.observe.measure import fastest_measure
 from winnow.observe.probe import Probe, probe_weights
 from winnow.observe.statistics import Statistics
+from winnow.observe.store import parsed_form, stored_form
+from winnow.observe.watch import Seen, watching
+from winnow.saves import Saves
 
-
-@dataclass
-class LayerObserver:
-    """Collects one layer's statistics and probe, a batch at a time."""
-
-    statistics: Statistics | None = None
-    probes: list[Probe] = field(default_factory=list)
-
-    @contextmanager
-    def watching(self, experts: Any, mask: Tensor) -> Iterator[list[Tensor]]:
-        """Count what passes through `experts` within the block, except padding. Yields the inputs seen.
-
-        `mask` is the batch's attention mask. If the block fails, nothing of the batch is counted.
-        """
-        inputs: list[Tensor] = []
-        measured: list[Statistics] = []
-
-        def listen(module: Any, hidden: Tensor, index: Tensor, gates: Tensor) -> Tensor:
-            outputs = ungated_outputs(module, hidden, index, gates)
-            inputs.append(hidden)
-            measured.append(Statistics.of_batch(outputs, index, gates, mask.flatten().bool(), module.num_experts))
-            return (outputs * gates[..., None]).sum(1).to(hidden.dtype)
-
-        with intercept(experts, listen):
-            yield inputs
-        (statistics,) = measured
-        self.statistics = statistics if self.statistics is None else self.statistics + statistics
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -53,46 +31,75 @@ class Observation:
 
 
 def observe(
-    runner: LayerRunner, sources: Sequence[Tokens], probe_size: int, seed: int, advance: Callable[[int], object]
+    runner: LayerRunner,
+    sources: Sequence[Tokens],
+    probe_size: int,
+    seed: int,
+    advance: Callable[[int], object],
+    *,
+    shard: tuple[int, int] = (0, 1),
+    compiles: bool = False,
+    saves: Saves | None = None,
 ) -> Iterator[Observation]:
-    """Each as soon as it is whole. `advance` is told how many sequences have passed through one more layer."""
-    chosen = [probe_weights(tokens.attention_mask, probe_size, seed) for tokens in sources]
-    observers: dict[tuple[int, int], LayerObserver] = defaultdict(LayerObserver)
-    for batches in runner.waves(sources):
+    """Each as soon as it is whole; one that was yielded before the last save is not yielded again.
+
+    `shard` is which of how many runs of each source's sequences to take. `advance` is told how many sequences have
+    passed through one more layer.
+    """
+    saves = saves or Saves()
+    parts = [shard_rows(len(tokens), *shard) for tokens in sources]
+    chosen = [
+        probe_weights(own.attention_mask, probe_size, seed)[rows] for own, rows in zip(sources, parts, strict=True)
+    ]
+    sources = [tokens[rows] for tokens, rows in zip(sources, parts, strict=True)]
+    saved, record = runner.resume(saves)
+    reached = tuple(record.get("reached", (0, 0)))  # a wave, and the layers that it has passed
+    unfinished = {
+        (source, index): Seen(statistics, (probe,))
+        for source, index in record.get("unfinished", [])
+        for statistics, probe in [parsed_form(saved, index, f"{source}.", runner.compute.device)]
+    }
+
+    def watch(layers: dict[int, nn.Module], batch: Batch) -> Batch:
+        weights = chosen[batch.source][batch.first : batch.first + len(batch.ids), : batch.ids.shape[1]]
+        measure = fastest_measure(runner.compute.device, compiles)
+        with watching(runner.weights.architecture, layers, batch.mask, weights, measure) as seen:
+            passed = runner.through(layers, batch)
+        # Only now, so that a batch which fails counts for nothing.
+        keys = {(batch.source, index): own for index, own in seen.items()}
+        unfinished.update({key: unfinished[key] + own if key in unfinished else own for key, own in keys.items()})
+        return passed
+
+    def save(reached: tuple[int, int], batches: list[Batch], folder: Path) -> None:
+        tensors: dict[str, object] = dict(stored_streams(batches) if reached[1] < runner.depth else {})
+        for (source, index), seen in unfinished.items():
+            tensors |= stored_form(index, seen.statistics, seen.probe, f"{source}.")
+        runner.save(folder, tensors, reached=reached, unfinished=list(unfinished))
+
+    for wave, batches in enumerate(runner.waves(sources)):
         ending = [batch.source for batch in batches if batch.first + len(batch.ids) == len(sources[batch.source])]
-        for index in range(runner.depth):
-            layer, has_experts = runner.layer(index), index in runner.weights.architecture.moe_layers
-            for place, batch in enumerate(batches):
-                if has_experts:
-                    batches[place] = _watch(runner, index, layer, batch, observers[batch.source, index], chosen)
-                else:
-                    batches[place] = runner.through(index, layer, batch)
-                advance(len(batch.ids))
-            del layer  # before the next is read
-            runner.check_finite(index, batches)
-            for source in ending if has_experts else []:
-                observer = observers.pop((source, index))
-                assert observer.statistics is not None
-                yield Observation(source, index, observer.statistics, Probe.join(observer.probes))
+        if wave == reached[0]:
+            batches[:], saved = with_streams(batches, saved, runner.shelf), dict[str, Tensor]()
+        for stretch in runner.stretches:
+            if (wave, stretch.stop) <= reached:
+                advance(len(stretch) * sum(len(batch.ids) for batch in batches))
+                continue
+            layers = _layers(runner, stretch, compiles)
+            runner.advance(layers, batches, advance, partial(watch, layers))
+            del layers  # before the next are read
+            for source, index in sorted(key for key in unfinished if key[0] in ending):
+                seen = unfinished.pop((source, index))
+                yield Observation(source, index, seen.statistics, seen.probe)
+            saves.offer(partial(save, (wave, stretch.stop), batches))
 
 
-def _watch(
-    runner: LayerRunner, index: int, layer: nn.Module, batch: Batch, observer: LayerObserver, chosen: list[Tensor]
-) -> Batch:
-    architecture = runner.weights.architecture
-    sequences, length = batch.ids.shape
-    weight = chosen[batch.source][batch.first : batch.first + sequences, :length].flatten()
-    rows = weight.nonzero()[:, 0].to(batch.ids.device, non_blocking=True)
-    # Not always the experts' input: Gemma-4 normalises the two apart, and Nemotron-H may narrow the experts'.
-    routed: list[Tensor] = []
-    router = layer.get_submodule(architecture.router_owner)
-    with (
-        router.register_forward_pre_hook(lambda _, args: routed.append(args[0].flatten(0, -2)[rows])),
-        observer.watching(runner.experts_of(layer), batch.mask) as inputs,
-    ):
-        batch = runner.through(index, layer, batch)
-    roles = (architecture.tensors.get(role) for role in ("router", "router_bias"))
-    logits = linear(routed[0].float(), *(layer.get_parameter(tensor.name).float() for tensor in roles if tensor))
-    stream_norm = batch.hidden.flatten(0, 1)[rows].flatten(1).float().norm(dim=-1)
-    observer.probes.append(Probe(inputs[0][rows], logits, stream_norm, weight[weight > 0]))
-    return batch
+def shard_rows(count: int, shard: int, shards: int) -> slice:
+    return slice(count * shard // shards, count * (shard + 1) // shards)
+
+
+def _layers(runner: LayerRunner, stretch: range, compiles: bool) -> dict[int, nn.Module]:
+    architecture, layers = runner.weights.architecture, runner.layers(stretch)
+    watched = {path.partition(".")[0] for path in (architecture.experts_path, architecture.router_owner)}
+    for index, layer in layers.items() if compiles else ():
+        compile_parts(layer, but=watched if index in architecture.moe_layers else set())
+    return layers

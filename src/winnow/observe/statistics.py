@@ -6,6 +6,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from winnow.models.devices import float64_device
+
 
 @dataclass(frozen=True)
 class Statistics:
@@ -20,26 +22,21 @@ class Statistics:
     max_activation: Tensor  # max |f|, over tokens and coordinates
 
     @classmethod
-    def of_batch(cls, outputs: Tensor, index: Tensor, gates: Tensor, mask: Tensor, experts: int) -> Self:
-        """From outputs [T, K, D], index and gates [T, K], and a mask [T] that is false on padding."""
-        # Padding goes to an extra bucket, since selecting the other rows would make the host wait.
-        bucket = index.masked_fill(~mask[:, None], experts).flatten()
-        outputs = outputs.flatten(0, 1).float()
-        norm, gate = outputs.norm(dim=-1).double(), gates.flatten().double()
-
-        def total(values: Tensor) -> Tensor:
-            return values.new_zeros(experts + 1, *values.shape[1:]).index_add_(0, bucket, values)[:experts]
-
-        largest = torch.maximum(outputs.amax(-1), -outputs.amin(-1))
-        return cls(
-            count=total(torch.ones_like(bucket)),
-            gate_sum=total(gate),
-            norm_sum=total(norm),
-            gated_norm_sum=total(gate * norm),
-            gated_energy_sum=total((gate * norm) ** 2),
-            output_sum=total(outputs).double(),
-            max_activation=largest.new_zeros(experts + 1).scatter_reduce_(0, bucket, largest, "amax")[:experts],
+    def of_pairs(cls, bucket: Tensor, gate: Tensor, norm: Tensor, largest: Tensor, output_sum: Tensor) -> Self:
+        """From each routed pair's expert, which is E for padding, g, ‖f‖ and max |f|; and the sums [E, D]."""
+        experts, device = len(output_sum), float64_device(bucket.device)
+        bucket, largest, gate, norm = (
+            bucket.to(device),
+            largest.to(device),
+            gate.to(device).double(),
+            norm.to(device).double(),
         )
+        terms = torch.stack([torch.ones_like(gate), gate, norm, gate * norm, (gate * norm) ** 2], 1)
+        count, *sums = (
+            terms.new_zeros(experts + 1, terms.shape[1]).index_add_(0, bucket, terms)[:experts].T.contiguous()
+        )
+        maxima = largest.new_zeros(experts + 1).scatter_reduce_(0, bucket, largest, "amax")[:experts]
+        return cls(*(count.long(), *sums, output_sum.to(device).double(), maxima))
 
     def times(self, weight: float) -> Self:
         """As if each token had been seen `weight` times."""

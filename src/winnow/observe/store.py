@@ -2,36 +2,47 @@
 
 import operator
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import reduce
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from winnow.models.devices import float64_device
 from winnow.observe.probe import Probe
 from winnow.observe.statistics import Statistics
 from winnow.tensor_files import read_tensors
 
-Weighted = Mapping[Path, float]  # a source's file -> how many times its tokens count
+SourceFiles = Mapping[Path, float]  # a source's file -> how many times its tokens count
 
 
-def stored_form(layer: int, statistics: Statistics, probe: Probe) -> dict[str, Tensor]:
-    parts = {"statistics": statistics, "probe": probe}
+def stored_form(layer: int, statistics: Statistics, probe: Probe, prefix: str = "") -> dict[str, Tensor]:
+    parts = {f"{prefix}statistics": statistics, f"{prefix}probe": probe}
     return {f"{kind}.{layer}.{name}": tensor for kind, part in parts.items() for name, tensor in vars(part).items()}
 
 
-def read_statistics(sources: Weighted, layer: int) -> Statistics:
+def parsed_form(
+    tensors: Mapping[str, Tensor], layer: int, prefix: str, device: torch.device
+) -> tuple[Statistics, Probe]:
+    """The inverse of `stored_form`, with each tensor where observing on `device` leaves it."""
+    sums = {own.name: tensors[f"{prefix}statistics.{layer}.{own.name}"] for own in fields(Statistics)}
+    probe = Probe(*(tensors[f"{prefix}probe.{layer}.{own.name}"] for own in fields(Probe)))
+    statistics = Statistics(**{name: own.to(float64_device(device)) for name, own in sums.items()})
+    return statistics, replace(probe.to(device), weight=probe.weight)
+
+
+def read_statistics(sources: SourceFiles, layer: int) -> Statistics:
     """Their weighted sum."""
     return reduce(operator.add, (_statistics(path, layer).times(weight) for path, weight in sources.items()))
 
 
-def read_routed(sources: Weighted, layer: int) -> list[int]:
+def read_routed(sources: SourceFiles, layer: int) -> list[int]:
     """The tokens that each expert really saw, whatever they count for."""
     return torch.stack([_statistics(path, layer).count for path in sources]).sum(0).tolist()
 
 
-def read_probe(sources: Weighted, layer: int) -> Probe:
+def read_probe(sources: SourceFiles, layer: int) -> Probe:
     probes = ((Probe(**read_tensors(path, f"probe.{layer}.")[0]), weight) for path, weight in sources.items())
     return Probe.join([replace(probe, weight=probe.weight * weight) for probe, weight in probes])
 

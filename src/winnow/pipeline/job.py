@@ -65,6 +65,11 @@ def run_job(snakemake: Any, stage: str) -> None:
 def _run(snakemake: Any, stage: str, log_path: Path) -> None:
     logging.basicConfig(filename=log_path, filemode="w", format="%(asctime)s %(levelname)s %(message)s", force=True)
     logging.getLogger("winnow").setLevel(logging.INFO)
+    shown = logging.StreamHandler()  # a slower path that had to be taken is worth knowing of at once
+    shown.setLevel(logging.WARNING)
+    shown.setFormatter(logging.Formatter("Warning: %(message)s"))
+    shown.addFilter(lambda record: record.levelno == logging.WARNING)
+    logging.getLogger("winnow").addHandler(shown)
     logging.captureWarnings(True)
     artifacts = Artifacts(Run.load(load_settings(snakemake.config)))
     key = snakemake.wildcards.get("key", "")

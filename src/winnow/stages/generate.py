@@ -2,7 +2,7 @@
 
 from winnow.data.render import load_tokenizer
 from winnow.evaluate.benchmarks import read_tasks
-from winnow.evaluate.exam import Exam
+from winnow.evaluate.exam import Exam, answer_key
 from winnow.evaluate.generate import generate_answers
 from winnow.evaluate.served import request_answers
 from winnow.pipeline.job import Job
@@ -22,7 +22,7 @@ def generate(job: Job) -> None:
         with server_for(job, folder) as server:
             answers = list(request_answers(server, exam, exam.questions, description))
     else:
-        compute = compute_for(job, stored)
+        compute = stored.with_batch(compute_for(job, stored))
         answers = list(generate_answers(stored.load(compute), compute, exam, exam.questions, description))
-    by_question = {(answer["task_id"], answer["sample"]): answer for answer in answers}
+    by_question = {answer_key(answer): answer for answer in answers}
     write_records(job.output, [by_question[question.key] for question in exam.questions])

@@ -64,5 +64,6 @@ def _model(job: Job, subject: Subject) -> Iterator[tuple[Any, dict[str, Any]]]:
                 {"server_command": settings.server_command},
             )
     else:
-        compute, tokenizer = compute_for(job, stored), load_tokenizer(folder, settings.trust_remote_code)
+        compute = stored.with_batch(compute_for(job, stored), with_logits=True)
+        tokenizer = load_tokenizer(folder, settings.trust_remote_code)
         yield LoadedModel(stored.load(compute), tokenizer, compute.batch_tokens), {"dtype": compute.dtype_name}

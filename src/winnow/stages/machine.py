@@ -3,6 +3,7 @@
 import ctypes
 import platform
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -11,6 +12,7 @@ import transformers
 from winnow.evaluate.load import Stored, open_model
 from winnow.evaluate.server import Server, serving
 from winnow.models.compute import Compute, choose_compute
+from winnow.models.devices import float64_device
 from winnow.models.layout import Layout
 from winnow.models.runner import LayerRunner
 from winnow.models.weights import Weights
@@ -50,9 +52,12 @@ def weights_for(job: Job, folder: Path) -> Weights:
     return Weights(folder, job.artifacts.settings.trust_remote_code)
 
 
-def runner_for(job: Job, folder: Path, dtype: str | None = None) -> LayerRunner:
+def runner_for(job: Job, folder: Path, dtype: str | None = None, needs_float64: bool = False) -> LayerRunner:
     weights = weights_for(job, folder)
-    return LayerRunner(weights, compute_for(job, weights.layout, dtype), job.scratch)
+    compute = compute_for(job, weights.layout, dtype)
+    if needs_float64:
+        compute = replace(compute, device=float64_device(compute.device))
+    return LayerRunner(weights, compute, job.scratch, job.artifacts.settings.seq_len)
 
 
 def _log_transformers() -> None:

@@ -4,6 +4,7 @@ import logging
 from collections import defaultdict
 
 from winnow.data.tokens import Tokens
+from winnow.models.compiling import repays_compiling
 from winnow.models.shelf import Held, Shelf
 from winnow.observe.observer import observe
 from winnow.observe.store import stored_form
@@ -34,10 +35,12 @@ def _observe(job: Job, keys: list[str]) -> None:
     artifacts, settings = job.artifacts, job.artifacts.settings
     runner = runner_for(job, job.model_folder)
     sources = [Tokens.load(artifacts.path("tokens", key)) for key in keys]
+    work = sum(own.count for own in sources), runner.depth, runner.weights.architecture.text_config.hidden_size
+    compiles = repays_compiling(runner.compute.device, *work) if settings.compile is None else settings.compile
     on_disk = Shelf(0, job.scratch)  # finished layers wait there, so that memory does not grow with depth
     finished: dict[int, dict[str, Held]] = defaultdict(dict)
     with progress("observe", sum(map(len, sources)) * runner.depth) as bar:
-        for seen in observe(runner, sources, settings.probe_tokens, settings.seed, bar.update):
+        for seen in observe(runner, sources, settings.probe_tokens, settings.seed, bar.update, compiles=compiles):
             for name, tensor in stored_form(seen.layer, seen.statistics, seen.probe).items():
                 finished[seen.source][name] = on_disk.put(tensor)
             if seen.layer == runner.weights.architecture.moe_layers[-1]:

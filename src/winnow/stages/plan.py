@@ -8,7 +8,7 @@ from winnow.methods.evidence import Evidence, ProbedLayer
 from winnow.methods.planner import plan_layer, plan_unobserved_layer
 from winnow.methods.protect import protected_experts
 from winnow.models.experts import all_outputs
-from winnow.observe.store import Weighted, read_probe, read_routed, read_statistics
+from winnow.observe.store import SourceFiles, read_probe, read_routed, read_statistics
 from winnow.pipeline.job import Job
 from winnow.progress import progress
 from winnow.tensor_files import write_tensors
@@ -29,7 +29,7 @@ def plan(job: Job) -> None:
     def runner() -> "LayerRunner":
         from winnow.stages.machine import runner_for  # transformers takes longer to import than a score to compute
 
-        return runner_for(job, job.model_folder)
+        return runner_for(job, job.model_folder, needs_float64=True)
 
     layers, alignments = {}, {}
     with progress(f"plan {variant.method} {variant.ratio}", len(layout.moe_layers)) as bar:
@@ -58,7 +58,7 @@ def plan(job: Job) -> None:
     )
 
 
-def _probed_layer(runner: "LayerRunner", observations: Weighted, index: int) -> ProbedLayer:
+def _probed_layer(runner: "LayerRunner", observations: SourceFiles, index: int) -> ProbedLayer:
     layer = runner.build_layer(index)
     weights = runner.weights.architecture.weights_of(layer)
     probe = read_probe(observations, index).to(runner.compute.device)

@@ -17,7 +17,7 @@ def _attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
 ) -> Any:
     mask = attention_mask
-    if mask is None or query.shape[2] > 1:
+    if mask is None or query.shape[2] > 1 or len(mask) != len(query):
         return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
     outputs = []
     for own_query, own_key, own_value, own_mask in zip(

@@ -1,21 +1,27 @@
 """A preallocated key-value cache whose rows can be filled in groups and retired one by one."""
 
+import inspect
 from typing import Any
 
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
 
+def cache_argument(model: Any) -> str:
+    """transformers renamed it within the versions that we support."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
 class KeyValueStore:
-    """Per layer, keys and values of shape [rows, heads, columns, head width].
+    """Per layer, keys and values [rows, heads, columns, head width]. Every row decodes into the same column."""
 
-    Prompts end at column `prompt_width`, so every row decodes into the same column.
-    """
-
-    def __init__(self, layers: int, rows: int, prompt_width: int, new_tokens: int) -> None:
-        self._layers, self._rows, self._prompt_width = layers, rows, prompt_width
-        self._columns = prompt_width + new_tokens
+    def __init__(self, layers: int, rows: int, columns: int, zeroed_columns: int) -> None:
+        self._layers, self.rows, self.columns, self._zeroed_columns = layers, rows, columns, zeroed_columns
         self._buffers: dict[tuple[int, str], Tensor] = {}
+
+    def fixed(self, rows: int, columns: int, column: Tensor) -> Cache:
+        """The first rows and columns. The model writes one column, which the device alone knows."""
+        return Cache(layers=[_Fixed(self, layer, rows, columns, column) for layer in range(self._layers)])
 
     def window(self, rows: slice, start: int, end: int) -> Cache:
         """The cache of `rows`, holding the columns from `start` to `end`. The model appends at `end`."""
@@ -33,8 +39,8 @@ class KeyValueStore:
 
     def buffer(self, layer: int, kind: str, like: Tensor) -> Tensor:
         if (layer, kind) not in self._buffers:
-            buffer = like.new_empty(self._rows, like.shape[1], self._columns, like.shape[3])
-            buffer[:, :, : self._prompt_width] = 0  # padding is masked, but a masked NaN still spreads
+            buffer = like.new_empty(self.rows, like.shape[1], self.columns, like.shape[3])
+            buffer[:, :, : self._zeroed_columns] = 0
             self._buffers[layer, kind] = buffer
         return self._buffers[layer, kind]
 
@@ -56,3 +62,19 @@ class _Window(DynamicLayer):
             return buffer[:, :, self._start : self._end]
 
         return append("keys", keys), append("values", values)
+
+
+class _Fixed(DynamicLayer):
+    def __init__(self, store: KeyValueStore, layer: int, rows: int, columns: int, column: Tensor) -> None:
+        super().__init__()
+        self._store, self._layer, self._rows, self._columns, self._column = store, layer, rows, columns, column
+
+    def get_seq_length(self) -> int:
+        return self._columns - 1
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        def write(kind: str, states: Tensor) -> Tensor:
+            buffer = self._store.buffer(self._layer, kind, states)[: self._rows, :, : self._columns]
+            return buffer.index_copy_(2, self._column, states)
+
+        return write("keys", keys), write("values", values)

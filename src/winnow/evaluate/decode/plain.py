@@ -33,7 +33,7 @@ def _generate(model: Any, drafts: list[Draft], sampler: Sampler, steps: int, tic
         return torch.zeros_like(scores).scatter(1, chosen, 1)
 
     def finished(so_far: Tensor, *_: object, **__: object) -> Tensor:
-        return torch.tensor([draft.is_finished for draft in drafts], device=so_far.device)
+        return torch.tensor(list(map(sampler.is_done, drafts)), device=so_far.device)
 
     # The checkpoint's own settings would fill every gap in ours, penalties included.
     own, model.generation_config = model.generation_config, GenerationConfig(max_new_tokens=steps)

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -10,7 +11,9 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from winnow.evaluate.decode.drafts import Draft, Sampler
-from winnow.evaluate.decode.kv_cache import KeyValueStore
+from winnow.evaluate.decode.kv_cache import KeyValueStore, cache_argument
+from winnow.evaluate.decode.replay import Replayer, device_capture
+from winnow.models.devices import mark_step
 
 
 def has_plain_cache(model: Any) -> bool:
@@ -26,11 +29,6 @@ def has_plain_cache(model: Any) -> bool:
     }
 
 
-def cache_argument(model: Any) -> str:
-    """transformers renamed it within the versions that we support."""
-    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-
-
 def extend_rows(
     model: Any, drafts: list[Draft], sampler: Sampler, steps: int, batch_tokens: int, tick: Callable[[], object]
 ) -> Iterator[Draft]:
@@ -41,7 +39,7 @@ def extend_rows(
         tick()
     for _ in range(steps - 1):
         for row in reversed(range(len(active))):
-            if active[row].is_finished:
+            if sampler.is_done(active[row]):
                 yield active[row]
                 batch.retire(row)
                 _replace_with_last(active, row)
@@ -64,7 +62,12 @@ class _Rows:
         self._model, self._prompts = model, prompts
         self._end = len(prompts[0])
         self._starts = [self._end - len(prompt) for prompt in prompts]
-        self._store = KeyValueStore(model.config.num_hidden_layers, len(prompts), self._end, new_tokens)
+        capture, columns = device_capture(model), self._end + new_tokens
+        # What is masked must be zero, since a masked NaN still spreads. On a CPU, untouched pages take no memory.
+        self._store = KeyValueStore(
+            model.config.num_hidden_layers, len(prompts), columns, columns if capture else self._end
+        )
+        self._replayer = capture and Replayer(model, self._store, capture)
         self._cache_name = cache_argument(model)
 
     def prefill(self, batch_tokens: int) -> Iterator[tuple[slice, Tensor]]:
@@ -88,7 +91,8 @@ class _Rows:
 
     def step(self, tokens: list[int]) -> Tensor:
         self._end += 1
-        return self._logits(torch.tensor(tokens)[:, None], slice(len(tokens)))
+        plain = partial(self._logits, torch.tensor(tokens)[:, None], slice(len(tokens)))
+        return self._replayer.step(tokens, self._starts, self._end, plain) if self._replayer else plain()
 
     def retire(self, row: int) -> None:
         """The last row takes this one's place."""
@@ -110,4 +114,5 @@ class _Rows:
                 logits_to_keep=1,
                 **{self._cache_name: self._store.window(rows, start, end - new)},
             ).logits
+        mark_step(device)
         return logits[:, -1]

@@ -12,6 +12,8 @@ from typing import Any
 from winnow.evaluate.decode.drafts import Draft, Sampler
 from winnow.evaluate.decode.plain import extend_plainly
 from winnow.evaluate.decode.rows import extend_rows, has_plain_cache
+from winnow.models.batching import Shape
+from winnow.models.devices import is_out_of_memory
 
 log = logging.getLogger(__name__)
 
@@ -19,11 +21,8 @@ _FEWEST_STEPS = 256  # in a round, since the next one computes its prompts again
 
 
 def cache_bytes_per_token(model: Any) -> int:
-    text_config = model.config.get_text_config()
-    config, heads = text_config.to_dict(), text_config.num_attention_heads
-    head_width = config.get("qk_head_dim") or config.get("head_dim") or text_config.hidden_size // heads
-    cached_heads = config.get("num_key_value_heads") or heads
-    return 2 * text_config.num_hidden_layers * cached_heads * head_width * model.dtype.itemsize
+    shape, depth = Shape.of(model), model.config.get_text_config().num_hidden_layers
+    return 2 * depth * shape.kv_heads * shape.head_width * model.dtype.itemsize
 
 
 def complete(
@@ -31,30 +30,43 @@ def complete(
     drafts: Sequence[Draft],
     sampler: Sampler,
     *,
-    max_new_tokens: int,
     cache_tokens: int,
     batch_tokens: int,
     tick: Callable[[], object] = lambda: None,
 ) -> Iterator[Draft]:
-    """Yield each draft when it ends or reaches the cap. `tick` is called after every forward pass."""
+    """Yield each draft when it is done. `tick` is called after every forward pass."""
     extend = extend_rows
     if not has_plain_cache(model):
         log.info("This architecture keeps more than keys and values, so transformers' own `generate` is used")
         extend = extend_plainly
-    waiting, done = list(drafts), 0
+    yield from (draft for draft in drafts if sampler.is_done(draft))
+    waiting = dict.fromkeys(draft for draft in drafts if not sampler.is_done(draft))
     while waiting:
-        waiting.sort(key=lambda draft: (-len(draft.prompt), draft.prompt))
-        width = len(waiting[0].ids)
-        steps = max(cache_tokens // len(waiting) - width, done, _FEWEST_STEPS)
-        steps = max_new_tokens - done if max_new_tokens - done <= 1.5 * steps else steps
-        done += steps
-        waiting, rest = [], waiting
-        while rest:
-            batches = -(-len(rest) // max(1, cache_tokens // (len(rest[0].ids) + steps)))
-            size = -(-len(rest) // batches)
-            batch, rest = rest[:size], rest[size:]
-            for draft in extend(model, batch, sampler, steps, batch_tokens, tick):
-                if draft.is_finished or done == max_new_tokens:
-                    yield draft
-                else:
-                    waiting.append(draft)
+        for batch, steps in _round(list(waiting), sampler.max_new_tokens, cache_tokens):
+            try:
+                for draft in extend(model, batch, sampler, steps, batch_tokens, tick):
+                    if sampler.is_done(draft):
+                        del waiting[draft]
+                        yield draft
+            except Exception as error:
+                if not is_out_of_memory(error) or len(batch) == 1:
+                    raise
+                cache_tokens, batch_tokens = len(batch) * (len(batch[0].ids) + steps) // 2, max(1, batch_tokens // 2)
+                log.warning("Out of memory: going on with half the rows, and %d tokens a batch", batch_tokens)
+                break
+        for draft in [draft for draft in waiting if sampler.is_done(draft)]:  # in the batch that failed
+            del waiting[draft]
+            yield draft
+
+
+def _round(drafts: list[Draft], max_new_tokens: int, cache_tokens: int) -> Iterator[tuple[list[Draft], int]]:
+    """Even batches, longest first, and the steps that each has room for."""
+    drafts.sort(key=lambda draft: (-len(draft.ids), draft.ids))
+    done = min(len(draft.tokens) for draft in drafts)
+    steps = max(cache_tokens // len(drafts) - len(drafts[0].ids), done, _FEWEST_STEPS)
+    steps = max_new_tokens - done if max_new_tokens - done <= 1.5 * steps else steps
+    while drafts:
+        batches = -(-len(drafts) // max(1, cache_tokens // (len(drafts[0].ids) + steps)))
+        size = -(-len(drafts) // batches)
+        yield drafts[:size], steps
+        drafts = drafts[size:]

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from winnow.evaluate.decode.rows import has_plain_cache
+from winnow.models.devices import is_out_of_memory
 
 Request = tuple[list[int], list[int]]  # the context, and the continuation to score
 
@@ -41,8 +42,15 @@ def log_likelihoods(
     results: dict[int, tuple[float, bool]] = {}
     while trees:
         rows = max(1, batch_tokens // len(trees[0].tokens))
-        batch, trees = trees[:rows], trees[rows:]
-        for tree, logits in zip(batch, _logits(model, batch), strict=True):
+        try:
+            batch = _logits(model, trees[:rows])
+        except Exception as error:
+            if not is_out_of_memory(error) or rows == 1:
+                raise
+            batch_tokens //= 2
+            continue
+        for logits in batch:
+            tree = trees.pop(0)
             totals, likeliest = logits.float().logsumexp(-1), logits.argmax(-1)
             for index, path in tree.paths.items():
                 wanted = torch.tensor(requests[index][1], device=logits.device)

@@ -1,0 +1,234 @@
+"""What makes Winnow fast changes no result. A CPU runs the accelerators' code here."""
+
+import gc
+import logging
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from winnow.evaluate.decode import replay, rows, schedule
+from winnow.evaluate.decode.drafts import Sampler
+from winnow.evaluate.fidelity import final_states
+from winnow.evaluate.load import load_model
+from winnow.methods.refit import refit_layers, split_sequences
+from winnow.models import compiling
+from winnow.models.batching import Shape, bytes_per_token, with_batch
+from winnow.models.compute import Compute
+from winnow.models.runner import LayerRunner
+from winnow.models.weights import Weights
+from winnow.observe import measure, observer
+
+import planning
+import tiny
+
+TOKENS = tiny.tokens([16, 3, 9, 1, 12, 16, 16])
+PROMPTS = [list(range(start, start + length)) for start, length in [(3, 9), (20, 2), (40, 14), (60, 5), (80, 13)]]
+
+
+def observed(runner, tokens=TOKENS, **options):
+    seen = observer.observe(runner, [tokens], 20, 0, int, **options)
+    return {own.layer: (vars(own.statistics), vars(own.probe)) for own in seen}
+
+
+@pytest.fixture
+def compiler(monkeypatch):
+    """Counts the graphs that it is given, and runs them as they are."""
+    graphs = []
+    monkeypatch.setattr(compiling, "BACKEND", lambda graph, _: graphs.append(graph) or graph.forward)
+    compiling.compiled.cache_clear()
+    torch.compiler.reset()
+    yield graphs
+    compiling.compiled.cache_clear()
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss", "llama4_text", "nemotron_h"])
+def test_grouped_statistics_equal_those_taken_expert_by_expert(tmp_path, model_type, monkeypatch):
+    runner = tiny.runner(tiny.synthetic(model_type, tmp_path))
+    expected = observed(runner)
+    monkeypatch.setattr(observer, "fastest_measure", lambda *_: measure.grouped_measure)
+    assert_close(observed(runner), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_compiled_layers_give_the_same_statistics_and_share_their_graphs(tmp_path, compiler, caplog):
+    tokens, counts = tiny.tokens([16] * 8), []
+    for depth in (2, 6):
+        runner = tiny.runner(
+            tiny.synthetic("qwen3_moe", tmp_path / str(depth), num_hidden_layers=depth), dtype=torch.bfloat16
+        )
+        expected, found = observed(runner, tokens), observed(runner, tokens, compiles=True)
+        assert_close(found[0], expected[0], rtol=0.03, atol=0.03)
+        assert torch.equal(found[0][0]["count"], expected[0][0]["count"])
+        counts.append(len(compiler))
+    assert 3 <= counts[0] == counts[1] and "can't be compiled" not in caplog.text
+
+
+def test_a_compiler_that_fails_leaves_the_plain_path_and_a_warning(checkpoint, compiler, monkeypatch, caplog):
+    monkeypatch.setattr(compiling, "BACKEND", lambda *_: 1 / 0)
+    runner = tiny.runner(checkpoint("granite"))
+    assert_close(observed(runner), observed(runner, compiles=True), rtol=1e-4, atol=1e-4)
+    assert caplog.text.count("Attention.forward can't be compiled") == 1
+
+
+def run_out_of_memory(monkeypatch, most_sequences):
+    """In the middle of a batch: the second layer has run its experts."""
+    build, failures = LayerRunner.build_layer, []
+
+    def fail(_, __, output):
+        if len(output[0] if isinstance(output, tuple) else output) > most_sequences:
+            failures.append(1)
+            raise torch.OutOfMemoryError
+
+    def built(self, index, experts=None):
+        layer = build(self, index, experts)
+        layer.register_forward_hook(fail if index == 1 else lambda *_: None)
+        return layer
+
+    monkeypatch.setattr(LayerRunner, "build_layer", built)
+    return failures
+
+
+@pytest.mark.parametrize("is_resident", [True, False])
+@pytest.mark.parametrize("model_type", ["granitemoe", "glm_moe_dsa"])
+def test_running_out_of_memory_halves_the_batch_and_counts_no_token_twice(
+    tmp_path, model_type, is_resident, monkeypatch
+):
+    folder = tiny.synthetic(model_type, tmp_path)
+    machine = {"batch_tokens": 1000} | ({} if is_resident else {"memory_bytes": tiny.too_little_memory(folder)})
+    planned = planning.plan(folder, planning.evidence(folder, TOKENS), "reap", 4)
+    sequences = split_sequences([(tiny.tokens([40, 64] * 4), 1)], 10**6, 0)
+
+    def work():
+        refits = refit_layers(tiny.runner(folder, **machine), planned.layer, *sequences)
+        states = final_states(tiny.runner(folder, **machine), {"text": TOKENS}, "test")
+        return observed(tiny.runner(folder, **machine)), states, {index: own for index, own, _ in refits}
+
+    expected, failures = work(), run_out_of_memory(monkeypatch, 2)
+    assert_close(work(), expected, rtol=1e-3, atol=1e-4)
+    assert len(failures) == 6  # from 7 sequences to 3 to 1, in each of the three
+
+
+def test_one_sequence_that_does_not_fit_is_an_error(checkpoint, monkeypatch):
+    run_out_of_memory(monkeypatch, 0)
+    with pytest.raises(torch.OutOfMemoryError):
+        observed(tiny.runner(checkpoint("granite")))
+
+
+def decoded(model, temperature=0):
+    sampler = Sampler(lambda ids: ids[-1] % 9 == 0, 14, temperature)
+    drafts = [sampler.begin(prompt, seed, []) for seed, prompt in enumerate(PROMPTS)]
+    assert len(list(schedule.complete(model, drafts, sampler, cache_tokens=1000, batch_tokens=100))) == len(drafts)
+    return [draft.tokens for draft in drafts]
+
+
+def test_generation_goes_on_after_running_out_of_memory(checkpoint, caplog):
+    model, calls = load_model(Weights(checkpoint("qwen3")), tiny.compute()), []
+    expected = decoded(model, temperature=1)
+
+    def fail(_, arguments, __):
+        calls.append(1)
+        if len(calls) > 3 and len(arguments[0]) > 2:
+            raise torch.OutOfMemoryError
+
+    model.model.layers[1].register_forward_hook(fail)
+    assert decoded(model, temperature=1) == expected and "Out of memory" in caplog.text
+
+
+def as_on_an_accelerator(folder, monkeypatch, capture):
+    model = load_model(Weights(folder), tiny.compute())
+    expected = decoded(model)
+    model.config._experts_implementation = "batched_mm"
+    model.set_attn_implementation(model.config._attn_implementation.removeprefix("winnow_"))
+    monkeypatch.setattr(rows, "device_capture", lambda _: capture)
+    monkeypatch.setattr(replay, "_COLUMN_MULTIPLE", 10)
+    return decoded(model), expected
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "mixtral", "gpt_oss", "deepseek_v3"])
+def test_replayed_steps_give_the_same_answers(tmp_path, model_type, monkeypatch, caplog):
+    """A traced graph stands in for a device's: it too holds no Python, and can't ask for a tensor's value."""
+    replays = []
+
+    def capture(step):
+        graph = make_fx(lambda: step())()
+        replays.append(0)
+        return lambda: replays.append(1) or graph()
+
+    with torch.no_grad():
+        found, expected = as_on_an_accelerator(
+            tiny.synthetic(model_type, tmp_path, num_hidden_layers=2), monkeypatch, capture
+        )
+    assert found == expected and "can't be replayed" not in caplog.text
+    assert replays.count(1) == 13 and 2 <= replays.count(0) <= 5
+
+
+@pytest.mark.parametrize("capture", [lambda step: 1 / 0, lambda step: lambda: -step()], ids=["fails", "is wrong"])
+def test_a_graph_that_fails_leaves_the_plain_steps_and_a_warning(checkpoint, monkeypatch, caplog, capture):
+    found, expected = as_on_an_accelerator(checkpoint("qwen3"), monkeypatch, capture)
+    assert found == expected and caplog.text.count("can't be replayed") == 1
+
+
+class PeakMemory(TorchDispatchMode):
+    """Of the tensors that operations make."""
+
+    def __init__(self):
+        super().__init__()
+        self.alive, self.peak = {}, 0
+
+    def __torch_dispatch__(self, operation, _, arguments=(), options=None):
+        output = operation(*arguments, **(options or {}))
+        given, made = (
+            [t.untyped_storage() for t in tree_leaves(own) if torch.is_tensor(t)] for own in (arguments, output)
+        )
+        self.alive = {storage: size for storage, size in self.alive.items() if not storage.expired()}
+        old = set(map(StorageWeakRef, given))
+        self.alive |= {StorageWeakRef(own): own.nbytes() for own in made if StorageWeakRef(own) not in old}
+        self.peak = max(self.peak, sum(self.alive.values()))
+        return output
+
+
+HEADS = {"num_attention_heads": 8, "num_key_value_heads": 2}
+SHAPES = {
+    "many narrow experts": (
+        "qwen3_moe",
+        {"moe_intermediate_size": 48, "num_experts": 32, "num_experts_per_tok": 8},
+    ),
+    "few wide experts": ("mixtral", {"intermediate_size": 448, "head_dim": 16, "sliding_window": None}),
+    "plain attention": ("gpt_oss", {"intermediate_size": 128, "num_experts_per_tok": 4, "head_dim": 24}),
+}
+
+
+@pytest.mark.parametrize("is_grouped", [False, True], ids=["cpu", "accelerator"])
+@pytest.mark.parametrize("name", SHAPES)
+def test_the_memory_estimate_is_within_a_quarter_of_the_peak(tmp_path, name, is_grouped, monkeypatch):
+    model_type, changes = SHAPES[name]
+    folder = tiny.synthetic(model_type, tmp_path, hidden_size=128, num_hidden_layers=2, **HEADS, **changes)
+    runner, tokens = tiny.runner(folder, batch_tokens=2048), tiny.tokens([256] * 8)
+    runner.layers(runner.stretches[0])
+    if is_grouped:
+        monkeypatch.setattr(observer, "fastest_measure", lambda *_: measure.grouped_measure)
+    gc.collect()
+    with PeakMemory() as memory:
+        observed(runner, tokens)
+    shape = Shape.of(runner.weights.architecture.model, runner.weights.layout.routing.top_k)
+    assert tokens.count * bytes_per_token(shape, 4, 256, is_grouped) / memory.peak == pytest.approx(1, abs=0.25)
+
+
+def test_the_batch_saturates_the_device_unless_memory_is_short(caplog):
+    qwen = Shape(2048, 32, 4, 128, 0, 128, 8, 768, 151936, True)
+    gpu, each = Compute(torch.device("cuda"), torch.bfloat16, 0, 80 * 10**9), bytes_per_token(qwen, 2, 2048, True)
+
+    def chosen(compute, weights_bytes=0, **options):
+        return with_batch(compute, qwen, weights_bytes, 2048, **options).batch_tokens
+
+    with caplog.at_level(logging.INFO, "winnow"):
+        assert chosen(gpu) == chosen(replace(gpu, memory_bytes=10**13)) == 32768
+    assert "batch_tokens=auto chose 32768" in caplog.text
+    assert 0.25e9 < chosen(gpu, 79e9) * each <= 0.5e9
+    assert chosen(gpu, 61e9, with_logits=True) < chosen(gpu, 61e9)
+    assert (chosen(gpu, 81e9), chosen(replace(gpu, batch_tokens=7))) == (1, 7)

@@ -3,14 +3,22 @@
 from functools import partial
 from pathlib import Path
 
+from winnow.bundled import LOCAL_CONFIG, workflow_folder
 from winnow.pipeline import workflow as winnow
+from winnow.pipeline.resources import JobRequests
 
 
-configfile: Path(workflow.basedir) / "config" / "config.yaml"
+configfile: workflow_folder() / "config" / "config.yaml"
 
 
-artifacts = winnow.start(config, workflow.is_main_process)
-needs = partial(winnow.needs, artifacts)
+if Path(LOCAL_CONFIG).exists():
+
+    configfile: LOCAL_CONFIG
+
+
+artifacts = winnow.start(config, workflow)
+needs, shards_or = partial(winnow.needs, artifacts), partial(winnow.shards_or, artifacts)
+asks = JobRequests(artifacts, workflow)
 
 
 wildcard_constraints:
@@ -37,7 +45,7 @@ include: "workflow/rules/report.smk"
 
 
 onstart:
-    winnow.claim_results(artifacts)
+    winnow.begin(artifacts)
 
 
 onsuccess:

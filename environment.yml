@@ -5,7 +5,8 @@ channels:
 dependencies:
   - python=3.11
   - pip
-  - bubblewrap  # Linux only: remove this line on macOS
+  - bubblewrap  # Linux only, as is the next: remove both on macOS
+  - libseccomp
   - pip:
       - --constraint constraints.txt
       - --editable .[dev]

@@ -103,14 +103,19 @@ dataset: python-stdlib:8
 # results: results
 # A torch device, such as cpu or cuda:1. `auto` is the accelerator, where there is one.
 # device: auto
-# The devices that a job may spread a model over, and {gpus} in server_command. `auto` is all of the host's.
+# The devices that each job gets, and {gpus} in server_command. `auto` is one, but for the benchmarks all of the
+# host's, or on a cluster as many as the model needs.
 # gpus_per_job: auto
+# The jobs that observation and each generation are split into. They run at once where there are devices for them.
+# shards: 1
 # Tokens per forward pass. `auto` is as many as keep the device busy and fit. It is halved if memory runs out.
 # batch_tokens: auto
 # The device memory to plan for. A larger model is read one layer at a time. `auto` is what is free.
 # max_memory_gb: auto
 # Whether observation compiles its layers. `auto` does on an accelerator, if the job is long enough to repay it.
 # compile: auto
+# How often a long job saves its progress.
+# save_seconds: 60
 # The requests that a server is sent at once, and the seconds that it has to start, and from one reply to the next.
 # server_requests: 64
 # server_timeout: 3600

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from winnow import chat
+from winnow.commands import chat
 from winnow.errors import WinnowError
 from winnow.evaluate.conversation import Conversation
 from winnow.synth.tokenizer import byte_tokenizer

@@ -6,8 +6,8 @@ import torch
 from scipy.stats import truncnorm
 from transformers import AutoTokenizer
 
+from winnow.commands.synth import main
 from winnow.errors import WinnowError
-from winnow.synth.command import main
 
 import tiny
 
@@ -76,10 +76,11 @@ def test_bad_arguments_leave_nothing(arguments, fault, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("name", ["m", "m.partial"])
-def test_a_folder_with_files_is_left_alone(tmp_path, name):
-    (tmp_path / name).mkdir()
-    (tmp_path / name / "notes.txt").write_text("mine")
+def test_a_folder_with_files_is_left_alone(tmp_path):
+    for name in ("m", "n.partial"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "notes.txt").write_text("mine")
     with pytest.raises(WinnowError, match="in the way"):
         main(["mixtral", str(tmp_path / "m")])
-    assert (tmp_path / name / "notes.txt").read_text() == "mine"
+    main(["mixtral", str(tmp_path / "n")])
+    assert [path.read_text() for path in tmp_path.glob("*/notes.txt")] == ["mine"] * 2

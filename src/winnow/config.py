@@ -4,6 +4,7 @@ import difflib
 import re
 import shlex
 from collections.abc import Mapping
+from itertools import dropwhile
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -166,9 +167,11 @@ class Settings(BaseModel):
     results: Text = "results"
     device: Annotated[Annotated[str, Field(pattern=r"^[a-z]+(:\d+)?$")] | None, Unset] = None
     gpus_per_job: Annotated[PositiveInt | None, Unset] = None
+    shards: Annotated[int, Field(ge=1, le=1000)] = 1
     batch_tokens: Annotated[PositiveInt | None, Unset] = None
     max_memory_gb: Annotated[Annotated[float, Field(gt=0)] | None, Unset] = None
     compile: Annotated[bool | None, Unset] = None
+    save_seconds: Annotated[float, Field(ge=0)] = 60.0
     server_requests: PositiveInt = 64
     server_timeout: Annotated[float, Field(gt=0)] = 3600.0
 
@@ -185,6 +188,10 @@ class Settings(BaseModel):
     def prefills(self) -> bool:
         """Whether a chat model's answer is begun for it."""
         return not (self.thinking or self.server_command) if self.prefill is None else self.prefill
+
+
+# `results` and all that follow it.
+MACHINE_KEYS = set(dropwhile(lambda key: key != "results", Settings.model_fields))
 
 
 def load_settings(config: Mapping[str, Any]) -> Settings:

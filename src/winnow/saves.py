@@ -1,5 +1,6 @@
 """A long job's progress, saved now and then so that a kill costs little."""
 
+import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,6 +10,8 @@ from typing import Any
 
 from winnow.errors import WinnowError
 from winnow.storage import read_record, write_record
+
+log = logging.getLogger(__name__)
 
 _MOST_TIME_SHARE = 0.15  # that goes into saving; a stream of millions of tokens is gigabytes
 
@@ -26,6 +29,7 @@ class Saves:
         wait = self.seconds and max(self.seconds, self._cost / _MOST_TIME_SHARE)
         if self.folder and started - self._last >= wait:
             save(self.folder)
+            log.info("Saved progress")
             self._last = time.monotonic()
             self._cost = self._last - started
 

@@ -1,6 +1,7 @@
 """Write safetensors a piece at a time. The library's own writer needs a whole file's tensors in memory."""
 
 import json
+import logging
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -12,6 +13,9 @@ from torch import Tensor
 
 from winnow.models.headers import DTYPES, INDEX, SINGLE_FILE
 from winnow.progress import progress
+from winnow.storage import whole_file
+
+log = logging.getLogger(__name__)
 
 _NAMES = {getattr(torch, torch_name): name for name, (torch_name, _) in DTYPES.items()}
 
@@ -41,7 +45,12 @@ def write_shards(folder: Path, shards: Shards, description: str) -> None:
     total = shards_size(shards)
     with progress(description, total) as bar:
         for shard, tensors in sorted(shards.items()):
-            write_shard(folder / shard, tensors, {"format": "pt"}, bar.update)
+            if (folder / shard).exists():  # from an attempt that was killed
+                bar.update(shards_size({shard: tensors}))
+                continue
+            with whole_file(folder / shard) as partial:
+                write_shard(partial, tensors, {"format": "pt"}, bar.update)
+            log.info("Wrote %s", shard)
     if list(shards) != [SINGLE_FILE]:
         weight_map = dict(sorted((name, shard) for shard, tensors in shards.items() for name in tensors))
         index = {"metadata": {"total_size": total}, "weight_map": weight_map}

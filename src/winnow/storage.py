@@ -17,6 +17,10 @@ from winnow.errors import WinnowError
 FORMAT_VERSION = 1
 
 
+class NewerFormat(WinnowError):
+    pass
+
+
 def fingerprint(*parts: object) -> str:
     """A short digest of JSON values."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:12]
@@ -53,23 +57,25 @@ def whole_file(path: Path) -> Iterator[Path]:
             partial.unlink(missing_ok=True)
 
 
-def draft_of(folder: Path) -> Path:
-    return folder.with_name(f"{folder.name}.partial")
-
-
 @contextmanager
-def whole_folder(path: Path) -> Iterator[Path]:
-    """Yield a sibling folder to fill, which replaces `path` if the block succeeds."""
-    partial = draft_of(path)
-    for stale in (path, partial):
-        shutil.rmtree(stale, ignore_errors=True)
+def whole_folder(path: Path, kept_draft: Path | None = None) -> Iterator[Path]:
+    """Yield a folder to fill, which replaces `path` if the block succeeds.
+
+    That is a new sibling, or `kept_draft`, whose whole files outlive a failure for the next attempt to go on from.
+    """
+    draft = kept_draft or path.with_name(f"{path.name}.{os.getpid()}.partial")
     with explaining_writes(path):
-        partial.mkdir(parents=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.mkdir(parents=True, exist_ok=True)
+        for unfinished in draft.glob("*.partial"):
+            unfinished.unlink()
         try:
-            yield partial
-            partial.rename(path)
+            yield draft
+            shutil.rmtree(path, ignore_errors=True)
+            shutil.move(draft, path)
         finally:
-            shutil.rmtree(partial, ignore_errors=True)
+            if not kept_draft:
+                shutil.rmtree(draft, ignore_errors=True)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -87,9 +93,10 @@ def stamp(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def unstamp(record: dict[str, Any], path: Path) -> dict[str, Any]:
-    version = record.pop("format_version", None)
+    if not isinstance(record, dict) or not isinstance(version := record.pop("format_version", None), int):
+        raise ValueError("it has no format version")
     if version != FORMAT_VERSION:
-        raise WinnowError(
+        raise NewerFormat(
             f"{path} has format version {version}, and this Winnow reads version {FORMAT_VERSION}. "
             "Upgrade Winnow, or set `results` to another folder."
         )

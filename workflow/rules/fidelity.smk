@@ -2,16 +2,18 @@ rule fidelity_reference:
     input:
         ancient(
             needs(
-                "reference",
-                artifacts.path("weights", artifacts.model),
-                artifacts.paths("heldout", artifacts.heldout),
+                "reference", artifacts.path("weights", artifacts.model), artifacts.paths("heldout", artifacts.heldout)
             )
         ),
     output:
         artifacts.pattern("reference"),
     log:
         artifacts.log("fidelity_reference"),
-    threads: workflow.cores
+    conda:
+        "../envs/tools.yaml"
+    threads: asks.threads("fidelity")
+    resources:
+        **asks.of("fidelity"),
     script:
         "../scripts/fidelity_reference.py"
 
@@ -30,6 +32,10 @@ rule fidelity:
         artifacts.pattern("fidelity"),
     log:
         artifacts.log("fidelity"),
-    threads: workflow.cores
+    conda:
+        "../envs/tools.yaml"
+    threads: asks.threads("fidelity")
+    resources:
+        **asks.of("fidelity"),
     script:
         "../scripts/fidelity.py"

@@ -1,15 +1,14 @@
 rule grade:
     input:
-        ancient(
-            needs(
-                "grades",
-                lambda key: artifacts.path("answers", artifacts.evaluation(key).answers),
-            )
-        ),
+        ancient(needs("grades", lambda key: artifacts.path("answers", artifacts.evaluation(key).answers))),
     output:
         artifacts.pattern("grades"),
     log:
         artifacts.log("grade"),
-    threads: workflow.cores  # time limits are wall-clock, so nothing else may run
+    conda:
+        "../envs/tools.yaml"
+    threads: asks.threads("grade")
+    resources:
+        **asks.of("grade"),
     script:
         "../scripts/grade.py"

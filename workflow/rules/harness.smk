@@ -11,6 +11,10 @@ rule harness:
         artifacts.pattern("harnessed"),
     log:
         artifacts.log("harness"),
-    threads: workflow.cores
+    conda:
+        "../envs/tools.yaml"
+    threads: asks.threads("harness")
+    resources:
+        **asks.of("harness"),
     script:
         "../scripts/harness.py"

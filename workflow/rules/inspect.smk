@@ -8,5 +8,8 @@ rule describe_layout:
         artifacts.pattern("layout"),
     log:
         artifacts.log("describe_layout"),
+    localrule: True
+    conda:
+        "../envs/tools.yaml"
     script:
         "../scripts/describe_layout.py"

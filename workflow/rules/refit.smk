@@ -13,6 +13,10 @@ rule refit:
     log:
         artifacts.log("refit"),
     priority: 1
-    threads: workflow.cores
+    conda:
+        "../envs/tools.yaml"
+    threads: asks.threads("refit")
+    resources:
+        **asks.of("refit"),
     script:
         "../scripts/refit.py"

@@ -5,5 +5,8 @@ rule report:
         artifacts.pattern("report"),
     log:
         artifacts.log("report"),
+    localrule: True
+    conda:
+        "../envs/tools.yaml"
     script:
         "../scripts/report.py"

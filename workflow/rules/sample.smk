@@ -10,14 +10,18 @@ rule sample_calibration:
             needs(
                 "tokens",
                 artifacts.path("companions", artifacts.model),
-                lambda key: winnow.fetched_rows(artifacts, artifacts.tokens[key]),
+                lambda key: artifacts.fetched_rows(artifacts.tokens[key]),
             )
         ),
     output:
         artifacts.pattern("tokens"),
     log:
         artifacts.log("sample_calibration"),
-    threads: max(1, workflow.cores // len(artifacts.tokens))
+    conda:
+        "../envs/tools.yaml"
+    threads: asks.threads("sample")
+    resources:
+        **asks.of("sample"),
     script:
         "../scripts/sample_calibration.py"
 
@@ -29,13 +33,17 @@ rule sample_heldout:
                 "heldout",
                 artifacts.path("companions", artifacts.model),
                 artifacts.paths("tokens", artifacts.tokens),
-                lambda key: winnow.fetched_rows(artifacts, artifacts.heldout[key]),
+                lambda key: artifacts.fetched_rows(artifacts.heldout[key]),
             )
         ),
     output:
         artifacts.pattern("heldout"),
     log:
         artifacts.log("sample_heldout"),
+    conda:
+        "../envs/tools.yaml"
+    resources:
+        **asks.of("other"),
     script:
         "../scripts/sample_heldout.py"
 
@@ -48,5 +56,8 @@ rule describe_samples:
     log:
         artifacts.log("describe_samples"),
     priority: 2
+    localrule: True
+    conda:
+        "../envs/tools.yaml"
     script:
         "../scripts/describe_samples.py"

@@ -18,5 +18,9 @@ rule write_checkpoint:
     log:
         artifacts.log("write_checkpoint"),
     priority: 1
+    conda:
+        "../envs/tools.yaml"
+    resources:
+        **asks.of("write"),
     script:
         "../scripts/write_checkpoint.py"

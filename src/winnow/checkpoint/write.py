@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +25,15 @@ RECORD = "winnow.json"
 _ONE_EXPERT = re.compile(r"(.*\bexperts\.)(\d+)(.*)")
 
 
-def write_checkpoint(experts: PlannedExperts, folder: Path, record: dict[str, Any]) -> None:
+def write_checkpoint(
+    experts: PlannedExperts, folder: Path, record: dict[str, Any], kept_draft: Path | None = None
+) -> None:
     """`record` goes into winnow.json beside the plan. The folder gets its name only once it is verified."""
     source, plan = experts.source, experts.plan
     shards, companions = lay_out(experts), companion_files(source.folder)
-    with whole_folder(folder) as draft:
-        check_free_space(folder, shards_size(shards) + sum((source.folder / n).stat().st_size for n in companions))
+    with whole_folder(folder, kept_draft) as draft:
+        unwritten = {name: tensors for name, tensors in shards.items() if not (draft / name).exists()}
+        check_free_space(folder, shards_size(unwritten) + sum((source.folder / n).stat().st_size for n in companions))
         for name in companions:
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source.folder / name, draft / name)
@@ -40,6 +44,10 @@ def write_checkpoint(experts: PlannedExperts, folder: Path, record: dict[str, An
         record = {**record, "parameters": layout.parameters, "size_bytes": layout.size_bytes, "plan": plan.as_json()}
         (draft / "README.md").write_text(model_card(source, record), encoding="utf-8")
         write_record(draft / RECORD, record)
+
+
+def library_versions() -> dict[str, str]:
+    return {name: version(name) for name in ("winnow-moe", "torch", "transformers", "safetensors", "tokenizers")}
 
 
 def _smaller_config(source: Weights, plan: Plan) -> Config:

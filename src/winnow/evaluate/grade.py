@@ -8,9 +8,8 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import platformdirs
 
@@ -19,6 +18,7 @@ from winnow.evaluate.benchmarks import Task
 from winnow.evaluate.extract import extract_solution
 from winnow.evaluate.sandbox import ENVIRONMENT, SANDBOX_REMEDY, confined, sandbox_fault
 from winnow.progress import progress
+from winnow.saves import Saves
 from winnow.storage import fingerprint, read_record, write_record
 
 Answer = dict[str, Any]
@@ -30,8 +30,7 @@ _GRADER = Path(__file__).resolve().with_name("grader.py")
 _MAY_BE_LOAD = ("timeout", "killed")
 
 
-@dataclass(frozen=True)
-class Result:
+class Result(NamedTuple):
     tests: str  # the last set that the solution reached: base or plus
     kind: str
     detail: str
@@ -43,7 +42,8 @@ _NO_CODE = Result("base", "no code", "the answer does not define the task's func
 class Grader:
     """The sandbox is used wherever it works."""
 
-    def __init__(self, benchmark: str, workers: int, allow_unsandboxed: bool) -> None:
+    def __init__(self, benchmark: str, workers: int, allow_unsandboxed: bool, saves: Saves | None = None) -> None:
+        self._saves = saves or Saves()
         self._benchmark, self._workers, self._fault = benchmark, workers, sandbox_fault()
         if self._fault and not allow_unsandboxed:
             raise WinnowError(f"Grading waits for the sandbox: {self._fault}. {SANDBOX_REMEDY}")
@@ -63,6 +63,7 @@ class Grader:
         ]
         verdicts = self.grade(tasks, references, "check the grader")
         if failed := [verdict for verdict in verdicts if verdict["reason"]]:
+            self._saves.save_record({})  # the next attempt may be on a sounder host
             raise WinnowError(
                 f"The reference solution of {failed[0]['task_id']} fails ({failed[0]['detail']}), as do "
                 f"{len(failed) - 1} more, so no verdict could be trusted. The answers are kept. Check the task "
@@ -75,10 +76,16 @@ class Grader:
         """A verdict for each answer, in their order."""
         by_id = {task["task_id"]: task for task in tasks}
         trials = [(own["task_id"], _solution(own, by_id[own["task_id"]])) for own in answers]
-        results = dict(self._run(by_id, [trial for trial in trials if trial[1]], self._workers, description))
-        if late := [trial for trial, result in results.items() if result.kind in _MAY_BE_LOAD]:
-            results.update(self._run(by_id, late, 1, f"{description}: timeouts again, alone"))
-        return [_verdict(answer, results.get(trial, _NO_CODE)) for answer, trial in zip(answers, trials, strict=True)]
+        known = self._saves.record()  # by trial: its result, and whether that is final
+        for is_alone in (False, True):
+            waiting = [own for own in trials if own[1] and not known.get(fingerprint(own), [None, False])[1]]
+            waiting = waiting if is_alone else [own for own in waiting if fingerprint(own) not in known]
+            title = f"{description}: timeouts again, alone" if is_alone else description
+            for trial, result in self._run(by_id, waiting, 1 if is_alone else self._workers, title):
+                known[fingerprint(trial)] = result, is_alone or result.kind not in _MAY_BE_LOAD
+                self._saves.offer_record(lambda: known)
+        results = (Result(*known[fingerprint(trial)][0]) if trial[1] else _NO_CODE for trial in trials)
+        return list(map(_verdict, answers, results))
 
     def _run(
         self, tasks: dict[str, Task], trials: list[tuple[str, str]], workers: int, description: str

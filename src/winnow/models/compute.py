@@ -37,14 +37,12 @@ def choose_compute(
     device: str | None = None,
     batch_tokens: int | None = None,
     max_memory_gb: float | None = None,
-    devices: int | None = None,
 ) -> Compute:
     chosen = _usable_device(device)
     on_cpu = chosen.type == "cpu"
     memory = int(max_memory_gb * 1e9) if max_memory_gb else _free_memory(chosen)
     is_pinned = on_cpu or ":" in (device or "")
     peers = () if is_pinned else tuple(i for i in range(torch.accelerator.device_count()) if i != chosen.index)
-    peers = peers[: devices - 1] if devices else peers
     if dtype == "auto":
         fits = parameters * 4 <= _WEIGHTS_SHARE * memory
         dtype = "float32" if on_cpu and fits and _float32_is_faster(stored_dtype) else stored_dtype

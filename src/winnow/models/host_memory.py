@@ -1,9 +1,13 @@
-"""The host's memory that this process may take."""
+"""The host's memory that this process may take, and how it takes it."""
 
+import ctypes
+import platform
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
 
 # By the controllers that /proc/self/cgroup names: the folder and file of cgroup v2, and those of v1.
 _LIMITS = {"": ("", "memory.max"), "memory": ("memory", "memory.limit_in_bytes")}
@@ -13,6 +17,14 @@ def free_host_memory(root: Path = Path("/")) -> int:
     """SLURM and containers allow a job less than the host has free, and kill one that takes more."""
     used = psutil.Process().memory_info().rss
     return min([psutil.virtual_memory().available, *(limit - used for limit in _cgroup_limits(root))])
+
+
+def reuse_freed_memory() -> None:
+    """glibc hands every large tensor back to the kernel, and faulting in the next can cost more than computing it."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def _cgroup_limits(root: Path) -> Iterator[int]:

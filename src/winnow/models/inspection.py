@@ -21,12 +21,14 @@ def read_layout(stored: TensorMap) -> Layout:
     sizes = {name: math.prod(packed.shape) for name, packed in stored.tensors.items()}
     plain = (name for name, packed in stored.tensors.items() if not packed.format)
     floats = (name for name in plain if stored.headers[name].dtype in ("F32", "BF16", "F16"))
+    routed = {name for layer in stored.experts for name in stored.expert_names(layer)}
     declares_mtp = any(section.get(key) for section in sections(architecture.config) for key in MTP_KEYS)
     return Layout(
         model_type=architecture.model_type,
         experts=architecture.experts,
         routing=routing,
         depth=architecture.depth,
+        width=architecture.text_config.hidden_size,
         vocabulary=architecture.text_config.vocab_size,
         moe_layers=architecture.moe_layers,
         mtp_layers=stored.mtp_layers,
@@ -35,6 +37,8 @@ def read_layout(stored: TensorMap) -> Layout:
         dtype=DTYPES[stored.headers[max(floats, key=sizes.__getitem__)].dtype][0],
         parameters=sum(sizes.values()),
         size_bytes=sum(header.size_bytes for header in stored.headers.values()),
+        expert_bytes=sum(stored.headers[own].size_bytes for name in routed for own in stored.tensors[name].stored)
+        // architecture.experts,
         unable=_inabilities(stored, routing),
     )
 

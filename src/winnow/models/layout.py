@@ -26,6 +26,7 @@ class Layout(BaseModel, frozen=True):
     experts: int
     routing: Routing
     depth: int
+    width: int  # of the residual stream
     vocabulary: int
     moe_layers: list[int]  # decoder layer indices
     mtp_layers: list[int]  # numbered on from the decoder's; no forward pass reaches them
@@ -34,4 +35,5 @@ class Layout(BaseModel, frozen=True):
     dtype: str  # of the tensors that are not quantised
     parameters: int
     size_bytes: int
+    expert_bytes: int  # of one expert in every layer, as stored
     unable: dict[Ability, str]  # with the reason

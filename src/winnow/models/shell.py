@@ -69,6 +69,7 @@ class Shell:
     ) -> Outputs:
         """Consecutive layers. `before` is what the one before them gave on the same tokens, and `after` sees each's."""
         first, last, latest = min(layers), max(layers), before
+        self._extra_outputs = max(0, len(before) - 1)
 
         def visit(visited: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outputs:
             nonlocal latest

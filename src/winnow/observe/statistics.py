@@ -38,6 +38,9 @@ class Statistics:
         maxima = largest.new_zeros(experts + 1).scatter_reduce_(0, bucket, largest, "amax")[:experts]
         return cls(*(count.long(), *sums, output_sum.to(device).double(), maxima))
 
+    def cpu(self) -> Self:
+        return type(self)(**{name: own.cpu() for name, own in vars(self).items()})
+
     def times(self, weight: float) -> Self:
         """As if each token had been seen `weight` times."""
         sums = {field.name: getattr(self, field.name).double() * weight for field in fields(self)}

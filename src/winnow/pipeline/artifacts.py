@@ -36,6 +36,8 @@ _PATHS = {
     "heldout": "heldout/{key}.safetensors",
     "statistics": "statistics/{key}.safetensors",
     "manifest": "statistics/{key}.json",
+    "observed": "shards/{key}.safetensors",
+    "answered": "shards/{key}.jsonl",
     "plan": "plans/{key}/plan.json",
     "refit": "refits/{key}/refit.json",
     "checkpoint": "checkpoints/{key}/winnow.json",
@@ -179,6 +181,32 @@ class Artifacts:
     def log(self, rule: str) -> str:
         return str(self.results / "logs" / rule / "{key}.log")
 
+    def shards(self, kind: str, key: str) -> list[Path]:
+        """The parts that the artifact `key` is joined from, if it is."""
+        count = self.settings.shards
+        return self.paths(kind, [f"{key}@{number + 1}of{count}" for number in range(count) if count > 1])
+
+    def whole(self, output: Path) -> Path:
+        """The artifact that a job's output stands for: its folder, if it has its own."""
+        return output.parent if len(output.relative_to(self.results).parts) > 2 else output
+
+    def everything(self) -> list[Path]:
+        """Every file or folder that the run needs stored, on the way or at its end."""
+        outputs = [self.path(*own) for own in self._needed() if own[0] != "described"] + self.samples()
+        outputs += [self.path(kind, self.model) for kind in ("companions", "weights")]
+        outputs += [*self.paths("statistics", self.statistics.values()), self.path("manifest", self.manifest)]
+        outputs += [self.path("reference", self.reference)] if self.settings.fidelity else []
+        for variant in self.variants:
+            outputs += [self.path("plan", variant.plan), *self.paths("refit", [variant.refit])]
+        for harness in self.harnesses:
+            outputs += [*self.paths("harness", harness.scores.values()), self.path("harness_data", self.harness_data)]
+        for source in (own for own in self.sampled.values() if own.kind == "hub"):
+            outputs += [*self.fetched_rows(source), *(self.fetched_lines(source, own) for own in (True, False))]
+        return list(dict.fromkeys(map(self.whole, outputs)))
+
+    def fetched_rows(self, source: Source) -> list[Path]:
+        return [self.path("rows", self.rows_key(source))] if source.kind == "hub" else []
+
     def task_file(self, name: str) -> Path:
         return task_folder(self.settings) / name
 
@@ -205,7 +233,7 @@ class Artifacts:
         return next(v for v in self.variants if key in (v.plan, v.refit, v.checkpoint, v.fidelity))
 
     def evaluation(self, key: str) -> Evaluation:
-        return next(e for e in self.evaluations if key in (e.answers, e.grades))
+        return next(e for e in self.evaluations if key.partition("@")[0] in (e.answers, e.grades))
 
     def harness(self, key: str) -> Harness:
         return next(harness for harness in self.harnesses if harness.key == key)
@@ -218,7 +246,8 @@ class Artifacts:
         return self.samples() + self.paths("harness_data", [self.harness_data] if self.run.harness else [])
 
     def report_inputs(self) -> list[Path]:
-        return [self.path(kind, key) for kind, key in self._needed()]
+        plans = self.paths("plan", [variant.plan for variant in self.variants])
+        return [*(self.path(kind, key) for kind, key in self._needed()), *self.samples(), *plans]
 
     def samples(self) -> list[Path]:
         return list(map(self.sample_path, self.sampled))

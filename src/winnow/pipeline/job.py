@@ -16,9 +16,11 @@ from filelock import FileLock
 
 from winnow.config import load_settings
 from winnow.errors import WinnowError, first_line
-from winnow.pipeline import hub
+from winnow.pipeline import hub, seals
 from winnow.pipeline.artifacts import Artifacts, Subject
+from winnow.pipeline.devices import claiming
 from winnow.pipeline.run import Model, Run
+from winnow.saves import Saves
 from winnow.storage import write_text
 
 log = logging.getLogger(__name__)
@@ -34,6 +36,23 @@ class Job:
     threads: int
     scratch: Path  # for what does not fit in memory; it goes when the job ends
     log: Path
+    gpus: int = 0
+    shard: tuple[int, int] = (0, 1)  # which, of how many
+
+    @property
+    def progress(self) -> Path:
+        """It outlives a failure or a kill, and goes when the job succeeds."""
+        return self.artifacts.results / "progress" / self.scratch.name
+
+    def saves(self) -> Saves:
+        return Saves(self.progress, self.artifacts.settings.save_seconds)
+
+    def forget_saves(self) -> None:
+        for path in self.progress.glob("*.*"):
+            path.unlink()
+
+    def seal(self, artifact: Path) -> None:
+        seals.seal(self.artifacts.results, artifact)
 
     @property
     def model_folder(self) -> Path:
@@ -59,11 +78,12 @@ def run_job(snakemake: Any, stage: str) -> None:
     log_path = Path(snakemake.log[0])
     # A job can outlive a run that was killed. The next run's job waits for it, so that both never write at once.
     with FileLock(log_path.with_suffix(".lock")):
-        _run(snakemake, stage, log_path)
+        if not Path(snakemake.output[0]).exists():  # Snakemake has just deleted any that is not that job's
+            _run(snakemake, stage, log_path)
 
 
 def _run(snakemake: Any, stage: str, log_path: Path) -> None:
-    logging.basicConfig(filename=log_path, filemode="w", format="%(asctime)s %(levelname)s %(message)s", force=True)
+    logging.basicConfig(filename=log_path, format="%(asctime)s %(levelname)s %(message)s", force=True)
     logging.getLogger("winnow").setLevel(logging.INFO)
     shown = logging.StreamHandler()  # a slower path that had to be taken is worth knowing of at once
     shown.setLevel(logging.WARNING)
@@ -75,18 +95,27 @@ def _run(snakemake: Any, stage: str, log_path: Path) -> None:
     key = snakemake.wildcards.get("key", "")
     scratch = artifacts.results / "scratch" / f"{snakemake.rule}-{key}"
     shutil.rmtree(scratch, ignore_errors=True)  # a killed job's
-    job = Job(artifacts, key, Path(snakemake.output[0]), snakemake.threads, scratch, log_path)
-    failure = failures_folder(artifacts) / f"{snakemake.rule}-{job.key}.txt"
+    whole_key, _, part = key.partition("@")
+    number, count = map(int, (part or "1of1").split("of"))
+    output, gpus = Path(snakemake.output[0]), int(snakemake.resources.get("gpu") or 0)
+    job = Job(artifacts, whole_key, output, snakemake.threads, scratch, log_path, gpus, (number - 1, count))
+    for unfinished in job.progress.glob("*.partial"):
+        unfinished.unlink()
+    failure = failures_folder(artifacts) / f"{snakemake.rule}-{key}.txt"
 
     def record(cause: str) -> None:
         write_text(failure, f"{snakemake.rule} failed: {cause}\n  Log: {log_path}")
 
     # Written first, since a killed process writes nothing.
     record(f"it was killed, perhaps for lack of memory. {_SAVE_MEMORY}")
-    log.info("%s %s: started as process %d", snakemake.rule, job.key, os.getpid())
+    log.info("%s %s: started as process %d", snakemake.rule, key, os.getpid())
     started = time.monotonic()
     try:
-        _imported(stage)(job)
+        with claiming(artifacts.settings, artifacts.run.devices, gpus):
+            log.info("Its devices: %s", os.environ.get(artifacts.run.devices.variable) or "none are set aside")
+            _imported(stage)(job)
+        if (made := artifacts.whole(output)) in artifacts.everything():
+            job.seal(made)
     except KeyboardInterrupt:
         record("it was interrupted. Run the same command to go on.")
         sys.exit(130)
@@ -99,7 +128,8 @@ def _run(snakemake: Any, stage: str, log_path: Path) -> None:
         sys.exit(f"{snakemake.rule} failed: {cause}")
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-    failure.unlink()
+    shutil.rmtree(job.progress, ignore_errors=True)
+    failure.unlink(missing_ok=True)
     log.info("Done in %.1f s", time.monotonic() - started)
 
 

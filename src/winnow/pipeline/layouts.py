@@ -16,7 +16,7 @@ from winnow.pipeline import hub
 from winnow.pipeline.pins import Pins
 from winnow.storage import fingerprint
 
-_VERSION = 1  # raise it when the same model would give another layout
+_VERSION = 2  # raise it when the same model would give another layout
 
 
 def layout_of(name: str, commit: str | None, trust_remote_code: bool, pins: Pins) -> Layout:

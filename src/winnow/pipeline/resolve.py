@@ -6,6 +6,7 @@ import sys
 
 from winnow.config import Settings
 from winnow.evaluate.sandbox import SANDBOX_REMEDY, sandbox_fault
+from winnow.pipeline.devices import host_devices
 from winnow.pipeline.harness_files import harness_digests
 from winnow.pipeline.models import resolve_compared, resolve_original
 from winnow.pipeline.pins import Pins
@@ -41,6 +42,7 @@ def resolve(settings: Settings) -> Run:
         benchmarks=benchmarks,
         harness=harness_digests(settings, pins),
         compared={name: resolve_compared(name, pins) for name in settings.compare},
+        devices=host_devices(settings),
         can_grade=not fault or settings.allow_unsandboxed,
         notices=notices,
     )

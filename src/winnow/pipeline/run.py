@@ -35,6 +35,11 @@ class Source(BaseModel, frozen=True):
     decontaminate: dict[str, str] = {}  # benchmark -> its task file's name
 
 
+class Devices(BaseModel, frozen=True):
+    variable: str = ""  # of the environment, which lists those that a process sees
+    ids: list[str] = []
+
+
 class Run(BaseModel, frozen=True):
     settings: Settings
     model: Original
@@ -43,6 +48,7 @@ class Run(BaseModel, frozen=True):
     benchmarks: dict[str, str]  # name -> its task file's name
     harness: dict[str, str] = {}  # a name in lm_eval_tasks -> a digest of what defines it
     compared: dict[str, Model] = {}  # by the name in `compare`
+    devices: Devices = Devices()  # of the submitting host
     can_grade: bool
     notices: list[str]
 

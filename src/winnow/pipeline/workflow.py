@@ -1,68 +1,55 @@
 """The Snakefile's side of a run: its start, the inputs of its rules, and its end."""
 
-import atexit
 import shutil
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
-from filelock import FileLock, Timeout
-
 from winnow.config import load_settings
 from winnow.errors import WinnowError
-from winnow.pipeline import hub
+from winnow.pipeline import upkeep
 from winnow.pipeline.artifacts import Artifacts, Subject
+from winnow.pipeline.disk import disk_forecast
 from winnow.pipeline.job import failures_folder
+from winnow.pipeline.locks import InUse, claim_results
+from winnow.pipeline.needs import record_needs
 from winnow.pipeline.resolve import resolve
-from winnow.pipeline.run import Run, Source
+from winnow.pipeline.run import Run
 
 Input = Path | list[Path] | Callable[[str], Path | list[Path]]
 
-_TABLES = ("summary.csv", "summary.md", "runs.csv", "answers.csv", "report.html")
 
-
-def start(config: Mapping[str, Any], is_main_process: bool) -> Artifacts:
-    """Validate and resolve the config, or end the process with the reason."""
+def start(config: Mapping[str, Any], workflow: Any) -> Artifacts:
+    """Validate and resolve the config, or end the process with the reason. `workflow` is Snakemake's."""
     try:
         settings = load_settings(config)
-        if not is_main_process:
+        if not workflow.is_main_process:
             return Artifacts(Run.load(settings))
-        run = resolve(settings)
-        run.save()
+        artifacts = Artifacts(resolve(settings))
+        artifacts.run.save()
+        _prepare(artifacts, workflow.output_settings.dryrun)
     except WinnowError as error:
         _stop(str(error))
     except OSError as error:
         _stop(f"{error.filename}: {error.strerror}. Check that path, and that `results` is a folder you can write to.")
-    for notice in run.notices:
+    for notice in artifacts.run.notices:
         print(f"Notice: {notice}", file=sys.stderr)
-    artifacts = Artifacts(run)
-    _forget_what_is_gone(artifacts)
+    if workflow.output_settings.dryrun:
+        print(disk_forecast(artifacts), file=sys.stderr)
     return artifacts
 
 
-def _forget_what_is_gone(artifacts: Artifacts) -> None:
-    """Some outputs stand for files that Snakemake can't see. Each must go when those have."""
-    described, stale = artifacts.path("described", artifacts.described), []
-    if not all((artifacts.results / name).exists() for name in ("data.csv", "data.md")):
-        stale.append(described)
-    for source in artifacts.sampled.values():
-        if source.kind == "hub" and not any(artifacts.fetched_lines(source, own).exists() for own in (True, False)):
-            stale += fetched_rows(artifacts, source)
-    if not all(path.exists() for path in artifacts.paths("statistics", artifacts.statistics.values())):
-        stale.append(artifacts.path("manifest", artifacts.manifest))
-    for harness in artifacts.harnesses:
-        if not all(path.exists() for path in artifacts.paths("harness", harness.scores.values())):
-            stale += [artifacts.path("harnessed", harness.key), artifacts.path("harness_data", artifacts.harness_data)]
-    tables = [artifacts.results / name for name in _TABLES]
-    if any(path in stale or not path.exists() for path in tables + artifacts.report_inputs()):
-        stale.append(artifacts.path("report", artifacts.report))
-    for subject in artifacts.subjects:
-        model, fetched = subject.model, artifacts.path(*subject.source)
-        if model.commit and not subject.variant and fetched.exists() and not hub.is_fetched(model.name, model.commit):
-            stale += [fetched, artifacts.path("companions", subject.source[1])]
-    for path in stale:
-        path.unlink(missing_ok=True)
+def _prepare(artifacts: Artifacts, is_dry_run: bool) -> None:
+    try:
+        claim_results(artifacts.results)
+    except InUse:
+        return  # another run's folder may be looked at; `begin` refuses to do more
+    if not is_dry_run:
+        upkeep.wait_for_orphans(artifacts.results)
+        record_needs(artifacts)
+    upkeep.set_aside_damage(artifacts)
+    upkeep.forget_what_is_gone(artifacts)
 
 
 def needs(artifacts: Artifacts, kind: str, *inputs: Input) -> Callable[[Any], list[Path]]:
@@ -73,30 +60,31 @@ def needs(artifacts: Artifacts, kind: str, *inputs: Input) -> Callable[[Any], li
     """
 
     def paths(wildcards: Any) -> list[Path]:
-        given = [item(wildcards.key) if callable(item) else item for item in inputs]
-        flat = [path for item in given for path in (item if isinstance(item, list) else [item])]
         is_finished = artifacts.path(kind, wildcards.key).exists()
-        return [path for path in flat if path.exists() or not is_finished]
+        return [path for path in _flat(inputs, wildcards.key) if path.exists() or not is_finished]
 
     return paths
-
-
-def fetched_rows(artifacts: Artifacts, source: Source) -> list[Path]:
-    return [artifacts.path("rows", artifacts.rows_key(source))] if source.kind == "hub" else []
 
 
 def weights_of(artifacts: Artifacts, subject: Subject) -> Path:
     return artifacts.path(*subject.source)
 
 
-def claim_results(artifacts: Artifacts) -> None:
-    """Lock the results folder. Unlike Snakemake's own lock, this one ends with the process, however that ends."""
-    lock = FileLock(artifacts.results / ".lock")
+def shards_or(artifacts: Artifacts, kind: str, *inputs: Input) -> Callable[[str], list[Path]]:
+    """A stage's shards, if it has any to join, and else the inputs to do the work itself."""
+    return lambda key: artifacts.shards(kind, key) or _flat(inputs, key)
+
+
+def _flat(inputs: tuple[Input, ...], key: str) -> list[Path]:
+    given = [item(key) if callable(item) else item for item in inputs]
+    return [path for item in given for path in (item if isinstance(item, list) else [item])]
+
+
+def begin(artifacts: Artifacts) -> None:
     try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        _stop(f"results={artifacts.results} is in use by another run. Wait for it, or choose another folder.")
-    atexit.register(lock.release)
+        claim_results(artifacts.results)
+    except InUse as error:
+        _stop(str(error))
     shutil.rmtree(failures_folder(artifacts), ignore_errors=True)
 
 

@@ -32,6 +32,7 @@ def fetch_rows(job: Job) -> None:
         pool = split.pool(settings.seed, most_bytes) if split.is_larger_than(most_bytes) else {}
         if not (path := artifacts.fetched_lines(source, is_whole=not pool)).exists():
             write_lines(path, pooled_lines(pool, sequences, settings.seq_len) if pool else split.all_lines())
+            job.seal(path)
     write_record(job.output, {"is_whole": not pool, "shards": len(split.files), "pooled_shards": len(pool)})
 
 

@@ -12,7 +12,7 @@ def grade(job: Job) -> None:
     evaluation = artifacts.evaluation(job.key)
     tasks = read_tasks(artifacts.task_file(artifacts.run.benchmarks[evaluation.benchmark]))
     answers = read_records(artifacts.path("answers", evaluation.answers))
-    grader = Grader(evaluation.benchmark, job.threads, settings.allow_unsandboxed)
+    grader = Grader(evaluation.benchmark, job.threads, settings.allow_unsandboxed, job.saves())
     grader.check(tasks[: settings.limit])
     verdicts = grader.grade(tasks, answers, f"grade {evaluation.benchmark}: {evaluation.subject.label}")
     # Answers that name no settings were stored when there was one way to ask.

@@ -35,6 +35,7 @@ def run_harness(job: Job) -> None:
             for name in missing:
                 record = run_task(model, catalog, name, artifacts.settings.limit)
                 write_record(paths[name], record | {"settings": settings})
+                job.seal(paths[name])
                 log.info("Scored %s", name)
     write_record(job.output, {"scores": harness.scores})
 

@@ -1,7 +1,5 @@
 """This host's share in a job that runs tensors."""
 
-import ctypes
-import platform
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
@@ -13,18 +11,17 @@ from winnow.evaluate.load import Stored, open_model
 from winnow.evaluate.server import Server, serving
 from winnow.models.compute import Compute, choose_compute
 from winnow.models.devices import float64_device
+from winnow.models.host_memory import reuse_freed_memory
 from winnow.models.layout import Layout
 from winnow.models.runner import LayerRunner
 from winnow.models.weights import Weights
 from winnow.pipeline.job import Job
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
-
 
 def compute_for(job: Job, model: Layout | Stored, dtype: str | None = None) -> Compute:
     settings = job.artifacts.settings
     torch.set_num_threads(job.threads)
-    _reuse_freed_memory()
+    reuse_freed_memory()
     return choose_compute(
         model.dtype,
         model.parameters,
@@ -32,14 +29,12 @@ def compute_for(job: Job, model: Layout | Stored, dtype: str | None = None) -> C
         settings.device,
         settings.batch_tokens,
         settings.max_memory_gb,
-        settings.gpus_per_job,
     )
 
 
 def server_for(job: Job, folder: Path) -> AbstractContextManager[Server]:
     settings = job.artifacts.settings
-    gpus = settings.gpus_per_job or max(1, torch.accelerator.device_count())
-    return serving(settings, folder, gpus, job.log.with_suffix(".server.log"))
+    return serving(settings, folder, settings.gpus_per_job or job.gpus or 1, job.log.with_suffix(".server.log"))
 
 
 def stored_for(job: Job, folder: Path) -> Stored:
@@ -64,11 +59,3 @@ def _log_transformers() -> None:
     transformers.logging.disable_progress_bar()
     transformers.logging.disable_default_handler()
     transformers.logging.enable_propagation()  # to the job's log
-
-
-def _reuse_freed_memory() -> None:
-    """glibc hands every large tensor back to the kernel, and faulting in the next can cost more than computing it."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

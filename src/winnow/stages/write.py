@@ -1,17 +1,14 @@
 """write: the smaller checkpoint, with the record of how it was made."""
 
-from importlib.metadata import version
 from typing import Any
 
 from winnow.checkpoint.apply import PlannedExperts
-from winnow.checkpoint.write import write_checkpoint
+from winnow.checkpoint.write import library_versions, write_checkpoint
 from winnow.data.paths import data_format
 from winnow.pipeline.artifacts import Artifacts, Variant
 from winnow.pipeline.job import Job
 from winnow.stages.machine import weights_for
 from winnow.storage import read_record
-
-_LIBRARIES = ("winnow-moe", "torch", "transformers", "safetensors", "tokenizers")
 
 
 def write(job: Job) -> None:
@@ -24,7 +21,7 @@ def write(job: Job) -> None:
     experts = PlannedExperts.load(
         weights_for(job, job.model_folder), artifacts.path("plan", variant.plan), refit_folder
     )
-    write_checkpoint(experts, job.output.parent, record)
+    write_checkpoint(experts, job.output.parent, record, job.progress / "checkpoint")
 
 
 def _record(artifacts: Artifacts, variant: Variant) -> dict[str, Any]:
@@ -47,6 +44,6 @@ def _record(artifacts: Artifacts, variant: Variant) -> dict[str, Any]:
             **sampling,
             **variant.settings,
         },
-        "versions": {name: version(name) for name in _LIBRARIES},
+        "versions": library_versions(),
         "token_files": [path.as_posix() for path in token_files],
     }

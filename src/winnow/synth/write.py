@@ -13,7 +13,7 @@ from winnow.models.headers import CONFIG, SINGLE_FILE
 from winnow.models.router_fit import fit_routing
 from winnow.models.weights import Weights
 from winnow.shards import Pending, Shards, shards_size, write_shards
-from winnow.storage import check_free_space, draft_of, whole_folder
+from winnow.storage import check_free_space, whole_folder
 from winnow.synth.draw import random_tensors
 from winnow.synth.tokenizer import VOCABULARY, byte_tokenizer
 
@@ -22,9 +22,8 @@ def synthesise(
     config: Config, folder: Path, dtype: str = "bfloat16", seed: int = 0, std: float = 0.02, shard_bytes: float = 4e9
 ) -> Weights:
     folder = folder.resolve()
-    for path in (folder, draft_of(folder)):
-        if path.exists() and (path.is_file() or any(path.iterdir()) or path == Path.cwd()):
-            raise WinnowError(f"{path} is in the way. Name a new folder.")
+    if folder.exists() and (folder.is_file() or any(folder.iterdir()) or folder == Path.cwd()):
+        raise WinnowError(f"{folder} is in the way. Name a new folder.")
     config = json.loads(json.dumps(config))
     for section in sections(config):
         for key in ("quantization_config", "torch_dtype"):

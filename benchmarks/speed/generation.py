@@ -1,0 +1,91 @@
+"""How fast generation is, in new tokens per second, the prompts' time included."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from setting import QWEN_DEPTH, Rows, Setting, qwen_config
+from transformers import AutoModelForCausalLM, GenerationConfig
+
+from winnow.config import load_settings
+from winnow.data.render import load_tokenizer
+from winnow.errors import WinnowError
+from winnow.evaluate.benchmarks import find_release, parse_tasks, read_release, smoke_release
+from winnow.evaluate.decode.drafts import Draft, Sampler
+from winnow.evaluate.decode.schedule import complete
+from winnow.evaluate.exam import Exam
+from winnow.evaluate.generate import generate_answers
+from winnow.evaluate.load import open_model
+from winnow.models.seam import fastest_implementation
+from winnow.models.weights import Weights
+
+
+def beside_peers(setting: Setting) -> Rows:
+    return _real_answers(setting) if setting.on_cpu else _random_answers(setting)
+
+
+def _real_answers(setting: Setting) -> Rows:
+    """Both stop at the same strings, and at 320 new tokens."""
+    path = find_release("humaneval", setting.given.benchmark_data)
+    if setting.given.benchmark_data and not path:
+        raise WinnowError(f"--benchmark-data {setting.given.benchmark_data} has no HumanEvalPlus.jsonl.gz.")
+    tasks = parse_tasks(read_release(path) if path else smoke_release(), path)
+    tasks = tasks[:: max(1, len(tasks) // setting.given.tasks)][: setting.given.tasks]
+    tokenizer, stored = load_tokenizer(setting.model, False), open_model(setting.model, False)
+    exam = Exam(tokenizer, "humaneval", tasks, load_settings({"model": "m", "dataset": "d:1", "max_new_tokens": 320}))
+    compute, ours, theirs = stored.with_batch(setting.compute(Weights(setting.model))), [], []
+    model = stored.load(compute)
+    fast = setting.seconds(lambda: ours.extend(generate_answers(model, compute, exam, exam.questions)))
+    model.config._experts_implementation = "grouped_mm"
+    model.set_attn_implementation("sdpa")
+    inputs = tokenizer.pad({"input_ids": [own.ids for own in exam.questions]}, padding_side="left", return_tensors="pt")
+    options = {"max_new_tokens": 320, "do_sample": False, "stop_strings": exam.stops, "tokenizer": tokenizer}
+    stock = setting.seconds(
+        lambda: theirs.extend(model.generate(**inputs, **options)[:, inputs["input_ids"].shape[1] :])
+    )
+    texts = tokenizer.batch_decode(theirs, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    codes = {own["task_id"]: own["code"] for own in ours}
+    same = sum(
+        exam.record(q, text, 0, False)["code"] == codes[q.task["task_id"]]
+        for q, text in zip(exam.questions, texts, strict=True)
+    )
+    count = sum(own["new_tokens"] for own in ours)
+    yield (
+        f"one stock batch, {len(tasks)} tasks of {'HumanEval' if path else 'smoke'}, {compute.dtype_name}",
+        f"{count / stock:.1f} tokens/s",
+    )
+    yield "Winnow", f"{count / fast:.1f} tokens/s, {stock / fast:.2f} x stock"
+    yield "answers that are the same", f"{same} of {len(tasks)}"
+
+
+def _random_answers(setting: Setting) -> Rows:
+    """Prompts of 160 tokens and 128 new ones. The whole model is drawn on the device, which needs 70 GB."""
+    with setting.device:
+        model = AutoModelForCausalLM.from_config(qwen_config(QWEN_DEPTH), dtype=torch.bfloat16).eval()
+    prompts = torch.randint(model.config.vocab_size, (setting.given.tasks, 160)).tolist()
+    config = GenerationConfig(max_new_tokens=128, do_sample=False, eos_token_id=-1, pad_token_id=0)
+
+    def ours() -> None:
+        model.config._experts_implementation = fastest_implementation(setting.device)
+        drafts, sampler = list(map(Draft, prompts)), Sampler(lambda _: False, 128)
+        list(complete(model, drafts, sampler, cache_tokens=288 * len(prompts), batch_tokens=8192))
+
+    def stock(work: Callable[..., Any], inputs: Any) -> None:
+        model.config._experts_implementation = "grouped_mm"
+        work(inputs, generation_config=config)
+
+    runs = {
+        "Winnow, with start-up": ours,
+        "Winnow, steady": ours,
+        "one batch through generate": partial(stock, model.generate, torch.tensor(prompts, device=setting.device)),
+        "generate_batch, with start-up": partial(stock, model.generate_batch, prompts),
+        "generate_batch, steady": partial(stock, model.generate_batch, prompts),
+    }
+    seconds = {}
+    for name, work in runs.items():
+        seconds[name] = setting.seconds(work)
+        yield name, f"{128 * len(prompts) / seconds[name]:,.0f} tokens/s"
+        torch.accelerator.empty_cache()
+    yield "Winnow against generate_batch", f"{seconds['generate_batch, steady'] / seconds['Winnow, steady']:.2f} x"
+    yield "steps were replayed as graphs", "no" if getattr(model, "winnow_cannot_replay", False) else "yes"

@@ -1,0 +1,128 @@
+"""How fast observation is, and in how much memory."""
+
+import subprocess
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from setting import QWEN_DEPTH, Rows, Setting, random_tokens
+from torch.profiler import profile
+from transformers import AutoModelForCausalLM
+
+from winnow.data.tokens import Tokens
+from winnow.models.batching import Shape, bytes_per_token
+from winnow.models.runner import LayerRunner
+from winnow.observe.observer import observe
+
+
+def run(
+    runner: LayerRunner, tokens: Tokens, compiles: bool = False, probe_tokens: int = 4096
+) -> dict[int, torch.Tensor]:
+    seen = observe(runner, [tokens], probe_tokens, 0, int, compiles=compiles)
+    return {own.layer: own.statistics.gated_norm_sum for own in seen}
+
+
+def beside_peers(setting: Setting) -> Rows:
+    """On an accelerator, four layers stand for 48, so the stock pass is given no head, which would weigh too much."""
+    length, sequences = (512, 4) if setting.on_cpu else (2048, 128)
+    runner = setting.runner(setting.model, length)
+    tokens, compute = random_tokens(runner, sequences, length), runner.compute
+    scale = 1 if setting.on_cpu else runner.depth / QWEN_DEPTH
+
+    def speed(seconds: float) -> str:
+        return f"{tokens.count * scale / seconds:,.0f} tokens/s, {stock / seconds:.2f} x stock"
+
+    model = AutoModelForCausalLM.from_pretrained(
+        setting.model, dtype=compute.dtype, device_map=compute.device, experts_implementation="grouped_mm"
+    )
+    forward = model if setting.on_cpu else model.model
+
+    @torch.no_grad()
+    def stock_pass(own: Tokens, forward: Callable[..., object] = forward) -> None:
+        for batch in own.split(compute.batch_tokens):
+            forward(input_ids=batch.input_ids.to(compute.device), use_cache=False)
+
+    stock_pass(tokens[:1])
+    stock = min(setting.seconds(partial(stock_pass, tokens)) for _ in range(2))
+    del model, forward, stock_pass
+    yield f"stock forward pass, {compute.dtype_name}, {compute.batch_tokens} tokens a batch", speed(stock)
+    for compiles in (False,) if setting.on_cpu else (False, True):
+        name, work = "Winnow, compiled" if compiles else "Winnow", partial(run, runner, tokens, compiles)
+        yield f"{name}, with start-up", speed(setting.seconds(work))
+        yield f"{name}, steady", speed(min(setting.seconds(work) for _ in range(2)))
+    if not setting.on_cpu:
+        plain, fast = (run(runner, tokens, compiles)[0] for compiles in (False, True))
+        yield "compiled against plain, first layer's largest difference", f"{(fast / plain - 1).abs().max():.2%}"
+    if setting.given.profile:
+        with profile() as profiled:
+            work()
+        order = "self_cpu_time_total" if setting.on_cpu else "self_device_time_total"
+        yield "profile", "\n" + profiled.key_averages().table(order, row_limit=8)
+    del runner, work
+    if python := setting.given.peer_python:
+        script, batch = Path(__file__).with_name("llm_compressor.py"), max(1, compute.batch_tokens // length)
+        arguments = (setting.model, compute.device, compute.dtype_name, sequences, length, batch)
+        done = subprocess.run(
+            [python, "-P", script, *map(str, arguments)], capture_output=True, text=True, cwd=setting.scratch
+        )
+        yield (
+            "llm-compressor",
+            f"failed: {done.stderr[-500:]}" if done.returncode else speed(float(done.stdout.split()[-1])),
+        )
+
+
+def layer_at_a_time(setting: Setting) -> Rows:
+    """Two million tokens, with too little memory for the model. On a CPU the stream spills to disk."""
+    whole = setting.runner(setting.model_for_many_tokens, 512)
+    memory = 4 * whole.weights.layout.parameters if setting.on_cpu else whole.compute.memory_bytes
+    streamed = setting.runner(
+        setting.model_for_many_tokens, 512, memory_bytes=memory, batch_tokens=whole.compute.batch_tokens
+    )
+    streamed.is_resident = False
+    tokens = random_tokens(whole, 4096, 512)
+    run(whole, tokens[:64])
+    first, second = (setting.seconds(partial(run, runner, tokens)) for runner in (whole, streamed))
+    yield "whole model", f"{tokens.count / first:,.0f} tokens/s"
+    yield "a layer at a time", f"{tokens.count / second:,.0f} tokens/s, {first / second:.2f} x whole"
+
+
+def ten_times_the_tokens(setting: Setting) -> Rows:
+    runner = setting.runner(setting.model_for_many_tokens, 512)
+    few, many = (
+        partial(run, runner, random_tokens(runner, count * runner.compute.batch_tokens // 512, 512))
+        for count in (8, 80)
+    )
+    few()
+    seconds = [min(setting.seconds(work) for _ in range(3)) for work in (few, many)]
+    yield "time", f"{seconds[1] / seconds[0]:.2f} x"
+    yield "peak memory beside the weights", f"{peak_bytes(setting, many) / peak_bytes(setting, few):.2f} x"
+
+
+def memory_estimate(setting: Setting) -> Rows:
+    common = {"hidden_size": 512, "num_hidden_layers": 2, "num_attention_heads": 8, "num_key_value_heads": 2}
+    shapes = {
+        "qwen3_moe": {"moe_intermediate_size": 192, "num_experts": 64, "num_experts_per_tok": 8},
+        "mixtral": {"intermediate_size": 1792, "head_dim": 64, "sliding_window": None},
+        "gpt_oss": {"intermediate_size": 512, "num_local_experts": 32, "num_experts_per_tok": 4, "head_dim": 64},
+    }
+    for model_type, changes in shapes.items():
+        runner = setting.runner(setting.small(model_type, **common, **changes), 1024, batch_tokens=4096)
+        work = partial(run, runner, random_tokens(runner, 4, 1024), probe_tokens=64)
+        work()
+        shape = Shape.of(runner.weights.architecture.model, runner.weights.layout.routing.top_k)
+        estimate = 4096 * bytes_per_token(shape, runner.compute.dtype.itemsize, 1024, not setting.on_cpu)
+        yield f"{model_type}: the estimate against the peak", f"{estimate / peak_bytes(setting, work):.2f} x"
+
+
+def peak_bytes(setting: Setting, work: Callable[[], object]) -> int:
+    """Of what torch's allocator hands out during `work`."""
+    if not setting.on_cpu:
+        torch.accelerator.reset_peak_memory_stats()
+        before = torch.accelerator.memory_allocated()
+        work()
+        return torch.accelerator.max_memory_allocated() - before
+    with profile(profile_memory=True) as profiled:
+        work()
+    events = (own for own in profiled.profiler.kineto_results.events() if own.name() == "[memory]")
+    return int(torch.tensor([own.nbytes() for own in sorted(events, key=lambda own: own.start_ns())]).cumsum(0).max())

@@ -1,0 +1,57 @@
+"""What the workflow costs beside the model's own work."""
+
+import os
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
+
+from setting import Rows, Setting
+
+from winnow.checkpoint.apply import PlannedExperts
+from winnow.checkpoint.plan import LayerPlan, Plan
+from winnow.checkpoint.write import write_checkpoint
+from winnow.models.weights import Weights
+from winnow.pipeline.seals import seal
+
+
+def writing(setting: Setting) -> Rows:
+    """Against copying the checkpoint that was written. Both read from the page cache, and end on the disk."""
+    source, written, copy = Weights(setting.model), setting.scratch / "written", setting.scratch / "copy"
+    keep = [expert for expert in range(source.layout.experts) if expert % 4]
+    plan = Plan(experts=len(keep), layers=dict.fromkeys(source.layout.moe_layers, LayerPlan(keep=keep)), mtp="drop")
+
+    def write() -> None:
+        write_checkpoint(PlannedExperts(source, plan), written, {"settings": {}})
+        seal(setting.scratch, written)
+
+    rounds = []
+    for _ in range(4):
+        os.sync()
+        works = (write, lambda: shutil.copytree(written, copy))
+        rounds.append([setting.seconds(lambda work=work: (work(), os.sync())) for work in works])
+        for folder in (written, copy):
+            shutil.rmtree(folder)
+    ours, plain = map(min, zip(*rounds, strict=True))
+    yield "a plain copy", f"{plain:.2f} s"
+    yield "Winnow, with its checks and checksum", f"{ours:.2f} s, {ours / plain:.2f} x the copy"
+
+
+def nothing_to_do(setting: Setting) -> Rows:
+    if not find_spec("snakemake"):
+        yield "not measured", "Snakemake is not installed"
+        return
+    config = [
+        f"model={setting.small('qwen3_moe')}",
+        "dataset=python-stdlib:2",
+        "seq_len=64",
+        "benchmarks=[]",
+        "fidelity=false",
+    ]
+
+    def run() -> None:
+        command = [sys.executable, "-m", "winnow", "--config", *config, "decontaminate=[]"]
+        subprocess.run(command, cwd=setting.scratch, check=True, capture_output=True)
+
+    run()
+    yield "a run with nothing to do", f"{min(setting.seconds(run) for _ in range(3)):.1f} s"

@@ -1,4 +1,4 @@
-# The quick start. Change a key here, in a file given with --configfile, or with --config key=value.
+# The quick start. Change a key here, or override it with --configfile FILE or --config key=value.
 # A key that is commented out shows its default.
 
 ## The model
@@ -27,9 +27,11 @@ dataset: python-stdlib:8
 # max_download_gb: 0.5
 # A source gives N x batch_size sequences of at most seq_len tokens. batch_size has no effect on memory.
 # batch_size: 1
+# Tokens per sequence.
 # seq_len: 2048
 # true: rows are joined to fill whole sequences. false: one row is one sequence.
 # packing: true
+# It decides which rows are drawn, and sampled answers.
 # seed: 42
 # Benchmarks whose tasks are kept out of calibration. `auto` is humaneval and mbpp, where their files are at hand.
 # decontaminate: auto
@@ -90,8 +92,9 @@ dataset: python-stdlib:8
 # thinking: false
 # `auto` is 768 with prefill and for base models, 4096 for a free answer, and 16384 for a model that thinks.
 # max_new_tokens: auto
-# 0 is greedy. Above it, tokens are drawn from the likeliest that together hold top_p of the probability.
+# 0 is greedy.
 # temperature: 0
+# With a temperature, tokens are drawn from the likeliest that together hold this much of the probability.
 # top_p: 1
 # Answers per task, which need a temperature. More than one adds pass@k.
 # samples: 1
@@ -100,6 +103,7 @@ dataset: python-stdlib:8
 
 ## This machine. These change results by rounding at most, and never redo a stage.
 
+# The output folder.
 # results: results
 # A torch device, such as cpu or cuda:1. `auto` is the accelerator, where there is one.
 # device: auto
@@ -116,6 +120,7 @@ dataset: python-stdlib:8
 # compile: auto
 # How often a long job saves its progress.
 # save_seconds: 60
-# The requests that a server is sent at once, and the seconds that it has to start, and from one reply to the next.
+# The requests that a server is sent at once.
 # server_requests: 64
+# The seconds that a server has to start, and from one reply to the next.
 # server_timeout: 3600

@@ -17,9 +17,9 @@ class Project:
         self.config = {"model": model, "dataset": "a.jsonl:6", "seq_len": 64, "benchmarks": "[]", "decontaminate": "[]"}
         self.environment = {**os.environ, "XDG_CACHE_HOME": str(folder / "cache"), "HF_HOME": str(folder / "hf")}
 
-    def start(self, *arguments, config=None, **options):
+    def start(self, *arguments, config=None, through=(), **options):
         pairs = [f"{key}={value}" for key, value in (self.config | (config or {})).items()]
-        command = [Path(sys.executable).with_name("winnow"), *arguments, "--cores", "2", "--config", *pairs]
+        command = [*through, Path(sys.executable).with_name("winnow"), *arguments, "--cores", "2", "--config", *pairs]
         return subprocess.Popen(
             command, cwd=self.folder, env=self.environment, stderr=subprocess.STDOUT, text=True, **options
         )

@@ -1,4 +1,5 @@
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -87,6 +88,11 @@ def test_a_way_of_asking_that_cannot_work_is_refused(config, remedy):
 def test_every_recipe_is_valid(recipe):
     given = yaml.safe_load(recipe.read_text())
     assert load_settings({"model": "m", "dataset": "d:2"} | given).model_fields_set >= given.keys()
+
+
+def test_the_configuration_page_is_up_to_date():
+    docs = Path(__file__).parents[1] / "docs"
+    assert runpy.run_path(str(docs / "make_configuration.py"))["page"]() == (docs / "configuration.md").read_text()
 
 
 def test_the_whole_spec_grammar():

@@ -99,6 +99,14 @@ def test_getting_the_benchmarks_later_redoes_no_checkpoint_and_says_so(resolved,
     assert list(resolved(dataset="python-stdlib:1").run.sources[0].decontaminate) == ["humaneval", "mbpp"]
 
 
+def test_a_task_file_that_was_cut_short_is_written_again(resolved):
+    artifacts = resolved()
+    path = artifacts.task_file(artifacts.run.benchmarks["smoke"])
+    path.write_bytes(smoke_release().splitlines()[0])
+    resolved()
+    assert path.read_bytes() == smoke_release()
+
+
 def test_a_failed_download_is_tried_again_later(resolved, releases, monkeypatch):
     served = {}
     with hub_stand_in.serve(served) as (endpoint, _):

@@ -53,7 +53,7 @@ def jobs(printed):
 
 
 def ours(folder):
-    files = (path for path in folder.rglob("*") if path.suffix in READERS)
+    files = (path for path in folder.rglob("*") if path.suffix in READERS and path.parent.name != "tasks")
     return [path for path in files if path.parent.parent.name != "checkpoints" or path.name == "winnow.json"]
 
 

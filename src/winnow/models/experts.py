@@ -1,7 +1,7 @@
 """Single experts of a stock experts module, outside its routing.
 
-The weights are the left operand where their layout allows: CPU kernels then read them in place instead of
-repacking them.
+In 16 bits, the weights are the left operand where their layout allows: CPU kernels then read them in place instead of
+repacking them. In float32 the usual order is faster.
 """
 
 from collections.abc import Callable
@@ -46,5 +46,8 @@ def all_outputs(experts: Any, inputs: Tensor, logits: Tensor) -> Tensor:
 
 def _project(experts: Any, name: str, expert: int, inputs: Tensor) -> Tensor:
     matrix = getattr(experts, name)[expert]
-    output = inputs @ matrix if experts.is_transposed else (matrix @ inputs.T).T
+    if experts.is_transposed:
+        output = inputs @ matrix
+    else:
+        output = inputs @ matrix.T if matrix.dtype == torch.float32 else (matrix @ inputs.T).T
     return output + getattr(experts, f"{name}_bias")[expert] if experts.has_bias else output

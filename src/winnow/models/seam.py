@@ -20,7 +20,7 @@ from winnow.models.llama4 import is_llama4
 # (experts module, hidden [T, D], index [T, K], gates [T, K]) -> [T, D]
 ExpertsFunction = Callable[[Any, Tensor, Tensor, Tensor], Tensor]
 
-_ROW_MULTIPLE = 16  # CPU kernels are built per shape, and are faster on whole vectors
+_ROW_MULTIPLE = 16  # a CPU's 16-bit kernels are built per shape, and are faster on whole vectors
 
 _listener: ContextVar[ExpertsFunction] = ContextVar("listener")
 
@@ -73,7 +73,7 @@ def outputs_by_expert(
     index, gates = (index, gates) if only is None else (index[only], gates[only])
     for expert, places, row_gates in routed_rows(index, gates.float(), len(experts.down_proj)):
         rows = places if only is None else only[places]
-        spare = (0, 0 if hidden.dtype == torch.float32 and len(rows) == 1 else -len(rows) % _ROW_MULTIPLE)
+        spare = (0, 0 if hidden.dtype == torch.float32 else -len(rows) % _ROW_MULTIPLE)
         inputs = hidden.index_select(0, pad(rows, spare))
         own = ungated(experts, partial(expert_output, experts, expert), inputs, pad(row_gates, spare))
         yield expert, rows, row_gates, own[: len(rows)]

@@ -1,4 +1,4 @@
-"""What each job asks of the scheduler, derived from the model. A second attempt gets twice the memory and time."""
+"""What each job asks of the scheduler, derived from the model. Each attempt gets more memory and time."""
 
 import math
 from collections.abc import Callable

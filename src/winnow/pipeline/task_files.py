@@ -77,7 +77,9 @@ class TaskFiles:
         return self._pins.get(key)
 
     def _is_kept(self, file: str | None) -> bool:
-        return file is not None and (task_folder(self._settings) / file).is_file()
+        """And whole: its name holds its digest."""
+        path = task_folder(self._settings) / (file or "")
+        return path.is_file() and path.stem.endswith(_digest(path.read_bytes()))
 
     def _download(self, name: str, retry: bool) -> str | None:
         failed_at = self._pins.get(f"failed download {name}") or 0
@@ -89,9 +91,13 @@ class TaskFiles:
         return None
 
     def _keep(self, name: str, content: bytes, origin: object) -> str:
-        path = task_folder(self._settings) / f"{name}-{hashlib.sha256(content).hexdigest()[:12]}.jsonl"
-        if not path.is_file():
+        path = task_folder(self._settings) / f"{name}-{_digest(content)}.jsonl"
+        if not self._is_kept(path.name):
             benchmarks.parse_tasks(content, origin)
             with whole_file(path) as partial:
                 partial.write_bytes(content)
         return path.name
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:12]

@@ -12,12 +12,13 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from winnow.evaluate import load
 from winnow.evaluate.decode import replay, rows, schedule
 from winnow.evaluate.decode.drafts import Sampler
 from winnow.evaluate.fidelity import final_states
 from winnow.evaluate.load import load_model
 from winnow.methods.refit import refit_layers, split_sequences
-from winnow.models import compiling
+from winnow.models import compiling, packed
 from winnow.models.batching import Shape, bytes_per_token, with_batch
 from winnow.models.compute import Compute
 from winnow.models.runner import LayerRunner
@@ -139,9 +140,31 @@ def test_generation_goes_on_after_running_out_of_memory(checkpoint, caplog):
     assert decoded(model, temperature=1) == expected and "Out of memory" in caplog.text
 
 
+@pytest.mark.parametrize("tokens", [3, 400], ids=["decoding", "prompts"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_packed_experts_compute_what_stock_ones_do(any_checkpoint, tokens, dtype):
+    ids = torch.randint(3, 100, (tokens, 1), generator=torch.Generator().manual_seed(0))
+    model, stock = load_model(Weights(any_checkpoint), tiny.compute(dtype=dtype)), tiny.load(any_checkpoint).to(dtype)
+    errors = (model(ids).logits - stock(ids).logits).float().norm(dim=-1) / stock(ids).logits.float().norm(dim=-1)
+    assert errors.max() < 1e-5 if dtype == torch.float32 else errors.median() < 0.03  # rounding may reroute a token
+    assert model.num_parameters() == stock.num_parameters()
+
+
+def test_a_cpu_without_those_kernels_leaves_the_weights_as_they_are(checkpoint, monkeypatch):
+    def refuse(_):
+        raise RuntimeError("needs avx512bw")
+
+    packed_model = load_model(Weights(checkpoint("qwen3")), tiny.compute())
+    monkeypatch.setattr(packed, "_packed", refuse)
+    model = load_model(Weights(checkpoint("qwen3")), tiny.compute())
+    is_packed = [packed.is_packed(own.model.layers[0].mlp.experts) for own in (packed_model, model)]
+    assert is_packed == [torch.backends.mkldnn.is_available(), False] and decoded(model) == decoded(packed_model)
+
+
 def as_on_an_accelerator(folder, monkeypatch, capture):
+    expected = decoded(load_model(Weights(folder), tiny.compute()))
+    monkeypatch.setattr(load, "pack_experts", lambda *_: None)
     model = load_model(Weights(folder), tiny.compute())
-    expected = decoded(model)
     model.config._experts_implementation = "batched_mm"
     model.set_attn_implementation(model.config._attn_implementation.removeprefix("winnow_"))
     monkeypatch.setattr(rows, "device_capture", lambda _: capture)

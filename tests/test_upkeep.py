@@ -198,7 +198,7 @@ def test_the_workflow_is_a_module_and_passes_the_linter(project):
     snakefile = f"""
 module winnow:
     snakefile: {str(workflow_folder() / "Snakefile")!r}
-    config: {project.config | {"method": "frequency"}!r}
+    config: {project.config | {"method": "frequency", "benchmarks": [], "decontaminate": []}!r}
 
 use rule * from winnow as smaller_*
 """

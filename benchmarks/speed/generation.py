@@ -37,8 +37,7 @@ def _real_answers(setting: Setting) -> Rows:
     compute, ours, theirs = stored.with_batch(setting.compute(Weights(setting.model))), [], []
     model = stored.load(compute)
     fast = setting.seconds(lambda: ours.extend(generate_answers(model, compute, exam, exam.questions)))
-    model.config._experts_implementation = "grouped_mm"
-    model.set_attn_implementation("sdpa")
+    model = AutoModelForCausalLM.from_pretrained(setting.model, dtype=compute.dtype)
     inputs = tokenizer.pad({"input_ids": [own.ids for own in exam.questions]}, padding_side="left", return_tensors="pt")
     options = {"max_new_tokens": 320, "do_sample": False, "stop_strings": exam.stops, "tokenizer": tokenizer}
     stock = setting.seconds(

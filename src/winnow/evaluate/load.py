@@ -18,6 +18,7 @@ from winnow.models.batching import Shape, with_batch
 from winnow.models.compute import Compute
 from winnow.models.headers import CONFIG, any_weight_files, read_json
 from winnow.models.llama4 import is_llama4
+from winnow.models.packed import pack_experts
 from winnow.models.seam import fastest_implementation
 from winnow.models.stock import empty_model, stock_config
 from winnow.models.weights import Weights
@@ -90,6 +91,8 @@ def load_model(weights: Weights, compute: Compute) -> Any:
         model = model_class.from_pretrained(weights.folder, **arguments)
     if not is_llama4(architecture.experts_module):
         model.config.get_text_config()._experts_implementation = fastest_implementation(compute.device)
+        if compute.device.type == "cpu":
+            pack_experts(model, type(architecture.experts_module))
     return _with_fast_attention(model)
 
 

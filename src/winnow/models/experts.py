@@ -12,21 +12,30 @@ import torch
 from torch import Tensor
 
 from winnow.models.llama4 import is_llama4
+from winnow.models.packed import packed_linear
+
+Project = Callable[[str, Tensor], Tensor]  # a projection's name and its inputs
 
 
 def inner_activation(experts: Any, expert: int, inputs: Tensor) -> Tensor:
     """What the expert's down projection reads: [T, D] -> [T, I]."""
-    if experts.has_gate:
-        return experts._apply_gate(_project(experts, "gate_up_proj", expert, inputs)).contiguous()
-    return experts.act_fn(_project(experts, "up_proj", expert, inputs)).contiguous()
+    return _inner(experts, partial(_project, experts, expert), inputs)
 
 
 def expert_output(experts: Any, expert: int, inputs: Tensor) -> Tensor:
     """[T, D] -> [T, D]."""
-    output = _project(experts, "down_proj", expert, inner_activation(experts, expert, inputs)).contiguous()
-    if getattr(experts, "has_post_expert_norm", False):
-        return experts._apply_post_expert_norm(output, torch.full((len(output),), expert, device=output.device))
-    return output
+    ids = torch.full((len(inputs),), expert, device=inputs.device)
+    return _output(experts, partial(_project, experts, expert), ids, inputs)
+
+
+def sorted_outputs(experts: Any, ids: Tensor, inputs: Tensor) -> Tensor:
+    """Each row [T, D] through the expert that `ids` [T] names, which ascend. Only the products go expert by expert."""
+    used, counts = (own.tolist() for own in ids.unique_consecutive(return_counts=True))
+
+    def project(name: str, rows: Tensor) -> Tensor:
+        return torch.cat([_project(experts, e, name, own) for e, own in zip(used, rows.split(counts), strict=True)])
+
+    return _output(experts, project, ids, inputs)
 
 
 def ungated(experts: Any, function: Callable[[Tensor], Tensor], inputs: Tensor, gates: Tensor) -> Tensor:
@@ -44,9 +53,22 @@ def all_outputs(experts: Any, inputs: Tensor, logits: Tensor) -> Tensor:
     return torch.stack([ungated(experts, partial(expert_output, experts, e), inputs, gates) for e, gates in own_gates])
 
 
-def _project(experts: Any, name: str, expert: int, inputs: Tensor) -> Tensor:
+def _inner(experts: Any, project: Project, inputs: Tensor) -> Tensor:
+    if experts.has_gate:
+        return experts._apply_gate(project("gate_up_proj", inputs)).contiguous()
+    return experts.act_fn(project("up_proj", inputs)).contiguous()
+
+
+def _output(experts: Any, project: Project, ids: Tensor, inputs: Tensor) -> Tensor:
+    output = project("down_proj", _inner(experts, project, inputs)).contiguous()
+    return experts._apply_post_expert_norm(output, ids) if getattr(experts, "has_post_expert_norm", False) else output
+
+
+def _project(experts: Any, expert: int, name: str, inputs: Tensor) -> Tensor:
     matrix = getattr(experts, name)[expert]
-    if experts.is_transposed:
+    if matrix.is_mkldnn:
+        output = packed_linear(inputs, matrix)
+    elif experts.is_transposed:
         output = inputs @ matrix
     else:
         output = inputs @ matrix.T if matrix.dtype == torch.float32 else (matrix @ inputs.T).T

@@ -14,13 +14,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from winnow.models.experts import expert_output, ungated
+from winnow.models.experts import expert_output, sorted_outputs, ungated
 from winnow.models.llama4 import is_llama4
+from winnow.models.packed import is_packed
 
 # (experts module, hidden [T, D], index [T, K], gates [T, K]) -> [T, D]
 ExpertsFunction = Callable[[Any, Tensor, Tensor, Tensor], Tensor]
 
 _ROW_MULTIPLE = 16  # a CPU's 16-bit kernels are built per shape, and are faster on whole vectors
+_FEW_ROWS = 64  # per expert; up to here, an operation costs more to start than to run
 
 _listener: ContextVar[ExpertsFunction] = ContextVar("listener")
 
@@ -86,6 +88,17 @@ def _expert_by_expert(experts: Any, hidden: Tensor, index: Tensor, gates: Tensor
     return output.to(hidden.dtype)
 
 
+def _all_rows_at_once(experts: Any, hidden: Tensor, index: Tensor, gates: Tensor) -> Tensor:
+    ids, order = index.flatten().sort(stable=True)
+    outputs = sorted_outputs(experts, ids, hidden[order // index.shape[1]])[order.argsort()].unflatten(0, index.shape)
+    return (outputs * gates.float()[..., None]).sum(1).to(hidden.dtype)
+
+
+def _on_cpu(experts: Any, hidden: Tensor, index: Tensor, gates: Tensor) -> Tensor:
+    is_decoding = is_packed(experts) and index.numel() <= _FEW_ROWS * len(experts.down_proj)
+    return (_all_rows_at_once if is_decoding else _expert_by_expert)(experts, hidden, index, gates)
+
+
 def _grouped(experts: Any, hidden: Tensor, index: Tensor, gates: Tensor) -> Tensor:
     if is_llama4(experts):
         return (ungated_outputs(experts, hidden, index, gates) * gates[..., None]).sum(1)
@@ -96,6 +109,6 @@ def _intercepted(experts: Any, hidden: Tensor, index: Tensor, gates: Tensor) -> 
     return _listener.get()(experts, hidden, index, gates)
 
 
-ALL_EXPERTS_FUNCTIONS.register("winnow_cpu", _expert_by_expert)
+ALL_EXPERTS_FUNCTIONS.register("winnow_cpu", _on_cpu)
 ALL_EXPERTS_FUNCTIONS.register("winnow_grouped", _grouped)
 ALL_EXPERTS_FUNCTIONS.register("winnow_intercept", _intercepted)

@@ -3,8 +3,7 @@ import torch
 from torch.nn.functional import cosine_similarity, silu
 from torch.testing import assert_close
 
-from winnow.checkpoint.apply import apply_plan
-from winnow.checkpoint.plan import LayerPlan
+from winnow.checkpoint.apply import merged as merge
 from winnow.methods import grouping, merges
 from winnow.methods.align import alignment
 from winnow.methods.catalog import METHODS
@@ -36,7 +35,7 @@ def with_twin(weights, twin, of, order):
 def test_alignment_moves_an_expert_nearer_and_leaves_its_function(checkpoint):
     weights, x = Weights(checkpoint("granite")).experts(0), torch.randn(32, 5)
     orders = torch.stack([alignment(weights, member, 0) for member in range(8)])
-    aligned = apply_plan(weights, LayerPlan(keep=[1], groups=[[0, 1]], weights=[[0, 1]]), orders)
+    aligned = merge(weights, [0, 1], 1, orders)
     assert_close(function(aligned, 0, x), function(weights, 1, x))
     assert (aligned["gate_up"][0] - weights["gate_up"][0]).norm() < (
         weights["gate_up"][1] - weights["gate_up"][0]
@@ -55,9 +54,11 @@ def test_an_expert_merged_with_a_copy_of_itself_is_that_expert(checkpoint, metho
     plan, orders = plan_layer(method, planning.with_weights(evidence, weights), 7)
     (slot,) = [slot for slot, group in enumerate(plan.groups) if len(group) > 1]
     assert plan.groups[slot] == sorted([best, twin])
-    merged = apply_plan(weights, plan, orders)
-    assert_close(merged["gate_up"][slot], weights["gate_up"][best])
-    assert_close(merged["down"][slot], weights["down"][best])
+    group = plan.groups[slot]
+    members = {role: tensor[group] for role, tensor in weights.items()}
+    merged = merge(members, plan.weights[slot], 0, None if orders is None else orders[group])
+    assert_close(merged["gate_up"][0], weights["gate_up"][best])
+    assert_close(merged["down"][0], weights["down"][best])
 
 
 @pytest.mark.parametrize("method", MERGES)

@@ -1,6 +1,6 @@
 """The smaller model's experts: selected, merged and refitted as a plan says."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from winnow.checkpoint.plan import ALIGNMENTS, LayerPlan, Plan
+from winnow.checkpoint.plan import ALIGNMENTS, Plan
 from winnow.models.expert_weights import ExpertWeights
 from winnow.models.weights import Weights
 from winnow.tensor_files import read_tensors
@@ -46,18 +46,19 @@ class PlannedExperts:
         kept = plan.keep[slot]
         groups = zip(plan.groups or [], plan.weights or [], strict=True)
         members, shares = next((own for own in groups if kept in own[0]), ([kept], [1.0]))
-        own_plan = LayerPlan(keep=[members.index(kept)], groups=[list(range(len(members)))], weights=[shares])
         orders = self.alignments.get(layer)
-        weights = apply_plan(self.source.experts(layer, members), own_plan, None if orders is None else orders[members])
+        own_orders = None if orders is None else orders[members]
+        weights = merged(self.source.experts(layer, members), shares, members.index(kept), own_orders)
         if len(members) > 1 and self.source.map.format:  # as they will be stored
             weights |= {role: self.source.rounded(layer, role, weights[role]) for role in ("gate_up", "down")}
         return weights | {role: tensor[slot : slot + 1] for role, tensor in self._refitted(layer).items()}
 
     def layer(self, layer: int) -> ExpertWeights:
-        count = len(self.plan.layers[layer].keep)
-        weights = {role: own.new_empty(count, *own.shape[1:]) for role, own in self.expert(layer, 0).items()}
+        count, weights = len(self.plan.layers[layer].keep), ExpertWeights()
         for slot in range(count):
             for role, own in self.expert(layer, slot).items():
+                if role not in weights:
+                    weights[role] = own.new_empty(count, *own.shape[1:])
                 weights[role][slot] = own[0]
         return weights
 
@@ -74,20 +75,17 @@ def refit_file(folder: Path, layer: int) -> Path:
     return folder / f"layer-{layer}.safetensors"
 
 
-def apply_plan(weights: ExpertWeights, plan: LayerPlan, orders: Tensor | None = None) -> ExpertWeights:
-    """In the stored types. `orders` is each expert's order of neurons in a merge: [E, I]."""
-    smaller = {role: tensor[plan.keep] for role, tensor in weights.items()}
-    width = weights["down"].shape[2]
+def merged(members: ExpertWeights, shares: Sequence[float], kept: int, orders: Tensor | None = None) -> ExpertWeights:
+    """One expert, in the stored types. `orders` is each member's order of neurons: [members, I]."""
+    expert = {role: tensor[[kept]] for role, tensor in members.items()}
+    width = members["down"].shape[2]
 
     def aligned(role: str, member: int) -> Tensor:
-        tensor, axis = weights[role][member].float(), _MERGED[role]
+        tensor, axis = members[role][member].float(), _MERGED[role]
         if axis is None or orders is None:
             return tensor
         return tensor.unflatten(axis, (-1, width)).index_select(axis + 1, orders[member]).flatten(axis, axis + 1)
 
-    for group, shares in zip(plan.groups or [], plan.weights or [], strict=True):
-        slots = [slot for slot, expert in enumerate(plan.keep) if expert in group]
-        for role in _MERGED.keys() & weights.keys() if len(group) > 1 else ():
-            members = [share * aligned(role, member) for member, share in zip(group, shares, strict=True)]
-            smaller[role][slots] = reduce(torch.add, members).to(smaller[role].dtype)
-    return smaller
+    for role in _MERGED.keys() & members.keys() if len(shares) > 1 else ():
+        expert[role][0] = reduce(torch.add, [share * aligned(role, member) for member, share in enumerate(shares)])
+    return expert

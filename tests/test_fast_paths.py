@@ -18,7 +18,7 @@ from winnow.evaluate.decode.drafts import Sampler
 from winnow.evaluate.fidelity import final_states
 from winnow.evaluate.load import load_model
 from winnow.methods.refit import refit_layers, split_sequences
-from winnow.models import compiling, packed
+from winnow.models import compiling, packed, seam
 from winnow.models.batching import Shape, bytes_per_token, with_batch
 from winnow.models.compute import Compute
 from winnow.models.runner import LayerRunner
@@ -54,6 +54,16 @@ def test_grouped_statistics_equal_those_taken_expert_by_expert(tmp_path, model_t
     expected = observed(runner)
     monkeypatch.setattr(observer, "fastest_measure", lambda *_: measure.grouped_measure)
     assert_close(observed(runner), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_experts_that_no_grouped_kernel_takes_run_one_by_one(tmp_path, monkeypatch, caplog):
+    runner = tiny.runner(tiny.synthetic("qwen3_moe", tmp_path, moe_intermediate_size=20), dtype=torch.bfloat16)
+    expected, experts = observed(runner), runner.experts_of(runner.layer(0))
+    monkeypatch.setattr(observer, "fastest_measure", lambda *_: measure.grouped_measure)
+    assert_close(observed(runner), expected, rtol=0, atol=0)
+    routed = torch.ones(1, runner.weights.layout.width).bfloat16(), torch.tensor([[1, 2]]), torch.ones(1, 2)
+    assert_close(seam._grouped(experts, *routed), seam.run_experts(experts, *routed))
+    assert caplog.text.count("run one by one") == 1
 
 
 def test_compiled_layers_give_the_same_statistics_and_share_their_graphs(tmp_path, compiler, caplog):
@@ -194,6 +204,33 @@ def test_replayed_steps_give_the_same_answers(tmp_path, model_type, monkeypatch,
 def test_a_graph_that_fails_leaves_the_plain_steps_and_a_warning(checkpoint, monkeypatch, caplog, capture):
     found, expected = as_on_an_accelerator(checkpoint("qwen3"), monkeypatch, capture)
     assert found == expected and caplog.text.count("can't be replayed") == 1
+
+
+def test_graphs_are_tried_again_with_fewer_rows_after_running_out_of_memory(checkpoint, monkeypatch, caplog):
+    captures = []
+
+    def capture(step):
+        captures.append(step)
+        if len(captures) == 1:
+            raise torch.OutOfMemoryError
+        return step
+
+    found, expected = as_on_an_accelerator(checkpoint("qwen3"), monkeypatch, capture)
+    assert found == expected and len(captures) > 1 and "can't be replayed" not in caplog.text
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "deepseek_v3", "gemma4_text"])
+def test_the_cache_is_planned_at_the_size_that_transformers_gives_it(tmp_path, model_type):
+    folder = tiny.synthetic(model_type, tmp_path)
+    layers = tiny.load(folder)(torch.tensor([[5]]), use_cache=True).past_key_values.layers
+    planned = schedule.cache_bytes_per_token(load_model(Weights(folder), tiny.compute()))
+    assert planned == sum(layer.keys.nbytes + layer.values.nbytes for layer in layers)
+
+
+def test_idle_devices_do_not_enlarge_the_batch_of_a_model_that_fits_on_one():
+    qwen = load.Stored("bfloat16", 30 * 10**9, 0, None, Shape(2048, 32, 4, 128, 0, 128, 8, 768, 151936, True), None)
+    gpu = Compute(torch.device("cuda"), torch.bfloat16, 0, 80 * 10**9)
+    assert qwen.with_batch(replace(gpu, peers=(1, 2, 3))).batch_tokens == qwen.with_batch(gpu).batch_tokens
 
 
 class PeakMemory(TorchDispatchMode):

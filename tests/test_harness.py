@@ -103,6 +103,11 @@ def test_changed_rows_or_definitions_are_scored_again(tmp_path):
         path.write_text(path.read_text() + "\n")
         seen.append(digest())
     assert seen[0] == seen[1] and len(set(seen)) == 3
+    (folder / "local.yaml").write_text(f"task: local\ndataset_path: {tmp_path / 'rows'}")
+    (tmp_path / "rows").mkdir()
+    before = digest()
+    (tmp_path / "rows/test.jsonl").write_text("{}")
+    assert digest() != before
     (folder / "broken.yaml").write_text("task: [")
     with pytest.raises(WinnowError, match=r"broken\.yaml is not YAML"):
         digest()

@@ -2,8 +2,9 @@ import pytest
 import torch
 
 from winnow.errors import WinnowError
+from winnow.methods.catalog import check_method
 from winnow.models.architecture import Architecture
-from winnow.models.feasibility import check_method, kept_experts
+from winnow.models.feasibility import kept_experts
 from winnow.models.headers import shard_names
 from winnow.models.layout import Routing
 from winnow.models.weights import Weights

@@ -9,7 +9,7 @@ import transformers
 from winnow.checkpoint.apply import PlannedExperts
 from winnow.checkpoint.plan import LayerPlan, Plan
 from winnow.errors import WinnowError
-from winnow.models.feasibility import check_method
+from winnow.methods.catalog import check_method
 from winnow.models.weights import Weights
 
 import conformance

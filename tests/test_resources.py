@@ -44,6 +44,7 @@ def test_only_stages_that_use_a_gpu_ask_for_one_or_its_type(asked):
     assert gpus("observe") == gpus("refit") == gpus("plan", method="reconstruct") == (1, "h100")
     assert (gpus("generate"), gpus("generate", max_memory_gb=140)) == ((4, "h100"), (2, "h100"))
     assert (gpus("observe", gpus_per_job=2), gpus("observe", device="cpu")) == ((2, "h100"), (0, ""))
+    assert asked("generate")["cpus_per_task"] == 16
     assert gpus("observe", shards=2) == (0, "")  # that job only joins them
 
 

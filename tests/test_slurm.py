@@ -32,19 +32,23 @@ def cluster(tmp_path):
     subprocess.run(["bash", SLURM_UP, "stop", tmp_path / "slurm"], check=True)
 
 
-def keep(project):
-    return {index: own.keep for index, own in Plan.load(next(project.results.glob("plans/*/plan.json"))).layers.items()}
-
-
-def test_a_sharded_run_survives_a_cancelled_job_and_plans_as_a_local_one(cluster, tmp_path, checkpoint):
-    project = Project(tmp_path, checkpoint("glm"))
-    project.config |= {"dataset": "a.jsonl:45", "batch_tokens": 64, "save_seconds": 0, "heldout": "b.jsonl:2"}
-    project.config |= {"benchmarks": "smoke", "limit": 3, "max_new_tokens": 4, "baseline": "false"}
-    project.run("plan", results="local")
+@pytest.fixture
+def project(tmp_path, checkpoint):
     init.main([str(tmp_path)])
     profile = tmp_path / "profiles/slurm/config.yaml"
     own = "slurm-no-account: true\nseconds-between-status-checks: 2\n"
     profile.write_text(profile.read_text().replace("# slurm_partition: gpu", "slurm_partition: test") + own)
+    return Project(tmp_path, checkpoint("glm"))
+
+
+def keep(project):
+    return {index: own.keep for index, own in Plan.load(next(project.results.glob("plans/*/plan.json"))).layers.items()}
+
+
+def test_a_sharded_run_survives_a_cancelled_job_and_plans_as_a_local_one(cluster, tmp_path, project):
+    project.config |= {"dataset": "a.jsonl:45", "batch_tokens": 64, "save_seconds": 0, "heldout": "b.jsonl:2"}
+    project.config |= {"benchmarks": "smoke", "limit": 3, "max_new_tokens": 4, "baseline": "false"}
+    project.run("plan", results="local")
 
     def slurm(*command):
         return subprocess.run([*cluster, *command], capture_output=True, text=True, check=True).stdout
@@ -59,9 +63,7 @@ def test_a_sharded_run_survives_a_cancelled_job_and_plans_as_a_local_one(cluster
         os.kill(int(process), signal.SIGSTOP)  # held, since a tiny model would finish before scancel acts
         job = re.search(rb"SLURM_JOB_ID=(\d+)", Path(f"/proc/{process}/environ").read_bytes())[1]
         slurm("scancel", job.decode())
-        if run.wait():  # Snakemake takes a cancellation as meant
-            again = project.start("--workflow-profile", "slurm", config={"shards": 3}, through=cluster, stdout=printed)
-            assert again.wait() == 0, (tmp_path / "printed").read_text()
+        assert run.wait() == 0, (tmp_path / "printed").read_text()
 
     assert "Going on from" in log.read_text() and project.summary()[1]["smoke"] == "0.0"
     jobs = [
@@ -78,3 +80,10 @@ def test_a_sharded_run_survives_a_cancelled_job_and_plans_as_a_local_one(cluster
     assert {"grade", "observe_sources", "plan_variant"} < gpus.keys() and not any("fetch" in rule for rule in gpus)
     on_slurm, project.results = keep(project), tmp_path / "local"
     assert on_slurm == keep(project)
+
+
+def test_the_profile_works_as_a_workflow_profile_too(cluster, project):
+    run = project.start("sample", "--workflow-profile", "profiles/slurm", through=cluster, stdout=subprocess.PIPE)
+    printed = run.communicate()[0]
+    assert run.returncode == 0 and "submitted with SLURM" in printed, printed
+    assert len(list(project.results.glob("tokens/*.safetensors"))) == 1

@@ -13,17 +13,20 @@ from itertools import combinations
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from winnow.bundled import workflow_folder
 from winnow.checkpoint.plan import Plan
 from winnow.commands import gc, init
+from winnow.config import load_settings
 from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
 from winnow.observe.store import read_probe, read_statistics
-from winnow.pipeline import seals
-from winnow.storage import read_record, read_records, read_tensor_record
+from winnow.pipeline import handover, seals
+from winnow.pipeline.resolve import resolve
+from winnow.storage import read_record, read_records, read_tensor_record, whole_folder
 
 import tiny
 from project import Project
@@ -101,6 +104,7 @@ def test_damage_is_noticed_set_aside_and_rebuilt(project):
     weights.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
     tokens.write_bytes(tokens.read_bytes()[:50])
     before = project.times("statistics", "refits", "fidelity")
+    assert project.run("--dry-run").count("is damaged") == 2 and weights.exists()
     printed = project.run()
     assert "model.safetensors has changed since it was written" in printed and printed.count("is damaged") == 2
     assert weights.read_bytes() == whole and Tokens.load(tokens).count
@@ -160,8 +164,16 @@ def test_shards_run_at_once_on_their_own_devices_and_change_nothing(tmp_path):
 def test_gc_lists_and_then_removes_only_what_no_kept_run_needs(project, capsys):
     project.config |= {"fidelity": "false"}
     project.run("write", method="reap")
-    (project.results / "checkpoints/my own").mkdir()
-    (project.results / "scratch/killed").mkdir(parents=True)
+    project.run("inspect", method="reap", ratio=0.5)  # which writes no checkpoint, and so displaces none
+    (old,) = project.results.glob("checkpoints/*refit*")
+    own = [
+        "checkpoints/tuned-202612261200",
+        f"checkpoints/{old.name}.edited",
+        "scratch/thesis",
+        f"damaged/1-{old.name}",
+    ]
+    for name in (*own, "scratch/refit-killed-0123456789ab"):
+        (project.results / name).mkdir(parents=True)
 
     def listed(*arguments):
         gc.main([str(project.results), *arguments])
@@ -181,8 +193,55 @@ def test_gc_lists_and_then_removes_only_what_no_kept_run_needs(project, capsys):
     }
     assert project.times("checkpoints") == before
     listed("--keep", "1", "--delete")
-    assert sorted(path.name[:10] for path in project.results.glob("checkpoints/*")) == ["model-reap", "my own"]
+    assert all((project.results / name).exists() for name in own) and not old.exists()
     assert listed() == set() and "Nothing to be done" in project.run("write", "observe", "--dry-run", method="reap")
+
+
+def test_gc_keeps_a_checkpoint_that_a_kept_run_compares_and_refuses_another_folder(project, capsys):
+    (old,) = project.results.glob("checkpoints/*")
+    project.run("write", method="reap", compare=old)
+    gc.main([str(project.results), "--keep", "1", "--delete"])
+    assert (old / "model.safetensors").exists() and not any(project.results.glob("refits/*"))
+    (project.folder / "runs").mkdir()
+    with pytest.raises(WinnowError, match="not a results folder"):
+        gc.main([str(project.folder)])
+
+
+def test_a_job_gets_the_run_that_submitted_it_unless_a_later_one_took_over(project, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    config = {"model": "model", "dataset": "python-stdlib:2", "benchmarks": [], "decontaminate": [], "ratio": "0.5"}
+    run = resolve(load_settings(config))
+    variable = handover.hand_over(run, config)
+    queued = os.environ[variable]
+    assert handover.received({"seed": "edited since"}, if_latest=True) == run
+    handover.hand_over(run, config)
+    os.environ[variable] = queued
+    assert handover.received(config) == run
+    with pytest.raises(WinnowError, match="later run has taken over"):
+        handover.received(config, if_latest=True)
+
+
+def test_an_unsealed_checkpoint_without_its_weights_is_damaged(project):
+    (weights,) = project.results.glob("checkpoints/*/model.safetensors")
+    weights.unlink()
+    assert "can't be read" in seals.damage(project.results, weights.parent)
+
+
+def test_a_folder_takes_its_name_only_when_it_has_been_copied_whole(tmp_path, monkeypatch):
+    def broken_copy(draft, target):
+        shutil.copytree(draft, target)
+        raise KeyboardInterrupt
+
+    (tmp_path / "far").mkdir()
+    (tmp_path / "link").symlink_to("far")
+    with whole_folder(tmp_path / "link") as draft:
+        (draft / "a").touch()
+    assert (tmp_path / "far/a").exists()
+    monkeypatch.setattr(shutil, "move", broken_copy)
+    with pytest.raises(KeyboardInterrupt), whole_folder(tmp_path / "whole", tmp_path / "draft") as draft:
+        (draft / "a").touch()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["draft", "far", "link"]
 
 
 def test_init_writes_a_config_that_is_read_and_overwrites_nothing(project, capsys):
@@ -206,4 +265,7 @@ use rule * from winnow as smaller_*
     command = [sys.executable, "-m", "snakemake", "smaller_plan", "--cores", "1"]
     subprocess.run(command, cwd=project.folder, env=project.environment, check=True)
     assert len(list(project.results.glob("plans/*frequency*/plan.json"))) == 1
+    with FileLock(project.results / ".lock"):
+        second = subprocess.run(command, cwd=project.folder, env=project.environment, capture_output=True, text=True)
+    assert second.returncode and "in use by another run" in second.stderr
     assert "good condition" in project.run("--lint", "text")

@@ -11,6 +11,7 @@ import platform
 import tempfile
 from pathlib import Path
 
+import agreement
 import generation
 import observation
 import torch
@@ -20,6 +21,7 @@ from setting import Setting, granite_folder
 import workflow
 
 TABLES = {
+    "agreement": agreement.with_the_cpu,
     "observation": observation.beside_peers,
     "streaming": observation.layer_at_a_time,
     "scaling": observation.ten_times_the_tokens,

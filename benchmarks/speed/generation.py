@@ -1,9 +1,5 @@
 """How fast generation is, in new tokens per second, the prompts' time included."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
-
 import torch
 from setting import QWEN_DEPTH, Rows, Setting, qwen_config
 from transformers import AutoModelForCausalLM, GenerationConfig
@@ -70,16 +66,21 @@ def _random_answers(setting: Setting) -> Rows:
         drafts, sampler = list(map(Draft, prompts)), Sampler(lambda _: False, 128)
         list(complete(model, drafts, sampler, cache_tokens=288 * len(prompts), batch_tokens=8192))
 
-    def stock(work: Callable[..., Any], inputs: Any) -> None:
+    def one_batch() -> None:
         model.config._experts_implementation = "grouped_mm"
-        work(inputs, generation_config=config)
+        model.generate(torch.tensor(prompts, device=setting.device), generation_config=config)
+
+    def continuous() -> None:
+        outputs = model.generate_batch(prompts, generation_config=config, persistent_manager=True)
+        if (count := sum(len(own.generated_tokens) for own in outputs.values())) != 128 * len(prompts):
+            raise WinnowError(f"generate_batch gave only {count} tokens. See its log above.")
 
     runs = {
         "Winnow, with start-up": ours,
         "Winnow, steady": ours,
-        "one batch through generate": partial(stock, model.generate, torch.tensor(prompts, device=setting.device)),
-        "generate_batch, with start-up": partial(stock, model.generate_batch, prompts),
-        "generate_batch, steady": partial(stock, model.generate_batch, prompts),
+        "one batch through generate": one_batch,
+        "generate_batch, with start-up": continuous,
+        "generate_batch, steady": continuous,
     }
     seconds = {}
     for name, work in runs.items():

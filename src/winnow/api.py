@@ -17,11 +17,11 @@ from winnow.checkpoint.apply import PlannedExperts
 from winnow.checkpoint.write import library_versions, write_checkpoint
 from winnow.config import load_settings
 from winnow.errors import WinnowError
-from winnow.methods.catalog import REFIT
+from winnow.methods.catalog import REFIT, check_method
 from winnow.methods.evidence import ProbedLayer
 from winnow.methods.planner import plan_model
 from winnow.models.experts import all_outputs
-from winnow.models.feasibility import check_method, kept_experts
+from winnow.models.feasibility import kept_experts
 from winnow.models.llama4 import join_seam
 from winnow.models.weights import Weights
 from winnow.observe.measure import fastest_measure

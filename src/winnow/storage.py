@@ -63,7 +63,9 @@ def whole_folder(path: Path, kept_draft: Path | None = None) -> Iterator[Path]:
 
     That is a new sibling, or `kept_draft`, whose whole files outlive a failure for the next attempt to go on from.
     """
-    draft = kept_draft or path.with_name(f"{path.name}.{os.getpid()}.partial")
+    path = path.resolve()
+    sibling = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    draft = kept_draft or sibling
     with explaining_writes(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         draft.mkdir(parents=True, exist_ok=True)
@@ -72,10 +74,11 @@ def whole_folder(path: Path, kept_draft: Path | None = None) -> Iterator[Path]:
         try:
             yield draft
             shutil.rmtree(path, ignore_errors=True)
-            shutil.move(draft, path)
+            if kept_draft:
+                shutil.move(draft, sibling)  # a copy, if that is on another disk
+            sibling.rename(path)
         finally:
-            if not kept_draft:
-                shutil.rmtree(draft, ignore_errors=True)
+            shutil.rmtree(sibling, ignore_errors=True)
 
 
 def write_text(path: Path, text: str) -> None:

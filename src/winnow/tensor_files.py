@@ -9,7 +9,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from winnow.models.shelf import Held
-from winnow.shards import Pending, write_shard
+from winnow.shard_writer import Pending, write_shard
 from winnow.storage import read_tensor_record, stamp, whole_file
 
 

@@ -17,7 +17,7 @@ from winnow.models.headers import CONFIG, companion_files
 from winnow.models.inspection import default_mtp_key
 from winnow.models.layout import Layout
 from winnow.models.weights import Weights
-from winnow.shards import shards_size, write_shards
+from winnow.shard_writer import shards_size, write_shards
 from winnow.storage import check_free_space, whole_folder, write_record
 
 RECORD = "winnow.json"

@@ -1,12 +1,12 @@
-"""`winnow gc`: list what no kept run needs, and remove it if asked. The tables and runs.csv always stay."""
+"""`winnow gc`: list what no kept run needs, and remove it if asked. The tables and damaged/ always stay."""
 
 import argparse
 import shutil
 from pathlib import Path
 
 from winnow.errors import WinnowError
+from winnow.pipeline.garbage import adopt_unrecorded, unneeded
 from winnow.pipeline.locks import claim_results
-from winnow.pipeline.needs import adopt_unrecorded, unneeded
 from winnow.pipeline.seals import seal_path
 from winnow.pipeline.upkeep import wait_for_orphans
 
@@ -14,11 +14,11 @@ from winnow.pipeline.upkeep import wait_for_orphans
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser("winnow gc", description=__doc__)
     parser.add_argument("results", nargs="?", type=Path, default=Path("results"), help="the results folder")
-    parser.add_argument("--keep", type=int, metavar="N", help="keep only the N latest runs; by default, all")
+    parser.add_argument("--keep", type=int, metavar="N", help="keep only the latest N runs that wrote checkpoints")
     parser.add_argument("--delete", action="store_true", help="remove what is listed")
     given = parser.parse_args(arguments)
     results = given.results.expanduser()
-    if not (results / "runs").is_dir():
+    if not all((results / name).is_dir() for name in ("runs", "layouts")):
         raise WinnowError(f"{results} is not a results folder. Name the one that `results` was set to.")
     if given.keep is not None and given.keep < 1:
         raise WinnowError(f"--keep {given.keep} would keep nothing. Give 1 or more, or delete the folder.")

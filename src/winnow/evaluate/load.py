@@ -41,7 +41,8 @@ class Stored:
 
     def with_batch(self, compute: Compute, with_logits: bool = False) -> Compute:
         """Prompts share the memory with their cache, which takes most of what the weights leave."""
-        weights_bytes = self.parameters * compute.dtype.itemsize / (1 + len(compute.peers))
+        weights_bytes = self.parameters * compute.dtype.itemsize
+        weights_bytes //= 1 if _fits_one_device(weights_bytes, compute) else 1 + len(compute.peers)
         taken = weights_bytes + (0 if with_logits else CACHE_SHARE * (compute.memory_bytes - weights_bytes))
         return with_batch(compute, self.shape, taken, _USUAL_PROMPT, with_logits)
 
@@ -64,7 +65,7 @@ def open_model(folder: Path, trust_remote_code: bool) -> Stored:
 
 def placement(needed_bytes: int, compute: Compute, name: object) -> dict[str, Any]:
     """`from_pretrained`'s arguments for one device if that holds the weights, and else for all of the job's."""
-    if needed_bytes <= compute.memory_bytes * (_MOST_FULL if compute.peers else 1):
+    if _fits_one_device(needed_bytes, compute):
         return {"device_map": compute.device}
     together = compute.memory_bytes * (1 + len(compute.peers))
     if compute.peers and needed_bytes <= _MOST_FULL * together:
@@ -99,6 +100,10 @@ def load_model(weights: Weights, compute: Compute) -> Any:
 def end_tokens(model: Any, tokenizer: PreTrainedTokenizerBase) -> set[int]:
     configured = model.generation_config.eos_token_id
     return {tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])} - {None}
+
+
+def _fits_one_device(needed_bytes: int, compute: Compute) -> bool:
+    return needed_bytes <= compute.memory_bytes * (_MOST_FULL if compute.peers else 1)
 
 
 def _load_other(folder: Path, empty: Any, compute: Compute) -> Any:

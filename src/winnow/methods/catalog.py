@@ -4,7 +4,8 @@ import difflib
 from dataclasses import dataclass
 from typing import Literal
 
-from winnow.models.layout import Ability
+from winnow.errors import WinnowError
+from winnow.models.layout import Ability, Layout
 
 REFIT = "+refit"
 
@@ -47,11 +48,13 @@ def find_method(name: str) -> Method:
     return method
 
 
-def abilities_needed(name: str) -> list[Ability]:
+def check_method(layout: Layout, name: str) -> None:
     method = find_method(name)
     needs: dict[Ability, bool] = {
         "reroute": method.reroutes,
         "merge": method.kind == "merge",
         "refit": name.endswith(REFIT),
     }
-    return [ability for ability, is_needed in needs.items() if is_needed]
+    for ability, is_needed in needs.items():
+        if is_needed and (reason := layout.unable.get(ability)):
+            raise WinnowError(f"method={name} can't be used on this model: {reason}. Or choose another, such as reap.")

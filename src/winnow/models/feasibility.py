@@ -4,7 +4,6 @@ import math
 from fractions import Fraction
 
 from winnow.errors import WinnowError
-from winnow.methods.catalog import abilities_needed
 from winnow.models.layout import Layout
 
 
@@ -24,14 +23,6 @@ def kept_experts(layout: Layout, ratio: float, multiple_of: int = 1) -> int:
     nearest = min(workable, key=lambda count: abs(count - kept))
     suggestion = math.ceil(Fraction(layout.experts - nearest, layout.experts) * 10**5) / 10**5
     raise WinnowError(f"{setting} {fault}. The nearest that works is ratio={suggestion}, which keeps {nearest}.")
-
-
-def check_method(layout: Layout, method: str) -> None:
-    for ability in abilities_needed(method):
-        if reason := layout.unable.get(ability):
-            raise WinnowError(
-                f"method={method} can't be used on this model: {reason}. Or choose another, such as reap."
-            )
 
 
 def _fault(layout: Layout, kept: int) -> str | None:

@@ -82,6 +82,6 @@ def _try_router(architecture: Architecture) -> tuple[ExpertWeights, Tensor, Tens
         outputs = router(hidden, *arguments)
     except ValueError:  # it unpacks a batch axis
         outputs = router(hidden[None], *arguments)
-    _, gates, index = outputs
+    gates, index = outputs[1], next(own for own in outputs if not own.is_floating_point())  # first or last
     logits = linear(seen[-1].reshape(_TOKENS, width), weights["router"], weights.get("router_bias"))
     return weights, logits, index, gates.float()

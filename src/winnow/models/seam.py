@@ -3,6 +3,7 @@
 Letters: T tokens, K experts per token, E experts, D stream width, I expert width.
 """
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,17 +15,22 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from winnow.errors import first_line
+from winnow.models.devices import is_out_of_memory
 from winnow.models.experts import expert_output, sorted_outputs, ungated
 from winnow.models.llama4 import is_llama4
 from winnow.models.packed import is_packed
 
+log = logging.getLogger(__name__)
+
 # (experts module, hidden [T, D], index [T, K], gates [T, K]) -> [T, D]
 ExpertsFunction = Callable[[Any, Tensor, Tensor, Tensor], Tensor]
 
-_ROW_MULTIPLE = 16  # a CPU's 16-bit kernels are built per shape, and are faster on whole vectors
+_ROW_MULTIPLE = 16  # a CPU's 16-bit and packed kernels are built per shape, and are faster on whole vectors
 _FEW_ROWS = 64  # per expert; up to here, an operation costs more to start than to run
 
 _listener: ContextVar[ExpertsFunction] = ContextVar("listener")
+_can_group: dict[tuple[object, ...], bool] = {}
 
 
 def fastest_implementation(device: torch.device) -> str:
@@ -45,6 +51,21 @@ def ungated_outputs(experts: Any, hidden: Tensor, index: Tensor, gates: Tensor) 
     return ungated(experts, run, hidden.repeat_interleave(index.shape[1], dim=0), gates.flatten()).unflatten(
         0, index.shape
     )
+
+
+def can_group(experts: Any, hidden: Tensor) -> bool:
+    """Whether the device has a grouped product for these shapes and this type. It is tried once, with a warning."""
+    kind = (type(experts), experts.down_proj.shape, hidden.dtype, hidden.device)
+    if kind not in _can_group:
+        index = hidden.new_zeros(1, 1, dtype=torch.long)
+        try:
+            _can_group[kind] = ungated_outputs(experts, hidden[:1], index, hidden.new_ones(1, 1)) is not None
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+            log.warning("The experts can't run together, and run one by one (%s)", first_line(error))
+            _can_group[kind] = False
+    return _can_group[kind]
 
 
 @contextmanager
@@ -75,7 +96,7 @@ def outputs_by_expert(
     index, gates = (index, gates) if only is None else (index[only], gates[only])
     for expert, places, row_gates in routed_rows(index, gates.float(), len(experts.down_proj)):
         rows = places if only is None else only[places]
-        spare = (0, 0 if hidden.dtype == torch.float32 else -len(rows) % _ROW_MULTIPLE)
+        spare = (0, -len(rows) % _ROW_MULTIPLE if hidden.dtype != torch.float32 or is_packed(experts) else 0)
         inputs = hidden.index_select(0, pad(rows, spare))
         own = ungated(experts, partial(expert_output, experts, expert), inputs, pad(row_gates, spare))
         yield expert, rows, row_gates, own[: len(rows)]
@@ -100,6 +121,8 @@ def _on_cpu(experts: Any, hidden: Tensor, index: Tensor, gates: Tensor) -> Tenso
 
 
 def _grouped(experts: Any, hidden: Tensor, index: Tensor, gates: Tensor) -> Tensor:
+    if not can_group(experts, hidden):
+        return _expert_by_expert(experts, hidden, index, gates)
     if is_llama4(experts):
         return (ungated_outputs(experts, hidden, index, gates) * gates[..., None]).sum(1)
     return ALL_EXPERTS_FUNCTIONS["grouped_mm"](experts, hidden, index, gates)

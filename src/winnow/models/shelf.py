@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from winnow.shards import write_bytes
+from winnow.shard_writer import write_bytes
 from winnow.storage import explaining_writes
 
 

@@ -4,13 +4,14 @@ Letters: T tokens, K experts per token, E experts, D stream width. `mask` [T] is
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from winnow.models.compiling import compiled
-from winnow.models.seam import outputs_by_expert, ungated_outputs
+from winnow.models.seam import can_group, outputs_by_expert, ungated_outputs
 from winnow.observe.statistics import Statistics
 
 Measure = Callable[[Any, Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Statistics]]
@@ -18,7 +19,7 @@ Measure = Callable[[Any, Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Statisti
 
 def fastest_measure(device: torch.device, compiles: bool = False) -> Measure:
     if compiles:
-        return compiled_measure
+        return partial(grouped_measure, compiles=True)
     return measure_by_expert if device.type == "cpu" else grouped_measure
 
 
@@ -38,14 +39,13 @@ def measure_by_expert(
     return output.to(hidden.dtype), Statistics.of_pairs(bucket, gate, norm, largest, sums)
 
 
-def grouped_measure(*arguments: Any) -> tuple[Tensor, Statistics]:
+def grouped_measure(
+    experts: Any, hidden: Tensor, *routing: Tensor, compiles: bool = False
+) -> tuple[Tensor, Statistics]:
     """For an accelerator: all experts at once, and nothing that makes the host wait."""
-    output, *pairs = _grouped(*arguments)
-    return output, Statistics.of_pairs(*pairs)
-
-
-def compiled_measure(*arguments: Any) -> tuple[Tensor, Statistics]:
-    output, *pairs = compiled(_grouped)(*arguments)
+    if not can_group(experts, hidden):
+        return measure_by_expert(experts, hidden, *routing)
+    output, *pairs = (compiled(_grouped) if compiles else _grouped)(experts, hidden, *routing)
     return output, Statistics.of_pairs(*pairs)
 
 

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Observation:
+class LayerSeen:
     source: int
     layer: int
     statistics: Statistics
@@ -40,7 +40,7 @@ def observe(
     shard: tuple[int, int] = (0, 1),
     compiles: bool = False,
     saves: Saves | None = None,
-) -> Iterator[Observation]:
+) -> Iterator[LayerSeen]:
     """Each as soon as it is whole; one that was yielded before the last save is not yielded again.
 
     `shard` is which of how many runs of each source's sequences to take. `advance` is told how many sequences have
@@ -89,7 +89,7 @@ def observe(
             del layers  # before the next are read
             for source, index in sorted(key for key in unfinished if key[0] in ending):
                 seen = unfinished.pop((source, index))
-                yield Observation(source, index, seen.statistics, seen.probe)
+                yield LayerSeen(source, index, seen.statistics, seen.probe)
             saves.offer(partial(save, (wave, stretch.stop), batches))
 
 

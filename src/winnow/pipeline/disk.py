@@ -31,6 +31,10 @@ def disk_forecast(artifacts: Artifacts) -> str:
     free = shutil.disk_usage(artifacts.results).free
     text = f"Disk: about {sum(parts.values()) / 1e9:.3g} GB more in {artifacts.results}"
     text += f"{f' ({listed})' if listed else ''}, where {free / 1e9:,.1f} GB are free."
+    if parts["statistics"]:
+        tokens = sum(own.spec.count for own in artifacts.tokens.values()) * settings.batch_size * settings.seq_len
+        stream = 2 * tokens * layout.width  # in 16 bits; it is spilled, saved, and saved again beside the last save
+        text += f" Observing a layer at a time takes up to {3 * stream / 1e9:.3g} GB more while it lasts."
     if model.commit and not hub.is_fetched(model.name, model.commit):
         text += f" The model's download takes {layout.size_bytes / 1e9:.3g} GB in the Hub's cache."
     return text

@@ -1,14 +1,13 @@
 """What decides the scores of lm_eval_tasks, found without importing lm-eval."""
 
 import glob
-from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from winnow.config import Settings
+from winnow.data.values import strings
 from winnow.errors import WinnowError, first_line
 from winnow.pipeline.pins import Pins
 from winnow.storage import fingerprint
@@ -39,16 +38,9 @@ def _data_files(definition: Path) -> list[Path]:
         raise WinnowError(
             f"lm_eval_folder: {definition} is not YAML ({first_line(error)}). Mend or move it."
         ) from error
-    arguments = config.get("dataset_kwargs") if isinstance(config, dict) else None
-    return [path for pattern in _texts(arguments) for path in _matches(pattern)]
-
-
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif value:
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
+    given = config if isinstance(config, dict) else {}
+    patterns = strings([given.get("dataset_path"), given.get("dataset_kwargs")])
+    return [path for own in patterns for path in _matches(f"{own}/**" if own and Path(own).is_dir() else own)]
 
 
 def _matches(pattern: str) -> list[Path]:

@@ -14,12 +14,12 @@ from typing import Any
 
 from filelock import FileLock
 
-from winnow.config import load_settings
 from winnow.errors import WinnowError, first_line
 from winnow.pipeline import hub, seals
 from winnow.pipeline.artifacts import Artifacts, Subject
 from winnow.pipeline.devices import claiming
-from winnow.pipeline.run import Model, Run
+from winnow.pipeline.handover import received
+from winnow.pipeline.run import Model
 from winnow.saves import Saves
 from winnow.storage import write_text
 
@@ -91,14 +91,15 @@ def _run(snakemake: Any, stage: str, log_path: Path) -> None:
     shown.addFilter(lambda record: record.levelno == logging.WARNING)
     logging.getLogger("winnow").addHandler(shown)
     logging.captureWarnings(True)
-    artifacts = Artifacts(Run.load(load_settings(snakemake.config)))
+    artifacts = Artifacts(received(snakemake.config))
     key = snakemake.wildcards.get("key", "")
     scratch = artifacts.results / "scratch" / f"{snakemake.rule}-{key}"
     shutil.rmtree(scratch, ignore_errors=True)  # a killed job's
     whole_key, _, part = key.partition("@")
     number, count = map(int, (part or "1of1").split("of"))
     output, gpus = Path(snakemake.output[0]), int(snakemake.resources.get("gpu") or 0)
-    job = Job(artifacts, whole_key, output, snakemake.threads, scratch, log_path, gpus, (number - 1, count))
+    threads = max(snakemake.threads, snakemake.resources.get("cpus_per_task") or 0)
+    job = Job(artifacts, whole_key, output, threads, scratch, log_path, gpus, (number - 1, count))
     for unfinished in job.progress.glob("*.partial"):
         unfinished.unlink()
     failure = failures_folder(artifacts) / f"{snakemake.rule}-{key}.txt"

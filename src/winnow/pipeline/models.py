@@ -5,7 +5,8 @@ from pathlib import Path
 from winnow.config import Settings
 from winnow.data.paths import looks_like_path
 from winnow.errors import WinnowError
-from winnow.models.feasibility import check_method, kept_experts
+from winnow.methods.catalog import check_method
+from winnow.models.feasibility import kept_experts
 from winnow.models.headers import CONFIG, any_weight_files, companion_files
 from winnow.models.layout import Layout
 from winnow.pipeline import hub
@@ -14,7 +15,7 @@ from winnow.pipeline.pins import Pins
 from winnow.pipeline.run import Model, Original, results_folder
 from winnow.storage import fingerprint
 
-_TOKENIZER_WORDS = ("token", "vocab", "merges", "chat_template", ".model")
+_TOKENIZER_WORDS = ("token", "tekken", "vocab", "merges", "chat_template", ".model")
 
 
 def resolve_original(settings: Settings, pins: Pins) -> Original:

@@ -39,6 +39,8 @@ class JobRequests:
         return {
             "mem_mb": lambda wildcards, attempt: math.ceil(1000 * (_BASE_GB + request(wildcards).gb) * attempt),
             "runtime": lambda wildcards, attempt: math.ceil((_BASE_MINUTES + request(wildcards).minutes) * attempt),
+            # Snakemake may cap `threads` at the submitting host's cores.
+            "cpus_per_task": lambda wildcards: request(wildcards).cores if self._on_cluster else 0,
             "gpu": lambda wildcards: request(wildcards).gpus,
             # SLURM's plugin would turn a profile's type into a GPU for every job.
             "gpu_model": lambda wildcards: self._gpu_model() if request(wildcards).gpus else "",

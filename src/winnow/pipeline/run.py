@@ -1,14 +1,13 @@
 """A run with everything resolved. The submitting process writes it; jobs only read it."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal
 
 from pydantic import BaseModel
 
 from winnow.config import Settings
 from winnow.data.spec import SourceSpec
 from winnow.models.layout import Layout
-from winnow.storage import fingerprint, read_record, write_record
 
 
 class Model(BaseModel, frozen=True):
@@ -51,17 +50,6 @@ class Run(BaseModel, frozen=True):
     devices: Devices = Devices()  # of the submitting host
     can_grade: bool
     notices: list[str]
-
-    def save(self) -> None:
-        write_record(_path(self.settings), self.model_dump(mode="json", exclude={"settings"}))
-
-    @classmethod
-    def load(cls, settings: Settings) -> Self:
-        return cls(settings=settings, **read_record(_path(settings)))
-
-
-def _path(settings: Settings) -> Path:
-    return results_folder(settings) / "runs" / f"{fingerprint(settings.model_dump())}.json"
 
 
 def results_folder(settings: Settings) -> Path:

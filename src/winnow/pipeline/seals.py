@@ -4,9 +4,9 @@ import hashlib
 from pathlib import Path
 
 import xxhash
-from safetensors import SafetensorError, safe_open
 
 from winnow.errors import WinnowError
+from winnow.models.headers import read_headers
 from winnow.storage import NewerFormat, read_record, read_records, read_tensor_record, write_record
 
 _EDITABLE = ("README.md",)  # a model card is for its publisher to finish
@@ -50,20 +50,17 @@ def _unreadable(artifact: Path) -> str | None:
     """A file from a newer Winnow is not damaged, and is refused."""
     readers = {".json": read_record, ".jsonl": read_records, ".safetensors": read_tensor_record}
     is_checkpoint = artifact.parent.name == "checkpoints"
-    for path in sorted(artifact.iterdir()) if artifact.is_dir() else [artifact]:
-        try:
-            if is_checkpoint and path.suffix == ".safetensors":
-                safe_open(path, "numpy")
-            elif (
-                path.suffix in readers
-                and not path.name.endswith(".rows.jsonl")
-                and (not is_checkpoint or path.name == "winnow.json")
-            ):
+    files = sorted(artifact.iterdir()) if artifact.is_dir() else [artifact]
+    try:
+        for path in [artifact / "winnow.json"] if is_checkpoint else files:
+            if path.suffix in readers and not path.name.endswith(".rows.jsonl"):
                 readers[path.suffix](path)
-        except NewerFormat:
-            raise
-        except (WinnowError, SafetensorError):
-            return f"{path.name} can't be read"
+        if is_checkpoint:
+            read_headers(path := artifact)
+    except NewerFormat:
+        raise
+    except (WinnowError, OSError):
+        return f"{path.name} can't be read"
     return None
 
 

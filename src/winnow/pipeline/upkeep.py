@@ -3,6 +3,7 @@
 import shutil
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -23,19 +24,23 @@ def wait_for_orphans(results: Path) -> None:
             FileLock(path).acquire(poll_interval=0.5).lock.release()
 
 
+def damaged(artifacts: Artifacts) -> Iterator[tuple[Path, str]]:
+    for path in artifacts.everything():
+        if not (path.is_file() or any(path.glob("*.json"))):  # Snakemake makes a folder before its job
+            seals.seal_path(artifacts.results, path).unlink(missing_ok=True)
+        elif fault := seals.damage(artifacts.results, path):
+            yield path, fault
+
+
 def set_aside_damage(artifacts: Artifacts) -> None:
     """Moved and not deleted, since the change may be the user's own."""
-    results = artifacts.results
-    for path in artifacts.everything():
-        is_finished = path.is_file() or any(path.glob("*.json"))  # Snakemake makes a folder before its job
-        if is_finished and (fault := seals.damage(results, path)):
-            aside = results / "damaged" / f"{time.time_ns()}-{path.name}"
-            aside.parent.mkdir(exist_ok=True)
-            shutil.move(path, aside)
-            remedy = f"It is now {aside}, and is made again when a run needs it"
-            print(f"Notice: {path} is damaged: {fault}. {remedy}.", file=sys.stderr)
-        if not (is_finished and path.exists()):
-            seals.seal_path(results, path).unlink(missing_ok=True)
+    for path, fault in damaged(artifacts):
+        aside = artifacts.results / "damaged" / f"{time.time_ns()}-{path.name}"
+        aside.parent.mkdir(exist_ok=True)
+        shutil.move(path, aside)
+        seals.seal_path(artifacts.results, path).unlink(missing_ok=True)
+        remedy = f"It is now {aside}, and is made again when a run needs it"
+        print(f"Notice: {path} is damaged: {fault}. {remedy}.", file=sys.stderr)
 
 
 def forget_what_is_gone(artifacts: Artifacts) -> None:

@@ -3,6 +3,7 @@
 import shutil
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -11,11 +12,11 @@ from winnow.errors import WinnowError
 from winnow.pipeline import upkeep
 from winnow.pipeline.artifacts import Artifacts, Subject
 from winnow.pipeline.disk import disk_forecast
+from winnow.pipeline.garbage import record_needs
+from winnow.pipeline.handover import hand_over, received
 from winnow.pipeline.job import failures_folder
 from winnow.pipeline.locks import InUse, claim_results
-from winnow.pipeline.needs import record_needs
 from winnow.pipeline.resolve import resolve
-from winnow.pipeline.run import Run
 
 Input = Path | list[Path] | Callable[[str], Path | list[Path]]
 
@@ -23,12 +24,14 @@ Input = Path | list[Path] | Callable[[str], Path | list[Path]]
 def start(config: Mapping[str, Any], workflow: Any) -> Artifacts:
     """Validate and resolve the config, or end the process with the reason. `workflow` is Snakemake's."""
     try:
-        settings = load_settings(config)
-        if not workflow.is_main_process:
-            return Artifacts(Run.load(settings))
-        artifacts = Artifacts(resolve(settings))
-        artifacts.run.save()
-        _prepare(artifacts, workflow.output_settings.dryrun)
+        if not workflow.is_main_process:  # before Snakemake deletes the job's output, which a later run may have made
+            return Artifacts(received(config, if_latest=True))
+        artifacts = Artifacts(resolve(load_settings(config)))
+        if workflow.output_settings.dryrun:
+            _look(artifacts)
+        else:
+            _prepare(artifacts)
+            workflow.register_envvars(hand_over(artifacts.run, config))
     except WinnowError as error:
         _stop(str(error))
     except OSError as error:
@@ -40,14 +43,19 @@ def start(config: Mapping[str, Any], workflow: Any) -> Artifacts:
     return artifacts
 
 
-def _prepare(artifacts: Artifacts, is_dry_run: bool) -> None:
-    try:
+def _look(artifacts: Artifacts) -> None:
+    """A dry run moves nothing aside, and may look at a folder that another run is using."""
+    with suppress(InUse):
         claim_results(artifacts.results)
-    except InUse:
-        return  # another run's folder may be looked at; `begin` refuses to do more
-    if not is_dry_run:
-        upkeep.wait_for_orphans(artifacts.results)
-        record_needs(artifacts)
+        for path, fault in upkeep.damaged(artifacts):
+            print(f"Notice: {path} is damaged: {fault}. A run would set it aside, and make it again.", file=sys.stderr)
+        upkeep.forget_what_is_gone(artifacts)
+
+
+def _prepare(artifacts: Artifacts) -> None:
+    claim_results(artifacts.results)
+    upkeep.wait_for_orphans(artifacts.results)
+    record_needs(artifacts)
     upkeep.set_aside_damage(artifacts)
     upkeep.forget_what_is_gone(artifacts)
 
@@ -81,10 +89,6 @@ def _flat(inputs: tuple[Input, ...], key: str) -> list[Path]:
 
 
 def begin(artifacts: Artifacts) -> None:
-    try:
-        claim_results(artifacts.results)
-    except InUse as error:
-        _stop(str(error))
     shutil.rmtree(failures_folder(artifacts), ignore_errors=True)
 
 

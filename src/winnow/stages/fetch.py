@@ -1,4 +1,4 @@
-"""fetch: the only jobs that use the network."""
+"""fetch: the models and the rows, on the submitting host."""
 
 from winnow.pipeline import hub
 from winnow.pipeline.job import Job

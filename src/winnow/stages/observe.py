@@ -33,7 +33,7 @@ def observe_sources(job: Job) -> None:
     elif missing:
         for key in _observe(job, missing):
             _store(job, key)
-    for key in _missing(job):  # finished by an earlier attempt, and since deleted
+    for key in _missing(job):  # observed by an earlier attempt
         _store(job, key)
     write_record(job.output, {"statistics": list(job.artifacts.statistics.values())})
 

@@ -13,6 +13,7 @@ from winnow.tensor_files import write_tensors
 
 if TYPE_CHECKING:
     from winnow.models.runner import LayerRunner
+    from winnow.models.weights import Weights
 
 
 def plan(job: Job) -> None:
@@ -25,6 +26,12 @@ def plan(job: Job) -> None:
         from winnow.stages.machine import runner_for  # transformers takes longer to import than a score to compute
 
         return runner_for(job, job.model_folder, needs_float64=True)
+
+    @cache
+    def source() -> "Weights":
+        from winnow.stages.machine import weights_for
+
+        return weights_for(job, job.model_folder)  # not the runner's, since this job may have been given no device
 
     def probed(index: int) -> ProbedLayer:
         layer, probe = runner().build_layer(index), read_probe(observations, index).to(runner().compute.device)
@@ -40,7 +47,7 @@ def plan(job: Job) -> None:
         statistics=partial(read_statistics, observations),
         routed=partial(read_routed, observations),
         probed=probed,
-        source=lambda: runner().weights,
+        source=source,
     )
     if alignments:
         write_tensors(job.output.with_name(ALIGNMENTS), {str(index): own for index, own in alignments.items()})

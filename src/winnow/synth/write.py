@@ -12,7 +12,7 @@ from winnow.models.config_edits import Config, sections
 from winnow.models.headers import CONFIG, SINGLE_FILE
 from winnow.models.router_fit import fit_routing
 from winnow.models.weights import Weights
-from winnow.shards import Pending, Shards, shards_size, write_shards
+from winnow.shard_writer import Pending, Shards, shards_size, write_shards
 from winnow.storage import check_free_space, whole_folder
 from winnow.synth.draw import random_tensors
 from winnow.synth.tokenizer import VOCABULARY, byte_tokenizer

@@ -19,6 +19,10 @@ class KeyValueStore:
         self._layers, self.rows, self.columns, self._zeroed_columns = layers, rows, columns, zeroed_columns
         self._buffers: dict[tuple[int, str], Tensor] = {}
 
+    @property
+    def size_bytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self._buffers.values())
+
     def fixed(self, rows: int, columns: int, column: Tensor) -> Cache:
         """The first rows and columns. The model writes one column, which the device alone knows."""
         return Cache(layers=[_Fixed(self, layer, rows, columns, column) for layer in range(self._layers)])

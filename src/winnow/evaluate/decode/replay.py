@@ -5,7 +5,9 @@ position from tensors, and masks the rest.
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from torch import Tensor
 
 from winnow.errors import first_line
 from winnow.evaluate.decode.kv_cache import KeyValueStore, cache_argument
+from winnow.models.devices import is_out_of_memory
 
 log = logging.getLogger(__name__)
 
@@ -33,9 +36,11 @@ def device_capture(model: Any) -> Capture | None:
     def capture(step: Step) -> Step:
         graph = graph_class()
         torch.accelerator.synchronize(device)
-        with torch.accelerator.device_index(device.index), torch.Stream(device):
-            step()  # libraries set themselves up on a stream's first use, which a graph can't hold
+        with torch.accelerator.device_index(device.index), _side_stream(device):
+            with _refusing_to_wait(device):
+                step()  # libraries set themselves up on a stream's first use, which a graph can't hold
             torch.accelerator.synchronize(device)
+            torch.accelerator.empty_cache()  # a graph can neither use the cached blocks nor free them
             graph.capture_begin()
             try:
                 logits = step()
@@ -49,6 +54,22 @@ def device_capture(model: Any) -> Capture | None:
         return replay
 
     return capture
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.Stream:
+    return torch.Stream(device)
+
+
+@contextmanager
+def _refusing_to_wait(device: torch.device) -> Iterator[None]:
+    """A kernel that waits for the host must fail before a capture, since one that it breaks may never end."""
+    set_mode = torch.cuda.set_sync_debug_mode if device.type == "cuda" else str
+    set_mode("error")
+    try:
+        yield
+    finally:
+        set_mode("default")
 
 
 class Replayer:
@@ -79,6 +100,8 @@ class Replayer:
             if not errors.median() <= _MOST_ERROR:
                 raise ValueError("its logits differ from the plain step's")
         except Exception as error:  # a kernel that waits for the host, a mask of another kind, too little memory
+            if is_out_of_memory(error) and len(tokens) > 1:
+                raise  # half the rows may fit
             log.warning("Decode steps can't be replayed as graphs, and run plainly (%s)", first_line(error))
             self._model.winnow_cannot_replay = True
             return plain()

@@ -9,7 +9,10 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
+
 from winnow.evaluate.decode.drafts import Draft, Sampler
+from winnow.evaluate.decode.kv_cache import KeyValueStore, cache_argument
 from winnow.evaluate.decode.plain import extend_plainly
 from winnow.evaluate.decode.rows import extend_rows, has_plain_cache
 from winnow.models.batching import Shape
@@ -21,6 +24,13 @@ _FEWEST_STEPS = 256  # in a round, since the next one computes its prompts again
 
 
 def cache_bytes_per_token(model: Any) -> int:
+    """Measured where it can be, since a model may keep a compressed form, or layers of several shapes."""
+    if has_plain_cache(model):
+        store = KeyValueStore(model.config.num_hidden_layers, 1, 1, 0)
+        token, cache = torch.zeros(1, 1, dtype=torch.long, device=model.device), store.window(slice(1), 0, 0)
+        with torch.no_grad():
+            model.base_model(input_ids=token, use_cache=True, **{cache_argument(model): cache})
+        return store.size_bytes
     shape, depth = Shape.of(model), model.config.get_text_config().num_hidden_layers
     return 2 * depth * shape.kv_heads * shape.head_width * model.dtype.itemsize
 

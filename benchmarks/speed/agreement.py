@@ -1,0 +1,67 @@
+"""Every tensor stage on the device, against float32 on the CPU. It takes seconds, so run it before a long job."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from setting import Rows, Setting, random_tokens
+from torch import Tensor
+
+from winnow.checkpoint.apply import PlannedExperts
+from winnow.checkpoint.plan import LayerPlan, Plan
+from winnow.evaluate.decode.drafts import Draft, Sampler
+from winnow.evaluate.decode.schedule import complete
+from winnow.evaluate.fidelity import divergence, final_states
+from winnow.evaluate.load import load_model
+from winnow.methods.evidence import Evidence, ProbedLayer
+from winnow.methods.planner import plan_layer
+from winnow.methods.refit import refit_layers, split_sequences
+from winnow.models.compute import Compute
+from winnow.models.experts import all_outputs
+from winnow.models.runner import LayerRunner
+from winnow.models.weights import Weights
+from winnow.observe.observer import observe
+
+
+def with_the_cpu(setting: Setting) -> Rows:
+    """Rounding gives under 1% in float32. In bfloat16 it changes routes, plans and answers, so those need only run."""
+    folder, cpu = setting.small("qwen3_moe"), Compute(torch.device("cpu"), torch.float32, 512, 10**9)
+    expected = _outcomes(folder, cpu, setting.scratch, compiles=False)
+    for dtype in (torch.float32, torch.bfloat16):
+        compute = replace(cpu, device=torch.empty(0, device=setting.device).device, dtype=dtype)
+        for stage, found in _outcomes(folder, compute, setting.scratch, compiles=True).items():
+            difference = (found - expected[stage]).norm() / expected[stage].norm()
+            yield f"{stage}, {compute.dtype_name}", f"differs by {difference:.2%}"
+            if dtype == torch.float32 and not difference < 0.01:
+                raise SystemExit(f"{stage} is wrong on {compute.device}.")
+
+
+def _outcomes(folder: Path, compute: Compute, scratch: Path, compiles: bool) -> dict[str, Tensor]:
+    weights = Weights(folder)
+    runner, layout = LayerRunner(weights, compute, scratch / "spill", 64), weights.layout
+    tokens = random_tokens(runner, 64, 64)
+    seen = next(observe(runner, [tokens], 512, 0, int, compiles=compiles))
+
+    layer = runner.build_layer(seen.layer)
+    run_all = partial(all_outputs, runner.experts_of(layer))
+    probed = ProbedLayer(seen.probe.to(compute.device), weights.architecture.weights_of(layer), run_all)
+    unprotected = torch.zeros(layout.experts, dtype=torch.bool)
+    evidence = Evidence(seen.statistics.cpu(), layout.routing, unprotected, (0, 0), lambda: probed)
+    kept = [plan_layer(method, evidence, 6)[0].keep for method in ("reconstruct", "razor", "ream")]
+
+    plan = Plan(experts=6, layers=dict.fromkeys(layout.moe_layers, LayerPlan(keep=list(range(6)))))
+    fits = refit_layers(runner, PlannedExperts(weights, plan).layer, *split_sequences([(tokens, 1)], tokens.count, 0))
+    states = final_states(runner, {"": tokens[:4]}, "fidelity")[""]
+
+    drafts = [Draft(row[: 20 + number]) for number, row in enumerate(tokens.input_ids[:5].tolist())]
+    sampler = Sampler(lambda _: False, 16)
+    list(complete(load_model(weights, compute), drafts, sampler, cache_tokens=1000, batch_tokens=512))
+    outcomes = {
+        "observe": seen.statistics.gated_norm_sum,
+        "plan": kept,
+        "refit": [fit.error_share for *_, fit in fits],
+        "fidelity": divergence(runner, states, states.roll(1, 0))["kl"],
+        "generate": [draft.tokens for draft in drafts],
+    }
+    return {stage: torch.as_tensor(own).cpu().double() for stage, own in outcomes.items()}

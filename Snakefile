@@ -3,8 +3,8 @@
 from functools import partial
 from pathlib import Path
 
+from winnow import snakefile as winnow
 from winnow.bundled import LOCAL_CONFIG, workflow_folder
-from winnow.pipeline import workflow as winnow
 from winnow.pipeline.resources import JobRequests
 
 

@@ -15,7 +15,7 @@ from winnow.evaluate.fidelity import divergence, final_states
 from winnow.models.compute import choose_compute
 from winnow.models.runner import LayerRunner
 from winnow.models.weights import Weights
-from winnow.tensor_files import read_tensors
+from winnow.tensors.files import read_tensors
 
 
 def predicts_answer(tokens: Tokens, opening: list[int], end_id: int) -> torch.Tensor:

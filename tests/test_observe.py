@@ -11,7 +11,7 @@ from winnow.observe.measure import measure_by_expert
 from winnow.observe.observer import observe
 from winnow.observe.store import read_probe, read_routed, read_statistics, stored_form
 from winnow.observe.watch import watching
-from winnow.tensor_files import write_tensors
+from winnow.tensors.files import write_tensors
 
 import reference
 import tiny

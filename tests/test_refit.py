@@ -9,8 +9,8 @@ from winnow.evaluate.fidelity import divergence, final_states
 from winnow.methods import ridge
 from winnow.methods.refit import refit_layers, split_sequences
 from winnow.methods.ridge import Equations, fit_down_projections
-from winnow.models.shelf import Shelf
-from winnow.tensor_files import write_tensors
+from winnow.tensors.files import write_tensors
+from winnow.tensors.shelf import Shelf
 
 import planning
 import quantisers

@@ -3,7 +3,6 @@
 import pytest
 from torch.testing import assert_close
 
-from winnow import shard_writer
 from winnow.checkpoint.write import write_checkpoint
 from winnow.evaluate.benchmarks import parse_tasks, smoke_release
 from winnow.evaluate.exam import Exam
@@ -13,6 +12,7 @@ from winnow.evaluate.load import open_model
 from winnow.methods.refit import refit_layers, split_sequences
 from winnow.observe.observer import observe
 from winnow.saves import Saves
+from winnow.tensors import shards
 
 import planning
 import tiny
@@ -93,7 +93,7 @@ def test_refit(tmp_path, model_type):
 def test_writing(checkpoint, tmp_path, monkeypatch):
     planned = planning.plan(checkpoint("glm"), planning.evidence(checkpoint("glm"), SOURCES[0]), "reap", 4)
     write_checkpoint(planned, tmp_path / "whole", {"settings": {}})
-    write, written = shard_writer.write_shard, []
+    write, written = shards.write_shard, []
 
     def dying(path, *arguments):
         write(path, *arguments)
@@ -101,7 +101,7 @@ def test_writing(checkpoint, tmp_path, monkeypatch):
         if len(written) == 3:
             raise Killed
 
-    monkeypatch.setattr(shard_writer, "write_shard", dying)
+    monkeypatch.setattr(shards, "write_shard", dying)
     with pytest.raises(Killed):
         write_checkpoint(planned, tmp_path / "resumed", {"settings": {}}, tmp_path / "draft")
     assert not (tmp_path / "resumed").exists()

@@ -12,8 +12,8 @@ from winnow.errors import WinnowError
 from winnow.evaluate.fidelity import final_states
 from winnow.methods.refit import refit_layers, split_sequences
 from winnow.models.host_memory import free_host_memory
-from winnow.models.shelf import Shelf
 from winnow.observe.observer import observe
+from winnow.tensors.shelf import Shelf
 
 import planning
 import tiny

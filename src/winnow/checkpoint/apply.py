@@ -12,7 +12,7 @@ from torch import Tensor
 from winnow.checkpoint.plan import ALIGNMENTS, Plan
 from winnow.models.expert_weights import ExpertWeights
 from winnow.models.weights import Weights
-from winnow.tensor_files import read_tensors
+from winnow.tensors.files import read_tensors
 
 # What a merge averages, with the axis of one expert's neurons. All else stays that of the expert whose router row does.
 _MERGED = {"gate_up": 0, "gate_up_bias": 0, "down": 1, "down_bias": None}

@@ -9,7 +9,7 @@ from transformers.core_model_loading import dot_natural_key
 
 from winnow.checkpoint.apply import PlannedExperts
 from winnow.models.stored_experts import StoredExperts, renumbered
-from winnow.shard_writer import Pending, Shards
+from winnow.tensors.shards import Pending, Shards
 
 
 def lay_out(experts: PlannedExperts) -> Shards:

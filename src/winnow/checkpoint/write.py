@@ -17,8 +17,8 @@ from winnow.models.headers import CONFIG, companion_files
 from winnow.models.inspection import default_mtp_key
 from winnow.models.layout import Layout
 from winnow.models.weights import Weights
-from winnow.shard_writer import shards_size, write_shards
 from winnow.storage import check_free_space, whole_folder, write_record
+from winnow.tensors.shards import shards_size, write_shards
 
 RECORD = "winnow.json"
 

@@ -32,7 +32,7 @@ _CALLING = conversation([_ASK, _CALL, {"role": "tool", "content": "MarkResult"},
 
 
 @dataclass(frozen=True)
-class Form:
+class Takes:
     """What the template takes. By default, only the text of user and assistant in turn."""
 
     system: bool = False
@@ -58,13 +58,13 @@ class ChatTemplate:
         if not example.messages:
             return Rendered(example.text)
         if not self._tokenizer.chat_template:
-            turns = _fitted(example.messages, example.tools, Form(system=True, results=True))
+            turns = _fitted(example.messages, example.tools, Takes(system=True, results=True))
             text = "\n\n".join(filter(None, (turn["content"] for turn in turns))).replace(_THINK_END, "</think>")
             return Rendered(text, preamble=_preamble(example, text))
         try:
-            text = self._text(example.messages, example.tools, self._form)
+            text = self._text(example.messages, example.tools, self._takes)
             warnings = (
-                () if _is_text_alone(example) else _inlined(example, self._form) + _dropped(example, text, self._form)
+                () if _is_text_alone(example) else _inlined(example, self._takes) + _dropped(example, text, self._takes)
             )
         except _REFUSALS:
             text = self._plain_text(example)
@@ -73,45 +73,45 @@ class ChatTemplate:
 
     def _plain_text(self, example: Example) -> str:
         try:
-            return self._text(example.messages, example.tools, Form())
+            return self._text(example.messages, example.tools, Takes())
         except _REFUSALS as error:
             raise RowFault(f"the chat template refuses this row ({first_line(error)}). Mend or remove it") from error
 
-    def _text(self, messages: Sequence[Message], tools: Sequence[Any], form: Form) -> str:
-        text = render_chat(self._tokenizer, _fitted(messages, tools, form), tools if form.tools else ())
+    def _text(self, messages: Sequence[Message], tools: Sequence[Any], takes: Takes) -> str:
+        text = render_chat(self._tokenizer, _fitted(messages, tools, takes), tools if takes.tools else ())
         return text.replace(_THINK_END, "</think>")
 
-    def _tried(self, messages: Sequence[Message], form: Form, tools: Sequence[Any] = ()) -> str:
+    def _tried(self, messages: Sequence[Message], takes: Takes, tools: Sequence[Any] = ()) -> str:
         try:
-            return self._text(messages, tools, form)
+            return self._text(messages, tools, takes)
         except _REFUSALS:
             return ""
 
     @cached_property
-    def _form(self) -> Form:
+    def _takes(self) -> Takes:
         system = [{"role": "system", "content": "MarkSystem"}, _ASK, _ANSWER]
-        form = Form(system="MarkSystem" in self._tried(system, Form(system=True)))
+        takes = Takes(system="MarkSystem" in self._tried(system, Takes(system=True)))
         # Mistral's templates offer the tools in the last turn of the user's alone.
-        form = replace(form, tools="MarkTool" in self._tried([_ASK], replace(form, tools=True), [_TOOL]))
+        takes = replace(takes, tools="MarkTool" in self._tried([_ASK], replace(takes, tools=True), [_TOOL]))
         for kind in (dict, str):
-            text = self._tried(_CALLING, replace(form, arguments=kind, results=True), [_TOOL])
+            text = self._tried(_CALLING, replace(takes, arguments=kind, results=True), [_TOOL])
             # Given the wrong kind, a template may print Python's form of a dict, or quote the JSON twice.
             if "MarkCall" in text and not re.search(r"""'key': '|\\"key""", text):
-                form = replace(form, arguments=kind)
+                takes = replace(takes, arguments=kind)
                 break
-        form = replace(form, results="MarkResult" in self._tried(_CALLING, replace(form, results=True), [_TOOL]))
+        takes = replace(takes, results="MarkResult" in self._tried(_CALLING, replace(takes, results=True), [_TOOL]))
         thinking = [_ASK, _ANSWER | {"reasoning": "MarkThought"}]
-        forms = (replace(form, reasoning=key) for key in ("reasoning_content", "reasoning", "thinking"))
-        return next((own for own in forms if "MarkThought" in self._tried(thinking, own)), form)
+        forms = (replace(takes, reasoning=key) for key in ("reasoning_content", "reasoning", "thinking"))
+        return next((own for own in forms if "MarkThought" in self._tried(thinking, own)), takes)
 
 
-def _fitted(messages: Sequence[Message], tools: Sequence[Any], form: Form) -> list[Message]:
-    if tools and not form.tools:
+def _fitted(messages: Sequence[Message], tools: Sequence[Any], takes: Takes) -> list[Message]:
+    if tools and not takes.tools:
         offer = {"role": "system", "content": _json(list(tools))}
         messages = [offer, *messages]
     turns: list[Message] = []
     for message in messages:
-        turn = _fitted_turn(message, form)
+        turn = _fitted_turn(message, takes)
         # Many templates insist that roles alternate.
         if turns and turns[-1]["role"] == turn["role"] != "tool" and len(turns[-1]) == len(turn) == 2:
             turns[-1] = turn | {"content": f"{turns[-1]['content']}\n\n{turn['content']}"}
@@ -120,16 +120,16 @@ def _fitted(messages: Sequence[Message], tools: Sequence[Any], form: Form) -> li
     return turns
 
 
-def _fitted_turn(message: Message, form: Form) -> Message:
+def _fitted_turn(message: Message, takes: Takes) -> Message:
     turn = dict(message)
-    if not {"system": form.system, "tool": form.results}.get(turn["role"], True):
+    if not {"system": takes.system, "tool": takes.results}.get(turn["role"], True):
         turn = {"role": "user", "content": turn["content"]}
-    if (calls := turn.pop("tool_calls", None)) and form.arguments is None:
+    if (calls := turn.pop("tool_calls", None)) and takes.arguments is None:
         turn["content"] = "\n\n".join(filter(None, (turn["content"], _json([call["function"] for call in calls]))))
     elif calls:
-        turn["tool_calls"] = calls if form.arguments is dict else list(map(_with_json_arguments, calls))
-    if (reasoning := turn.pop("reasoning", None)) and form.reasoning:
-        turn[form.reasoning] = reasoning
+        turn["tool_calls"] = calls if takes.arguments is dict else list(map(_with_json_arguments, calls))
+    if (reasoning := turn.pop("reasoning", None)) and takes.reasoning:
+        turn[takes.reasoning] = reasoning
     elif reasoning:
         turn["content"] = f"<think>\n{reasoning}\n{_THINK_END}\n\n{turn['content']}"
     return turn
@@ -147,27 +147,27 @@ def _is_text_alone(example: Example) -> bool:
     return not example.tools and all(len(own) == 2 and own["role"] in ("user", "assistant") for own in example.messages)
 
 
-def _inlined(example: Example, form: Form) -> tuple[str, ...]:
+def _inlined(example: Example, takes: Takes) -> tuple[str, ...]:
     held = {key for message in example.messages for key in (*message, message["role"])}
     kinds = {
-        "system prompts": "system" in held and not form.system,
-        "tool definitions": example.tools and not form.tools,
-        "tool calls": "tool_calls" in held and not form.arguments,
-        "tool results": "tool" in held and not form.results,
-        "reasoning": "reasoning" in held and not form.reasoning,
+        "system prompts": "system" in held and not takes.system,
+        "tool definitions": example.tools and not takes.tools,
+        "tool calls": "tool_calls" in held and not takes.arguments,
+        "tool results": "tool" in held and not takes.results,
+        "reasoning": "reasoning" in held and not takes.reasoning,
     }
     return tuple(f"The chat template drops {kind}, so Winnow writes that as text" for kind in kinds if kinds[kind])
 
 
-def _dropped(example: Example, text: str, form: Form) -> tuple[str, ...]:
+def _dropped(example: Example, text: str, takes: Takes) -> tuple[str, ...]:
     """What the template takes in some turns and not in others. The model won't see that in use either."""
     thoughts = [message["reasoning"] for message in example.messages if "reasoning" in message]
     calls = [call["function"] for message in example.messages for call in message.get("tool_calls", ())]
     # Only letters and digits, which no template escapes.
     words = (word for call in calls for word in re.findall(r"[A-Za-z0-9]{4,}", " ".join(strings(call))[:200]))
     kinds = {
-        "the reasoning of some turns": form.reasoning and any(thought[:80] not in text for thought in thoughts),
-        "some tool calls": form.arguments and any(word not in text for word in words),
+        "the reasoning of some turns": takes.reasoning and any(thought[:80] not in text for thought in thoughts),
+        "some tool calls": takes.arguments and any(word not in text for word in words),
     }
     return tuple(f"The chat template drops {kind}, which calibration never sees" for kind in kinds if kinds[kind])
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from winnow.tensor_files import read_tensors, write_tensors
+from winnow.tensors.files import read_tensors, write_tensors
 
 
 @dataclass(frozen=True)

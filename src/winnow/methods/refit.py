@@ -23,8 +23,8 @@ from winnow.models.expert_weights import ExpertWeights
 from winnow.models.experts import inner_activation, ungated
 from winnow.models.runner import LayerRunner
 from winnow.models.seam import intercept, routed_rows, run_experts
-from winnow.models.shelf import Held
 from winnow.saves import Saves
+from winnow.tensors.shelf import Held
 
 _CHECKING_SHARE = 1 / 8  # of the sequences; they choose the ridge strength, and the fit never sees them
 _LINEAR_WITHIN = 0.05  # well above rounding in bfloat16, and well below the effect of a norm

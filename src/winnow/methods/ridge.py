@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from winnow.models.shelf import Held, Shelf
+from winnow.tensors.shelf import Held, Shelf
 
 # Multiples of the features' own energy, from cautious to bold.
 STRENGTHS = (4.0, 1.0, 0.25, 0.06)

@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from winnow.models.shelf import Held, Shelf
+from winnow.tensors.shelf import Held, Shelf
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,9 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from winnow.errors import WinnowError
+from winnow.tensors.names import DTYPES, INDEX, SINGLE_FILE
 
 CONFIG = "config.json"
-INDEX = "model.safetensors.index.json"
-SINGLE_FILE = "model.safetensors"
 PICKLED = "pytorch_model*.bin*"  # with their index
 
 # Weights in any format, what describes them, and hidden files. Only the shards that the index names are read.
@@ -22,14 +21,6 @@ NOT_COMPANIONS = (
     *("*.onnx*", "*.index.json", "consolidated*", "params.json", "original/*", "metal/*", "onnx/*"),
     *(".*", "*/.*"),
 )
-
-
-# By safetensors' name for a type: torch's, and its bytes.
-DTYPES = {
-    **{"F64": ("float64", 8), "F32": ("float32", 4), "BF16": ("bfloat16", 2), "F16": ("float16", 2)},
-    **{"F8_E4M3": ("float8_e4m3fn", 1), "U8": ("uint8", 1), "BOOL": ("bool", 1)},
-    **{"I64": ("int64", 8), "I32": ("int32", 4), "I16": ("int16", 2), "I8": ("int8", 1)},
-}
 
 
 @dataclass(frozen=True)

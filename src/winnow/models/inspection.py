@@ -5,11 +5,11 @@ import math
 from winnow.errors import ModelFault
 from winnow.models.config_edits import expert_mentions, sections
 from winnow.models.families import MTP_KEYS
-from winnow.models.headers import DTYPES
 from winnow.models.layout import Ability, Layout, Routing
 from winnow.models.quantised import BlockFP8
 from winnow.models.router_fit import fit_routing
 from winnow.models.tensor_map import TensorMap
+from winnow.tensors.names import DTYPES
 
 
 def read_layout(stored: TensorMap) -> Layout:

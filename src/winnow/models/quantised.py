@@ -11,7 +11,8 @@ from torch.nn.functional import pad
 
 from winnow.errors import ModelFault
 from winnow.models.config_edits import Config, sections
-from winnow.models.headers import DTYPES, Header
+from winnow.models.headers import Header
+from winnow.tensors.names import DTYPES
 
 _REMEDY = "Choose a checkpoint that is unquantised, or in block FP8, MXFP4 or compressed-tensors INT4."
 

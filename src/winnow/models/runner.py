@@ -19,11 +19,11 @@ from winnow.models.batching import Shape, with_batch
 from winnow.models.compute import Compute
 from winnow.models.devices import is_out_of_memory, mark_step
 from winnow.models.expert_weights import ExpertWeights
-from winnow.models.shelf import Shelf
 from winnow.models.shell import Outputs, Shell, assign, loaded_dtype, weightless_model
 from winnow.models.weights import Weights
 from winnow.saves import Saves
-from winnow.tensor_files import read_tensors, write_tensors
+from winnow.tensors.files import read_tensors, write_tensors
+from winnow.tensors.shelf import Shelf
 
 log = logging.getLogger(__name__)
 

@@ -11,12 +11,13 @@ from torch import Tensor
 from winnow.errors import WinnowError, naming_model
 from winnow.models.architecture import Architecture
 from winnow.models.expert_weights import ExpertWeights
-from winnow.models.headers import CONFIG, DTYPES, read_headers, read_json
+from winnow.models.headers import CONFIG, read_headers, read_json
 from winnow.models.inspection import read_layout
 from winnow.models.layout import Layout
 from winnow.models.quantised import BlockFP8
 from winnow.models.stored_experts import expert_number, renumbered
 from winnow.models.tensor_map import TensorMap
+from winnow.tensors.names import DTYPES
 
 _CPU = torch.device("cpu")
 

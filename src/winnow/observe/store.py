@@ -12,7 +12,7 @@ from torch import Tensor
 from winnow.models.devices import float64_device
 from winnow.observe.probe import Probe
 from winnow.observe.statistics import Statistics
-from winnow.tensor_files import read_tensors
+from winnow.tensors.files import read_tensors
 
 SourceFiles = Mapping[Path, float]  # a source's file -> how many times its tokens count
 

@@ -1,12 +1,6 @@
-"""Where a run's artifacts lie.
+"""The keys and paths of one run's artifacts."""
 
-Each is known by a key: a readable name, and a fingerprint of all that decides its content, the keys upstream of
-it included. So file times decide nothing, and runs with other settings share what they can.
-"""
-
-import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,48 +8,10 @@ from winnow.config import EVALPLUS_CAP
 from winnow.data.paths import data_format
 from winnow.methods.catalog import REFIT, find_method
 from winnow.models.feasibility import kept_experts
+from winnow.pipeline.keys import PATHS, new_key, shard_keys, split_key
 from winnow.pipeline.run import Model, Run, Source, results_folder
+from winnow.pipeline.subjects import Evaluation, Harness, Subject, Variant
 from winnow.pipeline.task_files import task_folder
-from winnow.storage import fingerprint
-
-# Raise a stage's number when it would make something else from the same inputs.
-_STAGE_VERSIONS = {
-    **{"inspect": 1, "fetch": 1, "sample": 1, "heldout": 1, "observe": 1, "plan": 1, "refit": 1, "write": 1},
-    **{"reference": 1, "fidelity": 1, "generate": 1, "grade": 2, "harness": 1, "report": 2},
-}
-
-# Each kind of artifact's path in the results folder.
-_PATHS = {
-    "layout": "layouts/{key}.txt",
-    "companions": "fetched/{key}.companions.json",
-    "weights": "fetched/{key}.weights.json",
-    "compared": "fetched/{key}.compared.json",
-    "harness_data": "fetched/{key}.lm-eval.json",
-    "rows": "fetched/{key}.rows.json",
-    "tokens": "tokens/{key}.safetensors",
-    "heldout": "heldout/{key}.safetensors",
-    "statistics": "statistics/{key}.safetensors",
-    "manifest": "statistics/{key}.json",
-    "observed": "shards/{key}.safetensors",
-    "answered": "shards/{key}.jsonl",
-    "plan": "plans/{key}/plan.json",
-    "refit": "refits/{key}/refit.json",
-    "checkpoint": "checkpoints/{key}/winnow.json",
-    "reference": "fidelity/{key}.safetensors",
-    "fidelity": "fidelity/{key}.json",
-    "answers": "answers/{key}.jsonl",
-    "grades": "grades/{key}.json",
-    "harness": "lm-eval/{key}.json",
-    "harnessed": "lm-eval/{key}.done",
-    "history": "runs/{key}.summary.json",
-    "described": "runs/{key}.described",
-    "report": "runs/{key}.reported",
-}
-
-
-def _key(name: str, stage: str, *parts: object) -> str:
-    readable = re.sub(r"[^A-Za-z0-9_.+]+", "-", name).strip("-.")[:90] or stage
-    return f"{readable}-{fingerprint(stage, _STAGE_VERSIONS[stage], *parts)}"
 
 
 def _folder_name(model: Model) -> str:
@@ -66,75 +22,14 @@ def _short_name(source: Source) -> str:
     return Path(source.spec.label).stem if source.kind == "local" else source.spec.label
 
 
-@dataclass(frozen=True)
-class Variant:
-    """One smaller model, with the keys of its artifacts."""
-
-    method: str
-    ratio: float
-    groups: int  # distinct experts per layer
-    experts: int  # stored per layer, which is more only with merge_keep_router
-    settings: dict[str, Any]  # those that decide it, besides calibration
-    plan: str  # shared by a method and its +refit
-    refit: str | None
-    checkpoint: str
-    fidelity: str
-
-    @property
-    def is_smaller(self) -> bool:
-        return self.groups == self.experts
-
-
-@dataclass(frozen=True)
-class Subject:
-    """A row of the summary: the original, a smaller model, or one of `compare`."""
-
-    method: str  # for the others, `baseline` and `compare`
-    name: str  # as the user wrote it
-    model: Model  # for a smaller model, its original
-    variant: Variant | None
-    stem: str  # of its artifacts' names
-    source: tuple[str, str]  # the kind and key of the artifact that stands for its weights
-
-    @property
-    def label(self) -> str:
-        if self.variant:
-            return f"{self.method} {self.variant.ratio}"
-        return "original" if self.method == "baseline" else self.name
-
-    @property
-    def identity(self) -> list[str]:
-        weights = (self.variant.refit or self.variant.plan) if self.variant else self.model.weights
-        return [weights, self.model.tokenizer, self.model.generation]
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    """One model on one benchmark, with the keys of its artifacts."""
-
-    subject: Subject
-    benchmark: str
-    answers: str
-    grades: str
-
-
-@dataclass(frozen=True)
-class Harness:
-    """One model on all of lm_eval_tasks, which it is loaded for once."""
-
-    subject: Subject
-    key: str  # of the manifest
-    scores: dict[str, str]  # by task, the key of its record
-
-
 class Artifacts:
     def __init__(self, run: Run) -> None:
         self.run, self.settings = run, run.settings
         self.results = results_folder(run.settings)
         settings, model = run.settings, run.model
         self.model_name = _folder_name(model)
-        self.model = _key(self.model_name, "fetch", model.weights, model.companions)
-        self.layout = _key(self.model_name, "inspect", model.weights, settings.ratio, settings.multiple_of)
+        self.model = new_key(self.model_name, "fetch", model.weights, model.companions)
+        self.layout = new_key(self.model_name, "inspect", model.weights, settings.ratio, settings.multiple_of)
 
         # Sorted, so that the order of a spec changes nothing, not even rounding.
         self.tokens = dict(sorted((self._sample_key("sample", s, s.decontaminate), s) for s in run.sources))
@@ -142,36 +37,36 @@ class Artifacts:
             self._sample_key("heldout", s, list(self.tokens), bool(settings.heldout)): s for s in run.heldout
         }
         observing = (model.weights, settings.dtype, settings.probe_tokens)
-        self.statistics = {key: _key(_short_name(s), "observe", key, *observing) for key, s in self.tokens.items()}
-        self.manifest = _key(self.model_name, "observe", list(self.statistics.values()))
+        self.statistics = {key: new_key(_short_name(s), "observe", key, *observing) for key, s in self.tokens.items()}
+        self.manifest = new_key(self.model_name, "observe", list(self.statistics.values()))
         weights = {key: settings.source_weights.get(source.spec.label, 1.0) for key, source in self.tokens.items()}
         self.source_weights = {key: weight for key, weight in weights.items() if weight}  # by token key
-        self.described = _key("data", "report", [(key, s.spec.label) for key, s in self.sampled.items()])
-        self.reference = _key(f"{self.model_name}-original", "reference", *observing[:2], sorted(self.heldout))
+        self.described = new_key("data", "report", [(key, s.spec.label) for key, s in self.sampled.items()])
+        self.reference = new_key(f"{self.model_name}-original", "reference", *observing[:2], sorted(self.heldout))
         self.variants = [self._variant(method, ratio) for method in settings.method for ratio in settings.ratio]
         self.subjects = self._subjects()
         scored = self.subjects[0 if settings.baseline else 1 :]
         self.evaluations = [self._evaluation(subject, name) for subject in scored for name in run.benchmarks]
-        self.harness_data = _key("tasks", "fetch", run.harness)
+        self.harness_data = new_key("tasks", "fetch", run.harness)
         self.harnesses = [self._harness(subject) for subject in scored if run.harness]
         labels = [source.spec.label for source in run.heldout]
         shown = ([subject.name for subject in self.subjects], settings.ratio, labels)
-        self.report = _key("summary", "report", shown, run.notices, self._needed())
-        self.history = _key("run", "report", sorted(key for kind, key in self._needed() if kind != "grades"))
+        self.report = new_key("summary", "report", shown, run.notices, self._needed())
+        self.history = new_key("run", "report", sorted(key for kind, key in self._needed() if kind != "grades"))
 
     def pattern(self, kind: str) -> str:
         """The path of a kind of artifact, with Snakemake's wildcard for the key."""
-        return str(self.results / _PATHS[kind])
+        return str(self.results / PATHS[kind])
 
     def path(self, kind: str, key: str) -> Path:
-        return self.results / _PATHS[kind].format(key=key)
+        return self.results / PATHS[kind].format(key=key)
 
     def paths(self, kind: str, keys: Iterable[str | None]) -> list[Path]:
         return [self.path(kind, key) for key in keys if key]
 
     def stored(self, kind: str) -> list[Path]:
         """Those of any run."""
-        return list(self.results.glob(_PATHS[kind].format(key="*")))
+        return list(self.results.glob(PATHS[kind].format(key="*")))
 
     def forget(self, kind: str) -> None:
         """Remove every run's mark that the tables describe it."""
@@ -184,7 +79,7 @@ class Artifacts:
     def shards(self, kind: str, key: str) -> list[Path]:
         """The parts that the artifact `key` is joined from, if it is."""
         count = self.settings.shards
-        return self.paths(kind, [f"{key}@{number + 1}of{count}" for number in range(count) if count > 1])
+        return self.paths(kind, shard_keys(key, count) if count > 1 else [])
 
     def whole(self, output: Path) -> Path:
         """The artifact that a job's output stands for: its folder, if it has its own."""
@@ -213,11 +108,11 @@ class Artifacts:
     def rows_key(self, source: Source) -> str:
         settings = self.settings
         pool = (source.spec.count * settings.batch_size, settings.seq_len, settings.seed, settings.max_download_gb)
-        return _key(_short_name(source), "fetch", source.spec.label, source.content, pool)
+        return new_key(_short_name(source), "fetch", source.spec.label, source.content, pool)
 
     def fetched_lines(self, source: Source, is_whole: bool) -> Path:
         """A Hub source's rows. All of them serve any draw; a pool serves one."""
-        whole = _key(_short_name(source), "fetch", source.spec.label, source.content)
+        whole = new_key(_short_name(source), "fetch", source.spec.label, source.content)
         return self.path("rows", whole if is_whole else self.rows_key(source)).with_suffix(".jsonl")
 
     @property
@@ -233,7 +128,7 @@ class Artifacts:
         return next(v for v in self.variants if key in (v.plan, v.refit, v.checkpoint, v.fidelity))
 
     def evaluation(self, key: str) -> Evaluation:
-        return next(e for e in self.evaluations if key.partition("@")[0] in (e.answers, e.grades))
+        return next(e for e in self.evaluations if split_key(key)[0] in (e.answers, e.grades))
 
     def harness(self, key: str) -> Harness:
         return next(harness for harness in self.harnesses if harness.key == key)
@@ -270,7 +165,7 @@ class Artifacts:
         # The default held-out draw has a size of its own.
         sequences = spec.count * settings.batch_size if stage == "sample" or settings.heldout else None
         drawing = (sequences, settings.seq_len, settings.packing, settings.seed)
-        return _key(_short_name(source), stage, rows, drawing, self.run.model.tokenizer, *parts)
+        return new_key(_short_name(source), stage, rows, drawing, self.run.model.tokenizer, *parts)
 
     def _variant(self, method: str, ratio: float) -> Variant:
         settings, model = self.settings, self.run.model
@@ -285,15 +180,15 @@ class Artifacts:
             deciding["merge_keep_router"] = settings.merge_keep_router
             experts = model.layout.experts if settings.merge_keep_router else groups
         weights = {} if list(self.source_weights.values()) == [1] * len(self.tokens) else self.source_weights
-        plan = _key(f"{self.model_name}-{planner}-{ratio}", "plan", self.manifest, deciding, weights)
+        plan = new_key(f"{self.model_name}-{planner}-{ratio}", "plan", self.manifest, deciding, weights)
         if weights:
             deciding["source_weights"] = settings.source_weights
         name, refit = f"{self.model_name}-{method}-{ratio}", None
         if method != planner:
             deciding |= {"method": method, "refit_tokens": settings.refit_tokens}
-            refit = _key(name, "refit", plan, settings.refit_tokens)
-        checkpoint = _key(name, "write", refit or plan, model.companions)
-        fidelity = _key(name, "fidelity", refit or plan, self.reference)
+            refit = new_key(name, "refit", plan, settings.refit_tokens)
+        checkpoint = new_key(name, "write", refit or plan, model.companions)
+        fidelity = new_key(name, "fidelity", refit or plan, self.reference)
         return Variant(method, ratio, groups, experts, deciding, plan, refit, checkpoint, fidelity)
 
     def _subjects(self) -> list[Subject]:
@@ -303,7 +198,7 @@ class Artifacts:
             stem = f"{name}-{own.method}-{own.ratio}"
             subjects.append(Subject(own.method, model.name, model, own, stem, ("checkpoint", own.checkpoint)))
         for given, other in self.run.compared.items():
-            key = _key(_folder_name(other), "fetch", other.weights, other.companions)
+            key = new_key(_folder_name(other), "fetch", other.weights, other.companions)
             subjects.append(Subject("compare", given, other, None, _folder_name(other), ("compared", key)))
         return subjects
 
@@ -316,12 +211,13 @@ class Artifacts:
             asking += [settings.thinking, settings.server_command]
         if settings.temperature:
             asking.append(settings.model_dump(include={"temperature", "top_p", "samples", "seed"}))
-        answers = _key(name, "generate", *subject.identity, *asking)
-        return Evaluation(subject, benchmark, answers, _key(name, "grade", answers))
+        answers = new_key(name, "generate", *subject.identity, *asking)
+        return Evaluation(subject, benchmark, answers, new_key(name, "grade", answers))
 
     def _harness(self, subject: Subject) -> Harness:
         asking = (subject.identity, self.settings.limit, self.settings.dtype, self.settings.server_command)
         scores = {
-            name: _key(f"{subject.stem}-{name}", "harness", name, own, asking) for name, own in self.run.harness.items()
+            name: new_key(f"{subject.stem}-{name}", "harness", name, own, asking)
+            for name, own in self.run.harness.items()
         }
-        return Harness(subject, _key(subject.stem, "harness", scores), scores)
+        return Harness(subject, new_key(subject.stem, "harness", scores), scores)

@@ -7,12 +7,10 @@ from pathlib import Path
 
 from winnow.config import MACHINE_KEYS
 from winnow.pipeline.artifacts import Artifacts
+from winnow.pipeline.keys import PATHS
 from winnow.storage import fingerprint, read_record, write_record
 
-_STORES = (
-    *("tokens", "heldout", "statistics", "plans", "refits", "checkpoints", "fidelity", "answers", "grades"),
-    *("lm-eval", "fetched", "shards", "progress", "scratch"),
-)
+_STORES = {path.partition("/")[0] for path in PATHS.values()} - {"layouts", "runs"} | {"progress", "scratch"}
 # An artifact, its draft, its shards and its saved progress share a fingerprint.
 _NAME = re.compile(
     r"(?P<stem>.*)-(?P<fingerprint>[0-9a-f]{12})(@\d+of\d+)?"

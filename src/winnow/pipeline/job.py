@@ -16,10 +16,12 @@ from filelock import FileLock
 
 from winnow.errors import WinnowError, first_line
 from winnow.pipeline import hub, seals
-from winnow.pipeline.artifacts import Artifacts, Subject
+from winnow.pipeline.artifacts import Artifacts
 from winnow.pipeline.devices import claiming
 from winnow.pipeline.handover import received
+from winnow.pipeline.keys import split_key
 from winnow.pipeline.run import Model
+from winnow.pipeline.subjects import Subject
 from winnow.saves import Saves
 from winnow.storage import write_text
 
@@ -95,11 +97,10 @@ def _run(snakemake: Any, stage: str, log_path: Path) -> None:
     key = snakemake.wildcards.get("key", "")
     scratch = artifacts.results / "scratch" / f"{snakemake.rule}-{key}"
     shutil.rmtree(scratch, ignore_errors=True)  # a killed job's
-    whole_key, _, part = key.partition("@")
-    number, count = map(int, (part or "1of1").split("of"))
+    whole_key, shard = split_key(key)
     output, gpus = Path(snakemake.output[0]), int(snakemake.resources.get("gpu") or 0)
     threads = max(snakemake.threads, snakemake.resources.get("cpus_per_task") or 0)
-    job = Job(artifacts, whole_key, output, threads, scratch, log_path, gpus, (number - 1, count))
+    job = Job(artifacts, whole_key, output, threads, scratch, log_path, gpus, shard)
     for unfinished in job.progress.glob("*.partial"):
         unfinished.unlink()
     failure = failures_folder(artifacts) / f"{snakemake.rule}-{key}.txt"

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from winnow.methods.catalog import find_method
-from winnow.pipeline.artifacts import Artifacts, Subject
+from winnow.pipeline.artifacts import Artifacts
+from winnow.pipeline.keys import split_key
+from winnow.pipeline.subjects import Subject
 
 _GPU_GB = 80  # assumed of a cluster's, unless max_memory_gb is set
 _BASE_GB, _BASE_MINUTES = 3, 15  # Python with torch, and its start from a shared file system
@@ -68,8 +70,8 @@ class JobRequests:
     def _request(self, stage: str, key: str) -> Request:
         artifacts, settings = self._artifacts, self._settings
         tokens = sum(own.spec.count for own in artifacts.tokens.values()) * settings.batch_size * settings.seq_len
-        key, is_shard = key.partition("@")[0], "@" in key
-        if stage in ("observe", "generate") and settings.shards > 1 and not is_shard:  # it only joins the shards
+        key, (_, parts) = split_key(key)
+        if stage in ("observe", "generate") and parts < settings.shards:  # it only joins the shards
             return Request(gb=2 * self._layer_gb, minutes=self._gb / _GB_PER_MINUTE / 10)
         match stage:
             case "sample":

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from winnow.checkpoint.plan import LayerPlan, Plan
-from winnow.pipeline.artifacts import Variant
+from winnow.pipeline.subjects import Variant
 from winnow.report.tables import Row
 
 COLUMNS = ["method", "ratio", "layer", "expert", "routed_tokens", "score", "fate", "group", "weight"]

@@ -9,7 +9,8 @@ import numpy as np
 from safetensors import safe_open
 
 from winnow.checkpoint.plan import Plan
-from winnow.pipeline.artifacts import Artifacts, Variant
+from winnow.pipeline.artifacts import Artifacts
+from winnow.pipeline.subjects import Variant
 from winnow.report import figures, findings
 from winnow.report.standings import Standing, all_columns
 from winnow.report.statistics import Score

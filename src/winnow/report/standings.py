@@ -6,7 +6,8 @@ from typing import Any
 
 from winnow.evaluate.benchmarks import score_columns
 from winnow.evaluate.loops import ends_in_a_loop
-from winnow.pipeline.artifacts import Artifacts, Evaluation, Harness, Subject
+from winnow.pipeline.artifacts import Artifacts
+from winnow.pipeline.subjects import Evaluation, Harness, Subject
 from winnow.report.statistics import Change, Score, paired_change, pass_at
 from winnow.report.tables import Row
 from winnow.storage import read_record, read_records

@@ -1,6 +1,7 @@
 """The rows of the CSV files."""
 
-from winnow.pipeline.artifacts import Artifacts, Subject
+from winnow.pipeline.artifacts import Artifacts
+from winnow.pipeline.subjects import Subject
 from winnow.report.standings import FAILED, Standing, all_columns
 from winnow.report.statistics import Score
 from winnow.report.tables import Row

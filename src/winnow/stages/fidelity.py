@@ -5,7 +5,7 @@ from winnow.evaluate.fidelity import divergence, final_states
 from winnow.pipeline.job import Job
 from winnow.stages.machine import runner_for
 from winnow.storage import write_record
-from winnow.tensor_files import read_tensors, write_tensors
+from winnow.tensors.files import read_tensors, write_tensors
 
 
 def record_reference(job: Job) -> None:

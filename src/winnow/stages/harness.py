@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from winnow.pipeline.artifacts import Subject
 from winnow.pipeline.harness_files import harness_folder
 from winnow.pipeline.job import Job
+from winnow.pipeline.subjects import Subject
 from winnow.storage import write_record
 
 log = logging.getLogger(__name__)

@@ -20,7 +20,7 @@ from winnow.observe.store import parsed_form, stored_form
 from winnow.pipeline.job import Job
 from winnow.progress import progress
 from winnow.storage import read_tensor_record, write_record
-from winnow.tensor_files import read_tensors, write_tensors
+from winnow.tensors.files import read_tensors, write_tensors
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from winnow.methods.planner import plan_model
 from winnow.models.experts import all_outputs
 from winnow.observe.store import read_probe, read_routed, read_statistics
 from winnow.pipeline.job import Job
-from winnow.tensor_files import write_tensors
+from winnow.tensors.files import write_tensors
 
 if TYPE_CHECKING:
     from winnow.models.runner import LayerRunner

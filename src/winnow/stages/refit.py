@@ -9,7 +9,7 @@ from winnow.pipeline.job import Job
 from winnow.progress import progress
 from winnow.stages.machine import runner_for
 from winnow.storage import read_tensor_record, whole_folder, write_record
-from winnow.tensor_files import write_tensors
+from winnow.tensors.files import write_tensors
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,9 @@ from typing import Any
 from winnow.checkpoint.apply import PlannedExperts
 from winnow.checkpoint.write import library_versions, write_checkpoint
 from winnow.data.paths import data_format
-from winnow.pipeline.artifacts import Artifacts, Variant
+from winnow.pipeline.artifacts import Artifacts
 from winnow.pipeline.job import Job
+from winnow.pipeline.subjects import Variant
 from winnow.stages.machine import weights_for
 from winnow.storage import read_record
 

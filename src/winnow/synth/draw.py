@@ -13,7 +13,7 @@ from transformers.core_model_loading import dot_natural_key, revert_weight_conve
 
 from winnow.models.architecture import Architecture
 from winnow.models.shell import loaded_dtype
-from winnow.shard_writer import Pending
+from winnow.tensors.shards import Pending
 
 _OUTPUT_PROJECTION = re.compile(r"\.(\d+)\..*\b(o_proj|out_proj|down_proj|w2|output_linear|dense)(\.weight)?$")
 _PIECE = 2**22  # numbers drawn at once

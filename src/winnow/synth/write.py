@@ -9,13 +9,14 @@ import torch
 from winnow.errors import WinnowError, naming_model
 from winnow.models.architecture import Architecture
 from winnow.models.config_edits import Config, sections
-from winnow.models.headers import CONFIG, SINGLE_FILE
+from winnow.models.headers import CONFIG
 from winnow.models.router_fit import fit_routing
 from winnow.models.weights import Weights
-from winnow.shard_writer import Pending, Shards, shards_size, write_shards
 from winnow.storage import check_free_space, whole_folder
 from winnow.synth.draw import random_tensors
 from winnow.synth.tokenizer import VOCABULARY, byte_tokenizer
+from winnow.tensors.names import SINGLE_FILE
+from winnow.tensors.shards import Pending, Shards, shards_size, write_shards
 
 
 def synthesise(

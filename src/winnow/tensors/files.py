@@ -8,9 +8,9 @@ from typing import Any
 from safetensors import safe_open
 from torch import Tensor
 
-from winnow.models.shelf import Held
-from winnow.shard_writer import Pending, write_shard
 from winnow.storage import read_tensor_record, stamp, whole_file
+from winnow.tensors.shards import Pending, write_shard
+from winnow.tensors.shelf import Held
 
 
 def write_tensors(path: Path, tensors: Mapping[Any, Tensor | Held], **record: Any) -> None:

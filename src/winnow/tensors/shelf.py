@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from winnow.shard_writer import write_bytes
 from winnow.storage import explaining_writes
+from winnow.tensors.shards import write_bytes
 
 
 class Held:

@@ -11,9 +11,9 @@ from typing import BinaryIO
 import torch
 from torch import Tensor
 
-from winnow.models.headers import DTYPES, INDEX, SINGLE_FILE
 from winnow.progress import progress
 from winnow.storage import whole_file
+from winnow.tensors.names import DTYPES, INDEX, SINGLE_FILE
 
 log = logging.getLogger(__name__)
 

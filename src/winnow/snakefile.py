@@ -10,13 +10,14 @@ from typing import Any, NoReturn
 from winnow.config import load_settings
 from winnow.errors import WinnowError
 from winnow.pipeline import upkeep
-from winnow.pipeline.artifacts import Artifacts, Subject
+from winnow.pipeline.artifacts import Artifacts
 from winnow.pipeline.disk import disk_forecast
 from winnow.pipeline.garbage import record_needs
 from winnow.pipeline.handover import hand_over, received
 from winnow.pipeline.job import failures_folder
 from winnow.pipeline.locks import InUse, claim_results
 from winnow.pipeline.resolve import resolve
+from winnow.pipeline.subjects import Subject
 
 Input = Path | list[Path] | Callable[[str], Path | list[Path]]
 

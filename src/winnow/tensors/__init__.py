@@ -1,0 +1,1 @@
+"""Tensors on disk, whatever model they belong to."""

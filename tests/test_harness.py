@@ -90,6 +90,21 @@ def test_a_task_that_is_unsafe_or_out_of_reach_is_refused(catalog):
         catalog.load("boolq")
 
 
+def test_local_rows_that_would_be_scored_wrongly_are_refused(tmp_path):
+    row, path = {"goal": "To sift", "sol1": "shake", "sol2": "wait", "label": 0}, tmp_path / "piqa_validation.jsonl"
+    path.touch()
+    catalog = Catalog(["piqa"], tmp_path)
+    for text, message in {
+        json.dumps(row | {"label": "0"}): "answer in row 1 of .*piqa_validation.jsonl is '0', which names none",
+        json.dumps(row | {"label": -1}): "answer in row 1 of .* is -1",
+        json.dumps(row | {"goal": None}): "row 1 of .* has no goal",
+        "{goal\n": "JSON parse error.*piqa_validation.jsonl must hold",
+    }.items():
+        path.write_text(text)
+        with pytest.raises(WinnowError, match=message):
+            catalog.load("piqa")
+
+
 def test_changed_rows_or_definitions_are_scored_again(tmp_path):
     folder = tiny.write_harness_tasks(tmp_path / "tasks")
 

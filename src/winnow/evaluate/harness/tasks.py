@@ -29,6 +29,7 @@ class Catalog:
                 remedy = f"Did you mean {near[0]}?" if near else "`lm-eval ls tasks` lists them."
                 raise WinnowError(f"lm_eval_tasks: lm-eval has no task {name}, nor does lm_eval_folder. {remedy}")
         self.local_splits: dict[str, str] = {}  # by task, where that is not the split that lm-eval scores
+        self._local_rows: dict[str, Path] = {}
         if folder:
             self._use_rows_in(folder)
 
@@ -37,10 +38,15 @@ class Catalog:
         try:
             loaded = self.manager.load([name])
         except Exception as error:  # a task's own code runs here
+            cause = error.__cause__ or error  # `datasets` wraps a parser's
+            remedy = f"Check its definition and the network, or put its rows in lm_eval_folder as {name}_test.jsonl."
+            if name in self._local_rows:
+                remedy = f"{self._local_rows[name]} must hold the task's rows, in the Hub's schema."
             raise WinnowError(
-                f"lm_eval_tasks: {name} can't be loaded ({type(error).__name__}: {first_line(error)}). Check its "
-                f"definition and the network, or put its rows in lm_eval_folder as {name}_test.jsonl."
+                f"lm_eval_tasks: {name} can't be loaded ({type(cause).__name__}: {first_line(cause)}). {remedy}"
             ) from error
+        for own in loaded["tasks"].keys() & self._local_rows.keys():
+            _check_rows(loaded["tasks"][own], self._local_rows[own])
         if any(getattr(task, "UNSAFE_CODE", False) for task in loaded["tasks"].values()):
             raise WinnowError(
                 f"lm_eval_tasks: {name} would run generated code outside the sandbox. Remove it, and use `benchmarks`."
@@ -61,9 +67,26 @@ class Catalog:
             usual = config.get("test_split") or config.get("validation_split")
             if not (scored := next((split for split in (usual, *_SCORED_SPLITS) if split in files), None)):
                 continue
+            self._local_rows[name] = files[scored]
             if scored != usual:
                 self.local_splits[name] = scored
             splits = {key: split if split in files else None for key, split in config.items() if key.endswith("_split")}
             rows = {"data_files": {split: str(path) for split, path in files.items()}}
             source = {"dataset_path": _FORMATS[files[scored].suffix], "dataset_name": None, "dataset_kwargs": rows}
             entry.cfg, entry.yaml_path = config | splits | source | {"test_split": scored}, None
+
+
+def _check_rows(task: Any, path: Path) -> None:
+    """lm-eval would ask about "None", and count a question without a right choice as answered wrongly."""
+    if task.OUTPUT_TYPE != "multiple_choice":
+        return
+    for number, row in enumerate(task.eval_docs, 1):
+        question, choices = task.doc_to_text(row), task.doc_to_choice(row)
+        right = question if task.multiple_input else task.doc_to_target(row)
+        if "None" in f"{question}{choices}" and (empty := [key for key, value in row.items() if value is None]):
+            raise WinnowError(f"lm_eval_folder: row {number} of {path} has no {empty[0]}. Fill it in, or remove it.")
+        if not isinstance(right, list) and right not in (*range(len(choices)), *choices):
+            raise WinnowError(
+                f"lm_eval_folder: the answer in row {number} of {path} is {right!r}, which names none of its "
+                f"{len(choices)} choices. Use a split that has answers, in the Hub's schema."
+            )

@@ -18,7 +18,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--delete", action="store_true", help="remove what is listed")
     given = parser.parse_args(arguments)
     results = given.results.expanduser()
-    if not all((results / name).is_dir() for name in ("runs", "layouts")):
+    if not any(results.glob("runs/*.json")):
         raise WinnowError(f"{results} is not a results folder. Name the one that `results` was set to.")
     if given.keep is not None and given.keep < 1:
         raise WinnowError(f"--keep {given.keep} would keep nothing. Give 1 or more, or delete the folder.")

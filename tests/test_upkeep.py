@@ -263,7 +263,10 @@ use rule * from winnow as smaller_*
 """
     (project.folder / "Snakefile").write_text(snakefile)
     command = [sys.executable, "-m", "snakemake", "smaller_plan", "--cores", "1"]
-    subprocess.run(command, cwd=project.folder, env=project.environment, check=True)
+    for path in project.results.rglob("*"):
+        os.utime(path, (0, 0))  # older than the scripts, as after an upgrade
+    documented = ["--rerun-triggers", "mtime", "--nolock", "--ignore-incomplete"]
+    subprocess.run(command + documented, cwd=project.folder, env=project.environment, check=True)
     assert len(list(project.results.glob("plans/*frequency*/plan.json"))) == 1
     with FileLock(project.results / ".lock"):
         second = subprocess.run(command, cwd=project.folder, env=project.environment, capture_output=True, text=True)

@@ -26,14 +26,20 @@ def fingerprint(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:12]
 
 
+class WriteFault(WinnowError):
+    def __init__(self, path: Path, reason: OSError) -> None:
+        is_full = reason.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = "Free some disk space" if is_full else "Check that path and its permissions"
+        super().__init__(f"{path} can't be written ({reason}). {remedy}, or write to another folder.")
+        self.path, self.reason = path, reason
+
+
 @contextmanager
 def explaining_writes(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        remedy = "Free some disk space" if is_full else "Check that path and its permissions"
-        raise WinnowError(f"{path} can't be written ({error}). {remedy}, or write to another folder.") from error
+        raise WriteFault(path, error) from error
 
 
 def check_free_space(path: Path, needed_bytes: int) -> None:
@@ -77,6 +83,8 @@ def whole_folder(path: Path, kept_draft: Path | None = None) -> Iterator[Path]:
             if kept_draft:
                 shutil.move(draft, sibling)  # a copy, if that is on another disk
             sibling.rename(path)
+        except WriteFault as fault:  # the user knows the folder, and not its draft
+            raise WriteFault(path if fault.path.is_relative_to(draft) else fault.path, fault.reason) from fault.reason
         finally:
             shutil.rmtree(sibling, ignore_errors=True)
 

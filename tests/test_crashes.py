@@ -29,7 +29,7 @@ def new_project(folder, model):
 
 
 def logged(project, rule, *marks):
-    texts = [path.read_text() for path in project.results.glob(f"logs/{rule}/*.log")]
+    texts = [path.read_text() for path in project.results.glob(f"logs/{rule}/*.attempts")]
     return sum(text.count(mark) for text in texts for mark in marks)
 
 
@@ -75,6 +75,7 @@ def test_a_run_that_is_killed_at_random_ends_with_the_same_bytes(tmp_path, check
         assert contents(killed, store) == contents(reference, store) != [], store
     assert killed.summary() == reference.summary()
     for rule in RULES:
+        assert logged(killed, rule, "started as") >= kills[rule]  # or the logs would hide earlier attempts' work
         # Generation computes its prompts again, which is a pass for each.
         allowed = (logged(killed, rule, "started as") - 1) * (7 if rule == "generate" else 1)
         assert logged(killed, rule, *UNITS) <= logged(reference, rule, *UNITS) + allowed, rule

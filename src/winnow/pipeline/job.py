@@ -85,7 +85,10 @@ def run_job(snakemake: Any, stage: str) -> None:
 
 
 def _run(snakemake: Any, stage: str, log_path: Path) -> None:
-    logging.basicConfig(filename=log_path, format="%(asctime)s %(levelname)s %(message)s", force=True)
+    # Snakemake deletes the log before each attempt, and with it the reason why the last one ended.
+    paths = (log_path, log_path.with_suffix(".attempts"))
+    files = [logging.FileHandler(path, encoding="utf-8", errors="backslashreplace") for path in paths]
+    logging.basicConfig(handlers=files, format="%(asctime)s %(levelname)s %(message)s", force=True)
     logging.getLogger("winnow").setLevel(logging.INFO)
     shown = logging.StreamHandler()  # a slower path that had to be taken is worth knowing of at once
     shown.setLevel(logging.WARNING)

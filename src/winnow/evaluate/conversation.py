@@ -68,12 +68,10 @@ class Conversation:
             **({cache_argument(self._model): self._cache} if is_continued else {}),
         )
         seconds, whole = time.perf_counter() - started, output.sequences[0].tolist()
-        self._cache, self._cached, new = (
-            output.get(cache_argument(self._model), output.get("past_key_values")),
-            whole[:-1],
-            whole[len(ids) :],
-        )
-        said = final_answer(self._tokenizer.decode([token for token in new if token not in self._end_ids]))
+        self._cache = output.get(cache_argument(self._model)) or output.get("past_key_values")
+        self._cached, new = whole[:-1], whole[len(ids) :]
+        shown = [token for token in new if token not in self._end_ids]
+        said = final_answer(self._tokenizer.decode(shown, clean_up_tokenization_spaces=False))
         self._messages += [{"role": "user", "content": prompt}, {"role": "assistant", "content": said}]
         return Reply(len(new), new[-1] not in self._end_ids, seconds, self._peak_bytes())
 

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 _USUAL_ROWS = 16
 
 
-def pack_experts(model: Any, experts_class: type) -> None:
+def pack_experts(model: Any, experts_class: type[Any]) -> None:
     """In place, so that it takes no more memory. Only Winnow's implementation for CPUs can run the result."""
     try:
         trial = torch.ones(2, 2, dtype=model.dtype)

@@ -139,7 +139,7 @@ def test_any_other_string_gets_an_error_that_points_at_the_place(start, rest):
 @pytest.mark.parametrize(
     ("imported", "barred"),
     [
-        ("winnow.pipeline.workflow", {"torch", "transformers", "datasets", "pandas"}),
+        ("winnow.snakefile", {"torch", "transformers", "datasets", "pandas"}),
         (
             "winnow.observe.observer, winnow.methods.planner, winnow.checkpoint.write, winnow.evaluate.generate",
             {"snakemake", "datasets", "evalplus"},

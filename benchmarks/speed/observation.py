@@ -4,6 +4,7 @@ import subprocess
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 import torch
 from setting import QWEN_DEPTH, Rows, Setting, random_tokens
@@ -15,6 +16,8 @@ from winnow.models.batching import Shape, bytes_per_token
 from winnow.models.runner import LayerRunner
 from winnow.observe.observer import observe
 
+_ROUNDS = 3
+
 
 def run(
     runner: LayerRunner, tokens: Tokens, compiles: bool = False, probe_tokens: int = 4096
@@ -25,10 +28,10 @@ def run(
 
 def beside_peers(setting: Setting) -> Rows:
     """On an accelerator, four layers stand for 48, so the stock pass is given no head, which would weigh too much."""
-    length, sequences = (512, 4) if setting.on_cpu else (2048, 128)
+    length, sequences = (512, 16) if setting.on_cpu else (2048, 128)
     runner = setting.runner(setting.model, length)
-    tokens, compute = random_tokens(runner, sequences, length), runner.compute
-    scale = 1 if setting.on_cpu else runner.depth / QWEN_DEPTH
+    tokens, *rounds = (random_tokens(runner, sequences, length, seed) for seed in range(1 + _ROUNDS))
+    compute, scale = runner.compute, 1 if setting.on_cpu else runner.depth / QWEN_DEPTH
 
     def speed(seconds: float) -> str:
         return f"{tokens.count * scale / seconds:,.0f} tokens/s, {stock / seconds:.2f} x stock"
@@ -44,19 +47,26 @@ def beside_peers(setting: Setting) -> Rows:
             forward(input_ids=batch.input_ids.to(compute.device), use_cache=False)
 
     stock_pass(tokens[:1])
-    stock = min(setting.seconds(partial(stock_pass, tokens)) for _ in range(2))
-    del model, forward, stock_pass
-    yield f"stock forward pass, {compute.dtype_name}, {compute.batch_tokens} tokens a batch", speed(stock)
     for compiles in (False,) if setting.on_cpu else (False, True):
-        name, work = "Winnow, compiled" if compiles else "Winnow", partial(run, runner, tokens, compiles)
-        yield f"{name}, with start-up", speed(setting.seconds(work))
-        yield f"{name}, steady", speed(min(setting.seconds(work) for _ in range(2)))
+        name, work = "Winnow, compiled" if compiles else "Winnow", partial(run, runner, compiles=compiles)
+        first = setting.seconds(partial(work, tokens))
+        # In turns, so that a shared host's changing load falls on both. New tokens each time, as in a calibration set.
+        turns = [[setting.seconds(partial(own, new)) for own in (stock_pass, work)] for new in rounds]
+        stock, steady = map(median, zip(*turns, strict=True))
+        yield f"stock forward pass, {compute.dtype_name}, {compute.batch_tokens} tokens a batch", speed(stock)
+        yield f"{name}, with start-up", speed(first)
+        yield f"{name}, steady", speed(steady)
+    if setting.on_cpu:  # whose 16-bit kernels are built for each number of rows that an expert gets
+        batch = tokens[: max(1, compute.batch_tokens // length)]
+        theirs, ours = (min(setting.seconds(partial(own, batch)) for _ in range(4)) for own in (stock_pass, work))
+        yield "Winnow on one batch over and over, so that no kernel is built", f"{theirs / ours:.2f} x stock"
+    del model, forward, stock_pass
     if not setting.on_cpu:
         plain, fast = (run(runner, tokens, compiles)[0] for compiles in (False, True))
         yield "compiled against plain, first layer's largest difference", f"{(fast / plain - 1).abs().max():.2%}"
     if setting.given.profile:
         with profile() as profiled:
-            work()
+            work(tokens)
         order = "self_cpu_time_total" if setting.on_cpu else "self_device_time_total"
         yield "profile", "\n" + profiled.key_averages().table(order, row_limit=8)
     del runner, work

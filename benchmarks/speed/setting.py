@@ -86,8 +86,8 @@ class Setting:
         return time.perf_counter() - started
 
 
-def random_tokens(runner: LayerRunner, sequences: int, length: int) -> Tokens:
+def random_tokens(runner: LayerRunner, sequences: int, length: int, seed: int = 0) -> Tokens:
     ids = torch.randint(
-        runner.weights.layout.vocabulary, (sequences, length), generator=torch.Generator().manual_seed(0)
+        runner.weights.layout.vocabulary, (sequences, length), generator=torch.Generator().manual_seed(seed)
     )
     return Tokens(ids, torch.ones_like(ids))

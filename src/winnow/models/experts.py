@@ -1,8 +1,4 @@
-"""Single experts of a stock experts module, outside its routing.
-
-In 16 bits, the weights are the left operand where their layout allows: CPU kernels then read them in place instead of
-repacking them. In float32 the usual order is faster.
-"""
+"""Single experts of a stock experts module, outside its routing."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,10 +12,13 @@ from winnow.models.packed import packed_linear
 
 Project = Callable[[str, Tensor], Tensor]  # a projection's name and its inputs
 
+# A CPU's 16-bit kernels repack their right operand. Up to this many rows, the inputs are the cheaper one to repack.
+_FEW_ROWS = 256
+
 
 def inner_activation(experts: Any, expert: int, inputs: Tensor) -> Tensor:
     """What the expert's down projection reads: [T, D] -> [T, I]."""
-    return _inner(experts, partial(_project, experts, expert), inputs)
+    return _inner(experts, partial(_project, experts, expert), inputs).contiguous()
 
 
 def expert_output(experts: Any, expert: int, inputs: Tensor) -> Tensor:
@@ -55,12 +54,12 @@ def all_outputs(experts: Any, inputs: Tensor, logits: Tensor) -> Tensor:
 
 def _inner(experts: Any, project: Project, inputs: Tensor) -> Tensor:
     if experts.has_gate:
-        return experts._apply_gate(project("gate_up_proj", inputs)).contiguous()
-    return experts.act_fn(project("up_proj", inputs)).contiguous()
+        return experts._apply_gate(project("gate_up_proj", inputs))
+    return experts.act_fn(project("up_proj", inputs))
 
 
 def _output(experts: Any, project: Project, ids: Tensor, inputs: Tensor) -> Tensor:
-    output = project("down_proj", _inner(experts, project, inputs)).contiguous()
+    output = project("down_proj", _inner(experts, project, inputs))
     return experts._apply_post_expert_norm(output, ids) if getattr(experts, "has_post_expert_norm", False) else output
 
 
@@ -70,6 +69,8 @@ def _project(experts: Any, expert: int, name: str, inputs: Tensor) -> Tensor:
         output = packed_linear(inputs, matrix)
     elif experts.is_transposed:
         output = inputs @ matrix
+    elif matrix.dtype != torch.float32 and len(inputs) <= _FEW_ROWS and name != "down_proj":
+        output = (matrix @ inputs.T).T  # the down projection reads this in place; its own output would need a copy
     else:
-        output = inputs @ matrix.T if matrix.dtype == torch.float32 else (matrix @ inputs.T).T
+        output = inputs @ matrix.T
     return output + getattr(experts, f"{name}_bias")[expert] if experts.has_bias else output

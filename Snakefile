@@ -17,7 +17,8 @@ if Path(LOCAL_CONFIG).exists():
 
 
 artifacts = winnow.start(config, workflow)
-needs, shards_or = partial(winnow.needs, artifacts), partial(winnow.shards_or, artifacts)
+needs = partial(winnow.needs, artifacts, workflow)
+shards_or = partial(winnow.shards_or, artifacts)
 asks = JobRequests(artifacts, workflow)
 
 

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from datetime import datetime
+from functools import partial
 from itertools import combinations
 from pathlib import Path
 
@@ -266,9 +267,11 @@ use rule * from winnow as smaller_*
     for path in project.results.rglob("*"):
         os.utime(path, (0, 0))  # older than the scripts, as after an upgrade
     documented = ["--rerun-triggers", "mtime", "--nolock", "--ignore-incomplete"]
-    subprocess.run(command + documented, cwd=project.folder, env=project.environment, check=True)
+    run = partial(subprocess.run, cwd=project.folder, env=project.environment, capture_output=True, text=True)
+    assert run([*command, "--dry-run"], check=True).stderr.count("Pass --rerun-triggers mtime") == 1
+    assert "Pass --rerun-triggers" not in run(command + documented, check=True).stderr
     assert len(list(project.results.glob("plans/*frequency*/plan.json"))) == 1
     with FileLock(project.results / ".lock"):
-        second = subprocess.run(command, cwd=project.folder, env=project.environment, capture_output=True, text=True)
+        second = run(command)
     assert second.returncode and "in use by another run" in second.stderr
     assert "good condition" in project.run("--lint", "text")

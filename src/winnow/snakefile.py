@@ -4,6 +4,7 @@ import shutil
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -61,7 +62,7 @@ def _prepare(artifacts: Artifacts) -> None:
     upkeep.forget_what_is_gone(artifacts)
 
 
-def needs(artifacts: Artifacts, kind: str, *inputs: Input) -> Callable[[Any], list[Path]]:
+def needs(artifacts: Artifacts, workflow: Any, kind: str, *inputs: Input) -> Callable[[Any], list[Path]]:
     """The inputs of the rule that makes `kind`: paths, lists of them, or functions from its key to such a list.
 
     A finished job needs nothing that is missing. Otherwise Snakemake would do it again whenever an input is made:
@@ -69,10 +70,26 @@ def needs(artifacts: Artifacts, kind: str, *inputs: Input) -> Callable[[Any], li
     """
 
     def paths(wildcards: Any) -> list[Path]:
+        _check_triggers(workflow)
         is_finished = artifacts.path(kind, wildcards.key).exists()
         return [path for path in _flat(inputs, wildcards.key) if path.exists() or not is_finished]
 
     return paths
+
+
+def _check_triggers(workflow: Any) -> None:
+    """Not in `start`, since Snakemake tells them only after it has read the Snakefile."""
+    others = sorted(own.item_to_choice() for own in workflow.rerun_triggers if own.name != "MTIME")
+    if others and workflow.is_main_process:
+        _warn_once(
+            f"with --rerun-triggers {' '.join(others)}, Snakemake may redo Winnow's finished work and stop short of "
+            "the target. Pass --rerun-triggers mtime."
+        )
+
+
+@cache
+def _warn_once(message: str) -> None:
+    print(f"Warning: {message}", file=sys.stderr)
 
 
 def weights_of(artifacts: Artifacts, subject: Subject) -> Path:

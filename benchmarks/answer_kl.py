@@ -12,9 +12,9 @@ import torch
 from winnow.data.render import load_tokenizer
 from winnow.data.tokens import Tokens
 from winnow.evaluate.fidelity import divergence, final_states
-from winnow.models.compute import choose_compute
-from winnow.models.runner import LayerRunner
-from winnow.models.weights import Weights
+from winnow.formats.weights import Weights
+from winnow.runtime.compute import choose_compute
+from winnow.runtime.runner import LayerRunner
 from winnow.tensors.files import read_tensors
 
 

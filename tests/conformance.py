@@ -17,15 +17,15 @@ from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from transformers.models.auto import configuration_auto, modeling_auto
 
+from winnow.architecture.derive import Architecture
 from winnow.checkpoint.plan import LayerPlan
 from winnow.errors import WinnowError
-from winnow.evaluate.exam import Exam
 from winnow.evaluate.fidelity import final_states
 from winnow.evaluate.generate import generate_answers
 from winnow.evaluate.harness.shared_starts import can_share, log_likelihoods
-from winnow.evaluate.load import load_model
-from winnow.models.architecture import Architecture
-from winnow.models.weights import Weights
+from winnow.evaluate.prompt_set import PromptSet
+from winnow.formats.weights import Weights
+from winnow.inference.load import load_model
 
 import planning
 import tiny
@@ -194,7 +194,7 @@ def check_merge(source, layers, pruned, folder, load):
 def check_generation(folder, stock):
     tokenizer, compute = tiny.tokenizer(None), tiny.compute()
     tasks = [{"task_id": prompt, "prompt": prompt} for prompt in ("x = 1", "x = [1, 2] + y")]
-    exam = Exam(tokenizer, "smoke", tasks, tiny.settings(max_new_tokens=4))
+    prompt_set = PromptSet(tokenizer, "smoke", tasks, tiny.settings(max_new_tokens=4))
     model, requests = load_model(Weights(folder), compute), [([5, 6], [7]), ([5, 6], [8, 9]), ([5], [9]), ([7], [5, 6])]
     if can_share(model, requests, 100):
         for (start, rest), (found, _) in zip(
@@ -202,7 +202,7 @@ def check_generation(folder, stock):
         ):
             log_p = stock(torch.tensor([start + rest])).logits[0, len(start) - 1 : -1].log_softmax(-1)
             assert_close(torch.tensor(found), log_p[range(len(rest)), rest].sum(), **CLOSE)
-    for answer in generate_answers(model, compute, exam, exam.questions):
+    for answer in generate_answers(model, compute, prompt_set, prompt_set.questions):
         ids = torch.tensor([tokenizer.encode(answer["task_id"] + "\n")])
         stock.generation_config = transformers.GenerationConfig(max_new_tokens=4, eos_token_id=tiny.EOS)
         whole = stock.generate(input_ids=ids, attention_mask=torch.ones_like(ids))

@@ -9,11 +9,11 @@ import torch
 from winnow.checkpoint.apply import PlannedExperts
 from winnow.checkpoint.plan import Plan
 from winnow.checkpoint.write import write_checkpoint
+from winnow.formats.weights import Weights
 from winnow.methods.evidence import Evidence, ProbedLayer
 from winnow.methods.planner import plan_layer, plan_unobserved_layer
-from winnow.models.experts import all_outputs
-from winnow.models.weights import Weights
 from winnow.observe.observer import observe
+from winnow.runtime.experts import all_outputs
 
 import tiny
 

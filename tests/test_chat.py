@@ -7,7 +7,7 @@ import torch
 
 from winnow.commands import chat
 from winnow.errors import WinnowError
-from winnow.evaluate.conversation import Conversation
+from winnow.inference.conversation import Conversation
 from winnow.synth.tokenizer import byte_tokenizer
 
 import tiny

@@ -12,18 +12,18 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from winnow.evaluate import load
-from winnow.evaluate.decode import replay, rows, schedule
-from winnow.evaluate.decode.drafts import Sampler
 from winnow.evaluate.fidelity import final_states
-from winnow.evaluate.load import load_model
+from winnow.formats.weights import Weights
+from winnow.inference import load
+from winnow.inference.decode import replay, rows, schedule
+from winnow.inference.decode.drafts import Sampler
+from winnow.inference.load import load_model
 from winnow.methods.refit import refit_layers, split_sequences
-from winnow.models import compiling, packed, seam
-from winnow.models.batching import Shape, bytes_per_token, with_batch
-from winnow.models.compute import Compute
-from winnow.models.runner import LayerRunner
-from winnow.models.weights import Weights
 from winnow.observe import measure, observer
+from winnow.runtime import backends, compiling, packed
+from winnow.runtime.batching import Shape, bytes_per_token, with_batch
+from winnow.runtime.compute import Compute
+from winnow.runtime.runner import LayerRunner
 
 import planning
 import tiny
@@ -62,7 +62,7 @@ def test_experts_that_no_grouped_kernel_takes_run_one_by_one(tmp_path, monkeypat
     monkeypatch.setattr(observer, "fastest_measure", lambda *_: measure.grouped_measure)
     assert_close(observed(runner), expected, rtol=0, atol=0)
     routed = torch.ones(1, runner.weights.layout.width).bfloat16(), torch.tensor([[1, 2]]), torch.ones(1, 2)
-    assert_close(seam._grouped(experts, *routed), seam.run_experts(experts, *routed))
+    assert_close(backends._grouped(experts, *routed), backends.run_experts(experts, *routed))
     assert caplog.text.count("run one by one") == 1
 
 
@@ -269,7 +269,7 @@ def test_the_memory_estimate_is_within_a_quarter_of_the_peak(tmp_path, name, is_
     model_type, changes = SHAPES[name]
     folder = tiny.synthetic(model_type, tmp_path, hidden_size=128, num_hidden_layers=2, **HEADS, **changes)
     runner, tokens = tiny.runner(folder, batch_tokens=2048), tiny.tokens([256] * 8)
-    runner.layers(runner.stretches[0])
+    runner.layers(runner.layer_groups[0])
     if is_grouped:
         monkeypatch.setattr(observer, "fastest_measure", lambda *_: measure.grouped_measure)
     gc.collect()

@@ -5,7 +5,7 @@ from winnow.checkpoint.apply import PlannedExperts
 from winnow.checkpoint.plan import LayerPlan, Plan
 from winnow.checkpoint.write import write_checkpoint
 from winnow.evaluate.fidelity import divergence, final_states
-from winnow.models.weights import Weights
+from winnow.formats.weights import Weights
 
 import tiny
 

@@ -13,14 +13,14 @@ from scipy import stats
 from winnow.errors import WinnowError
 from winnow.evaluate import prompts
 from winnow.evaluate.benchmarks import parse_tasks, smoke_release
-from winnow.evaluate.decode import attention, schedule
-from winnow.evaluate.decode.drafts import Draft, Sampler
-from winnow.evaluate.exam import Exam
 from winnow.evaluate.extract import extract_solution
 from winnow.evaluate.generate import generate_answers
-from winnow.evaluate.load import load_model, open_model, placement
-from winnow.models.compute import Compute
-from winnow.models.weights import Weights
+from winnow.evaluate.prompt_set import PromptSet
+from winnow.formats.weights import Weights
+from winnow.inference.decode import attention, schedule
+from winnow.inference.decode.drafts import Draft, Sampler
+from winnow.inference.load import load_model, open_model, placement
+from winnow.runtime.compute import Compute
 
 import tiny
 
@@ -32,8 +32,8 @@ ALWAYS_THINKS = tiny.TEMPLATE + "{% if add_generation_prompt %}<think>\n{% endif
 
 
 def answers_of(model, tasks, template=tiny.TEMPLATE, compute=None, **config):
-    exam = Exam(tiny.tokenizer(template), "humaneval", tasks, tiny.settings(**config))
-    answers = generate_answers(model, compute or tiny.compute(), exam, exam.questions)
+    prompt_set = PromptSet(tiny.tokenizer(template), "humaneval", tasks, tiny.settings(**config))
+    answers = generate_answers(model, compute or tiny.compute(), prompt_set, prompt_set.questions)
     return {(answer["task_id"], answer["sample"]): answer for answer in answers}
 
 
@@ -99,7 +99,7 @@ def test_tokens_are_drawn_from_the_tempered_nucleus():
 def test_the_chat_prompts_are_evalplus_own(monkeypatch):
     tokenizer, task = tiny.tokenizer(tiny.TEMPLATE.replace("{{ strftime_now('%Y') }}", "")), "\ndef f():\n"
     theirs = make_raw_chat_prompt(task, prompts._INSTRUCTION, prompts._PREFILL, tokenizer)
-    (question,) = Exam(tokenizer, "humaneval", [TASK | {"prompt": task}], tiny.settings()).questions
+    (question,) = PromptSet(tokenizer, "humaneval", [TASK | {"prompt": task}], tiny.settings()).questions
     assert tokenizer.decode(question.ids) == theirs
 
     def echo(_, message, **__):
@@ -124,15 +124,15 @@ def test_the_chat_prompts_are_evalplus_own(monkeypatch):
     ],
 )
 def test_the_prompt_and_cap_suit_the_model_and_mode(template, config, context, form, thinks, cap, ending):
-    exam = Exam(tiny.tokenizer(template), "humaneval", [TASK], tiny.settings(**config), context)
-    stored = exam.record(exam.questions[0], "", 1, hit_cap=False)["settings"]
+    prompt_set = PromptSet(tiny.tokenizer(template), "humaneval", [TASK], tiny.settings(**config), context)
+    stored = prompt_set.record(prompt_set.questions[0], "", 1, hit_cap=False)["settings"]
     assert (stored["prompt"], stored["thinking"], stored["max_new_tokens"]) == (form, thinks, cap)
-    assert exam.questions[0].text.endswith(ending)
+    assert prompt_set.questions[0].text.endswith(ending)
 
 
 def test_a_prompt_longer_than_the_context_is_refused():
     with pytest.raises(WinnowError, match="10 tokens, and the model's context holds 10"):
-        Exam(tiny.tokenizer(None), "humaneval", [TASK], tiny.settings(), 10)
+        PromptSet(tiny.tokenizer(None), "humaneval", [TASK], tiny.settings(), 10)
 
 
 @pytest.mark.parametrize(

@@ -12,10 +12,10 @@ from winnow.evaluate.harness import shared_starts
 from winnow.evaluate.harness.models import LoadedModel, ServedModel
 from winnow.evaluate.harness.scores import run_task
 from winnow.evaluate.harness.tasks import Catalog
-from winnow.evaluate.load import open_model
-from winnow.evaluate.server import serving
-from winnow.pipeline.harness_files import harness_digests
-from winnow.pipeline.pins import Pins
+from winnow.inference.load import open_model
+from winnow.inference.server import serving
+from winnow.resolve.harness_files import harness_digests
+from winnow.resolve.pins import Pins
 
 import tiny
 from server_stand_in import command

@@ -143,7 +143,7 @@ import json
 from winnow.data.hub_rows import HubSplit, pooled_lines
 from winnow.data.spec import parse_spec
 from winnow.errors import WinnowError
-from winnow.pipeline import hub
+from winnow import hub
 
 def outcome(spec):
     try:

@@ -1,13 +1,13 @@
 import pytest
 import torch
 
+from winnow.architecture.derive import Architecture
+from winnow.architecture.feasibility import kept_experts
+from winnow.architecture.layout import Routing
 from winnow.errors import WinnowError
+from winnow.formats.headers import shard_names
+from winnow.formats.weights import Weights
 from winnow.methods.catalog import check_method
-from winnow.models.architecture import Architecture
-from winnow.models.feasibility import kept_experts
-from winnow.models.headers import shard_names
-from winnow.models.layout import Routing
-from winnow.models.weights import Weights
 
 import tiny
 

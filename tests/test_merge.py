@@ -4,11 +4,11 @@ from torch.nn.functional import cosine_similarity, silu
 from torch.testing import assert_close
 
 from winnow.checkpoint.apply import merged as merge
+from winnow.formats.weights import Weights
 from winnow.methods import grouping, merges
 from winnow.methods.align import alignment
 from winnow.methods.catalog import METHODS
 from winnow.methods.planner import plan_layer
-from winnow.models.weights import Weights
 
 import planning
 import reference

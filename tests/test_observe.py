@@ -6,7 +6,7 @@ from torch.testing import assert_close
 from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
 from winnow.evaluate.fidelity import final_states
-from winnow.models.weights import Weights
+from winnow.formats.weights import Weights
 from winnow.observe.measure import measure_by_expert
 from winnow.observe.observer import observe
 from winnow.observe.store import read_probe, read_routed, read_statistics, stored_form

@@ -9,8 +9,8 @@ import transformers
 from winnow.checkpoint.apply import PlannedExperts
 from winnow.checkpoint.plan import LayerPlan, Plan
 from winnow.errors import WinnowError
+from winnow.formats.weights import Weights
 from winnow.methods.catalog import check_method
-from winnow.models.weights import Weights
 
 import conformance
 import planning

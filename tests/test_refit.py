@@ -9,8 +9,8 @@ from winnow.evaluate.fidelity import divergence, final_states
 from winnow.methods import ridge
 from winnow.methods.refit import refit_layers, split_sequences
 from winnow.methods.ridge import Equations, fit_down_projections
+from winnow.runtime.offload import OffloadStore
 from winnow.tensors.files import write_tensors
-from winnow.tensors.shelf import Shelf
 
 import planning
 import quantisers
@@ -20,7 +20,7 @@ CALIBRATION = tiny.tokens([64, 50] * 64)
 WEIGHTED = [(CALIBRATION[::2], 1), (CALIBRATION[1::2], 3)]
 EXPERTS, WIDTH, STREAM = 3, 4, 5
 ROUNDING_OF_FP8 = 0.03  # the reported gain is from before the last layer's change is rounded
-SHELF = Shelf(10**9, None)
+OFFLOAD = OffloadStore(10**9, None)
 
 
 def equations(tokens, change, noise, seed):
@@ -31,7 +31,7 @@ def equations(tokens, change, noise, seed):
     dense[torch.arange(tokens), torch.arange(tokens) % EXPERTS] = 0
     error = torch.einsum("tei,edi->td", dense, change) + noise * torch.randn(tokens, STREAM, generator=generator)
     return Equations(
-        SHELF.put(error), {e: (own, SHELF.put(dense[own, e])) for e, own in enumerate(rows)}
+        OFFLOAD.put(error), {e: (own, OFFLOAD.put(dense[own, e])) for e, own in enumerate(rows)}
     ), dense.flatten(1)
 
 
@@ -52,14 +52,14 @@ def test_sweeps_converge_to_the_joint_ridge_solution():
 
 def test_a_real_change_is_found_with_little_ridge():
     fitting, checking = (equations(300, true_change(), 0.01, seed)[0] for seed in (1, 2))
-    fit = fit_down_projections(torch.zeros_like(true_change()), fitting, checking, SHELF)
+    fit = fit_down_projections(torch.zeros_like(true_change()), fitting, checking, OFFLOAD)
     assert fit.strength == min(ridge.STRENGTHS)
     assert (fit.change / ridge.DAMPING - true_change()).norm() < 0.1 * true_change().norm()
 
 
 def test_a_fit_that_does_not_carry_over_to_unseen_tokens_changes_nothing():
     fitting, checking = equations(30, true_change(), 0, seed=1)[0], equations(300, 0 * true_change(), 1, seed=2)[0]
-    assert fit_down_projections(true_change(), fitting, checking, SHELF) == ridge.Fit(None, None, 1.0)
+    assert fit_down_projections(true_change(), fitting, checking, OFFLOAD) == ridge.Fit(None, None, 1.0)
 
 
 def test_checking_sequences_are_apart_and_the_budget_holds():

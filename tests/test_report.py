@@ -8,7 +8,7 @@ from winnow.checkpoint.plan import LayerPlan, Plan
 from winnow.errors import WinnowError
 from winnow.report.experts import coverage_notes
 from winnow.report.findings import advice
-from winnow.report.standings import Standing
+from winnow.report.model_results import ModelResult
 from winnow.report.statistics import Score, paired_change
 from winnow.report.tables import markdown_table, markdown_text, write_csv
 from winnow.storage import read_record
@@ -33,13 +33,13 @@ def test_a_newer_or_damaged_record_is_refused_by_name(tmp_path, content, cause):
 
 
 def test_the_advice_names_the_smallest_model_that_holds_up_and_what_was_not_tested():
-    def standing(name, size, passed):
-        own = Standing(SimpleNamespace(label=name), size_gb=size)
+    def result(name, size, passed):
+        own = ModelResult(SimpleNamespace(label=name), size_gb=size)
         own.scores = {"code": Score.of_tasks([1] * passed + [0] * (20 - passed)), "wikitext": Score(900 / size)}
         own.changes = {"code": paired_change(Score.of_tasks([1] * 20), own.scores["code"])}
         return own
 
-    original, *others = (standing(*own) for own in [("original", 4, 20), ("a", 3, 20), ("b", 2, 18), ("c", 1, 5)])
+    original, *others = (result(*own) for own in [("original", 4, 20), ("a", 3, 20), ("b", 2, 18), ("c", 1, 5)])
     assert re.search(r"noise is b, at 2 GB.* points on code\. Check wikitext", advice([original, *others]))
     assert re.match(r"Every smaller model is worse.* is c,", advice([original, others[2]]))
 

@@ -6,9 +6,9 @@ import pytest
 from winnow.config import load_settings
 from winnow.errors import WinnowError
 from winnow.evaluate.benchmarks import RELEASES, Release, smoke_release
-from winnow.pipeline import task_files
 from winnow.pipeline.artifacts import Artifacts
-from winnow.pipeline.resolve import resolve
+from winnow.resolve import task_files
+from winnow.resolve.resolver import resolve
 
 import hub_stand_in
 import tiny

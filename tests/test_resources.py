@@ -6,8 +6,8 @@ import pytest
 from snakemake.resources import Resources
 
 from winnow.pipeline.artifacts import Artifacts
-from winnow.pipeline.resolve import resolve
 from winnow.pipeline.resources import JobRequests
+from winnow.resolve.resolver import resolve
 
 import tiny
 

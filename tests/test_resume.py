@@ -5,10 +5,10 @@ from torch.testing import assert_close
 
 from winnow.checkpoint.write import write_checkpoint
 from winnow.evaluate.benchmarks import parse_tasks, smoke_release
-from winnow.evaluate.exam import Exam
 from winnow.evaluate.generate import generate_answers
 from winnow.evaluate.grade import Grader
-from winnow.evaluate.load import open_model
+from winnow.evaluate.prompt_set import PromptSet
+from winnow.inference.load import open_model
 from winnow.methods.refit import refit_layers, split_sequences
 from winnow.observe.observer import observe
 from winnow.saves import Saves
@@ -116,7 +116,9 @@ def test_writing(checkpoint, tmp_path, monkeypatch):
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_generation_keeps_answers_that_were_only_begun(checkpoint, temperature):
     model = open_model(checkpoint("qwen3"), False).load(tiny.compute())
-    exam = Exam(tiny.tokenizer(None), "smoke", TASKS, tiny.settings(max_new_tokens=9, temperature=temperature))
+    prompt_set = PromptSet(
+        tiny.tokenizer(None), "smoke", TASKS, tiny.settings(max_new_tokens=9, temperature=temperature)
+    )
     begun, passes = {}, []
 
     def tick():
@@ -125,7 +127,7 @@ def test_generation_keeps_answers_that_were_only_begun(checkpoint, temperature):
             raise Killed
 
     def answers(*progress):
-        given = generate_answers(model, tiny.compute(10**4), exam, exam.questions, "test", *progress)
+        given = generate_answers(model, tiny.compute(10**4), prompt_set, prompt_set.questions, "test", *progress)
         return {answer["task_id"]: answer for answer in given}
 
     with pytest.raises(Killed):

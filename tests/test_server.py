@@ -9,14 +9,14 @@ import pytest
 
 from winnow.errors import WinnowError
 from winnow.evaluate.benchmarks import parse_tasks, smoke_release
-from winnow.evaluate.exam import Exam
 from winnow.evaluate.generate import generate_answers
 from winnow.evaluate.harness.models import ServedModel
 from winnow.evaluate.harness.scores import run_task
 from winnow.evaluate.harness.tasks import Catalog
-from winnow.evaluate.load import open_model
+from winnow.evaluate.prompt_set import PromptSet
 from winnow.evaluate.served import request_answers
-from winnow.evaluate.server import serving
+from winnow.inference.load import open_model
+from winnow.inference.server import serving
 from winnow.synth.tokenizer import byte_tokenizer
 
 import tiny
@@ -32,8 +32,8 @@ def in_own_folder(tmp_path, monkeypatch):
 
 
 def ask(server, tokenizer, settings):
-    exam = Exam(tokenizer, "smoke", TASKS, settings)
-    return by_task(request_answers(server, exam, exam.questions))
+    prompt_set = PromptSet(tokenizer, "smoke", TASKS, settings)
+    return by_task(request_answers(server, prompt_set, prompt_set.questions))
 
 
 def by_task(answers):
@@ -103,7 +103,7 @@ def test_the_server_ends_with_a_job_that_is_killed():
     job = f"""
 import os, pathlib
 from winnow.config import Settings
-from winnow.evaluate.server import serving
+from winnow.inference.server import serving
 settings = Settings(model="m", dataset="d:1", server_command={command("plain")!r})
 with serving(settings, pathlib.Path(), 1, pathlib.Path("log")):
     os.kill(os.getpid(), 9)
@@ -119,8 +119,11 @@ def test_transformers_serve_gives_the_answers_that_we_do(checkpoint, tmp_path):
     settings = tiny.settings(server_command=f"OMP_NUM_THREADS=1 {TRANSFORMERS}", max_new_tokens=12)
     with serving(settings, folder, 1, tmp_path / "server.log") as server:
         for own in (tokenizer, byte_tokenizer(None)):
-            exam = Exam(own, "smoke", TASKS, settings)
-            ours, theirs = by_task(generate_answers(model, compute, exam, exam.questions)), ask(server, own, settings)
+            prompt_set = PromptSet(own, "smoke", TASKS, settings)
+            ours, theirs = (
+                by_task(generate_answers(model, compute, prompt_set, prompt_set.questions)),
+                ask(server, own, settings),
+            )
             for field in ("code", "cut_off", "new_tokens"):
                 assert [answer[field] for answer in theirs] == [answer[field] for answer in ours]
 

@@ -11,9 +11,9 @@ from torch.testing import assert_close
 from winnow.errors import WinnowError
 from winnow.evaluate.fidelity import final_states
 from winnow.methods.refit import refit_layers, split_sequences
-from winnow.models.host_memory import free_host_memory
 from winnow.observe.observer import observe
-from winnow.tensors.shelf import Shelf
+from winnow.runtime.host_memory import free_host_memory
+from winnow.runtime.offload import OffloadStore
 
 import planning
 import tiny
@@ -36,8 +36,8 @@ def compare(source, work):
     whole = tiny.runner(source, batch_tokens=512)
     streamed = tiny.runner(source, batch_tokens=512, memory_bytes=tiny.too_little_memory(source))
     assert_close(work(streamed), work(whole), rtol=1e-5, atol=1e-6)
-    assert whole.is_resident and not whole.shelf.files_written
-    assert streamed.shelf.files_written and not streamed.is_resident
+    assert whole.is_resident and not whole.offload.files_written
+    assert streamed.offload.files_written and not streamed.is_resident
     gc.collect()
     assert not list(streamed.scratch.iterdir())
 
@@ -89,7 +89,7 @@ def test_a_layer_larger_than_the_memory_is_refused(source):
 def test_a_shelf_that_cannot_write_names_the_file(tmp_path):
     (tmp_path / "scratch").touch()
     with pytest.raises(WinnowError, match=r"scratch/.*\.bin can't be written"):
-        Shelf(0, tmp_path / "scratch").put(torch.ones(2))
+        OffloadStore(0, tmp_path / "scratch").put(torch.ones(2))
 
 
 @pytest.mark.parametrize(

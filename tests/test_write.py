@@ -11,8 +11,8 @@ from winnow.checkpoint import write
 from winnow.checkpoint.apply import PlannedExperts
 from winnow.checkpoint.plan import LayerPlan, Plan
 from winnow.errors import WinnowError
+from winnow.formats.weights import Weights
 from winnow.methods.planner import plan_unobserved_layer
-from winnow.models.weights import Weights
 
 import reference
 import tiny

@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 
 from winnow.config import load_settings
 from winnow.data.tokens import Tokens
-from winnow.models.compute import Compute
-from winnow.models.runner import LayerRunner
-from winnow.models.weights import Weights
+from winnow.formats.weights import Weights
+from winnow.runtime.compute import Compute
+from winnow.runtime.runner import LayerRunner
 from winnow.synth.configs import tiny_config
 from winnow.synth.tokenizer import EOS, byte_tokenizer
 from winnow.synth.write import synthesise

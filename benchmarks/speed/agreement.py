@@ -10,18 +10,18 @@ from torch import Tensor
 
 from winnow.checkpoint.apply import PlannedExperts
 from winnow.checkpoint.plan import LayerPlan, Plan
-from winnow.evaluate.decode.drafts import Draft, Sampler
-from winnow.evaluate.decode.schedule import complete
 from winnow.evaluate.fidelity import divergence, final_states
-from winnow.evaluate.load import load_model
+from winnow.formats.weights import Weights
+from winnow.inference.decode.drafts import Draft, Sampler
+from winnow.inference.decode.schedule import complete
+from winnow.inference.load import load_model
 from winnow.methods.evidence import Evidence, ProbedLayer
 from winnow.methods.planner import plan_layer
 from winnow.methods.refit import refit_layers, split_sequences
-from winnow.models.compute import Compute
-from winnow.models.experts import all_outputs
-from winnow.models.runner import LayerRunner
-from winnow.models.weights import Weights
 from winnow.observe.observer import observe
+from winnow.runtime.compute import Compute
+from winnow.runtime.experts import all_outputs
+from winnow.runtime.runner import LayerRunner
 
 
 def with_the_cpu(setting: Setting) -> Rows:

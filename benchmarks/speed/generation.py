@@ -8,13 +8,13 @@ from winnow.config import load_settings
 from winnow.data.render import load_tokenizer
 from winnow.errors import WinnowError
 from winnow.evaluate.benchmarks import find_release, parse_tasks, read_release, smoke_release
-from winnow.evaluate.decode.drafts import Draft, Sampler
-from winnow.evaluate.decode.schedule import complete
-from winnow.evaluate.exam import Exam
 from winnow.evaluate.generate import generate_answers
-from winnow.evaluate.load import open_model
-from winnow.models.seam import fastest_implementation
-from winnow.models.weights import Weights
+from winnow.evaluate.prompt_set import PromptSet
+from winnow.formats.weights import Weights
+from winnow.inference.decode.drafts import Draft, Sampler
+from winnow.inference.decode.schedule import complete
+from winnow.inference.load import open_model
+from winnow.runtime.backends import fastest_implementation
 
 
 def beside_peers(setting: Setting) -> Rows:
@@ -29,21 +29,25 @@ def _real_answers(setting: Setting) -> Rows:
     tasks = parse_tasks(read_release(path) if path else smoke_release(), path)
     tasks = tasks[:: max(1, len(tasks) // setting.given.tasks)][: setting.given.tasks]
     tokenizer, stored = load_tokenizer(setting.model, False), open_model(setting.model, False)
-    exam = Exam(tokenizer, "humaneval", tasks, load_settings({"model": "m", "dataset": "d:1", "max_new_tokens": 320}))
+    prompt_set = PromptSet(
+        tokenizer, "humaneval", tasks, load_settings({"model": "m", "dataset": "d:1", "max_new_tokens": 320})
+    )
     compute, ours, theirs = stored.with_batch(setting.compute(Weights(setting.model))), [], []
     model = stored.load(compute)
-    fast = setting.seconds(lambda: ours.extend(generate_answers(model, compute, exam, exam.questions)))
+    fast = setting.seconds(lambda: ours.extend(generate_answers(model, compute, prompt_set, prompt_set.questions)))
     model = AutoModelForCausalLM.from_pretrained(setting.model, dtype=compute.dtype)
-    inputs = tokenizer.pad({"input_ids": [own.ids for own in exam.questions]}, padding_side="left", return_tensors="pt")
-    options = {"max_new_tokens": 320, "do_sample": False, "stop_strings": exam.stops, "tokenizer": tokenizer}
+    inputs = tokenizer.pad(
+        {"input_ids": [own.ids for own in prompt_set.questions]}, padding_side="left", return_tensors="pt"
+    )
+    options = {"max_new_tokens": 320, "do_sample": False, "stop_strings": prompt_set.stops, "tokenizer": tokenizer}
     stock = setting.seconds(
         lambda: theirs.extend(model.generate(**inputs, **options)[:, inputs["input_ids"].shape[1] :])
     )
     texts = tokenizer.batch_decode(theirs, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     codes = {own["task_id"]: own["code"] for own in ours}
     same = sum(
-        exam.record(q, text, 0, False)["code"] == codes[q.task["task_id"]]
-        for q, text in zip(exam.questions, texts, strict=True)
+        prompt_set.record(q, text, 0, False)["code"] == codes[q.task["task_id"]]
+        for q, text in zip(prompt_set.questions, texts, strict=True)
     )
     count = sum(own["new_tokens"] for own in ours)
     yield (

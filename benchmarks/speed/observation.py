@@ -12,9 +12,9 @@ from torch.profiler import profile
 from transformers import AutoModelForCausalLM
 
 from winnow.data.tokens import Tokens
-from winnow.models.batching import Shape, bytes_per_token
-from winnow.models.runner import LayerRunner
 from winnow.observe.observer import observe
+from winnow.runtime.batching import Shape, bytes_per_token
+from winnow.runtime.runner import LayerRunner
 
 _ROUNDS = 3
 

@@ -10,12 +10,12 @@ from pathlib import Path
 import torch
 from transformers import Qwen3MoeConfig
 
+from winnow import hub
 from winnow.data.tokens import Tokens
-from winnow.models.compute import Compute, choose_compute
-from winnow.models.host_memory import reuse_freed_memory
-from winnow.models.runner import LayerRunner
-from winnow.models.weights import Weights
-from winnow.pipeline import hub
+from winnow.formats.weights import Weights
+from winnow.runtime.compute import Compute, choose_compute
+from winnow.runtime.host_memory import reuse_freed_memory
+from winnow.runtime.runner import LayerRunner
 from winnow.synth.configs import tiny_config
 from winnow.synth.write import synthesise
 

@@ -11,8 +11,8 @@ from setting import Rows, Setting
 from winnow.checkpoint.apply import PlannedExperts
 from winnow.checkpoint.plan import LayerPlan, Plan
 from winnow.checkpoint.write import write_checkpoint
-from winnow.models.weights import Weights
-from winnow.pipeline.seals import seal
+from winnow.formats.weights import Weights
+from winnow.store.checksums import record_checksums
 
 
 def writing(setting: Setting) -> Rows:
@@ -23,7 +23,7 @@ def writing(setting: Setting) -> Rows:
 
     def write() -> None:
         write_checkpoint(PlannedExperts(source, plan), written, {"settings": {}})
-        seal(setting.scratch, written)
+        record_checksums(setting.scratch, written)
 
     rounds = []
     for _ in range(4):

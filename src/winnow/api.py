@@ -13,21 +13,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from winnow import hub
+from winnow.architecture.feasibility import kept_experts
+from winnow.architecture.llama4 import use_experts_interface
 from winnow.checkpoint.apply import PlannedExperts
 from winnow.checkpoint.write import library_versions, write_checkpoint
 from winnow.config import load_settings
 from winnow.errors import WinnowError
+from winnow.formats.weights import Weights
 from winnow.methods.catalog import REFIT, check_method
 from winnow.methods.evidence import ProbedLayer
-from winnow.methods.planner import plan_model
-from winnow.models.experts import all_outputs
-from winnow.models.feasibility import kept_experts
-from winnow.models.llama4 import join_seam
-from winnow.models.weights import Weights
+from winnow.methods.planner import PlanOptions, plan_model
 from winnow.observe.measure import fastest_measure
 from winnow.observe.probe import probe_weights
 from winnow.observe.watch import Seen, watching
-from winnow.pipeline import hub
+from winnow.runtime.experts import all_outputs
 
 __all__ = ["Observation", "Planned", "WinnowError", "observe", "plan", "write"]
 
@@ -69,7 +69,7 @@ def observe(
         raise WinnowError("batches: give at least one, with input_ids and attention_mask of [sequences, length].")
     masks = torch.nn.utils.rnn.pad_sequence([row for _, mask in given for row in mask], batch_first=True)
     chosen = probe_weights(masks, probe_tokens, seed).split([len(ids) for ids, _ in given])
-    join_seam(model)
+    use_experts_interface(model)
     layers, measure = _layers(model, source), fastest_measure(model.device)
 
     def watch(ids: Tensor, mask: Tensor, weights: Tensor) -> dict[int, Seen]:
@@ -105,7 +105,7 @@ def plan(observation: Observation, ratio: float = 0.25, method: str = "reap", **
             method,
             kept_experts(source.layout, ratio, settings.multiple_of),
             source.layout,
-            settings,
+            PlanOptions(settings.protect, settings.merge_keep_router, settings.mtp, settings.seed),
             statistics=lambda index: observation._layers[index].statistics.cpu(),
             routed=observation.routed_tokens.__getitem__,
             probed=probed,

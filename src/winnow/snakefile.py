@@ -10,15 +10,15 @@ from typing import Any, NoReturn
 
 from winnow.config import load_settings
 from winnow.errors import WinnowError
-from winnow.pipeline import upkeep
+from winnow.jobs.handover import hand_over, received
 from winnow.pipeline.artifacts import Artifacts
 from winnow.pipeline.disk import disk_forecast
-from winnow.pipeline.garbage import record_needs
-from winnow.pipeline.handover import hand_over, received
 from winnow.pipeline.job import failures_folder
-from winnow.pipeline.locks import InUse, claim_results
-from winnow.pipeline.resolve import resolve
 from winnow.pipeline.subjects import Subject
+from winnow.resolve.resolver import resolve
+from winnow.store import repair
+from winnow.store.garbage import record_needs
+from winnow.store.locks import InUse, claim_results
 
 Input = Path | list[Path] | Callable[[str], Path | list[Path]]
 
@@ -49,17 +49,17 @@ def _look(artifacts: Artifacts) -> None:
     """A dry run moves nothing aside, and may look at a folder that another run is using."""
     with suppress(InUse):
         claim_results(artifacts.results)
-        for path, fault in upkeep.damaged(artifacts):
+        for path, fault in repair.damaged(artifacts):
             print(f"Notice: {path} is damaged: {fault}. A run would set it aside, and make it again.", file=sys.stderr)
-        upkeep.forget_what_is_gone(artifacts)
+        repair.forget_what_is_gone(artifacts)
 
 
 def _prepare(artifacts: Artifacts) -> None:
     claim_results(artifacts.results)
-    upkeep.wait_for_orphans(artifacts.results)
+    repair.wait_for_orphans(artifacts.results)
     record_needs(artifacts)
-    upkeep.set_aside_damage(artifacts)
-    upkeep.forget_what_is_gone(artifacts)
+    repair.set_aside_damage(artifacts)
+    repair.forget_what_is_gone(artifacts)
 
 
 def needs(artifacts: Artifacts, workflow: Any, kind: str, *inputs: Input) -> Callable[[Any], list[Path]]:

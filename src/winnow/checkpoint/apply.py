@@ -9,9 +9,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from winnow.architecture.expert_weights import ExpertWeights
 from winnow.checkpoint.plan import ALIGNMENTS, Plan
-from winnow.models.expert_weights import ExpertWeights
-from winnow.models.weights import Weights
+from winnow.formats.weights import Weights
 from winnow.tensors.files import read_tensors
 
 # What a merge averages, with the axis of one expert's neurons. All else stays that of the expert whose router row does.

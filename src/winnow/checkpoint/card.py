@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 from huggingface_hub import metadata_load
 
-from winnow.models.weights import Weights
+from winnow.formats.weights import Weights
 
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers.core_model_loading import dot_natural_key
 
 from winnow.checkpoint.apply import PlannedExperts
-from winnow.models.stored_experts import StoredExperts, renumbered
+from winnow.formats.stored_experts import StoredExperts, renumbered
 from winnow.tensors.shards import Pending, Shards
 
 

@@ -7,16 +7,16 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from winnow.architecture.config_edits import Config, with_count, with_experts_renamed, without_mtp
+from winnow.architecture.layout import Layout
 from winnow.checkpoint.apply import PlannedExperts
 from winnow.checkpoint.card import model_card
 from winnow.checkpoint.plan import Plan
 from winnow.checkpoint.tensors import lay_out
 from winnow.errors import WinnowError
-from winnow.models.config_edits import Config, with_count, with_experts_renamed, without_mtp
-from winnow.models.headers import CONFIG, companion_files
-from winnow.models.inspection import default_mtp_key
-from winnow.models.layout import Layout
-from winnow.models.weights import Weights
+from winnow.formats.headers import CONFIG, companion_files
+from winnow.formats.inspection import default_mtp_key
+from winnow.formats.weights import Weights
 from winnow.storage import check_free_space, whole_folder, write_record
 from winnow.tensors.shards import shards_size, write_shards
 

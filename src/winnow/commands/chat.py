@@ -14,7 +14,7 @@ def main(arguments: list[str]) -> None:
     if not (folder / "config.json").is_file():
         raise WinnowError(f"{folder} has no config.json. Give a checkpoint's folder, as a run prints it at its end.")
 
-    from winnow.evaluate.conversation import Conversation  # torch is slow to import
+    from winnow.inference.conversation import Conversation  # torch is slow to import
 
     conversation = Conversation(folder, given.dtype, given.device, given.trust_remote_code, given.thinking)
     for prompt in _typed() if given.prompt is None else [given.prompt]:

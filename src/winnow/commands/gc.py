@@ -5,10 +5,10 @@ import shutil
 from pathlib import Path
 
 from winnow.errors import WinnowError
-from winnow.pipeline.garbage import adopt_unrecorded, unneeded
-from winnow.pipeline.locks import claim_results
-from winnow.pipeline.seals import seal_path
-from winnow.pipeline.upkeep import wait_for_orphans
+from winnow.store.checksums import checksum_path
+from winnow.store.garbage import adopt_unrecorded, unneeded
+from winnow.store.locks import claim_results
+from winnow.store.repair import wait_for_orphans
 
 
 def main(arguments: list[str]) -> None:
@@ -29,7 +29,7 @@ def main(arguments: list[str]) -> None:
     sizes = {path: sum(own.stat().st_size for own in (path, *path.rglob("*")) if own.is_file()) for path in garbage}
     for path, size in sizes.items():
         print(f"{size / 1e9:9.3f} GB  {path}")
-    for path in [*garbage, *(seal_path(results, own) for own in garbage), *dropped_runs] if given.delete else ():
+    for path in [*garbage, *(checksum_path(results, own) for own in garbage), *dropped_runs] if given.delete else ():
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
         else:

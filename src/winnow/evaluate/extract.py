@@ -5,7 +5,7 @@ import re
 import textwrap
 import warnings
 
-from winnow.evaluate.reasoning import final_answer
+from winnow.inference.reasoning import final_answer
 
 _MOST_REPAIRS = 20
 _IMPORT, _ASSIGNMENT = (ast.Import, ast.ImportFrom), (ast.Assign, ast.AnnAssign)

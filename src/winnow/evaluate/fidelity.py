@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from winnow.data.tokens import Tokens
-from winnow.models.runner import LayerRunner
 from winnow.progress import progress
+from winnow.runtime.runner import LayerRunner
 
 _HEAD_TOKENS = 256  # logits are a vocabulary wide, so they are made a few tokens at a time
 
@@ -17,8 +17,8 @@ def final_states(runner: LayerRunner, sources: Mapping[str, Tokens], description
     names = list(sources)
     states: dict[str, list[Tensor]] = {name: [] for name in names}
     with progress(description, runner.depth * sum(map(len, sources.values()))) as bar:
-        for batches in runner.waves(list(sources.values())):
-            for stretch in runner.stretches:
+        for batches in runner.batch_groups(list(sources.values())):
+            for stretch in runner.layer_groups:
                 runner.advance(runner.layers(stretch), batches, bar.update)
             for batch in batches:
                 states[names[batch.source]].append(batch.hidden[batch.mask].cpu())

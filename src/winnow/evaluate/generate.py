@@ -3,18 +3,18 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from winnow.evaluate.decode.drafts import Sampler
-from winnow.evaluate.decode.schedule import cache_bytes_per_token, complete
-from winnow.evaluate.exam import Exam, Question
-from winnow.evaluate.load import CACHE_SHARE, end_tokens
-from winnow.models.compute import Compute
+from winnow.evaluate.prompt_set import PromptSet, Question
+from winnow.inference.decode.drafts import Sampler
+from winnow.inference.decode.schedule import cache_bytes_per_token, complete
+from winnow.inference.load import CACHE_SHARE, end_tokens
 from winnow.progress import progress
+from winnow.runtime.compute import Compute
 
 
 def generate_answers(
     model: Any,
     compute: Compute,
-    exam: Exam,
+    prompt_set: PromptSet,
     questions: Sequence[Question],
     description: str = "generate",
     begun: dict[str, list[int]] | None = None,
@@ -22,20 +22,24 @@ def generate_answers(
 ) -> Iterator[dict[str, Any]]:
     """As they finish. `begun` has the tokens so far by question, to go on from, and is up to date at every `tick`."""
     begun = {} if begun is None else begun
-    end_ids = end_tokens(model, exam.tokenizer)
-    tail = max(map(len, exam.stops), default=1)  # tokens, each of which is at least one of a stop string's characters
+    end_ids = end_tokens(model, prompt_set.tokenizer)
+    tail = max(
+        map(len, prompt_set.stops), default=1
+    )  # tokens, each of which is at least one of a stop string's characters
 
     def decode(ids: list[int]) -> str:
         # In a free answer, special tokens may mark the reasoning.
-        return exam.tokenizer.decode(ids, skip_special_tokens=exam.form != "chat", clean_up_tokenization_spaces=False)
+        return prompt_set.tokenizer.decode(
+            ids, skip_special_tokens=prompt_set.form != "chat", clean_up_tokenization_spaces=False
+        )
 
     def ends(ids: list[int]) -> bool:
-        text = decode(ids[-tail:]) if exam.stops else ""
-        return ids[-1] in end_ids or any(stop in text for stop in exam.stops)
+        text = decode(ids[-tail:]) if prompt_set.stops else ""
+        return ids[-1] in end_ids or any(stop in text for stop in prompt_set.stops)
 
     devices = len({parameter.device for parameter in model.parameters()})
     spare_bytes = CACHE_SHARE * (devices * compute.memory_bytes - model.get_memory_footprint())
-    sampler = Sampler(ends, exam.max_new_tokens, exam.settings.temperature, exam.settings.top_p)
+    sampler = Sampler(ends, prompt_set.max_new_tokens, prompt_set.settings.temperature, prompt_set.settings.top_p)
     asked = {sampler.begin(own.ids, own.seed, begun.setdefault(own.key, [])): own for own in questions}
     with progress(description, len(questions)) as bar:
         for draft in complete(
@@ -50,5 +54,5 @@ def generate_answers(
             context, tokens = draft.prompt[-1:], [token for token in draft.tokens if token not in end_ids]
             text = decode(context + tokens).removeprefix(decode(context))
             bar.update()
-            record = exam.record(asked[draft], text, len(draft.tokens), hit_cap=not draft.has_ended)
+            record = prompt_set.record(asked[draft], text, len(draft.tokens), hit_cap=not draft.has_ended)
             yield record | {"dtype": compute.dtype_name}

@@ -3,32 +3,34 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from winnow.evaluate.exam import Exam, Question
+from winnow.evaluate.prompt_set import PromptSet, Question
 from winnow.evaluate.prompts import chat_messages
-from winnow.evaluate.reasoning import thinking_switches, with_reasoning
-from winnow.evaluate.server import Server
+from winnow.inference.reasoning import thinking_switches, with_reasoning
+from winnow.inference.server import Server
 from winnow.progress import progress
 
 
 def request_answers(
-    server: Server, exam: Exam, questions: Sequence[Question], description: str = "generate"
+    server: Server, prompt_set: PromptSet, questions: Sequence[Question], description: str = "generate"
 ) -> Iterator[dict[str, Any]]:
     """As they come."""
-    route = "completions" if exam.form == "base" else "chat/completions"
+    route = "completions" if prompt_set.form == "base" else "chat/completions"
     with progress(description, len(questions)) as bar:
-        for index, reply in server.post_all(route, [_body(exam, question) for question in questions]):
+        for index, reply in server.post_all(route, [_body(prompt_set, question) for question in questions]):
             choice, new_tokens = reply["choices"][0], (reply.get("usage") or {}).get("completion_tokens")
             bar.update()
-            yield exam.record(questions[index], _text(choice), new_tokens, choice.get("finish_reason") == "length")
+            yield prompt_set.record(
+                questions[index], _text(choice), new_tokens, choice.get("finish_reason") == "length"
+            )
 
 
-def _body(exam: Exam, question: Question) -> dict[str, Any]:
-    settings = exam.settings
-    body: dict[str, Any] = {"max_tokens": exam.max_new_tokens, "temperature": settings.temperature}
+def _body(prompt_set: PromptSet, question: Question) -> dict[str, Any]:
+    settings = prompt_set.settings
+    body: dict[str, Any] = {"max_tokens": prompt_set.max_new_tokens, "temperature": settings.temperature}
     if settings.temperature:
         body |= {"top_p": settings.top_p, "seed": question.seed}
-    if exam.form == "base":
-        return body | {"prompt": question.text, "stop": exam.stops}
+    if prompt_set.form == "base":
+        return body | {"prompt": question.text, "stop": prompt_set.stops}
     messages = chat_messages(question.task["prompt"])
     return body | {"messages": messages, "chat_template_kwargs": thinking_switches(settings.thinking)}
 

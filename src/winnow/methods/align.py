@@ -4,7 +4,7 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from winnow.models.expert_weights import ExpertWeights
+from winnow.architecture.expert_weights import ExpertWeights
 
 
 def alignment(weights: ExpertWeights, member: int, anchor: int) -> Tensor:

@@ -4,8 +4,8 @@ import difflib
 from dataclasses import dataclass
 from typing import Literal
 
+from winnow.architecture.layout import Ability, Layout
 from winnow.errors import WinnowError
-from winnow.models.layout import Ability, Layout
 
 REFIT = "+refit"
 

@@ -10,8 +10,8 @@ from functools import cached_property, reduce
 import torch
 from torch import Tensor
 
-from winnow.models.expert_weights import ExpertWeights
-from winnow.models.layout import Routing
+from winnow.architecture.expert_weights import ExpertWeights
+from winnow.architecture.layout import Routing
 from winnow.observe.probe import Probe
 from winnow.observe.statistics import Statistics
 

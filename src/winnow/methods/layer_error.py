@@ -7,9 +7,9 @@ gᵀGg − 2 gᵀGg₀ + g₀ᵀGg₀. Only K gates are not zero, so each term n
 import torch
 from torch import Tensor
 
+from winnow.architecture.layout import Routing
+from winnow.architecture.routing import open_groups, preferences, route
 from winnow.methods.evidence import ProbedLayer
-from winnow.models.layout import Routing
-from winnow.models.routing import open_groups, preferences, route
 
 
 class LayerError:

@@ -7,10 +7,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from winnow.architecture.routing import route
 from winnow.methods import grouping
 from winnow.methods.evidence import Evidence, ProbedLayer
 from winnow.methods.scores import frequency, reap
-from winnow.models.routing import route
 
 _REAM_GROUP_SIZE = 16
 

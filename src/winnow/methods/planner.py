@@ -2,34 +2,44 @@
 
 import pkgutil
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import torch
 from torch import Tensor
 
+from winnow.architecture.layout import Layout
 from winnow.checkpoint.plan import LayerPlan, Plan
-from winnow.config import Settings
 from winnow.errors import WinnowError
 from winnow.methods.align import alignment
 from winnow.methods.catalog import find_method
 from winnow.methods.evidence import Evidence, ProbedLayer
 from winnow.methods.protect import protected_experts
 from winnow.methods.select import keep_best
-from winnow.models.layout import Layout
 from winnow.observe.statistics import Statistics
 from winnow.progress import progress
 
 if TYPE_CHECKING:  # scikit-learn and transformers are slow to import, and the scores need neither
+    from winnow.formats.weights import Weights
     from winnow.methods.merges import Merge
-    from winnow.models.weights import Weights
+
+
+@dataclass(frozen=True)
+class PlanOptions:
+    """The config keys of the same names."""
+
+    protect: Literal["none", "super", "outliers"]
+    merge_keep_router: bool
+    mtp: Literal["prune", "drop"]
+    seed: int
 
 
 def plan_model(
     name: str,
     kept: int,
     layout: Layout,
-    settings: Settings,
+    options: PlanOptions,
     *,
     statistics: Callable[[int], Statistics],
     routed: Callable[[int], list[int]],
@@ -38,19 +48,19 @@ def plan_model(
 ) -> tuple[Plan, dict[int, Tensor]]:
     """The plan, and by layer the orders of `plan_layer`. The functions take a layer's index, and are called at need."""
     largest = {index: statistics(index).max_activation for index in layout.moe_layers}
-    protected = protected_experts(largest, layout.depth, settings.protect)
-    keep_router = settings.merge_keep_router and find_method(name).kind == "merge"
+    protected = protected_experts(largest, layout.depth, options.protect)
+    keep_router = options.merge_keep_router and find_method(name).kind == "merge"
     layers, alignments = {}, {}
     with progress(f"plan {name}, keeping {kept}", len(layout.moe_layers)) as bar:
         for index in layout.moe_layers:
-            seed = (settings.seed, index)
+            seed = (options.seed, index)
             evidence = Evidence(statistics(index), layout.routing, protected[index], seed, partial(probed, index))
             own, orders = plan_layer(name, evidence, kept, keep_router)
             layers[index] = own.model_copy(update={"routed": routed(index)})
             if orders is not None:
                 alignments[index] = orders
             bar.update()
-    experts, mtp = layout.experts if keep_router else kept, settings.mtp if layout.has_mtp else "prune"
+    experts, mtp = layout.experts if keep_router else kept, options.mtp if layout.has_mtp else "prune"
     unobserved = layout.mtp_layers if mtp == "prune" else []
     mtp_layers = {index: plan_unobserved_layer(source(), index, experts) for index in unobserved}
     return Plan(experts=experts, layers=layers, aligned=bool(alignments), mtp=mtp, mtp_layers=mtp_layers), alignments

@@ -16,15 +16,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from winnow.architecture.expert_weights import ExpertWeights
 from winnow.data.tokens import Tokens
 from winnow.methods.ridge import Equations, Fit, fit_down_projections
-from winnow.models.batch import Batch, stored_streams, with_streams
-from winnow.models.expert_weights import ExpertWeights
-from winnow.models.experts import inner_activation, ungated
-from winnow.models.runner import LayerRunner
-from winnow.models.seam import intercept, routed_rows, run_experts
+from winnow.runtime.backends import intercept, routed_rows, run_experts
+from winnow.runtime.batch import Batch, stored_streams, with_streams
+from winnow.runtime.experts import inner_activation, ungated
+from winnow.runtime.offload import Offloaded
+from winnow.runtime.runner import LayerRunner
 from winnow.saves import Saves
-from winnow.tensors.shelf import Held
 
 _CHECKING_SHARE = 1 / 8  # of the sequences; they choose the ridge strength, and the fit never sees them
 _LINEAR_WITHIN = 0.05  # well above rounding in bfloat16, and well below the effect of a norm
@@ -42,7 +42,7 @@ class _Streams:
     original: list[Batch]
     smaller: list[Batch]
     weights: Tensor  # [sequences]
-    targets: list[Held] = field(default_factory=list)  # per batch, the original's side of the equations
+    targets: list[Offloaded] = field(default_factory=list)  # per batch, the original's side of the equations
 
 
 def split_sequences(sources: Sequence[tuple[Tokens, float]], most_tokens: int, seed: int) -> tuple[Weighted, Weighted]:
@@ -69,7 +69,7 @@ def refit_layers(
         _Streams(list(runner.batches(own)), list(runner.batches(own)), weights) for own, weights in (fitting, checking)
     ]
     streams = [batches for part in parts for batches in (part.original, part.smaller)]
-    restored = iter(with_streams([batch for batches in streams for batch in batches], saved, runner.shelf))
+    restored = iter(with_streams([batch for batches in streams for batch in batches], saved, runner.offload))
     for batches in streams:
         batches[:] = islice(restored, len(batches))
     del saved, restored
@@ -100,7 +100,7 @@ def _advance_original(runner: LayerRunner, index: int, parts: list[_Streams]) ->
         part.targets.clear()
         for _, (*_, output) in _traced(runner, index, layer, part.original):
             if not scale:
-                part.targets.append(runner.shelf.put(output))
+                part.targets.append(runner.offload.put(output))
     return scale
 
 
@@ -156,7 +156,7 @@ def _refit_layer(
     equations = [_state_equations(runner, index, layer, part, scale) for part in parts]
     del layer
     down = weights["down"].to(runner.compute.device)
-    fit = fit_down_projections(down, equations[0], equations[1], runner.shelf)
+    fit = fit_down_projections(down, equations[0], equations[1], runner.offload)
     if fit.change is None:
         return {}, fit
     refitted = runner.weights.rounded(index, "down", (down + fit.change).to(down.dtype))
@@ -174,7 +174,7 @@ def _state_equations(
     runner: LayerRunner, index: int, layer: nn.Module, part: _Streams, scale: float | None
 ) -> Equations:
     """Run the smaller model's layer as planned, and state what its experts would have to add."""
-    shelf, device = runner.shelf, runner.compute.device
+    offload, device = runner.offload, runner.compute.device
     pieces: dict[str, list[Any]] = defaultdict(list)
     for place, (inputs, chosen, gates, output) in _traced(runner, index, layer, part.smaller):
         if scale:
@@ -182,10 +182,10 @@ def _state_equations(
         else:
             target, reached = part.targets[place].get().to(device).float(), output.float()
         importance = _importance(target, part.smaller[place], part.weights)
-        pieces["error"].append(shelf.put((target - reached) * (importance / (scale or 1))))
-        pieces["inputs"].append(shelf.put(inputs))
+        pieces["error"].append(offload.put((target - reached) * (importance / (scale or 1))))
+        pieces["inputs"].append(offload.put(inputs))
         pieces["routing"].append((chosen, gates, importance))
-    error, held_inputs = (shelf.join(pieces.pop(name), device) for name in ("error", "inputs"))
+    error, held_inputs = (offload.join(pieces.pop(name), device) for name in ("error", "inputs"))
     chosen, gates, importance = (torch.cat(own) for own in zip(*pieces["routing"], strict=True))
 
     experts, features = runner.experts_of(layer), {}
@@ -193,7 +193,7 @@ def _state_equations(
     dtype = torch.bfloat16 if held_inputs.dtype == torch.bfloat16 else torch.float32
     for expert, rows, gate in routed_rows(chosen, gates, experts.num_experts):
         inner = ungated(experts, partial(inner_activation, experts, expert), held_inputs.rows(rows), gate)
-        features[expert] = rows, shelf.put((inner * (gate[:, None] * importance[rows])).to(dtype))
+        features[expert] = rows, offload.put((inner * (gate[:, None] * importance[rows])).to(dtype))
     return Equations(error, features)
 
 
@@ -212,7 +212,7 @@ def _add_change(
         start, end = end, end + len(importance)
         piece = added.get()[start:end].to(importance.device) * (scale / importance)
         hidden = batch.hidden.index_put((batch.mask,), piece.to(batch.hidden.dtype), accumulate=True)
-        part.smaller[place] = replace(batch, outputs=(runner.shelf.put(hidden), *batch.outputs[1:]))
+        part.smaller[place] = replace(batch, outputs=(runner.offload.put(hidden), *batch.outputs[1:]))
 
 
 def _tokens(batch: Batch) -> Tensor:

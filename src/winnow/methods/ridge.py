@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from winnow.tensors.shelf import Held, Shelf
+from winnow.runtime.offload import Offloaded, OffloadStore
 
 # Multiples of the features' own energy, from cautious to bold.
 STRENGTHS = (4.0, 1.0, 0.25, 0.06)
@@ -25,8 +25,8 @@ _ROWS = 4096  # of an error, summed at once
 class Equations:
     """Per token, Σ features ΔWᵀ over its experts should equal `error`."""
 
-    error: Held  # [T, D], float32
-    features: dict[int, tuple[Tensor, Held]]  # by expert: its rows [n], and g h at those rows [n, I]
+    error: Offloaded  # [T, D], float32
+    features: dict[int, tuple[Tensor, Offloaded]]  # by expert: its rows [n], and g h at those rows [n, I]
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,12 @@ class Fit:
     error_share: float  # the checking tokens' squared error, as a share of that with no change
 
 
-def fit_down_projections(down: Tensor, fitting: Equations, checking: Equations, shelf: Shelf) -> Fit:
+def fit_down_projections(down: Tensor, fitting: Equations, checking: Equations, offload: OffloadStore) -> Fit:
     """Fit on `fitting` with ever less ridge, each from the last solution, while the error on `checking` falls.
 
     Uses up `fitting.error`.
     """
-    left = Equations(shelf.join([checking.error], down.device), checking.features)
+    left = Equations(offload.join([checking.error], down.device), checking.features)
     solver = _Solver(down, fitting, left)
 
     def error_after(share: float) -> float:

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from winnow.models.compiling import compiled
-from winnow.models.seam import can_group, outputs_by_expert, ungated_outputs
 from winnow.observe.statistics import Statistics
+from winnow.runtime.backends import can_group, outputs_by_expert, ungated_outputs
+from winnow.runtime.compiling import compiled
 
 Measure = Callable[[Any, Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Statistics]]
 

@@ -9,14 +9,14 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from winnow.data.tokens import Tokens
-from winnow.models.batch import Batch, stored_streams, with_streams
-from winnow.models.compiling import compile_parts
-from winnow.models.runner import LayerRunner
 from winnow.observe.measure import fastest_measure
 from winnow.observe.probe import Probe, probe_weights
 from winnow.observe.statistics import Statistics
 from winnow.observe.store import parsed_form, stored_form
 from winnow.observe.watch import Seen, watching
+from winnow.runtime.batch import Batch, stored_streams, with_streams
+from winnow.runtime.compiling import compile_parts
+from winnow.runtime.runner import LayerRunner
 from winnow.saves import Saves
 
 log = logging.getLogger(__name__)
@@ -76,11 +76,11 @@ def observe(
             tensors |= stored_form(index, seen.statistics, seen.probe, f"{source}.")
         runner.save(folder, tensors, reached=reached, unfinished=list(unfinished))
 
-    for wave, batches in enumerate(runner.waves(sources)):
+    for wave, batches in enumerate(runner.batch_groups(sources)):
         ending = [batch.source for batch in batches if batch.first + len(batch.ids) == len(sources[batch.source])]
         if wave == reached[0]:
-            batches[:], saved = with_streams(batches, saved, runner.shelf), dict[str, Tensor]()
-        for stretch in runner.stretches:
+            batches[:], saved = with_streams(batches, saved, runner.offload), dict[str, Tensor]()
+        for stretch in runner.layer_groups:
             if (wave, stretch.stop) <= reached:
                 advance(len(stretch) * sum(len(batch.ids) for batch in batches))
                 continue

@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from winnow.models.devices import float64_device
+from winnow.runtime.devices import float64_device
 
 
 @dataclass(frozen=True)

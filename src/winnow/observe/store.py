@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from winnow.models.devices import float64_device
 from winnow.observe.probe import Probe
 from winnow.observe.statistics import Statistics
+from winnow.runtime.devices import float64_device
 from winnow.tensors.files import read_tensors
 
 SourceFiles = Mapping[Path, float]  # a source's file -> how many times its tokens count

@@ -8,11 +8,11 @@ from typing import Any, Self
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from winnow.models.architecture import Architecture
-from winnow.models.seam import intercept
+from winnow.architecture.derive import Architecture
 from winnow.observe.measure import Measure
 from winnow.observe.probe import Probe
 from winnow.observe.statistics import Statistics
+from winnow.runtime.backends import intercept
 
 
 @dataclass(frozen=True)

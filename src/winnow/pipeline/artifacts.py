@@ -4,14 +4,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from winnow.architecture.feasibility import kept_experts
 from winnow.config import EVALPLUS_CAP
 from winnow.data.paths import data_format
 from winnow.methods.catalog import REFIT, find_method
-from winnow.models.feasibility import kept_experts
 from winnow.pipeline.keys import PATHS, new_key, shard_keys, split_key
-from winnow.pipeline.run import Model, Run, Source, results_folder
 from winnow.pipeline.subjects import Evaluation, Harness, Subject, Variant
-from winnow.pipeline.task_files import task_folder
+from winnow.resolve.run import Model, Run, Source, results_folder
+from winnow.resolve.task_files import task_folder
 
 
 def _folder_name(model: Model) -> str:

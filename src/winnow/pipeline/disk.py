@@ -2,7 +2,7 @@
 
 import shutil
 
-from winnow.pipeline import hub
+from winnow import hub
 from winnow.pipeline.artifacts import Artifacts
 
 

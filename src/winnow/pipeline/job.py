@@ -14,16 +14,17 @@ from typing import Any
 
 from filelock import FileLock
 
+from winnow import hub
 from winnow.errors import WinnowError, first_line
-from winnow.pipeline import hub, seals
+from winnow.jobs.devices import claiming
+from winnow.jobs.handover import received
 from winnow.pipeline.artifacts import Artifacts
-from winnow.pipeline.devices import claiming
-from winnow.pipeline.handover import received
 from winnow.pipeline.keys import split_key
-from winnow.pipeline.run import Model
 from winnow.pipeline.subjects import Subject
+from winnow.resolve.run import Model
 from winnow.saves import Saves
 from winnow.storage import write_text
+from winnow.store import checksums
 
 log = logging.getLogger(__name__)
 
@@ -53,8 +54,8 @@ class Job:
         for path in self.progress.glob("*.*"):
             path.unlink()
 
-    def seal(self, artifact: Path) -> None:
-        seals.seal(self.artifacts.results, artifact)
+    def record_checksums(self, artifact: Path) -> None:
+        checksums.record_checksums(self.artifacts.results, artifact)
 
     @property
     def model_folder(self) -> Path:
@@ -120,7 +121,7 @@ def _run(snakemake: Any, stage: str, log_path: Path) -> None:
             log.info("Its devices: %s", os.environ.get(artifacts.run.devices.variable) or "none are set aside")
             _imported(stage)(job)
         if (made := artifacts.whole(output)) in artifacts.everything():
-            job.seal(made)
+            job.record_checksums(made)
     except KeyboardInterrupt:
         record("it was interrupted. Run the same command to go on.")
         sys.exit(130)

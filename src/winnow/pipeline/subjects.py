@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from winnow.pipeline.run import Model
+from winnow.resolve.run import Model
 
 
 @dataclass(frozen=True)

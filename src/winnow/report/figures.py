@@ -12,7 +12,7 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from winnow.report.standings import Standing
+from winnow.report.model_results import ModelResult
 from winnow.report.statistics import Score
 
 P = ParamSpec("P")
@@ -44,10 +44,10 @@ def _svg(draw: Callable[P, Figure]) -> Callable[P, str]:
     return text
 
 
-def _series(standings: Sequence[Standing]) -> list[tuple[str, list[Standing], dict[str, Any]]]:
+def _series(model_results: Sequence[ModelResult]) -> list[tuple[str, list[ModelResult], dict[str, Any]]]:
     """Each method's models, with a look that is the same in every figure."""
-    groups: dict[str, list[Standing]] = {}
-    for own in standings:
+    groups: dict[str, list[ModelResult]] = {}
+    for own in model_results:
         groups.setdefault(own.subject.method if own.subject.variant else own.subject.label, []).append(own)
     looks = [{"color": "black", "marker": "*", "markersize": 11}]
     looks += [{"color": f"C{n % 10}", "marker": _MARKERS[n % len(_MARKERS)]} for n in range(len(groups))]
@@ -55,7 +55,9 @@ def _series(standings: Sequence[Standing]) -> list[tuple[str, list[Standing], di
 
 
 @_svg
-def against_size(standings: Sequence[Standing], panels: Mapping[str, Callable[[Standing], Score | None]]) -> Figure:
+def against_size(
+    model_results: Sequence[ModelResult], panels: Mapping[str, Callable[[ModelResult], Score | None]]
+) -> Figure:
     """A panel for each measure, with a line for each method that starts at the original."""
     columns = min(len(panels), _PANELS_PER_ROW)
     rows = -(-len(panels) // columns)
@@ -63,8 +65,8 @@ def against_size(standings: Sequence[Standing], panels: Mapping[str, Callable[[S
     legend = {}
     for place, (title, measure) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, columns, place, title=title, xlabel="size (GB)")
-        origin = [(standings[0].size_gb, score.value)] if (score := measure(standings[0])) else []
-        for name, members, look in _series(standings):
+        origin = [(model_results[0].size_gb, score.value)] if (score := measure(model_results[0])) else []
+        for name, members, look in _series(model_results):
             points = sorted(
                 ((own.size_gb, score) for own in members if own.size_gb and (score := measure(own))), key=lambda p: p[0]
             )

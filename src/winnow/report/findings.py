@@ -4,7 +4,7 @@ from collections import Counter
 
 from winnow.evaluate.grade import REASONS
 from winnow.pipeline.artifacts import Artifacts
-from winnow.report.standings import HARNESS_MEAN, Standing, all_columns
+from winnow.report.model_results import HARNESS_MEAN, ModelResult, all_columns
 from winnow.report.statistics import Score
 from winnow.report.tables import Row
 
@@ -18,39 +18,39 @@ CHANGES_LEGEND = (
 REASONS_LEGEND = "Answers that fail any test, added ones too. Looping answers are among those cut off."
 
 
-def overview(rows: list[Row], standings: list[Standing]) -> list[Row]:
-    columns = all_columns(standings)
+def overview(rows: list[Row], model_results: list[ModelResult]) -> list[Row]:
+    columns = all_columns(model_results)
     return [
         {name: row[name] for name in _BRIEF}
         | ({"method": row["model"]} if row["method"] == "compare" else {})
-        | {column: _shown(standing.scores.get(column)) for column in columns}
+        | {column: _shown(result.scores.get(column)) for column in columns}
         | {"notes": row["notes"]}
-        for row, standing in zip(rows, standings, strict=True)
+        for row, result in zip(rows, model_results, strict=True)
     ]
 
 
-def legends(artifacts: Artifacts, standings: list[Standing]) -> list[str]:
+def legends(artifacts: Artifacts, model_results: list[ModelResult]) -> list[str]:
     lines = []
     if artifacts.settings.fidelity:
         lines.append("kl is in nats per token of held-out text; top1_agreement is a share of those tokens.")
-    if all_columns(standings):
+    if all_columns(model_results):
         lines.append("Scores have their 95% intervals in brackets.")
     asked: dict[str, list[str]] = {}
-    for standing in standings:
-        if standing.settings:
-            asked.setdefault(_asking(standing.settings), []).append(standing.subject.label)
+    for result in model_results:
+        if result.settings:
+            asked.setdefault(_asking(result.settings), []).append(result.subject.label)
     for how, labels in asked.items():
         whose = f" of {', '.join(labels)}" if len(asked) > 1 else ""
         lines.append(f"Code scores{whose} are pass@1 unless named otherwise, with {how}.")
-    if metrics := {column: text for standing in standings for column, text in standing.metrics.items()}:
+    if metrics := {column: text for result in model_results for column, text in result.metrics.items()}:
         lines.append(f"From lm-eval: {'; '.join(f'{column} is {text}' for column, text in metrics.items())}.")
     return lines
 
 
-def changes(standings: list[Standing]) -> list[Row]:
+def changes(model_results: list[ModelResult]) -> list[Row]:
     return [
         {
-            "model": standing.subject.label,
+            "model": result.subject.label,
             "score": column,
             "change": f"{own.difference:+.3f} ({own.low:+.3f} to {own.high:+.3f})",
             "lost": own.lost,
@@ -58,29 +58,29 @@ def changes(standings: list[Standing]) -> list[Row]:
             "p": "under 0.001" if own.p < 0.001 else f"{own.p:.3f}",
             "verdict": own.verdict,
         }
-        for standing in standings
-        for column, own in standing.changes.items()
+        for result in model_results
+        for column, own in result.changes.items()
     ]
 
 
-def reasons(standings: list[Standing]) -> list[Row]:
+def reasons(model_results: list[ModelResult]) -> list[Row]:
     return [
         {
-            "model": standing.subject.label,
+            "model": result.subject.label,
             "benchmark": benchmark,
             "answers": len(answers),
             **{reason: Counter(answer["reason"] for answer in answers)[reason] for reason in REASONS},
             "looping": sum(answer["looping"] and answer["reason"] == "cut off" for answer in answers),
         }
-        for standing in standings
-        for benchmark, answers in standing.answers.items()
+        for result in model_results
+        for benchmark, answers in result.answers.items()
         if "reason" in answers[0]
     ]
 
 
-def advice(standings: list[Standing]) -> str | None:
+def advice(model_results: list[ModelResult]) -> str | None:
     """Which model to ship, as far as the scores can tell."""
-    original, *others = standings
+    original, *others = model_results
     candidates = [
         own
         for own in others
@@ -89,13 +89,13 @@ def advice(standings: list[Standing]) -> str | None:
     if not candidates:
         return None
 
-    def drop(standing: Standing) -> float:
-        return -sum(own.difference for column, own in standing.changes.items() if column != HARNESS_MEAN)
+    def drop(result: ModelResult) -> float:
+        return -sum(own.difference for column, own in result.changes.items() if column != HARNESS_MEAN)
 
-    def worse(standing: Standing) -> list[str]:
-        return [column for column, change in standing.changes.items() if change.verdict == "worse"]
+    def worse(result: ModelResult) -> list[str]:
+        return [column for column, change in result.changes.items() if change.verdict == "worse"]
 
-    level = [standing for standing in candidates if not worse(standing)]
+    level = [result for result in candidates if not worse(result)]
     best = (
         min(level, key=lambda own: (own.size_gb, drop(own), own.overall("kl") or 0))
         if level

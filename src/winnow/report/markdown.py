@@ -2,22 +2,22 @@
 
 from winnow.pipeline.artifacts import Artifacts
 from winnow.report import findings
-from winnow.report.standings import Standing
+from winnow.report.model_results import ModelResult
 from winnow.report.summary import FIDELITY_COLUMNS, fidelity_rows
 from winnow.report.tables import Row, markdown_table, markdown_text
 
 
 def summary_text(
-    artifacts: Artifacts, rows: list[Row], standings: list[Standing], coverage: list[str], remarks: list[str]
+    artifacts: Artifacts, rows: list[Row], model_results: list[ModelResult], coverage: list[str], remarks: list[str]
 ) -> str:
-    parts = [f"# {markdown_text(artifacts.run.model.name)}", markdown_table(findings.overview(rows, standings))]
-    parts += map(markdown_text, findings.legends(artifacts, standings))
-    if changes := findings.changes(standings):
+    parts = [f"# {markdown_text(artifacts.run.model.name)}", markdown_table(findings.overview(rows, model_results))]
+    parts += map(markdown_text, findings.legends(artifacts, model_results))
+    if changes := findings.changes(model_results):
         parts += ["## Against the original", markdown_table(changes), findings.CHANGES_LEGEND]
-        parts.append(markdown_text(findings.advice(standings) or ""))
-    if reasons := findings.reasons(standings):
+        parts.append(markdown_text(findings.advice(model_results) or ""))
+    if reasons := findings.reasons(model_results):
         parts += ["## Why answers failed", markdown_table(reasons), findings.REASONS_LEGEND]
-    if len(artifacts.heldout) > 1 and (by_source := fidelity_rows(standings)):
+    if len(artifacts.heldout) > 1 and (by_source := fidelity_rows(model_results)):
         parts += [
             "## Fidelity by source",
             markdown_table([{key: row[key] for key in FIDELITY_COLUMNS} for row in by_source]),

@@ -12,7 +12,7 @@ from winnow.checkpoint.plan import Plan
 from winnow.pipeline.artifacts import Artifacts
 from winnow.pipeline.subjects import Variant
 from winnow.report import figures, findings
-from winnow.report.standings import Standing, all_columns
+from winnow.report.model_results import ModelResult, all_columns
 from winnow.report.statistics import Score
 from winnow.report.tables import Row, shown_columns
 
@@ -22,7 +22,7 @@ _SHOWN_CHARACTERS = 6000  # of an answer; half from its start and half from its 
 def page_text(
     artifacts: Artifacts,
     rows: list[Row],
-    standings: list[Standing],
+    model_results: list[ModelResult],
     plans: list[tuple[Variant, Plan]],
     remarks: list[str],
 ) -> str:
@@ -30,39 +30,39 @@ def page_text(
         loader=jinja2.PackageLoader("winnow.report", "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
     environment.filters |= {"columns": shown_columns, "abridged": _abridged}
-    quality: dict[str, Callable[[Standing], Score | None]] = {
+    quality: dict[str, Callable[[ModelResult], Score | None]] = {
         column + (" (partial)" if artifacts.settings.limit else ""): partial(_score, column)
-        for column in all_columns(standings)
+        for column in all_columns(model_results)
     }
     by_source = {}
-    if any(standing.fidelity for standing in standings):
+    if any(result.fidelity for result in model_results):
         quality["KL divergence (lower is better)"] = partial(_divergence, None)
         by_source = {own.spec.label: partial(_divergence, own.spec.label) for own in artifacts.heldout.values()}
     return environment.get_template("page.html").render(
         model=artifacts.run.model.name,
         dataset=artifacts.settings.dataset,
         findings=findings,
-        standings=standings,
-        overview=findings.overview(rows, standings),
-        legends=findings.legends(artifacts, standings),
-        checkpoints=[(own.subject.label, row["checkpoint"]) for own, row in zip(standings, rows, strict=True)],
-        quality=quality and figures.against_size(standings, quality),
-        divergence=by_source and figures.against_size(standings, by_source),
+        model_results=model_results,
+        overview=findings.overview(rows, model_results),
+        legends=findings.legends(artifacts, model_results),
+        checkpoints=[(own.subject.label, row["checkpoint"]) for own, row in zip(model_results, rows, strict=True)],
+        quality=quality and figures.against_size(model_results, quality),
+        divergence=by_source and figures.against_size(model_results, by_source),
         plans=[f"{variant.method} {variant.ratio}" for variant, _ in plans],
         usage=list(_usage(artifacts, [plan for _, plan in plans])),
-        losses=[loss for standing in standings[1:] for loss in _losses(standings[0], standing)],
+        losses=[loss for result in model_results[1:] for loss in _losses(model_results[0], result)],
         remarks=remarks,
     )
 
 
-def _score(column: str, standing: Standing) -> Score | None:
-    return standing.measured.get(column)
+def _score(column: str, result: ModelResult) -> Score | None:
+    return result.measured.get(column)
 
 
-def _divergence(source: str | None, standing: Standing) -> Score | None:
-    if standing.subject.method == "baseline":
+def _divergence(source: str | None, result: ModelResult) -> Score | None:
+    if result.subject.method == "baseline":
         return Score(0)
-    kl = {None: standing.overall("kl"), **{own["source"]: own["kl"] for own in standing.fidelity}}.get(source)
+    kl = {None: result.overall("kl"), **{own["source"]: own["kl"] for own in result.fidelity}}.get(source)
     return None if kl is None else Score(kl)
 
 
@@ -88,7 +88,7 @@ def _usage(artifacts: Artifacts, plans: list[Plan]) -> Iterator[tuple[str, str]]
         yield source, figures.expert_usage(own, layers, marks)
 
 
-def _losses(original: Standing, other: Standing) -> Iterator[tuple[str, str, list[tuple[Row, Row]]]]:
+def _losses(original: ModelResult, other: ModelResult) -> Iterator[tuple[str, str, list[tuple[Row, Row]]]]:
     """Per benchmark, for each task that was lost, an answer of the original that passed and one that did not."""
     for benchmark, answers in other.answers.items():
         if benchmark not in other.changes:

@@ -2,7 +2,7 @@
 
 from winnow.pipeline.artifacts import Artifacts
 from winnow.pipeline.subjects import Subject
-from winnow.report.standings import FAILED, Standing, all_columns
+from winnow.report.model_results import FAILED, ModelResult, all_columns
 from winnow.report.statistics import Score
 from winnow.report.tables import Row
 
@@ -15,31 +15,31 @@ ANSWER_COLUMNS = [
 _SETTINGS = ("prompt", "thinking", "temperature", "top_p", "samples", "max_new_tokens")
 
 
-def summary_rows(artifacts: Artifacts, standings: list[Standing]) -> list[Row]:
-    columns = all_columns(standings)
+def summary_rows(artifacts: Artifacts, model_results: list[ModelResult]) -> list[Row]:
+    columns = all_columns(model_results)
     return [
         {
-            **_model(artifacts, standing),
-            **{column: _value(standing.scores.get(column)) for column in columns},
-            "checkpoint": _checkpoint(artifacts, standing.subject),
-            "notes": "; ".join(standing.notes),
-            **{name: cell for column in columns for name, cell in _statistics(standing, column).items()},
-            **{name: cell for own in artifacts.run.benchmarks for name, cell in _breakdowns(standing, own).items()},
-            **{name: standing.settings.get(name) for name in _SETTINGS if artifacts.run.benchmarks},
+            **_model(artifacts, result),
+            **{column: _value(result.scores.get(column)) for column in columns},
+            "checkpoint": _checkpoint(artifacts, result.subject),
+            "notes": "; ".join(result.notes),
+            **{name: cell for column in columns for name, cell in _statistics(result, column).items()},
+            **{name: cell for own in artifacts.run.benchmarks for name, cell in _breakdowns(result, own).items()},
+            **{name: result.settings.get(name) for name in _SETTINGS if artifacts.run.benchmarks},
         }
-        for standing in standings
+        for result in model_results
     ]
 
 
-def fidelity_rows(standings: list[Standing]) -> list[Row]:
-    return [_identity(standing.subject) | source for standing in standings for source in standing.fidelity]
+def fidelity_rows(model_results: list[ModelResult]) -> list[Row]:
+    return [_identity(result.subject) | source for result in model_results for source in result.fidelity]
 
 
-def answer_rows(standings: list[Standing]) -> list[Row]:
+def answer_rows(model_results: list[ModelResult]) -> list[Row]:
     return [
-        _identity(standing.subject) | {"benchmark": benchmark} | answer
-        for standing in standings
-        for benchmark, answers in standing.answers.items()
+        _identity(result.subject) | {"benchmark": benchmark} | answer
+        for result in model_results
+        for benchmark, answers in result.answers.items()
         for answer in answers
     ]
 
@@ -49,20 +49,20 @@ def _identity(subject: Subject) -> Row:
     return {"model": subject.name, "method": subject.method, "ratio": ratio}
 
 
-def _model(artifacts: Artifacts, standing: Standing) -> Row:
-    subject, most = standing.subject, artifacts.run.model.layout.experts
+def _model(artifacts: Artifacts, result: ModelResult) -> Row:
+    subject, most = result.subject, artifacts.run.model.layout.experts
     experts = subject.variant.experts if subject.variant else most if subject.method == "baseline" else None
     fidelity: Row = {"kl": 0.0, "top1_agreement": 1.0}  # the original's, by definition
     if not artifacts.settings.fidelity or subject.method == "compare":
         fidelity = dict.fromkeys(fidelity)
     elif subject.variant:
-        fidelity = {name: standing.overall(name) if standing.fidelity else FAILED for name in fidelity}
+        fidelity = {name: result.overall(name) if result.fidelity else FAILED for name in fidelity}
     return {
         **_identity(subject),
         "experts": experts,
         "ratio_reached": experts and 1 - experts / most,
-        "parameters": standing.parameters,
-        "size_gb": standing.size_gb,
+        "parameters": result.parameters,
+        "size_gb": result.size_gb,
         **fidelity,
     }
 
@@ -76,14 +76,14 @@ def _value(score: Score | str | None) -> float | str | None:
     return score.value if isinstance(score, Score) else score
 
 
-def _statistics(standing: Standing, column: str) -> Row:
-    score, change = standing.measured.get(column), standing.changes.get(column)
+def _statistics(result: ModelResult, column: str) -> Row:
+    score, change = result.measured.get(column), result.changes.get(column)
     return {
         **{f"{column}_{name}": getattr(score, name, None) for name in ("low", "high")},
         **{f"{column}_{name}": getattr(change, name, None) for name in ("lost", "gained", "p", "verdict")},
     }
 
 
-def _breakdowns(standing: Standing, benchmark: str) -> Row:
-    answers = standing.answers.get(benchmark)
+def _breakdowns(result: ModelResult, benchmark: str) -> Row:
+    answers = result.answers.get(benchmark)
     return {f"{benchmark}_{name}": answers and sum(own[name] for own in answers) for name in ("cut_off", "looping")}

@@ -1,6 +1,6 @@
 """fetch: the models and the rows, on the submitting host."""
 
-from winnow.pipeline import hub
+from winnow import hub
 from winnow.pipeline.job import Job
 from winnow.storage import write_lines, write_record
 
@@ -32,7 +32,7 @@ def fetch_rows(job: Job) -> None:
         pool = split.pool(settings.seed, most_bytes) if split.is_larger_than(most_bytes) else {}
         if not (path := artifacts.fetched_lines(source, is_whole=not pool)).exists():
             write_lines(path, pooled_lines(pool, sequences, settings.seq_len) if pool else split.all_lines())
-            job.seal(path)
+            job.record_checksums(path)
     write_record(job.output, {"is_whole": not pool, "shards": len(split.files), "pooled_shards": len(pool)})
 
 

@@ -23,8 +23,8 @@ def generate(job: Job) -> None:
 def generate_shard(job: Job) -> None:
     # transformers is slow to import, and joining shards needs none of it.
     from winnow.data.render import load_tokenizer
-    from winnow.evaluate.exam import Exam, answer_key
     from winnow.evaluate.generate import generate_answers
+    from winnow.evaluate.prompt_set import PromptSet, answer_key
     from winnow.evaluate.served import request_answers
     from winnow.stages.machine import compute_for, server_for, stored_for
 
@@ -33,8 +33,13 @@ def generate_shard(job: Job) -> None:
     benchmark, folder = evaluation.benchmark, job.folder(evaluation.subject)
     stored = stored_for(job, folder)
     tasks = read_tasks(artifacts.task_file(artifacts.run.benchmarks[benchmark]), settings.limit)
-    exam = Exam(load_tokenizer(folder, settings.trust_remote_code), benchmark, tasks, settings, stored.context_length)
-    questions, description = exam.questions[job.shard[0] :: job.shard[1]], f"{benchmark}: {evaluation.subject.label}"
+    prompt_set = PromptSet(
+        load_tokenizer(folder, settings.trust_remote_code), benchmark, tasks, settings, stored.context_length
+    )
+    questions, description = (
+        prompt_set.questions[job.shard[0] :: job.shard[1]],
+        f"{benchmark}: {evaluation.subject.label}",
+    )
     state = saves.record() or {"answers": {}, "begun": {}}
     waiting = [question for question in questions if question.key not in state["answers"]]
     log.info("%d of %d answers are left to give", len(waiting), len(questions))
@@ -45,10 +50,12 @@ def generate_shard(job: Job) -> None:
     def answers() -> Iterator[dict[str, Any]]:
         if settings.server_command:
             with server_for(job, folder) as server:
-                yield from request_answers(server, exam, waiting, description)
+                yield from request_answers(server, prompt_set, waiting, description)
         else:
             compute = stored.with_batch(compute_for(job, stored))
-            yield from generate_answers(stored.load(compute), compute, exam, waiting, description, state["begun"], tick)
+            yield from generate_answers(
+                stored.load(compute), compute, prompt_set, waiting, description, state["begun"], tick
+            )
 
     try:
         for answer in answers() if waiting else ():

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from winnow.pipeline.harness_files import harness_folder
 from winnow.pipeline.job import Job
 from winnow.pipeline.subjects import Subject
+from winnow.resolve.harness_files import harness_folder
 from winnow.storage import write_record
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ def run_harness(job: Job) -> None:
             for name in missing:
                 record = run_task(model, catalog, name, artifacts.settings.limit)
                 write_record(paths[name], record | {"settings": settings})
-                job.seal(paths[name])
+                job.record_checksums(paths[name])
                 log.info("Scored %s", name)
     write_record(job.output, {"scores": harness.scores})
 

@@ -7,15 +7,15 @@ from pathlib import Path
 import torch
 import transformers
 
-from winnow.evaluate.load import Stored, open_model
-from winnow.evaluate.server import Server, serving
-from winnow.models.compute import Compute, choose_compute
-from winnow.models.devices import float64_device
-from winnow.models.host_memory import reuse_freed_memory
-from winnow.models.layout import Layout
-from winnow.models.runner import LayerRunner
-from winnow.models.weights import Weights
+from winnow.architecture.layout import Layout
+from winnow.formats.weights import Weights
+from winnow.inference.load import Stored, open_model
+from winnow.inference.server import Server, serving
 from winnow.pipeline.job import Job
+from winnow.runtime.compute import Compute, choose_compute
+from winnow.runtime.devices import float64_device
+from winnow.runtime.host_memory import reuse_freed_memory
+from winnow.runtime.runner import LayerRunner
 
 
 def compute_for(job: Job, model: Layout | Stored, dtype: str | None = None) -> Compute:

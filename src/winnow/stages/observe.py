@@ -14,11 +14,11 @@ from torch import Tensor
 
 from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
-from winnow.models.devices import CPU
 from winnow.observe.probe import Probe
 from winnow.observe.store import parsed_form, stored_form
 from winnow.pipeline.job import Job
 from winnow.progress import progress
+from winnow.runtime.devices import CPU
 from winnow.storage import read_tensor_record, write_record
 from winnow.tensors.files import read_tensors, write_tensors
 
@@ -60,8 +60,8 @@ def _layer_files(job: Job, key: str) -> list[Path]:
 def _observe(job: Job, missing: list[str]) -> Iterator[str]:
     """Yields each source when all its layers' files are there."""
     # transformers is slow to import, and joining shards needs none of it.
-    from winnow.models.compiling import repays_compiling
     from winnow.observe.observer import observe, shard_rows
+    from winnow.runtime.compiling import repays_compiling
     from winnow.stages.machine import runner_for
 
     artifacts, settings, saves = job.artifacts, job.artifacts.settings, job.saves()
@@ -117,5 +117,5 @@ def _write(job: Job, key: str, tensors: dict[str, Tensor], dtype: str) -> None:
         artifacts.path("statistics", artifacts.statistics[key]),
     )
     write_tensors(path, tensors, tokens=count, dtype=dtype)
-    job.seal(path)
+    job.record_checksums(path)
     log.info("Observed %d tokens of %s", count, artifacts.tokens[key].spec.label)

@@ -5,19 +5,19 @@ from typing import TYPE_CHECKING
 
 from winnow.checkpoint.plan import ALIGNMENTS
 from winnow.methods.evidence import ProbedLayer
-from winnow.methods.planner import plan_model
-from winnow.models.experts import all_outputs
+from winnow.methods.planner import PlanOptions, plan_model
 from winnow.observe.store import read_probe, read_routed, read_statistics
 from winnow.pipeline.job import Job
+from winnow.runtime.experts import all_outputs
 from winnow.tensors.files import write_tensors
 
 if TYPE_CHECKING:
-    from winnow.models.runner import LayerRunner
-    from winnow.models.weights import Weights
+    from winnow.formats.weights import Weights
+    from winnow.runtime.runner import LayerRunner
 
 
 def plan(job: Job) -> None:
-    artifacts = job.artifacts
+    artifacts, settings = job.artifacts, job.artifacts.settings
     variant, weights = artifacts.variant(job.key), artifacts.source_weights.items()
     observations = {artifacts.path("statistics", artifacts.statistics[key]): weight for key, weight in weights}
 
@@ -43,7 +43,7 @@ def plan(job: Job) -> None:
         variant.method,
         variant.groups,
         artifacts.run.model.layout,
-        artifacts.settings,
+        PlanOptions(settings.protect, settings.merge_keep_router, settings.mtp, settings.seed),
         statistics=partial(read_statistics, observations),
         routed=partial(read_routed, observations),
         probed=probed,

@@ -14,7 +14,7 @@ from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
 from winnow.evaluate.benchmarks import read_tasks
 from winnow.pipeline.job import Job
-from winnow.pipeline.run import Source
+from winnow.resolve.run import Source
 from winnow.storage import read_record, read_tensor_record
 
 _HELDOUT_SEQUENCES = 4  # per source, unless `heldout` is set

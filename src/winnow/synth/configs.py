@@ -11,9 +11,9 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING
 
+from winnow.architecture.config_edits import Config, sections
 from winnow.errors import WinnowError, first_line
-from winnow.models.config_edits import Config, sections
-from winnow.models.headers import CONFIG, read_json
+from winnow.formats.headers import CONFIG, read_json
 
 _SIZES = tomllib.loads(Path(__file__).with_name("tiny.toml").read_text(encoding="utf-8"))
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from transformers.core_model_loading import dot_natural_key, revert_weight_conversion
 
-from winnow.models.architecture import Architecture
-from winnow.models.shell import loaded_dtype
+from winnow.architecture.derive import Architecture
+from winnow.runtime.partial_model import loaded_dtype
 from winnow.tensors.shards import Pending
 
 _OUTPUT_PROJECTION = re.compile(r"\.(\d+)\..*\b(o_proj|out_proj|down_proj|w2|output_linear|dense)(\.weight)?$")

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import torch
 
+from winnow.architecture.config_edits import Config, sections
+from winnow.architecture.derive import Architecture
+from winnow.architecture.router_fit import fit_routing
 from winnow.errors import WinnowError, naming_model
-from winnow.models.architecture import Architecture
-from winnow.models.config_edits import Config, sections
-from winnow.models.headers import CONFIG
-from winnow.models.router_fit import fit_routing
-from winnow.models.weights import Weights
+from winnow.formats.headers import CONFIG
+from winnow.formats.weights import Weights
 from winnow.storage import check_free_space, whole_folder
 from winnow.synth.draw import random_tensors
 from winnow.synth.tokenizer import VOCABULARY, byte_tokenizer

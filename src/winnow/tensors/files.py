@@ -8,15 +8,15 @@ from typing import Any
 from safetensors import safe_open
 from torch import Tensor
 
+from winnow.runtime.offload import Offloaded
 from winnow.storage import read_tensor_record, stamp, whole_file
 from winnow.tensors.shards import Pending, write_shard
-from winnow.tensors.shelf import Held
 
 
-def write_tensors(path: Path, tensors: Mapping[Any, Tensor | Held], **record: Any) -> None:
-    def pending(tensor: Tensor | Held) -> Pending:
+def write_tensors(path: Path, tensors: Mapping[Any, Tensor | Offloaded], **record: Any) -> None:
+    def pending(tensor: Tensor | Offloaded) -> Pending:
         return Pending(
-            tensor.dtype, tuple(tensor.shape), lambda: [tensor.get() if isinstance(tensor, Held) else tensor]
+            tensor.dtype, tuple(tensor.shape), lambda: [tensor.get() if isinstance(tensor, Offloaded) else tensor]
         )
 
     with whole_file(path) as partial:

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from winnow.config import Settings
 from winnow.evaluate.harness.shared_starts import can_share, log_likelihoods
-from winnow.evaluate.server import Server
+from winnow.inference.server import Server
 from winnow.progress import progress
 
 _USUAL_TOKENS = 256  # of a request

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from winnow.evaluate.decode.rows import has_plain_cache
-from winnow.models.devices import is_out_of_memory
+from winnow.inference.decode.rows import has_plain_cache
+from winnow.runtime.devices import is_out_of_memory
 
 Request = tuple[list[int], list[int]]  # the context, and the continuation to score
 

@@ -1,0 +1,65 @@
+"""Changes to a model's `config.json`, made on the JSON itself so that nothing else changes."""
+
+import copy
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+from winnow.architecture.families import MTP_KEYS
+
+Config = dict[str, Any]
+
+_NAMES_AN_EXPERT = re.compile(r"experts\\?\.\d")
+
+
+def sections(config: Config) -> list[Config]:
+    """The parts that describe the text model, innermost last. A vision tower's keys are its own."""
+    return [config, *([config["text_config"]] if isinstance(config.get("text_config"), dict) else [])]
+
+
+def stated_counts(config: Config, count_keys: Collection[str]) -> set[int]:
+    """Every number of experts that the config states, once or per layer."""
+    values = (section[key] for section in sections(config) for key in count_keys if section.get(key) is not None)
+    return {count for value in values for count in (value if isinstance(value, list) else [value])}
+
+
+def with_count(config: Config, count_keys: Collection[str], count: int) -> Config:
+    changed = copy.deepcopy(config)
+    for section in sections(changed):
+        for key in count_keys:
+            if (value := section.get(key)) is not None:
+                section[key] = [count] * len(value) if isinstance(value, list) else count
+    return changed
+
+
+def without_mtp(config: Config, default_key: str | None) -> Config:
+    """`default_key` is the field that would declare such a layer if it were left out."""
+    changed = copy.deepcopy(config)
+    stated = [(section, key) for section in sections(changed) for key in MTP_KEYS if key in section]
+    for section, key in stated or ([(sections(changed)[-1], default_key)] if default_key else []):
+        section[key] = False if isinstance(section.get(key), bool) else 0
+    return changed
+
+
+def expert_mentions(value: Any) -> Iterator[str]:
+    """The strings in a config that name single experts, as a quantisation's list of exempt modules may."""
+    if isinstance(value, str) and _NAMES_AN_EXPERT.search(value):
+        yield value
+    elif isinstance(value, list | Mapping):
+        for item in value.items() if isinstance(value, Mapping) else value:
+            yield from expert_mentions(list(item) if isinstance(item, tuple) else item)
+
+
+def with_experts_renamed(value: Any, rename: Callable[[str], str | None]) -> Any:
+    """Apply `rename` to every list item and key that names an expert. Where it gives None, the entry goes."""
+
+    def new(item: Any) -> Any:
+        if isinstance(item, str) and _NAMES_AN_EXPERT.search(item):
+            return rename(item)
+        return with_experts_renamed(item, rename)
+
+    if isinstance(value, list):
+        return [new(item) for item in value if item is None or new(item) is not None]
+    if isinstance(value, Mapping):
+        return {new(key): new(item) for key, item in value.items() if new(key) is not None}
+    return value

@@ -1,0 +1,42 @@
+"""How many experts a ratio leaves, and whether the router can work with that many."""
+
+import math
+from fractions import Fraction
+
+from winnow.architecture.layout import Layout
+from winnow.errors import WinnowError
+
+
+def kept_experts(layout: Layout, ratio: float, multiple_of: int = 1) -> int:
+    """Experts left per layer. Refuses a ratio that the model can't take, naming the nearest that it can."""
+    kept = layout.experts - math.floor(layout.experts * Fraction(str(ratio)))  # in floats, 100 × 0.29 < 29
+    step = math.lcm(multiple_of, layout.routing.groups) if multiple_of > 1 else 1
+    kept -= kept % step  # down, so that the model is no larger than was asked for
+    fault = _fault(layout, kept)
+    if fault is None:
+        return kept
+    setting = f"ratio={ratio}" + (f" with multiple_of={multiple_of}" if multiple_of > 1 else "")
+    workable = [count for count in range(step, layout.experts, step) if _fault(layout, count) is None]
+    if not workable:
+        remedy = "Lower multiple_of" if multiple_of > 1 else "No ratio works for this model; choose another"
+        raise WinnowError(f"{setting} {fault}. {remedy}.")
+    nearest = min(workable, key=lambda count: abs(count - kept))
+    suggestion = math.ceil(Fraction(layout.experts - nearest, layout.experts) * 10**5) / 10**5
+    raise WinnowError(f"{setting} {fault}. The nearest that works is ratio={suggestion}, which keeps {nearest}.")
+
+
+def _fault(layout: Layout, kept: int) -> str | None:
+    routing = layout.routing
+    leaves = f"leaves {kept} of {layout.experts} experts"
+    if kept == layout.experts:
+        return f"removes none of the {layout.experts} experts"
+    if kept < routing.top_k:
+        return f"{leaves}, but each token is routed to {routing.top_k}"
+    if kept % routing.groups:
+        return f"{leaves}, which the router's {routing.groups} groups can't share equally"
+    per_group = kept // routing.groups
+    if per_group < 2:
+        return f"{leaves}, but the router needs two in each of its {routing.groups} groups"
+    if per_group * routing.top_groups < routing.top_k:
+        return f"{leaves}, too few for a token to find {routing.top_k} in its {routing.top_groups} groups"
+    return None

@@ -1,0 +1,96 @@
+"""A benchmark as it is put to one model: the prompts, the token cap, and the record of each answer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from winnow.config import EVALPLUS_CAP, Settings
+from winnow.errors import WinnowError
+from winnow.evaluate.benchmarks import Task
+from winnow.evaluate.prompts import Form, prompt_text, stop_strings, task_text
+from winnow.inference.reasoning import knows_reasoning, open_mark
+from winnow.storage import fingerprint
+
+_CHAT_CAP = 4096  # a free answer explains itself
+_THINKING_CAP = 16384  # the REAP paper's
+
+
+@dataclass(frozen=True)
+class Question:
+    task: Task
+    sample: int
+    text: str
+    ids: list[int]
+    seed: int  # its own, so that no answer depends on the other tasks
+
+    @property
+    def key(self) -> str:
+        return answer_key({"task_id": self.task["task_id"], "sample": self.sample})
+
+
+def answer_key(answer: dict[str, Any]) -> str:
+    return f"{answer['task_id']} {answer['sample']}"
+
+
+class PromptSet:
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        benchmark: str,
+        tasks: Sequence[Task],
+        settings: Settings,
+        context_length: int | None = None,
+    ) -> None:
+        self.tokenizer, self.settings = tokenizer, settings
+        self.form: Form = ("prefill" if settings.prefills else "chat") if tokenizer.chat_template else "base"
+        self.stops = stop_strings(self.form, benchmark)
+        self.thinks = self.form == "chat" and self._will_think()
+        self.questions = [question for task in tasks for question in self._questions(task)]
+        usual = _THINKING_CAP if self.thinks else _CHAT_CAP if self.form == "chat" else EVALPLUS_CAP
+        self.max_new_tokens = settings.max_new_tokens or usual
+        if context_length:
+            longest = max(len(question.ids) for question in self.questions)
+            if longest >= context_length:
+                raise WinnowError(
+                    f"benchmarks: a prompt of {benchmark} has {longest} tokens, and the model's context holds "
+                    f"{context_length}. Leave out that benchmark or that model."
+                )
+            self.max_new_tokens = min(self.max_new_tokens, context_length - longest)
+
+    def record(self, question: Question, text: str, new_tokens: int | None, hit_cap: bool) -> dict[str, Any]:
+        """`code` is the answer, after the task's own text if the model only continued it."""
+        is_cut_off = hit_cap and not any(stop in text for stop in self.stops)
+        for stop in self.stops:
+            text = text.partition(stop)[0]
+        if self.form == "base":
+            text = task_text(question.task["prompt"]) + text
+        elif is_cut_off:
+            text = open_mark(question.text) + text  # or a draft in unfinished reasoning would pass for the answer
+        return {
+            "task_id": question.task["task_id"],
+            "sample": question.sample,
+            "code": text,
+            "new_tokens": new_tokens,
+            "cut_off": is_cut_off,
+            "settings": {
+                "prompt": self.form,
+                "thinking": self.thinks,
+                "max_new_tokens": self.max_new_tokens,
+                **self.settings.model_dump(include={"temperature", "top_p", "samples", "server_command"}),
+                "seed": self.settings.seed if self.settings.temperature else None,
+            },
+        }
+
+    def _will_think(self) -> bool:
+        """Some models can't, and some can't be stopped."""
+        on, off = (prompt_text(self.tokenizer, "", "chat", thinking) for thinking in (True, False))
+        return self.settings.thinking if on != off else knows_reasoning(self.tokenizer.get_chat_template())
+
+    def _questions(self, task: Task) -> list[Question]:
+        settings = self.settings
+        text = prompt_text(self.tokenizer, task["prompt"], self.form, settings.thinking)
+        ids = self.tokenizer.encode(text, add_special_tokens=self.form == "base")
+        seeds = (int(fingerprint(settings.seed, task["task_id"], n), 16) % 2**31 for n in range(settings.samples))
+        return [Question(task, sample, text, ids, seed) for sample, seed in enumerate(seeds)]

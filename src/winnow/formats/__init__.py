@@ -1,0 +1,1 @@
+"""How a checkpoint stores its tensors: headers, names, quantisation and lazy reading."""

@@ -1,0 +1,60 @@
+"""A model's layout, from its config and tensor headers."""
+
+import math
+
+from winnow.architecture.config_edits import expert_mentions, sections
+from winnow.architecture.families import MTP_KEYS
+from winnow.architecture.layout import Ability, Layout, Routing
+from winnow.architecture.router_fit import fit_routing
+from winnow.errors import ModelFault
+from winnow.formats.quantised import BlockFP8
+from winnow.formats.tensor_map import TensorMap
+from winnow.tensors.names import DTYPES
+
+
+def read_layout(stored: TensorMap) -> Layout:
+    architecture = stored.architecture
+    for mention in expert_mentions(architecture.config):
+        if mention.startswith("re:") or "*" in mention:
+            raise ModelFault(f"config.json picks experts by the pattern {mention}. List those modules by name.")
+    routing = fit_routing(architecture)
+    sizes = {name: math.prod(packed.shape) for name, packed in stored.tensors.items()}
+    plain = (name for name, packed in stored.tensors.items() if not packed.format)
+    floats = (name for name in plain if stored.headers[name].dtype in ("F32", "BF16", "F16"))
+    routed = {name for layer in stored.experts for name in stored.expert_names(layer)}
+    declares_mtp = any(section.get(key) for section in sections(architecture.config) for key in MTP_KEYS)
+    return Layout(
+        model_type=architecture.model_type,
+        experts=architecture.experts,
+        routing=routing,
+        depth=architecture.depth,
+        width=architecture.text_config.hidden_size,
+        vocabulary=architecture.text_config.vocab_size,
+        moe_layers=architecture.moe_layers,
+        mtp_layers=stored.mtp_layers,
+        has_mtp=bool(stored.mtp_names or declares_mtp or default_mtp_key(stored)),
+        quantisation=stored.format.name if stored.format else None,
+        dtype=DTYPES[stored.headers[max(floats, key=sizes.__getitem__)].dtype][0],
+        parameters=sum(sizes.values()),
+        size_bytes=sum(header.size_bytes for header in stored.headers.values()),
+        expert_bytes=sum(stored.headers[own].size_bytes for name in routed for own in stored.tensors[name].stored)
+        // architecture.experts,
+        unable=_inabilities(stored, routing),
+    )
+
+
+def default_mtp_key(stored: TensorMap) -> str | None:
+    """The field by which the class assumes a multi-token-prediction layer, if it does."""
+    return next((key for key in MTP_KEYS if getattr(stored.architecture.text_config, key, None)), None)
+
+
+def _inabilities(stored: TensorMap, routing: Routing) -> dict[Ability, str]:
+    unable: dict[Ability, str] = {}
+    if routing.scoring == "other":
+        unable["reroute"] = "its router follows no formula that Winnow has"
+    if getattr(stored.architecture.experts_module, "has_post_expert_norm", False):
+        unable["refit"] = "a norm inside each expert follows the matrix that would be fitted"
+    if stored.format and not isinstance(stored.format, BlockFP8):
+        reason = f"new weights can't be written in {stored.format.name}; start from the unquantised model"
+        unable |= {"merge": reason, "refit": reason}
+    return unable

@@ -1,0 +1,76 @@
+"""How a checkpoint stores one of the class's tensors that have an expert axis."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+from torch import Tensor
+from transformers.core_model_loading import Concatenate, MergeModulelist, Transpose
+
+from winnow.architecture.derive import ExpertTensor
+from winnow.errors import ModelFault
+from winnow.formats.quantised import Packed
+
+
+def expert_number(name: str) -> int:
+    """Of one expert's own tensor."""
+    return [int(part) for part in name.split(".") if part.isdigit()][-1]
+
+
+def renumbered(name: str, expert: int) -> str:
+    """The name that one expert's own tensor would have for another."""
+    parts = name.split(".")
+    place = max(place for place, part in enumerate(parts) if part.isdigit())
+    return ".".join([*parts[:place], str(expert), *parts[place + 1 :]])
+
+
+@dataclass(frozen=True)
+class StoredExperts:
+    """transformers' conversion from the stored tensors, run backwards as views, so that it serves to read and write."""
+
+    tensor: ExpertTensor
+    names: tuple[str, ...]  # of its parts, such as gate and up; those of expert 0 if each is stored apart
+    operations: tuple[Any, ...]
+
+    @classmethod
+    def of(
+        cls, tensor: ExpertTensor, by_pattern: Mapping[str, list[str]], converter: Any, stored: Mapping[str, Packed]
+    ) -> Self:
+        """`by_pattern` holds the stored names that matched each of the converter's patterns."""
+        names = tuple(found[0] for found in by_pattern.values())
+        operations: Sequence[Any] = converter.operations if converter else ()
+        for operation in operations:
+            if type(operation) not in (Concatenate, MergeModulelist, Transpose):
+                raise ModelFault(
+                    f"{names[0]} is loaded through {type(operation).__name__}, which is not supported for experts. "
+                    "See docs/models.md."
+                )
+        # With check_dims, transformers takes a tensor either way round.
+        is_as_loaded = stored[names[0]].shape == tensor.shape
+        applied = tuple(step for step in operations if not (getattr(step, "check_dims", False) and is_as_loaded))
+        is_separate = any(isinstance(step, MergeModulelist) for step in applied)
+        return cls(tensor, tuple(renumbered(name, 0) if is_separate else name for name in names), applied)
+
+    @property
+    def is_separate(self) -> bool:
+        return any(isinstance(operation, MergeModulelist) for operation in self.operations)
+
+    @cached_property
+    def axis(self) -> int:
+        """The expert axis of parts that are not separate."""
+        one, two = (self.views(self.tensor.meta(count))[self.names[0]].shape for count in (2, 4))
+        return next(axis for axis in range(len(one)) if one[axis] != two[axis])
+
+    def views(self, loaded: Tensor) -> dict[str, Tensor]:
+        """By stored name, the share of the class's tensor, which may have any number of experts."""
+        parts = [loaded]
+        for step in reversed(self.operations):
+            if isinstance(step, Transpose):
+                parts = [part.transpose(step.dim0, step.dim1) for part in parts]
+            elif isinstance(step, Concatenate):
+                parts = list(parts[0].chunk(len(self.names), step.dim))
+        if not self.is_separate:
+            return dict(zip(self.names, parts, strict=True))
+        named = zip(self.names, parts, strict=True)
+        return {renumbered(name, expert): own for name, part in named for expert, own in enumerate(part)}

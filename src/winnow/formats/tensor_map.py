@@ -1,0 +1,181 @@
+"""Which stored tensors make each tensor of the stock class. transformers' own weight conversions say."""
+
+import copy
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
+
+from winnow.architecture.config_edits import sections
+from winnow.architecture.derive import Architecture
+from winnow.architecture.families import MTP_KEYS
+from winnow.errors import ModelFault
+from winnow.formats.headers import Header
+from winnow.formats.quantised import find_format, group_tensors
+from winnow.formats.stored_experts import StoredExperts
+
+_LAYER = re.compile(r".*?\.\d+\.")  # up to the first number in a name
+_MTP = re.compile(r"(^|[._])(mtp|nextn)([._]|$)")
+# What a decoder layer may store for other runtimes: rotary frequencies, and the scales of a quantised cache.
+_UNUSED = (r"\.inv_freq$", r"\.(q|k|v|kv|prob)_(scale|zero_point)$")
+_QUANTISED_TYPES = ("F8_E4M3", "U8", "I8")
+
+
+@dataclass
+class _Sources:
+    converter: Any
+    by_pattern: dict[str, list[str]] = field(default_factory=dict)
+
+    def add(self, pattern: str, name: str) -> None:
+        self.by_pattern.setdefault(pattern, []).append(name)
+        if self.converter:  # parts are joined in the converter's order
+            order = self.converter.source_patterns
+            self.by_pattern = {own: self.by_pattern[own] for own in order if own in self.by_pattern}
+
+    @property
+    def names(self) -> list[str]:
+        return [name for names in self.by_pattern.values() for name in names]
+
+
+class TensorMap:
+    """Refuses a checkpoint whose tensors don't fit its config, or in which a tensor of experts would go uncut."""
+
+    def __init__(self, architecture: Architecture, headers: Mapping[str, Header]) -> None:
+        self.architecture, self.headers = architecture, headers
+        self.format = find_format(architecture.config)
+        self.tensors = group_tensors(headers, self.format)
+        self._expected = architecture.model.state_dict()
+        conversions = get_model_conversion_mapping(architecture.model)
+        self._converters = [step for step in conversions if isinstance(step, WeightConverter)]
+        self._renamings = [step for step in conversions if not isinstance(step, WeightConverter)]
+
+        self._sources, unknown = self._match({name: name for name in self.tensors})
+        # By layer, those for multi-token prediction too, then by role.
+        self.experts = {layer: self._take_experts(self._sources, layer) for layer in architecture.moe_layers}
+        self.mtp_names = {name for name in unknown if self._is_mtp(name)}
+        self.mtp_layers = self._add_mtp_layers()
+        self._check_leftovers(unknown)
+        self._check_other_tensors()
+
+    def expert_names(self, layer: int) -> set[str]:
+        count = self.architecture.experts
+        return {name for own in self.experts[layer].values() for name in own.views(own.tensor.meta(count))}
+
+    def convert(self, wanted: Callable[[str], bool], read: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """The class's tensors that have no expert axis, by their names in the model."""
+        model = self.architecture.model
+        for target, sources in self._sources.items():
+            if not wanted(target):
+                continue
+            if sources.converter is None:
+                yield target, read(sources.names[0])
+                continue
+            converter = copy.deepcopy(sources.converter)
+            for pattern, names in sources.by_pattern.items():
+                for name in names:
+                    converter.add_tensor(target, name, pattern, read(name))
+            for name, tensor in converter.convert(target, model=model, config=model.config).items():
+                yield name, tensor[0] if isinstance(tensor, list) else tensor
+
+    def _match(self, read_as: Mapping[str, str]) -> tuple[dict[str, _Sources], set[str]]:
+        """As `from_pretrained` does: by the class's name, its sources; and the stored names that it would ignore."""
+        sources: dict[str, _Sources] = {}
+        unknown = set()
+        by_pattern = {pattern: converter for converter in self._converters for pattern in converter.source_patterns}
+        prefix = self.architecture.model.base_model_prefix
+        for name in sorted(read_as, key=dot_natural_key):
+            key = read_as[name]
+            target, pattern = rename_source_key(key, self._renamings, self._converters, prefix, self._expected)
+            if target not in self._expected and key in self._expected:
+                target, pattern = key, None
+            if target in self._expected:
+                sources.setdefault(target, _Sources(by_pattern.get(pattern))).add(pattern or "", name)
+            else:
+                unknown.add(name)
+        return sources, unknown
+
+    def _take_experts(self, sources: dict[str, _Sources], layer: int) -> dict[str, StoredExperts]:
+        architecture, by_role = self.architecture, {}
+        for role, tensor in architecture.tensors.items():
+            target = f"{architecture.stack}.{layer}.{tensor.name}"
+            if (own := sources.pop(target, None)) is None:
+                self._refuse(target, "is missing")
+            stored = by_role[role] = StoredExperts.of(tensor, own.by_pattern, own.converter, self.tensors)
+            views = stored.views(tensor.meta(architecture.experts))
+            for name in sorted(views.keys() ^ set(own.names)):
+                self._refuse(name, "is missing" if name in views else "is unexpected")
+            for name, view in views.items():
+                self._check(name, self.tensors[name].shape, view.shape)
+                can_slice = stored.is_separate or (view.ndim == 3 and stored.axis == 0)
+                if self.tensors[name].format and not can_slice:
+                    raise ModelFault(f"{name} is quantised across experts, so it can't be cut. See docs/models.md.")
+        return by_role
+
+    def _stored_layer(self, layer: int) -> str:
+        return _layer_of(self.experts[layer]["router"].names[0])
+
+    def _place_in_stack(self, name: str) -> int | None:
+        stack = self._stored_layer(self.architecture.moe_layers[0]).rsplit(".", 2)[0]
+        found = re.match(rf"{re.escape(stack)}\.(\d+)\.", name)
+        return int(found[1]) if found else None
+
+    def _is_mtp(self, name: str) -> bool:
+        """Users zero the config's field and leave the layer's tensors, so one such layer needs no declaring."""
+        declared = (own.get(key) for own in sections(self.architecture.config) for key in MTP_KEYS)
+        depth, most = self.architecture.depth, max([1, *(own for own in declared if isinstance(own, int))])
+        return bool(_MTP.search(name)) or self._place_in_stack(name) in range(depth, depth + most)
+
+    def _add_mtp_layers(self) -> list[int]:
+        """The class has no such layers, so each is read as if it were the first of the decoder's with experts."""
+        architecture, first = self.architecture, self.architecture.moe_layers[0]
+        router = self.experts[first]["router"].names[0].removeprefix(self._stored_layer(first))
+        prefixes = [name.removesuffix(router) for name in self.mtp_names if name.endswith(f".{router}")]
+        for layer, prefix in enumerate(sorted(prefixes, key=dot_natural_key), architecture.depth):
+            own = (name for name in self.mtp_names if name.startswith(prefix))
+            sources, _ = self._match({name: self._stored_layer(first) + name.removeprefix(prefix) for name in own})
+            self.experts[layer] = self._take_experts(sources, first)
+        return list(range(architecture.depth, architecture.depth + len(prefixes)))
+
+    def _check_leftovers(self, unknown: set[str]) -> None:
+        cut = {name for layer in self.mtp_layers for name in self.expert_names(layer)}
+        routers = tuple(roles["router"].names[0].rpartition(".")[0] + "." for roles in self.experts.values())
+        unused = re.compile("|".join([*_UNUSED, *(self.architecture.model._keys_to_ignore_on_load_unexpected or ())]))
+        for name in sorted(unknown - cut):
+            # Without it, the class would compute something other than the model does.
+            is_needed = not (name in self.mtp_names or self._place_in_stack(name) is None or unused.search(name))
+            if is_needed or ".experts." in name or name.startswith(routers):
+                self._refuse(name, "is unexpected")
+        for name, packed in self.tensors.items():
+            if not packed.format and name not in unknown and self.headers[name].dtype in _QUANTISED_TYPES:
+                self._refuse(name, f"is {self.headers[name].dtype} with no scales")
+
+    def _check_other_tensors(self) -> None:
+        architecture, model = self.architecture, self.architecture.model
+        is_text = lambda name: not architecture.is_in_tower(name)  # noqa: E731
+        found = dict(self.convert(is_text, lambda name: torch.empty(self.tensors[name].shape, device="meta")))
+        of_experts = {f"{architecture.stack}.{n}.{t.name}" for n in self.experts for t in architecture.tensors.values()}
+        for name, expected in self._expected.items():
+            if name in found:
+                self._check(name, tuple(found[name].shape), expected.shape)
+            elif is_text(name) and name not in of_experts and model.all_tied_weights_keys.get(name) not in found:
+                self._refuse(name, "is missing")
+
+    def _check(self, name: str, shape: tuple[int, ...], expected: torch.Size) -> None:
+        if shape != expected:
+            self._refuse(name, f"has the shape {list(shape)} in place of {list(expected)}")
+
+    def _refuse(self, name: str, fault: str) -> NoReturn:
+        architecture = self.architecture
+        raise ModelFault(
+            f"{name} {fault}, for a {architecture.model_type} model with {architecture.experts} experts. "
+            "Check that config.json belongs to these weights."
+        )
+
+
+def _layer_of(name: str) -> str:
+    return (_LAYER.findall(name) or [""])[0]

@@ -1,0 +1,126 @@
+"""A checkpoint's tensors, read lazily by name and dequantised."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from winnow.architecture.derive import Architecture
+from winnow.architecture.expert_weights import ExpertWeights
+from winnow.architecture.layout import Layout
+from winnow.errors import WinnowError, naming_model
+from winnow.formats.headers import CONFIG, read_headers, read_json
+from winnow.formats.inspection import read_layout
+from winnow.formats.quantised import BlockFP8
+from winnow.formats.stored_experts import expert_number, renumbered
+from winnow.formats.tensor_map import TensorMap
+from winnow.tensors.names import DTYPES
+
+_CPU = torch.device("cpu")
+
+
+class Weights:
+    def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
+        self.folder = folder
+        self.config = read_json(folder / CONFIG)
+        self.headers = read_headers(folder)
+        with naming_model(folder):
+            self.architecture = Architecture(self.config, folder if trust_remote_code else None)
+            self.map = TensorMap(self.architecture, self.headers)
+
+    @cached_property
+    def layout(self) -> Layout:
+        with naming_model(self.folder):
+            return read_layout(self.map)
+
+    def stored(self, name: str) -> Tensor:
+        """Just as it is in its shard. It maps the file, so it takes memory only while it is in use."""
+        shard = self.folder / self.headers[name].shard
+        try:
+            with safe_open(shard, "pt") as file:
+                return file.get_tensor(name)
+        except (OSError, SafetensorError) as error:
+            raise WinnowError(f"{shard} is missing or damaged ({error}). Download or copy it again.") from error
+
+    def read(
+        self,
+        name: str,
+        device: torch.device = _CPU,
+        dtype: torch.dtype | None = None,
+        cut: Callable[[Tensor], Tensor] = lambda whole: whole,
+    ) -> Tensor:
+        """By default in its stored type, or float32 if it is quantised. `cut` picks experts before they are decoded."""
+        packed = self.map.tensors[name]
+        parts = [cut(self.stored(own)).to(device) for own in packed.stored]
+        if packed.format is None:
+            return parts[0].to(dtype)
+        if len(packed.shape) == 2:
+            return packed.format.decode(*parts).to(dtype)
+        decoded = torch.empty(len(parts[0]), *packed.shape[1:], dtype=dtype, device=device)
+        for matrix, *own in zip(decoded, *parts, strict=True):
+            matrix.copy_(packed.format.decode(*own))
+        return decoded
+
+    def encoded(self, name: str, values: Tensor) -> list[Tensor]:
+        """The stored tensors that would hold `values` in the format of the tensor `name`."""
+        packed = self.map.tensors[name]
+        dtype = self.stored_dtype(packed.stored[-1])
+        if not isinstance(packed.format, BlockFP8):
+            return [values.to(dtype)]
+        if values.ndim == 2:
+            return list(packed.format.encode(values, dtype))
+        return [torch.stack(parts) for parts in zip(*(packed.format.encode(own, dtype) for own in values), strict=True)]
+
+    def rounded(self, layer: int, role: str, values: Tensor) -> Tensor:
+        """One of `ExpertWeights`, as it would be read back after it was written."""
+        loaded = self.architecture.loaded_form(role, values).clone()
+        for name, view in self.map.experts[layer][role].views(loaded).items():
+            quantised = self.map.tensors[name].format
+            for matrix in view if quantised and view.ndim == 3 else [view]:
+                parts = self.encoded(name, matrix)
+                matrix.copy_(quantised.decode(*parts) if quantised else parts[0])
+        return self.architecture.common_form(role, loaded)
+
+    def loaded(
+        self,
+        layer: int,
+        role: str,
+        device: torch.device = _CPU,
+        dtype: torch.dtype | None = None,
+        only: Sequence[int] | None = None,
+    ) -> Tensor:
+        """A tensor with an expert axis, in the class's form: all its experts, or `only` some. Read part by part."""
+        stored = self.map.experts[layer][role]
+
+        def part(name: str, dtype: torch.dtype | None) -> Tensor:
+            if only is None:
+                return self.read(name, device, dtype)
+            if stored.is_separate:
+                return self.read(renumbered(name, only[expert_number(name)]), device, dtype)
+            return self.read(name, device, dtype, lambda whole: whole.index_select(stored.axis, torch.tensor(only)))
+
+        first = stored.names[0]
+        if not stored.operations:
+            return part(first, dtype)
+        own_dtype = torch.float32 if self.map.tensors[first].format else self.stored_dtype(first)
+        shape = stored.tensor.shape if only is None else stored.tensor.meta(len(only)).shape
+        loaded = torch.empty(shape, dtype=dtype or own_dtype, device=device)
+        for name, view in stored.views(loaded).items():
+            view.copy_(part(name, loaded.dtype))
+        return loaded
+
+    def experts(self, layer: int, only: Sequence[int] | None = None) -> ExpertWeights:
+        return {
+            role: self.architecture.common_form(role, self.loaded(layer, role, only=only))
+            for role in self.map.experts[layer]
+        }
+
+    def others(self, wanted: Callable[[str], bool]) -> Iterator[tuple[str, Tensor]]:
+        """The tensors without an expert axis, by their names in the stock model."""
+        return self.map.convert(wanted, self.read)
+
+    def stored_dtype(self, name: str) -> torch.dtype:
+        return getattr(torch, DTYPES[self.headers[name].dtype][0])

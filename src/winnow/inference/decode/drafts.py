@@ -1,0 +1,59 @@
+"""An answer in the making, and how its next token is chosen."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from random import Random
+
+import torch
+from torch import Tensor
+from transformers import TopPLogitsWarper
+
+from winnow.runtime.devices import float64_device
+
+
+@dataclass(eq=False)
+class Draft:
+    prompt: list[int]
+    random: Random = field(default_factory=Random)
+    tokens: list[int] = field(default_factory=list)
+    has_ended: bool = False  # by itself, and not at the cap
+
+    @property
+    def ids(self) -> list[int]:
+        return self.prompt + self.tokens
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Greedy at temperature 0. Otherwise each draft draws its own numbers, so that its batch decides nothing."""
+
+    ends: Callable[[list[int]], bool]  # whether these new tokens are a whole answer
+    max_new_tokens: int
+    temperature: float = 0.0
+    top_p: float = 1.0
+
+    def is_done(self, draft: Draft) -> bool:
+        return draft.has_ended or len(draft.tokens) >= self.max_new_tokens
+
+    def begin(self, prompt: list[int], seed: int, tokens: list[int]) -> Draft:
+        """A draft as it was after drawing `tokens`."""
+        draft = Draft(prompt, Random(seed), tokens, bool(tokens) and self.ends(tokens))
+        for _ in tokens:
+            draft.random.random()
+        return draft
+
+    def extend(self, drafts: Sequence[Draft], logits: Tensor) -> None:
+        """By one token each, from logits [drafts, vocabulary]."""
+        chosen = self._draw(drafts, logits) if self.temperature else logits.argmax(-1)
+        for draft, token in zip(drafts, chosen.tolist(), strict=True):
+            if not self.is_done(draft):
+                draft.tokens.append(token)
+                draft.has_ended = self.ends(draft.tokens)
+
+    def _draw(self, drafts: Sequence[Draft], logits: Tensor) -> Tensor:
+        scores = logits.float() / self.temperature
+        if self.top_p < 1:
+            scores = TopPLogitsWarper(self.top_p)(None, scores)
+        cumulative = scores.softmax(-1).to(float64_device(logits.device)).cumsum(-1, dtype=torch.float64)
+        points = cumulative.new_tensor([[1 - draft.random.random()] for draft in drafts])
+        return torch.searchsorted(cumulative, points * cumulative[:, -1:])[:, 0].clamp(max=logits.shape[-1] - 1)

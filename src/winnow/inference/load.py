@@ -1,0 +1,128 @@
+"""A whole model, loaded to generate: one that Winnow can compress, or any other that transformers knows."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from winnow.architecture.llama4 import is_llama4
+from winnow.architecture.stock import empty_model, stock_config
+from winnow.errors import WinnowError, first_line, naming_model
+from winnow.formats.headers import CONFIG, any_weight_files, read_json
+from winnow.formats.weights import Weights
+from winnow.inference.decode.attention import SKIPS_PADDING
+from winnow.inference.decode.rows import has_plain_cache
+from winnow.runtime.backends import fastest_implementation
+from winnow.runtime.batching import Shape, with_batch
+from winnow.runtime.compute import Compute
+from winnow.runtime.packed import pack_experts
+
+_MOST_FULL = 0.9  # of each GPU's memory, for weights
+CACHE_SHARE = 0.7  # of the memory that the weights leave
+_USUAL_PROMPT = 512  # tokens
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What is known of a model before it is loaded."""
+
+    dtype: str
+    parameters: int
+    size_bytes: int
+    context_length: int | None
+    shape: Shape
+    load: Callable[[Compute], Any]
+
+    def with_batch(self, compute: Compute, with_logits: bool = False) -> Compute:
+        """Prompts share the memory with their cache, which takes most of what the weights leave."""
+        weights_bytes = self.parameters * compute.dtype.itemsize
+        weights_bytes //= 1 if _fits_one_device(weights_bytes, compute) else 1 + len(compute.peers)
+        taken = weights_bytes + (0 if with_logits else CACHE_SHARE * (compute.memory_bytes - weights_bytes))
+        return with_batch(compute, self.shape, taken, _USUAL_PROMPT, with_logits)
+
+
+def open_model(folder: Path, trust_remote_code: bool) -> Stored:
+    config = read_json(folder / CONFIG)
+    with naming_model(folder):
+        empty = empty_model(config, folder if trust_remote_code else None)
+    context_length = getattr(empty.config.get_text_config(), "max_position_embeddings", None)
+    with suppress(WinnowError):
+        weights = Weights(folder, trust_remote_code)
+        layout = weights.layout
+        facts = (layout.dtype, layout.parameters, layout.size_bytes, context_length)
+        return Stored(*facts, Shape.of(empty, layout.routing.top_k), partial(load_model, weights))
+    size_bytes = sum((folder / name).stat().st_size for name in any_weight_files(folder))
+    dtype = config.get("dtype") or config.get("torch_dtype") or "float32"
+    facts = (dtype, empty.num_parameters(), size_bytes, context_length)
+    return Stored(*facts, Shape.of(empty), partial(_load_other, folder, empty))
+
+
+def placement(needed_bytes: int, compute: Compute, name: object) -> dict[str, Any]:
+    """`from_pretrained`'s arguments for one device if that holds the weights, and else for all of the job's."""
+    if _fits_one_device(needed_bytes, compute):
+        return {"device_map": compute.device}
+    together = compute.memory_bytes * (1 + len(compute.peers))
+    if compute.peers and needed_bytes <= _MOST_FULL * together:
+        room = int(_MOST_FULL * compute.memory_bytes)
+        return {"device_map": "balanced", "max_memory": dict.fromkeys([compute.device.index, *compute.peers], room)}
+    devices = f"{1 + len(compute.peers)} devices have" if compute.peers else f"{compute.device} has"
+    raise WinnowError(
+        f"{name} needs {needed_bytes / 1e9:.3g} GB to generate in {compute.dtype_name}, and {devices} "
+        f"{together / 1e9:.3g} GB (max_memory_gb). If that is the original, set baseline=false; "
+        "otherwise raise the ratio, or set benchmarks=[] to measure fidelity alone."
+    )
+
+
+def load_model(weights: Weights, compute: Compute) -> Any:
+    architecture = weights.architecture
+    arguments = placement(weights.layout.parameters * compute.dtype.itemsize, compute, weights.folder)
+    arguments |= {"config": stock_config(weights.config, architecture.code_folder), "dtype": compute.dtype}
+    model_class = type(architecture.model)
+    if weights.map.format:  # dequantised here, so that no format needs its kernels
+        model = model_class.from_pretrained(None, state_dict=_dequantised(weights, compute.dtype), **arguments)
+        if (weights.folder / "generation_config.json").exists():
+            model.generation_config = model.generation_config.from_pretrained(weights.folder)
+    else:
+        model = model_class.from_pretrained(weights.folder, **arguments)
+    if not is_llama4(architecture.experts_module):
+        model.config.get_text_config()._experts_implementation = fastest_implementation(compute.device)
+        if compute.device.type == "cpu":
+            pack_experts(model, type(architecture.experts_module))
+    return _with_fast_attention(model)
+
+
+def end_tokens(model: Any, tokenizer: PreTrainedTokenizerBase) -> set[int]:
+    configured = model.generation_config.eos_token_id
+    return {tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])} - {None}
+
+
+def _fits_one_device(needed_bytes: int, compute: Compute) -> bool:
+    return needed_bytes <= compute.memory_bytes * (_MOST_FULL if compute.peers else 1)
+
+
+def _load_other(folder: Path, empty: Any, compute: Compute) -> Any:
+    arguments = placement(empty.num_parameters() * compute.dtype.itemsize, compute, folder)
+    try:
+        model, report = type(empty).from_pretrained(folder, dtype=compute.dtype, output_loading_info=True, **arguments)
+    except (OSError, ValueError, RuntimeError, ImportError) as error:
+        raise WinnowError(f"{folder} can't be loaded: {first_line(error)} Check that transformers can.") from error
+    if missing := report["missing_keys"]:  # transformers would draw them at random, and the model would score 0
+        raise WinnowError(f"{folder} lacks the tensor {min(missing)}. Download or copy the model again.")
+    return _with_fast_attention(model)
+
+
+def _with_fast_attention(model: Any) -> Any:
+    if model.device.type == "cpu" and has_plain_cache(model) and model.config._attn_implementation == "sdpa":
+        model.set_attn_implementation(SKIPS_PADDING)
+    return model
+
+
+def _dequantised(weights: Weights, dtype: torch.dtype) -> dict[str, Tensor]:
+    wanted = ((name, packed) for name, packed in weights.map.tensors.items() if name not in weights.map.mtp_names)
+    return {name: weights.read(name, dtype=dtype if packed.format else None) for name, packed in wanted}

@@ -1,0 +1,1 @@
+"""Running one stage as a job: its devices, its log and its failure."""

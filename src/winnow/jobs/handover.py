@@ -1,0 +1,46 @@
+"""How the submitting process gives its run to the jobs, which resolve nothing and read no config file.
+
+The run lies in a file that is named by its content. A variable of the environment holds that name, and a token of this
+start, by which a job that was queued by an earlier one knows that it has been replaced.
+"""
+
+import json
+import os
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from winnow.config import Settings, load_settings
+from winnow.errors import WinnowError
+from winnow.resolve.run import Run
+from winnow.storage import fingerprint, read_record, write_record
+
+
+def hand_over(run: Run, config: Mapping[str, Any]) -> str:
+    """Only while holding the results folder. Returns the variable that jobs must inherit."""
+    record = run.model_dump(mode="json", exclude={"settings"}) | {"config": json.loads(json.dumps(config, default=str))}
+    name, start = fingerprint(record), uuid.uuid4().hex
+    write_record(_folder(config) / f"{name}.json", record)
+    write_record(_folder(config) / "latest.json", {"start": start})
+    os.environ[_variable(config)] = f"{name}-{start}"
+    return _variable(config)
+
+
+def received(config: Mapping[str, Any], if_latest: bool = False) -> Run:
+    name, _, start = os.environ.get(_variable(config), "").partition("-")
+    if not name:
+        raise WinnowError(f"This job has no {_variable(config)}. Keep `results` as it is while a run goes on.")
+    if if_latest and read_record(_folder(config) / "latest.json")["start"] != start:
+        raise WinnowError("A later run has taken over the results folder, so this job does nothing.")
+    record = read_record(_folder(config) / f"{name}.json")
+    return Run(settings=load_settings(record.pop("config")), **record)
+
+
+def _folder(config: Mapping[str, Any]) -> Path:
+    return Path(str(config.get("results") or Settings.model_fields["results"].default)).expanduser() / "runs"
+
+
+def _variable(config: Mapping[str, Any]) -> str:
+    """One for each folder, since a workflow may use Winnow as several modules."""
+    return f"WINNOW_RUN_{fingerprint(_folder(config))}"

@@ -1,0 +1,1 @@
+"""From settings to a run: Hub commits, file digests and `auto` values. It never imports torch."""

@@ -1,0 +1,47 @@
+"""What decides the scores of lm_eval_tasks, found without importing lm-eval."""
+
+import glob
+from importlib.metadata import version
+from pathlib import Path
+
+import yaml
+
+from winnow.config import Settings
+from winnow.data.values import strings
+from winnow.errors import WinnowError, first_line
+from winnow.resolve.pins import Pins
+from winnow.storage import fingerprint
+
+
+def harness_folder(settings: Settings) -> Path | None:
+    return Path(settings.lm_eval_folder).expanduser() if settings.lm_eval_folder else None
+
+
+def harness_digests(settings: Settings, pins: Pins) -> dict[str, str]:
+    """By task, of lm-eval's version, the folder's files, and the files that its definitions read."""
+    if not settings.lm_eval_tasks:
+        return {}
+    files: list[Path] = []
+    if folder := harness_folder(settings):
+        if not folder.is_dir():
+            raise WinnowError(f"lm_eval_folder={settings.lm_eval_folder}: no such folder. Check the path.")
+        files = [path for path in _matches(f"{glob.escape(str(folder))}/**") if "__pycache__" not in path.parts]
+        files += [data for path in files if path.suffix in (".yaml", ".yml") for data in _data_files(path)]
+    content = sorted((path.name, digest) for path, digest in pins.digests(files).items())
+    return dict.fromkeys(settings.lm_eval_tasks, fingerprint(version("lm_eval"), content))
+
+
+def _data_files(definition: Path) -> list[Path]:
+    try:
+        config = yaml.load(definition.read_bytes(), yaml.BaseLoader)  # this one reads `!function` as text
+    except yaml.YAMLError as error:  # lm-eval would skip the file without a word
+        raise WinnowError(
+            f"lm_eval_folder: {definition} is not YAML ({first_line(error)}). Mend or move it."
+        ) from error
+    given = config if isinstance(config, dict) else {}
+    patterns = strings([given.get("dataset_path"), given.get("dataset_kwargs")])
+    return [path for own in patterns for path in _matches(f"{own}/**" if own and Path(own).is_dir() else own)]
+
+
+def _matches(pattern: str) -> list[Path]:
+    return [path for path in map(Path, glob.glob(pattern, recursive=True)) if path.is_file()]  # noqa: PTH207

@@ -1,0 +1,1 @@
+"""Running a model's layers: devices, memory, batches and the layer runner."""

@@ -1,0 +1,58 @@
+"""Compiled functions that fall back to their plain form."""
+
+import logging
+import weakref
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import nn
+
+from winnow.errors import first_line
+from winnow.runtime.devices import is_out_of_memory
+
+log = logging.getLogger(__name__)
+
+BACKEND = "inductor"
+
+# Tokens × layers × stream width. At an H100's published eager speed, this much takes a minute, and compiling, which
+# about halves it, is reckoned to take half of one.
+_WORK_THAT_REPAYS = 1.6e11
+
+
+def repays_compiling(device: torch.device, tokens: int, depth: int, width: int) -> bool:
+    """A CPU's time goes into matrix products, which compiling leaves as they are."""
+    return device.type != "cpu" and tokens * depth * width >= _WORK_THAT_REPAYS
+
+
+@cache
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` must change nothing but what it returns."""
+    fast: Callable[..., Any] | None = torch.compile(function, backend=BACKEND)
+
+    def run(*arguments: Any, **options: Any) -> Any:
+        nonlocal fast
+        try:
+            if fast:
+                return fast(*arguments, **options)
+        except Exception as error:  # a missing compiler, an unknown operation, a kernel that won't launch
+            if is_out_of_memory(error):
+                raise
+            log.warning("%s can't be compiled, and runs as it is (%s)", function.__qualname__, first_line(error))
+            fast = None
+        return function(*arguments, **options)
+
+    return run
+
+
+def compile_parts(layer: nn.Module, but: set[str]) -> None:
+    """Its attention, norms and so on. All layers share one compilation of each."""
+    for name, part in layer.named_children():
+        if name not in but and "forward" not in vars(part):
+            part.forward = _bound(compiled(type(part).forward), weakref.ref(part))
+
+
+def _bound(forward: Callable[..., Any], part: Callable[[], nn.Module | None]) -> Callable[..., Any]:
+    """Weakly, since a cycle would keep the layer's weights until the collector runs."""
+    return lambda *arguments, **options: forward(part(), *arguments, **options)

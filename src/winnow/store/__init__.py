@@ -1,0 +1,1 @@
+"""The results folder as a whole: its lock, checksums, repair and garbage collection."""

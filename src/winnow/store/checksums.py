@@ -1,0 +1,73 @@
+"""Checksums of finished artifacts, so that a damaged one is noticed."""
+
+import hashlib
+from pathlib import Path
+
+import xxhash
+
+from winnow.errors import WinnowError
+from winnow.formats.headers import read_headers
+from winnow.storage import NewerFormat, read_record, read_records, read_tensor_record, write_record
+
+_EDITABLE = ("README.md",)  # a model card is for its publisher to finish
+
+
+def checksum_path(results: Path, artifact: Path) -> Path:
+    return results / "seals" / f"{artifact.relative_to(results)}.json"
+
+
+def record_checksums(results: Path, artifact: Path) -> None:
+    """`artifact` is a file, or a folder of them."""
+    files = [path for path in (artifact, *artifact.rglob("*")) if path.is_file() and path.name not in _EDITABLE]
+    sealed = {str(path.relative_to(artifact)): [_stamp(path), _digest(path)] for path in files}
+    write_record(checksum_path(results, artifact), {"files": sealed})
+
+
+def damage(results: Path, artifact: Path) -> str | None:
+    """What is wrong with it, if anything. A file is read only if its size or time has changed."""
+    try:
+        sealed = read_record(checksum_path(results, artifact))["files"]
+    except NewerFormat:
+        raise
+    except (OSError, WinnowError):  # its job was killed just before sealing, or was of a release without seals
+        if not (fault := _unreadable(artifact)):
+            record_checksums(results, artifact)
+        return fault
+    touched = {}
+    for name, (stamp, digest) in sealed.items():
+        if not (path := artifact / name).is_file():
+            return f"{path.name} is missing"
+        if _stamp(path) != stamp:
+            if path.stat().st_size != stamp[0] or _digest(path) != digest:
+                return _unreadable(artifact) or f"{path.name} has changed since it was written"
+            touched[name] = [_stamp(path), digest]
+    if touched:
+        write_record(checksum_path(results, artifact), {"files": sealed | touched})
+    return None
+
+
+def _unreadable(artifact: Path) -> str | None:
+    """A file from a newer Winnow is not damaged, and is refused."""
+    readers = {".json": read_record, ".jsonl": read_records, ".safetensors": read_tensor_record}
+    is_checkpoint = artifact.parent.name == "checkpoints"
+    files = sorted(artifact.iterdir()) if artifact.is_dir() else [artifact]
+    try:
+        for path in [artifact / "winnow.json"] if is_checkpoint else files:
+            if path.suffix in readers and not path.name.endswith(".rows.jsonl"):
+                readers[path.suffix](path)
+        if is_checkpoint:
+            read_headers(path := artifact)
+    except NewerFormat:
+        raise
+    except (WinnowError, OSError):
+        return f"{path.name} can't be read"
+    return None
+
+
+def _stamp(path: Path) -> list[int]:
+    return [path.stat().st_size, path.stat().st_mtime_ns]
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

@@ -1,0 +1,70 @@
+"""Checkpoints that bring their own model code."""
+
+import pytest
+
+from winnow.errors import WinnowError
+from winnow.formats.weights import Weights
+
+import tiny
+from project import Project
+
+CODE = """
+import os
+from pathlib import Path
+
+from torch import nn
+from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
+
+Path(os.environ["RAN"]).touch()
+
+
+class NovelConfig(Qwen3MoeConfig):
+    model_type = "novel_moe"
+
+
+class Novel(Qwen3MoeForCausalLM):
+    config_class = NovelConfig
+
+
+class Unobservable(Novel):
+    def __init__(self, config):
+        super().__init__(config)
+        for layer in self.model.layers:
+            layer.mlp.experts = nn.ModuleList(nn.Linear(2, 2) for _ in range(8))
+"""
+
+
+@pytest.fixture
+def novel(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAN", str(tmp_path / "ran"))
+
+    def save(model_class):
+        folder = tmp_path / "novel"
+        tiny.load(checkpoint("qwen3")).save_pretrained(folder, save_original_format=False)
+        tiny.tokenizer().save_pretrained(folder)
+        (folder / "novel.py").write_text(CODE)
+        classes = {"AutoConfig": "novel.NovelConfig", "AutoModelForCausalLM": f"novel.{model_class}"}
+        tiny.edit_json(folder / "config.json", model_type="novel_moe", auto_map=classes)
+        return folder
+
+    return save
+
+
+def test_it_does_not_run_unless_trusted(novel, tmp_path):
+    with pytest.raises(WinnowError, match="set trust_remote_code=true"):
+        Weights(novel("Novel"))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_trusted_code_whose_experts_cannot_be_observed_is_refused(novel, tmp_path):
+    printed = Project(tmp_path, novel("Unobservable")).run(succeeds=False, trust_remote_code=True)
+    assert "where they can't be observed" in printed
+
+
+def test_trusted_code_is_pruned_a_layer_at_a_time_and_keeps_its_files(novel, tmp_path):
+    project = Project(tmp_path, novel("Novel"))
+    project.run("write", trust_remote_code=True, max_memory_gb=2e-4)
+    (folder,) = project.results.glob("checkpoints/*")
+    assert (folder / "novel.py").read_text() == CODE
+    assert len(tiny.stored_tensors(folder)["model.layers.2.mlp.experts.down_proj"]) == 6
+    assert not list(project.results.glob("scratch/*"))

@@ -1,0 +1,278 @@
+"""The results folder over time: releases, damage, orphans, shards, devices and `winnow gc`."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from datetime import datetime
+from functools import partial
+from itertools import combinations
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
+
+from winnow.bundled import workflow_folder
+from winnow.checkpoint.plan import Plan
+from winnow.commands import gc, init
+from winnow.config import load_settings
+from winnow.data.tokens import Tokens
+from winnow.errors import WinnowError
+from winnow.jobs import handover
+from winnow.observe.store import read_probe, read_statistics
+from winnow.resolve.resolver import resolve
+from winnow.storage import read_record, read_records, read_tensor_record, whole_folder
+from winnow.store import checksums
+
+import tiny
+from project import Project
+
+STORED = Path(__file__).with_name("stored")
+READERS = {".json": read_record, ".jsonl": read_records, ".safetensors": read_tensor_record}
+
+
+def stored_project(folder, release):
+    """Made by the code of that release, from the model, rows and config beside it."""
+    project = Project(folder, "model")
+    shutil.copytree(STORED / "inputs", folder, dirs_exist_ok=True)
+    shutil.copytree(STORED / release, project.results)
+    project.config = json.loads((folder / "config.json").read_text())
+    return project
+
+
+@pytest.fixture
+def project(tmp_path):
+    project = stored_project(tmp_path, "0.1")
+    project.config |= {"benchmarks": "[]"}
+    return project
+
+
+def jobs(printed):
+    return {rule: int(count) for rule, count in re.findall(r"^(\w+) +(\d+)$", printed, re.MULTILINE) if rule != "total"}
+
+
+def ours(folder):
+    files = (path for path in folder.rglob("*") if path.suffix in READERS and path.parent.name != "tasks")
+    return [path for path in files if path.parent.parent.name != "checkpoints" or path.name == "winnow.json"]
+
+
+@pytest.mark.parametrize(
+    "path", ours(STORED / "0.1") + ours(STORED / "0.2"), ids=lambda path: f"{path.parent.name[:12]}/{path.name[-24:]}"
+)
+def test_every_stored_file_opens_and_a_newer_one_is_refused_by_name(path, tmp_path):
+    assert READERS[path.suffix](path) is not None
+    newer = tmp_path / path.name
+    newer.write_bytes(re.sub(rb'(format_version\\?": )1', rb"\g<1>2", path.read_bytes()))
+    with pytest.raises(WinnowError, match=f"{re.escape(path.name)} has format version 2"):
+        checksums.damage(tmp_path, newer)
+
+
+def test_an_earlier_releases_results_are_used_whole(tmp_path):
+    project = stored_project(tmp_path, "0.1")
+    (statistics,), (plan,) = project.results.glob("statistics/*.safetensors"), project.results.glob("plans/*/plan.json")
+    count = Tokens.load(next(project.results.glob("tokens/*"))).count
+    assert (
+        read_statistics({statistics: 1}, 0).count.sum()
+        == 2 * count
+        == 2 * read_probe({statistics: 1}, 0).weight.sum().round()
+    )
+    assert Plan.load(plan).aligned
+    old, before = project.summary(), project.times("tokens", "statistics", "plans", "refits", "checkpoints", "answers")
+    (checkpoint,) = project.results.glob("checkpoints/*")
+    weights = load_file(checkpoint / "model.safetensors")
+    assert "is damaged" not in project.run()
+    assert project.times("tokens", "statistics", "plans", "refits", "checkpoints", "answers") == before
+    for earlier, now in zip(old, project.summary(), strict=True):
+        assert list(now)[: len(earlier)] == list(earlier)
+        assert now | {"notes": ""} == now | earlier | {"notes": ""}
+    shutil.rmtree(checkpoint)  # from the stored plan and refit
+    project.run("write")
+    assert_close(load_file(checkpoint / "model.safetensors"), weights, rtol=0, atol=0)
+
+
+def test_damage_is_noticed_set_aside_and_rebuilt(project):
+    assert "is damaged" not in project.run("--dry-run")
+    (weights,), (tokens,) = project.results.glob("checkpoints/*/model.safetensors"), project.results.glob("tokens/*")
+    whole, edited = weights.read_bytes(), weights.with_name("README.md")
+    edited.write_text("My own card")
+    os.utime(weights)
+    assert "write_checkpoint" not in jobs(project.run("--dry-run"))
+    weights.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
+    tokens.write_bytes(tokens.read_bytes()[:50])
+    before = project.times("statistics", "refits", "fidelity")
+    assert project.run("--dry-run").count("is damaged") == 2 and weights.exists()
+    printed = project.run()
+    assert "model.safetensors has changed since it was written" in printed and printed.count("is damaged") == 2
+    assert weights.read_bytes() == whole and Tokens.load(tokens).count
+    assert project.times("statistics", "refits", "fidelity") == before
+    assert [path.read_text() for path in project.results.glob("damaged/*/README.md")] == ["My own card"]
+
+
+def test_a_changed_weight_redoes_all_but_the_tokens_and_a_dry_run_says_the_disk(project):
+    path = project.folder / "model/model.safetensors"
+    save_file({name: tensor + (name == "model.norm.weight") for name, tensor in load_file(path).items()}, path)
+    printed = project.run("--dry-run")
+    assert {"observe_sources", "refit", "fidelity"} <= set(jobs(printed)) and "sample_calibration" not in jobs(printed)
+    forecast = float(re.search(r"Disk: about .*checkpoints ([\d.e-]+)", printed)[1])
+    assert forecast == pytest.approx(float(project.summary()[1]["size_gb"]), rel=0.01)
+
+
+def test_what_an_orphaned_job_finishes_is_not_done_again(project):
+    project.config |= {"method": "ream", "fidelity": "false"}
+    first = project.start("write", stdout=subprocess.DEVNULL, start_new_session=True)
+    while not any("started as" in log.read_text() for log in project.results.glob("logs/write_checkpoint/*.log")):
+        assert first.poll() is None
+        time.sleep(0.02)
+    os.killpg(first.pid, signal.SIGSTOP)
+    first.kill()
+    first.wait()
+    second = project.start("write", stdout=subprocess.PIPE)
+    try:
+        assert any("waiting for a job of an earlier run" in line for line in second.stdout)
+    finally:
+        os.killpg(first.pid, signal.SIGCONT)
+    assert "Nothing to be done" in second.communicate()[0]
+    assert tiny.load(next(project.results.glob("checkpoints/*ream-*"))).config.num_local_experts == 6
+
+
+def test_shards_run_at_once_on_their_own_devices_and_change_nothing(tmp_path):
+    project = stored_project(tmp_path, "0.1")
+    project.environment |= {"CUDA_VISIBLE_DEVICES": "4,5,6,7", "TMPDIR": str(tmp_path)}
+    paths = [next(project.results.glob(pattern)) for pattern in ("statistics/*.safetensors", "answers/*original*")]
+    expected = [load_file(paths[0]), [answer["code"] for answer in read_records(paths[1])]]
+    for path in paths:
+        path.unlink()
+    project.run("observe", *(str(path.relative_to(tmp_path)) for path in paths[1:]), shards=3, gpus_per_job=2)
+    assert_close(load_file(paths[0]), expected[0], rtol=1e-4, atol=1e-5)
+    assert [answer["code"] for answer in read_records(paths[1])] == expected[1]
+    assert not list(project.results.glob("shards/*"))
+
+    spans = []
+    for log in project.results.glob("logs/*_shard/*.log"):
+        times = re.findall(r"^(\S+ \S+) INFO (?:Its devices|Done in)", log.read_text(), re.MULTILINE)
+        spans.append((re.search(r"Its devices: (.*)", log.read_text())[1], *map(datetime.fromisoformat, times)))
+    overlapping = [
+        {a[0], b[0]} for a, b in combinations(spans, 2) if (min(a[2], b[2]) - max(a[1], b[1])).total_seconds() > 0.5
+    ]
+    assert len(spans) == 6 and overlapping and all(pair == {"4,5", "6,7"} for pair in overlapping)
+
+
+def test_gc_lists_and_then_removes_only_what_no_kept_run_needs(project, capsys):
+    project.config |= {"fidelity": "false"}
+    project.run("write", method="reap")
+    project.run("inspect", method="reap", ratio=0.5)  # which writes no checkpoint, and so displaces none
+    (old,) = project.results.glob("checkpoints/*refit*")
+    own = [
+        "checkpoints/tuned-202612261200",
+        f"checkpoints/{old.name}.edited",
+        "scratch/thesis",
+        f"damaged/1-{old.name}",
+    ]
+    for name in (*own, "scratch/refit-killed-0123456789ab"):
+        (project.results / name).mkdir(parents=True)
+
+    def listed(*arguments):
+        gc.main([str(project.results), *arguments])
+        return {Path(line.split("GB  ")[1]).parent.name for line in capsys.readouterr().out.splitlines()[:-1]}
+
+    assert listed() == {"scratch"}
+    before = project.times("checkpoints")
+    assert listed("--keep", "1") == {
+        "scratch",
+        "plans",
+        "refits",
+        "checkpoints",
+        "fidelity",
+        "heldout",
+        "answers",
+        "grades",
+    }
+    assert project.times("checkpoints") == before
+    listed("--keep", "1", "--delete")
+    assert all((project.results / name).exists() for name in own) and not old.exists()
+    assert listed() == set() and "Nothing to be done" in project.run("write", "observe", "--dry-run", method="reap")
+
+
+def test_gc_keeps_a_checkpoint_that_a_kept_run_compares_and_refuses_another_folder(project, capsys):
+    (old,) = project.results.glob("checkpoints/*")
+    project.run("write", method="reap", compare=old)
+    gc.main([str(project.results), "--keep", "1", "--delete"])
+    assert (old / "model.safetensors").exists() and not any(project.results.glob("refits/*"))
+    (project.folder / "runs").mkdir()
+    with pytest.raises(WinnowError, match="not a results folder"):
+        gc.main([str(project.folder)])
+
+
+def test_a_job_gets_the_run_that_submitted_it_unless_a_later_one_took_over(project, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    config = {"model": "model", "dataset": "python-stdlib:2", "benchmarks": [], "decontaminate": [], "ratio": "0.5"}
+    run = resolve(load_settings(config))
+    variable = handover.hand_over(run, config)
+    queued = os.environ[variable]
+    assert handover.received({"seed": "edited since"}, if_latest=True) == run
+    handover.hand_over(run, config)
+    os.environ[variable] = queued
+    assert handover.received(config) == run
+    with pytest.raises(WinnowError, match="later run has taken over"):
+        handover.received(config, if_latest=True)
+
+
+def test_an_unsealed_checkpoint_without_its_weights_is_damaged(project):
+    (weights,) = project.results.glob("checkpoints/*/model.safetensors")
+    weights.unlink()
+    assert "can't be read" in checksums.damage(project.results, weights.parent)
+
+
+def test_a_folder_takes_its_name_only_when_it_has_been_copied_whole(tmp_path, monkeypatch):
+    def broken_copy(draft, target):
+        shutil.copytree(draft, target)
+        raise KeyboardInterrupt
+
+    (tmp_path / "far").mkdir()
+    (tmp_path / "link").symlink_to("far")
+    with whole_folder(tmp_path / "link") as draft:
+        (draft / "a").touch()
+    assert (tmp_path / "far/a").exists()
+    monkeypatch.setattr(shutil, "move", broken_copy)
+    with pytest.raises(KeyboardInterrupt), whole_folder(tmp_path / "whole", tmp_path / "draft") as draft:
+        (draft / "a").touch()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["draft", "far", "link"]
+
+
+def test_init_writes_a_config_that_is_read_and_overwrites_nothing(project, capsys):
+    init.main([str(project.folder)])
+    config = project.folder / "winnow.yaml"
+    config.write_text(config.read_text().replace("# multiple_of: 1", "multiple_of: 4"))
+    init.main([str(project.folder)])
+    assert capsys.readouterr().out.count("Kept") == 3 and (project.folder / "profiles/slurm/config.yaml").exists()
+    assert "keeps 4 experts" in project.run("inspect")
+
+
+def test_the_workflow_is_a_module_and_passes_the_linter(project):
+    snakefile = f"""
+module winnow:
+    snakefile: {str(workflow_folder() / "Snakefile")!r}
+    config: {project.config | {"method": "frequency", "benchmarks": [], "decontaminate": []}!r}
+
+use rule * from winnow as smaller_*
+"""
+    (project.folder / "Snakefile").write_text(snakefile)
+    command = [sys.executable, "-m", "snakemake", "smaller_plan", "--cores", "1"]
+    for path in project.results.rglob("*"):
+        os.utime(path, (0, 0))  # older than the scripts, as after an upgrade
+    documented = ["--rerun-triggers", "mtime", "--nolock", "--ignore-incomplete"]
+    run = partial(subprocess.run, cwd=project.folder, env=project.environment, capture_output=True, text=True)
+    assert run([*command, "--dry-run"], check=True).stderr.count("Pass --rerun-triggers mtime") == 1
+    assert "Pass --rerun-triggers" not in run(command + documented, check=True).stderr
+    assert len(list(project.results.glob("plans/*frequency*/plan.json"))) == 1
+    with FileLock(project.results / ".lock"):
+        second = run(command)
+    assert second.returncode and "in use by another run" in second.stderr
+    assert "good condition" in project.run("--lint", "text")

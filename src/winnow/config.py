@@ -66,7 +66,7 @@ def _spec(value: Any) -> Any:
 
 
 def _pairs(value: Any) -> Any:
-    """A mapping, which the command line may give as `a=b,c=d` or `a:b,c:d`."""
+    """Return a mapping, which the command line may give as `a=b,c=d` or `a:b,c:d`."""
     if not isinstance(value, str):
         return {} if value is None else value
     if _none_if_unset(value) is None:
@@ -88,7 +88,7 @@ def _parts(columns: dict[str, str]) -> dict[str, str]:
 
 def _by_source(value: Any) -> Any:
     columns = _pairs(value)
-    is_flat = isinstance(columns, Mapping) and any(isinstance(own, str | int) for own in columns.values())
+    is_flat = isinstance(columns, Mapping) and any(isinstance(column, str | int) for column in columns.values())
     return {ANY_SOURCE: columns} if is_flat else columns
 
 
@@ -104,7 +104,6 @@ def _server_command(command: str) -> str:
 
 
 ANY_SOURCE = "*"
-EVALPLUS_CAP = 768  # new tokens
 _SERVER_EXAMPLE = '"vllm serve {checkpoint} --host 127.0.0.1 --port {port}"'
 
 Unset = BeforeValidator(_none_if_unset)
@@ -154,7 +153,6 @@ class Settings(BaseModel):
     lm_eval_folder: Annotated[str | None, Unset] = None
     baseline: bool = True
     compare: Names = []
-    allow_unsandboxed: bool = False
 
     prefill: Annotated[bool | None, Unset] = None
     thinking: bool = False
@@ -167,13 +165,15 @@ class Settings(BaseModel):
     results: Text = "results"
     device: Annotated[Annotated[str, Field(pattern=r"^[a-z]+(:\d+)?$")] | None, Unset] = None
     gpus_per_job: Annotated[PositiveInt | None, Unset] = None
-    shards: Annotated[int, Field(ge=1, le=1000)] = 1
+    shards: Annotated[Annotated[int, Field(ge=1, le=1000)] | None, Unset] = None
     batch_tokens: Annotated[PositiveInt | None, Unset] = None
     max_memory_gb: Annotated[Annotated[float, Field(gt=0)] | None, Unset] = None
+    max_host_memory_gb: Annotated[Annotated[float, Field(gt=0)] | None, Unset] = None
     compile: Annotated[bool | None, Unset] = None
     save_seconds: Annotated[float, Field(ge=0)] = 60.0
     server_requests: PositiveInt = 64
     server_timeout: Annotated[float, Field(gt=0)] = 3600.0
+    allow_unsandboxed: bool = False
 
     _read_benchmark_lists = field_validator("benchmarks", "decontaminate", mode="before")(_none_if_auto)
 
@@ -184,13 +184,8 @@ class Settings(BaseModel):
             raise ValueError("Snakemake reads braces as wildcards. Choose a path without them")
         return folder
 
-    @property
-    def prefills(self) -> bool:
-        """Whether a chat model's answer is begun for it."""
-        return not (self.thinking or self.server_command) if self.prefill is None else self.prefill
 
-
-# `results` and all that follow it.
+# The machine settings, which are in no fingerprint: `results` and all that follow it.
 MACHINE_KEYS = set(dropwhile(lambda key: key != "results", Settings.model_fields))
 
 
@@ -202,7 +197,7 @@ def load_settings(config: Mapping[str, Any]) -> Settings:
         raise WinnowError("\n".join(_explain(fault, config) for fault in error.errors())) from None
     _check_source_names(settings, config)
     _check_generation(settings)
-    if any(method.endswith(REFIT) for method in settings.method):
+    if any(REFIT in method for method in settings.method):
         _check_refit_data(settings)
     return settings
 
@@ -223,7 +218,7 @@ def _check_generation(settings: Settings) -> None:
     if settings.prefill and settings.thinking:
         raise WinnowError("prefill=true begins the answer, which leaves no room for thinking=true. Unset one of them.")
     if settings.prefill and settings.server_command:
-        raise WinnowError("prefill=true: server_command asks for chat completions, which have none. Unset one of them.")
+        raise WinnowError("prefill=true: server_command requests chat completions, which have none. Unset one of them.")
     if settings.samples > 1 and not settings.temperature:
         raise WinnowError(f"samples={settings.samples}: at temperature=0 all would be the same. Try temperature=0.8.")
 

@@ -1,10 +1,12 @@
-"""Everything that Winnow asks of the Hugging Face Hub about models and dataset commits."""
+"""Fetch models, their tensor headers and datasets' commits from the Hugging Face Hub."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub as hub
+from tenacity import retry, retry_if_exception, stop_after_attempt, wait_exponential
 
 from winnow.data.spec import SourceSpec
 from winnow.errors import WinnowError, first_line
@@ -24,7 +26,7 @@ _MODEL_REMEDY = "Check the name, `revision` and the network; a gated or private 
 
 @contextmanager
 def explained(subject: str, remedy: str) -> Iterator[None]:
-    """The Hub's client raises the errors of whichever HTTP library it uses, so none is left out."""
+    """Turn any error into a WinnowError, since the Hub's client raises those of whichever HTTP library it uses."""
     try:
         yield
     except WinnowError:
@@ -34,28 +36,41 @@ def explained(subject: str, remedy: str) -> Iterator[None]:
 
 
 def model_commit(name: str, revision: str | None, key: str = "model") -> str:
-    """Without a network, the commit that is in the cache."""
+    """Return a revision's commit. Without a network, that is the commit in the cache."""
     with explained(f"{key}={name}: no such folder, and the Hub does not give it", _MODEL_REMEDY):
         return Path(hub.hf_hub_download(name, CONFIG, revision=revision)).parent.name
 
 
 def model_folder(name: str, commit: str) -> Path:
-    """The model's snapshot in the cache. It uses the network only if the config is not there."""
+    """Return the model's snapshot in the cache. It uses the network only if the config is not there."""
     with explained(f"model={name}: its config is not in the Hub cache", _MODEL_REMEDY):
         return Path(hub.hf_hub_download(name, CONFIG, revision=commit)).parent
 
 
 def model_headers(name: str, commit: str) -> dict[str, Header]:
-    """Downloads no weights."""
+    """Return every tensor's header, without downloading any weights."""
     if _has_weights(folder := model_folder(name, commit)):
         return read_headers(folder)
     with explained(f"model={name}: its safetensors headers can't be read", _MODEL_REMEDY):
-        files = hub.get_safetensors_metadata(name, revision=commit).files_metadata
+        files = _safetensors_metadata(name, commit).files_metadata
     return {
         tensor: Header(shard, info.dtype, tuple(info.shape))
         for shard, file in files.items()
         for tensor, info in file.tensors.items()
     }
+
+
+def _is_transient(error: BaseException) -> bool:
+    """Return whether a request may succeed if repeated: it was cut off, throttled, or met a server error."""
+    if status := getattr(getattr(error, "response", None), "status_code", None):
+        return status in (408, 429) or status >= 500
+    return any(kind.__name__ == "TransportError" for kind in type(error).__mro__)  # of whichever httpx the client uses
+
+
+@retry(retry=retry_if_exception(_is_transient), stop=stop_after_attempt(5), wait=wait_exponential(), reraise=True)
+def _safetensors_metadata(name: str, commit: str) -> Any:
+    """Request every shard's header. The client retries downloads, but not these requests."""
+    return hub.get_safetensors_metadata(name, revision=commit)
 
 
 def fetch_companions(name: str, commit: str) -> None:
@@ -68,12 +83,12 @@ def fetch_weights(name: str, commit: str) -> None:
         return
     with explained(f"model={name}: its weights can't be downloaded", "Check the network and the free disk space."):
         hub.snapshot_download(name, revision=commit, allow_patterns=[INDEX, SINGLE_FILE])
-        is_listed = any((folder / own).is_file() for own in (INDEX, SINGLE_FILE))
+        is_listed = any((folder / file).is_file() for file in (INDEX, SINGLE_FILE))
         hub.snapshot_download(name, revision=commit, allow_patterns=shard_names(folder) if is_listed else PICKLED)
 
 
 def is_fetched(name: str, commit: str) -> bool:
-    """Whether the cache still holds the model. It never uses the network."""
+    """Return whether the cache still holds the model. It never uses the network."""
     config = hub.try_to_load_from_cache(name, CONFIG, revision=commit)
     return isinstance(config, str) and (_has_weights(folder := Path(config).parent) or any(folder.glob(PICKLED)))
 

@@ -1,4 +1,4 @@
-"""The table of methods. Functions are named, not imported, so that reading the config needs no torch."""
+"""The table of methods. Their functions are named, not imported, so that reading the config needs no torch."""
 
 import difflib
 from dataclasses import dataclass
@@ -8,6 +8,9 @@ from winnow.architecture.layout import Ability, Layout
 from winnow.errors import WinnowError
 
 REFIT = "+refit"
+
+# The steps that may follow a plan, as suffixes of a method and in this order, with what each needs of the model.
+LATER_STEPS: dict[str, Ability | None] = {"refit": "refit"}
 
 
 @dataclass(frozen=True)
@@ -39,22 +42,29 @@ METHODS = {
 }
 
 
+def split_method(name: str) -> tuple[str, list[str]]:
+    """Return the method that makes the plan, and the steps that follow it."""
+    planner, *steps = name.split("+")
+    return planner, steps
+
+
 def find_method(name: str) -> Method:
-    """The method that plans for `name`, which may end in +refit. Raises ValueError, listing the known names."""
-    if (method := METHODS.get(name.removesuffix(REFIT))) is None:
-        names = [*METHODS, *(known + REFIT for known in METHODS)]
+    """Return the method that plans for `name`. An unknown name raises a ValueError that lists the known ones."""
+    planner, steps = split_method(name)
+    if planner not in METHODS or steps != [step for step in LATER_STEPS if step in steps]:
+        suffixes = [f"+{step}" for step in LATER_STEPS]
+        names = [known + suffix for suffix in ("", *suffixes) for known in METHODS]
         near = "".join(f" Did you mean `{match}`?" for match in difflib.get_close_matches(name, names, n=1))
-        raise ValueError(f"`{name}` is not a method.{near} Any of these may end in {REFIT}: {', '.join(METHODS)}")
-    return method
+        raise ValueError(
+            f"`{name}` is not a method.{near} Any of these may end in {''.join(suffixes)}: {', '.join(METHODS)}"
+        )
+    return METHODS[planner]
 
 
 def check_method(layout: Layout, name: str) -> None:
+    """Refuse a method that needs something which the model does not allow."""
     method = find_method(name)
-    needs: dict[Ability, bool] = {
-        "reroute": method.reroutes,
-        "merge": method.kind == "merge",
-        "refit": name.endswith(REFIT),
-    }
-    for ability, is_needed in needs.items():
-        if is_needed and (reason := layout.unable.get(ability)):
+    needs: list[Ability | None] = ["reroute" if method.reroutes else None, "merge" if method.kind == "merge" else None]
+    for ability in needs + [LATER_STEPS[step] for step in split_method(name)[1]]:
+        if ability and (reason := layout.unable.get(ability)):
             raise WinnowError(f"method={name} can't be used on this model: {reason}. Or choose another, such as reap.")

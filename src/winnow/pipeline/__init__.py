@@ -1,1 +1,1 @@
-"""What the Snakefile imports: the resolved run and where its artifacts lie. Never imports torch."""
+"""How a stage is described, and the graph that follows from the descriptions. Nothing here imports torch."""

@@ -1,59 +1,33 @@
-"""How artifacts are named.
+"""Name artifacts by a key: a readable label, and a fingerprint of everything that decides their content.
 
-Each is known by a key: a readable name, and a fingerprint of all that decides its content, the keys upstream of
-it included. So file times decide nothing, and runs with other settings share what they can.
+A fingerprint covers the keys upstream of it, so runs with different settings share what they can.
 """
 
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 from winnow.storage import fingerprint
 
-# Raise a stage's number when it would make something else from the same inputs.
-_STAGE_VERSIONS = {
-    **{"inspect": 1, "fetch": 1, "sample": 1, "heldout": 1, "observe": 1, "plan": 1, "refit": 1, "write": 1},
-    **{"reference": 1, "fidelity": 1, "generate": 1, "grade": 2, "harness": 1, "report": 2},
-}
 
-# Each kind of artifact's path in the results folder.
-PATHS = {
-    "layout": "layouts/{key}.txt",
-    "companions": "fetched/{key}.companions.json",
-    "weights": "fetched/{key}.weights.json",
-    "compared": "fetched/{key}.compared.json",
-    "harness_data": "fetched/{key}.lm-eval.json",
-    "rows": "fetched/{key}.rows.json",
-    "tokens": "tokens/{key}.safetensors",
-    "heldout": "heldout/{key}.safetensors",
-    "statistics": "statistics/{key}.safetensors",
-    "manifest": "statistics/{key}.json",
-    "observed": "shards/{key}.safetensors",
-    "answered": "shards/{key}.jsonl",
-    "plan": "plans/{key}/plan.json",
-    "refit": "refits/{key}/refit.json",
-    "checkpoint": "checkpoints/{key}/winnow.json",
-    "reference": "fidelity/{key}.safetensors",
-    "fidelity": "fidelity/{key}.json",
-    "answers": "answers/{key}.jsonl",
-    "grades": "grades/{key}.json",
-    "harness": "lm-eval/{key}.json",
-    "harnessed": "lm-eval/{key}.done",
-    "history": "runs/{key}.summary.json",
-    "described": "runs/{key}.described",
-    "report": "runs/{key}.reported",
-}
+@dataclass(frozen=True)
+class KeyRecipe:
+    """A fixed order of a fingerprint's parts, which keeps the keys that a release has given out.
+
+    A setting or input that an artifact declares and `covers` does not name is appended to `parts`, so a stage
+    that gains one needs no change to its recipe.
+    """
+
+    tag: str
+    covers: frozenset[str]
+    parts: Callable[[Any], list[object]]
 
 
-def new_key(name: str, stage: str, *parts: object) -> str:
-    readable = re.sub(r"[^A-Za-z0-9_.+]+", "-", name).strip("-.")[:90] or stage
-    return f"{readable}-{fingerprint(stage, _STAGE_VERSIONS[stage], *parts)}"
+def new_key(label: str, tag: str, version: int, *parts: object) -> str:
+    readable = re.sub(r"[^A-Za-z0-9_.+]+", "-", label).strip("-.")[:90] or tag
+    return f"{readable}-{fingerprint(tag, version, *parts)}"
 
 
-def shard_keys(key: str, count: int) -> list[str]:
-    return [f"{key}@{number + 1}of{count}" for number in range(count)]
-
-
-def split_key(key: str) -> tuple[str, tuple[int, int]]:
-    """The whole artifact's key, and which shard this is, from 0, of how many."""
-    whole, _, part = key.partition("@")
-    number, count = map(int, (part or "1of1").split("of"))
-    return whole, (number - 1, count)
+def shard_key(key: str, index: int, count: int) -> str:
+    return f"{key}@{index + 1}of{count}"

@@ -1,4 +1,4 @@
-"""What decides the scores of lm_eval_tasks, found without importing lm-eval."""
+"""Find what decides the scores of lm_eval_tasks, without importing lm-eval."""
 
 import glob
 from importlib.metadata import version
@@ -18,7 +18,7 @@ def harness_folder(settings: Settings) -> Path | None:
 
 
 def harness_digests(settings: Settings, pins: Pins) -> dict[str, str]:
-    """By task, of lm-eval's version, the folder's files, and the files that its definitions read."""
+    """Return, by task, a digest of lm-eval's version, the folder's files, and the files that its definitions read."""
     if not settings.lm_eval_tasks:
         return {}
     files: list[Path] = []
@@ -40,7 +40,7 @@ def _data_files(definition: Path) -> list[Path]:
         ) from error
     given = config if isinstance(config, dict) else {}
     patterns = strings([given.get("dataset_path"), given.get("dataset_kwargs")])
-    return [path for own in patterns for path in _matches(f"{own}/**" if own and Path(own).is_dir() else own)]
+    return [path for text in patterns for path in _matches(f"{text}/**" if text and Path(text).is_dir() else text)]
 
 
 def _matches(pattern: str) -> list[Path]:

@@ -1,4 +1,4 @@
-"""A model's layout for the submitting process, which must start fast and so never imports torch.
+"""Get a model's layout for the submitting process, which must start fast and so never imports torch.
 
 Deriving one takes transformers' classes, so another process does it, once.
 """
@@ -16,7 +16,7 @@ from winnow.formats.headers import CONFIG, read_headers, read_json
 from winnow.resolve.pins import Pins
 from winnow.storage import fingerprint
 
-_VERSION = 2  # raise it when the same model would give another layout
+_VERSION = 3  # raise it when the same model would give another layout
 
 
 def layout_of(name: str, commit: str | None, trust_remote_code: bool, pins: Pins) -> Layout:
@@ -25,13 +25,13 @@ def layout_of(name: str, commit: str | None, trust_remote_code: bool, pins: Pins
         folder = Path(name).expanduser()
         headers = read_headers(folder) if any(folder.glob("*.safetensors*")) else {}  # the config is judged first
         code = {path.name: digest for path, digest in pins.digests(folder.glob("*.py")).items()}
-        identity = read_json(folder / CONFIG), code, {key: (own.dtype, own.shape) for key, own in headers.items()}
+        identity = read_json(folder / CONFIG), code, {key: (header.dtype, header.shape) for key, header in headers.items()}
     key = fingerprint(identity, trust_remote_code, version("transformers"), _VERSION)
-    derive = _derive if "torch" in sys.modules else _derive_apart
+    derive = _derive if "torch" in sys.modules else _derive_in_subprocess
     return Layout.model_validate_json(pins.once(f"layout {key}", lambda: derive(name, commit, trust_remote_code)))
 
 
-def _derive_apart(name: str, commit: str | None, trust_remote_code: bool) -> str:
+def _derive_in_subprocess(name: str, commit: str | None, trust_remote_code: bool) -> str:
     request = json.dumps([name, commit, trust_remote_code])
     done = subprocess.run([sys.executable, "-P", "-m", __name__, request], capture_output=True, text=True)
     if done.returncode:

@@ -1,6 +1,9 @@
-"""From a model's name to its commit, or to the digests of its files."""
+"""Resolve a model's name to its Hub commit, or to the digests of its files."""
 
+from collections.abc import Callable
 from pathlib import Path
+
+from pydantic import TypeAdapter
 
 from winnow import hub
 from winnow.architecture.feasibility import kept_experts
@@ -8,12 +11,12 @@ from winnow.architecture.layout import Layout
 from winnow.config import Settings
 from winnow.data.paths import looks_like_path
 from winnow.errors import WinnowError
-from winnow.formats.headers import CONFIG, any_weight_files, companion_files
+from winnow.formats.headers import CONFIG, any_weight_files, companion_files, read_json
 from winnow.methods.catalog import check_method
 from winnow.resolve.layouts import layout_of
 from winnow.resolve.pins import Pins
 from winnow.resolve.run import Model, Original, results_folder
-from winnow.storage import fingerprint
+from winnow.storage import fingerprint, read_record
 
 _TOKENIZER_WORDS = ("token", "tekken", "vocab", "merges", "chat_template", ".model")
 
@@ -26,16 +29,16 @@ def resolve_original(settings: Settings, pins: Pins) -> Original:
     if not commit and results_folder(settings).resolve().is_relative_to(folder.resolve()):
         raise WinnowError(f"results={settings.results} lies inside model={name}. Choose a folder outside it.")
     layout = _feasible_layout(settings, commit, pins)  # before the weights are hashed, which can take minutes
-    return Original(**dict(_model(name, commit, pins)), layout=layout)
+    return Original(**dict(_model(name, commit, settings.trust_remote_code, pins)), layout=layout)
 
 
-def resolve_compared(given: str, pins: Pins) -> Model:
+def resolve_compared(given: str, trust_remote_code: bool, pins: Pins) -> Model:
     name, _, revision = (given, "", "") if Path(given).expanduser().is_dir() else given.partition("@")
-    return _model(name, _commit("compare", name, revision or None, pins), pins)
+    return _model(name, _commit("compare", name, revision or None, pins), trust_remote_code, pins)
 
 
 def _commit(key: str, name: str, revision: str | None, pins: Pins) -> str | None:
-    """None for a folder."""
+    """Return the model's Hub commit, or None for a folder."""
     if (folder := Path(name).expanduser()).is_dir():
         if not (folder / CONFIG).is_file():
             raise WinnowError(
@@ -47,23 +50,54 @@ def _commit(key: str, name: str, revision: str | None, pins: Pins) -> str | None
     return pins.once(f"model {name}@{revision}", lambda: hub.model_commit(name, revision, key))
 
 
-def _model(name: str, commit: str | None, pins: Pins) -> Model:
+def _model(name: str, commit: str | None, trust_remote_code: bool, pins: Pins) -> Model:
     if commit:
-        return Model(name=name, commit=commit, weights=commit, tokenizer=commit, generation=commit, companions=commit)
-    folder = Path(name).expanduser()
+        digests = dict.fromkeys(("weights", "tokenizer", "generation", "companions"), commit)
+        folder = hub.model_folder(name, commit) if hub.is_fetched(name, commit) else None
+    else:
+        digests = _digests(folder := Path(name).expanduser(), pins)
+    digests["tokenizer"] = _with_trust(digests["tokenizer"], trust_remote_code, lambda: _has_code(name, commit), pins)
+    file_bytes = sum((folder / file).stat().st_size for file in any_weight_files(folder)) if folder else None
+    return Model(name=name, commit=commit, trust_remote_code=trust_remote_code, file_bytes=file_bytes, **digests)
 
+
+def _digests(folder: Path, pins: Pins) -> dict[str, str]:
     def digest(names: list[str]) -> str:
         return fingerprint(dict(zip(names, pins.digests(folder / file for file in names).values(), strict=True)))
 
     companions = companion_files(folder)
-    return Model(
-        name=name,
-        commit=None,
-        weights=digest([CONFIG, *any_weight_files(folder), *(file for file in companions if file.endswith(".py"))]),
-        tokenizer=digest([file for file in companions if any(word in file for word in _TOKENIZER_WORDS)]),
-        generation=digest([file for file in companions if file == "generation_config.json"]),
-        companions=digest(companions),
-    )
+    return {
+        "weights": digest([CONFIG, *any_weight_files(folder), *(file for file in companions if file.endswith(".py"))]),
+        "tokenizer": digest([file for file in companions if any(word in file for word in _TOKENIZER_WORDS)]),
+        "generation": digest([file for file in companions if file == "generation_config.json"]),
+        "companions": digest(companions),
+    }
+
+
+def _with_trust(digest: str, trust_remote_code: bool, has_code: Callable[[], bool], pins: Pins) -> str:
+    """Return a tokenizer's digest, changed where `trust_remote_code` could give another tokenizer."""
+    plain_trust = pins.once(f"trust_remote_code {digest}", lambda: _was_trusted(digest, pins.path.parent))
+    if trust_remote_code == plain_trust or not pins.once(f"tokenizer code {digest}", has_code):
+        return digest
+    return fingerprint(digest, trust_remote_code)
+
+
+def _was_trusted(digest: str, results: Path) -> bool:
+    """Return the setting under which a release that left it out of the digest first ran this tokenizer."""
+    for path in sorted(results.glob(f"runs/{'[0-9a-f]' * 12}.json"), key=lambda path: path.stat().st_mtime):
+        record = read_record(path)
+        if any(model["tokenizer"] == digest for model in (record["model"], *record.get("compared", {}).values())):
+            given = (record.get("config") or record["settings"]).get("trust_remote_code", False)
+            return TypeAdapter(bool).validate_python(given)
+    return False
+
+
+def _has_code(name: str, commit: str | None) -> bool:
+    """Return whether the tokenizer's config names a class of the repository's."""
+    if commit:
+        hub.fetch_companions(name, commit)
+    config = (hub.model_folder(name, commit) if commit else Path(name).expanduser()) / "tokenizer_config.json"
+    return config.exists() and "auto_map" in read_json(config)
 
 
 def _feasible_layout(settings: Settings, commit: str | None, pins: Pins) -> Layout:

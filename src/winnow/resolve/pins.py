@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -29,11 +30,13 @@ class Pins:
         write_record(self.path, self._pins)
 
     def digests(self, paths: Iterable[Path]) -> dict[Path, str]:
-        """Files' SHA-256, each computed again only when its size or time has changed."""
-        before = dict(self._pins)
+        """Return the files' SHA-256. Each is computed again only when the file's size or time has changed."""
+        before, files = dict(self._pins), list(paths)
+        pool = ThreadPoolExecutor()  # hashing releases the interpreter's lock
         try:
-            return {path: self._digest(path) for path in paths}
+            return dict(zip(files, pool.map(self._digest, files), strict=True))
         finally:
+            pool.shutdown(cancel_futures=True)
             if self._pins != before:
                 write_record(self.path, self._pins)
 

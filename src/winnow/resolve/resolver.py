@@ -4,13 +4,16 @@ import shlex
 import shutil
 import sys
 
+from winnow.architecture.feasibility import kept_experts
+from winnow.architecture.layout import Layout
 from winnow.config import Settings
 from winnow.evaluate.sandbox import SANDBOX_REMEDY, sandbox_fault
-from winnow.jobs.devices import host_devices
+from winnow.methods.catalog import find_method, split_method
+from winnow.resolve.devices import host_devices
 from winnow.resolve.harness_files import harness_digests
 from winnow.resolve.models import resolve_compared, resolve_original
 from winnow.resolve.pins import Pins
-from winnow.resolve.run import Run, results_folder
+from winnow.resolve.run import Run, Variant, results_folder
 from winnow.resolve.sources import resolve_sources
 from winnow.resolve.task_files import TaskFiles
 
@@ -34,15 +37,25 @@ def resolve(settings: Settings) -> Run:
     program = next((word for word in shlex.split(settings.server_command or "") if "=" not in word), None)
     if program and not shutil.which(program):  # a cluster's nodes may have it
         print(f"Warning: server_command: this host has no {program}, so scoring will fail here.", file=sys.stderr)
+    devices, device_notices = host_devices(settings.device)
     return Run(
-        settings=settings,
         model=model,
+        variants=[_variant(model.layout, settings, method, ratio) for method in settings.method for ratio in settings.ratio],
+        compared={name: resolve_compared(name, settings.trust_remote_code, pins) for name in settings.compare},
+        scores_original=settings.baseline,
         sources=sources,
-        heldout=heldout or sources,
+        heldout=(heldout or sources) if settings.fidelity else [],
         benchmarks=benchmarks,
         harness=harness_digests(settings, pins),
-        compared={name: resolve_compared(name, pins) for name in settings.compare},
-        devices=host_devices(settings),
+        devices=devices,
         can_grade=not fault or settings.allow_unsandboxed,
-        notices=notices,
+        notices=notices + device_notices,
     )
+
+
+def _variant(layout: Layout, settings: Settings, method: str, ratio: float) -> Variant:
+    planner, later_steps = split_method(method)
+    groups = kept_experts(layout, ratio, settings.multiple_of)
+    keeps_slots = settings.merge_keep_router and find_method(method).kind == "merge"
+    experts = layout.experts if keeps_slots else groups
+    return Variant(planner=planner, steps=("plan", *later_steps), ratio=ratio, groups=groups, experts=experts)

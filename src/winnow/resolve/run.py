@@ -1,10 +1,15 @@
-"""A run with everything resolved. The submitting process writes it; jobs only read it."""
+"""A run with everything resolved. The submitting process writes it, and jobs only read it.
+
+It holds no settings, so that a stage can reach only those that it declares. The `identity` of a part of a run is
+what a fingerprint takes of it.
+"""
 
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
 
+from winnow import hub
 from winnow.architecture.layout import Layout
 from winnow.config import Settings
 from winnow.data.spec import SourceSpec
@@ -13,43 +18,153 @@ from winnow.data.spec import SourceSpec
 class Model(BaseModel, frozen=True):
     name: str  # a Hub id or a folder
     commit: str | None  # None for a folder
+    trust_remote_code: bool
+    file_bytes: int | None  # of its weights; None until a Hub model is downloaded
     # Digests of the content of
     weights: str  # the shards and config.json
-    tokenizer: str
+    tokenizer: str  # and of whether the repository's code may run
     generation: str  # generation_config.json
     companions: str  # every file without weights
 
+    def __hash__(self) -> int:
+        return hash((self.name, self.weights))
+
+    @property
+    def identity(self) -> list[str]:
+        return [self.weights, self.tokenizer, self.generation]
+
+    @property
+    def short_name(self) -> str:
+        return Path(self.name).expanduser().resolve().name
+
+    def folder(self) -> Path:
+        return hub.model_folder(self.name, self.commit) if self.commit else Path(self.name).expanduser()
+
 
 class Original(Model, frozen=True):
+    """The model that a run makes smaller."""
+
     layout: Layout
+
+    def __hash__(self) -> int:
+        return super().__hash__()
 
 
 class Source(BaseModel, frozen=True):
+    """One entry of `dataset` or `heldout`."""
+
     spec: SourceSpec
     kind: Literal["stdlib", "local", "hub"]
     content: str  # a digest of the files, the Hub commit or the Python version
+    first_label: str  # what the results folder first knew these rows as, so that renaming a file redoes nothing
     files: list[Path] = []
     columns: dict[str, str] = {}  # a part of a row -> its column
     columns_optional: bool = False  # they were named for whichever sources have them
     decontaminate: dict[str, str] = {}  # benchmark -> its task file's name
+    max_download_gb: float | None = None  # for a Hub source; an earlier run's, where that gives the same rows
+
+    def __hash__(self) -> int:
+        return hash((self.spec, self.content))
+
+    @property
+    def identity(self) -> list[object]:
+        return [self.first_label, self.content, self.spec.count, self.columns, self.decontaminate, self.max_download_gb]
+
+    @property
+    def short_name(self) -> str:
+        return Path(self.first_label).stem if self.kind == "local" else self.first_label
+
+
+class Variant(BaseModel, frozen=True):
+    """One smaller model: a plan, and the steps that follow it."""
+
+    planner: str  # the method that chooses the experts
+    steps: tuple[str, ...]  # `plan`, and then one for each suffix of the method, such as `refit`
+    ratio: float
+    groups: int  # distinct experts per layer
+    experts: int  # stored per layer, which is more only with merge_keep_router
+
+    @property
+    def identity(self) -> list[object]:
+        return [self.method, self.groups, self.experts]
+
+    @property
+    def method(self) -> str:
+        return "+".join([self.planner, *self.steps[1:]])
+
+    @property
+    def label(self) -> str:
+        return f"{self.method} {self.ratio}"
+
+    @property
+    def is_smaller(self) -> bool:
+        return self.groups == self.experts
+
+    def first_steps(self, count: int) -> "Variant":
+        return self.model_copy(update={"steps": self.steps[:count]})
+
+
+class Subject(BaseModel, frozen=True):
+    """A row of the summary: the original, a smaller model, or one of `compare`."""
+
+    method: str  # `baseline` for the original, and `compare` for another model
+    name: str  # as the user wrote it
+    model: Model  # for a smaller model, its original
+    variant: Variant | None = None
+
+    @property
+    def identity(self) -> list[object]:
+        return [self.model.identity, self.variant.identity if self.variant else None]
+
+    @property
+    def label(self) -> str:
+        if self.variant:
+            return self.variant.label
+        return "original" if self.method == "baseline" else self.name
+
+    @property
+    def stem(self) -> str:
+        """The start of its artifacts' names."""
+        if self.method == "compare":
+            return self.model.short_name
+        return f"{self.model.short_name}-{self.label.replace(' ', '-')}"
 
 
 class Devices(BaseModel, frozen=True):
-    variable: str = ""  # of the environment, which lists those that a process sees
+    variable: str = ""  # of the environment, which lists the devices that a process sees
     ids: list[str] = []
+    memory_bytes: int = 0  # of the smallest; 0 where it is not known
 
 
 class Run(BaseModel, frozen=True):
-    settings: Settings
     model: Original
+    variants: list[Variant]
+    compared: dict[str, Model]  # by the name in `compare`
+    scores_original: bool
     sources: list[Source]
-    heldout: list[Source]
+    heldout: list[Source]  # empty with fidelity=false
     benchmarks: dict[str, str]  # name -> its task file's name
-    harness: dict[str, str] = {}  # a name in lm_eval_tasks -> a digest of what defines it
-    compared: dict[str, Model] = {}  # by the name in `compare`
-    devices: Devices = Devices()  # of the submitting host
+    harness: dict[str, str]  # a name in lm_eval_tasks -> a digest of what defines it
+    devices: Devices  # of the submitting host
     can_grade: bool
     notices: list[str]
+
+    @property
+    def original(self) -> Subject:
+        return Subject(method="baseline", name=self.model.name, model=self.model)
+
+    def smaller(self, variant: Variant) -> Subject:
+        return Subject(method=variant.method, name=self.model.name, model=self.model, variant=variant)
+
+    @property
+    def subjects(self) -> list[Subject]:
+        """Every model of the run. The original comes first."""
+        others = [Subject(method="compare", name=name, model=model) for name, model in self.compared.items()]
+        return [self.original, *map(self.smaller, self.variants), *others]
+
+    @property
+    def scored_subjects(self) -> list[Subject]:
+        return self.subjects[0 if self.scores_original else 1 :]
 
 
 def results_folder(settings: Settings) -> Path:

@@ -1,6 +1,7 @@
 """Resolve the specs in `dataset` and `heldout` to files and Hub commits."""
 
 import platform
+from contextlib import suppress
 
 from winnow import hub
 from winnow.config import ANY_SOURCE, Settings
@@ -9,53 +10,67 @@ from winnow.data.paths import data_files, is_local
 from winnow.data.spec import SourceSpec, parse_spec
 from winnow.errors import WinnowError
 from winnow.resolve.pins import Pins
-from winnow.resolve.run import Source
-from winnow.storage import fingerprint
+from winnow.resolve.run import Source, results_folder
+from winnow.storage import fingerprint, read_record
 
 
 def resolve_sources(settings: Settings, pins: Pins) -> tuple[list[Source], list[Source]]:
-    """Those for calibration, and those that `heldout` names."""
+    """Return the sources for calibration, and those that `heldout` names."""
     specs = {key: parse_spec(spec) if (spec := getattr(settings, key)) else [] for key in ("dataset", "heldout")}
-    has_several = len({spec.label for own in specs.values() for spec in own}) > 1
+    has_several = len({spec.label for listed in specs.values() for spec in listed}) > 1
 
     def resolved(key: str) -> list[Source]:
-        sources = [_with_columns(_source(key, spec, pins), settings, has_several) for spec in specs[key]]
+        sources = [_with_columns(_source(key, spec, settings, pins), settings, has_several) for spec in specs[key]]
         _refuse_repeats(key, sources)
         return sources
 
     return resolved("dataset"), resolved("heldout")
 
 
-def _source(key: str, spec: SourceSpec, pins: Pins) -> Source:
+def _source(key: str, spec: SourceSpec, settings: Settings, pins: Pins) -> Source:
     try:
         if spec.name != stdlib.NAME and not is_local(spec.name):
             commit = pins.once(f"dataset {spec.name}", lambda: hub.dataset_commit(spec.repository, spec.revision))
-            return Source(spec=spec, kind="hub", content=commit)
+            limit = _download_limit(spec, commit, settings)
+            return Source(spec=spec, kind="hub", content=commit, first_label=spec.label, max_download_gb=limit)
         if spec.subset or spec.split:
             raise WinnowError(f"only Hub datasets have subsets and splits. Write {spec.name}:{spec.count}.")
         if spec.name == stdlib.NAME:
-            return Source(spec=spec, kind="stdlib", content=platform.python_version())
+            return Source(spec=spec, kind="stdlib", content=platform.python_version(), first_label=spec.label)
         files = data_files(spec.name)
-        return Source(spec=spec, kind="local", content=fingerprint(*pins.digests(files).values()), files=files)
+        content = fingerprint(*pins.digests(files).values())
+        first_label = pins.once(f"label {content}", lambda: spec.label)
+        return Source(spec=spec, kind="local", content=content, first_label=first_label, files=files)
     except WinnowError as error:
         raise WinnowError(f"{key}={spec}: {error}") from error
+
+
+def _download_limit(spec: SourceSpec, commit: str, settings: Settings) -> float:
+    """Return max_download_gb, or its value when the source was fetched whole, if this one would fetch it whole too."""
+    for path in sorted(results_folder(settings).glob("fetched/*.rows.json")):
+        with suppress(WinnowError):  # a damaged record is reported and set aside before any job starts
+            fetched = read_record(path)
+            is_same = (fetched.get("source"), fetched.get("commit")) == (spec.label, commit)
+            if is_same and fetched["is_whole"] and fetched["size_bytes"] <= settings.max_download_gb * 1e9:
+                return fetched["max_download_gb"]
+    return settings.max_download_gb
 
 
 def _with_columns(source: Source, settings: Settings, has_several: bool) -> Source:
     if source.kind == "stdlib":
         return source
-    own = settings.columns.get(source.spec.label)
-    columns = settings.columns.get(ANY_SOURCE, {}) if own is None else own
-    return source.model_copy(update={"columns": columns, "columns_optional": own is None and has_several})
+    named = settings.columns.get(source.spec.label)
+    columns = settings.columns.get(ANY_SOURCE, {}) if named is None else named
+    return source.model_copy(update={"columns": columns, "columns_optional": named is None and has_several})
 
 
 def _refuse_repeats(key: str, sources: list[Source]) -> None:
-    """The same rows under two names would be drawn twice over."""
+    """Refuse the same rows under two names, which would be drawn twice."""
     seen: dict[tuple[object, ...], Source] = {}
     for source in sources:
         spec = source.spec
         first = seen.setdefault(
-            (source.content, source.kind == "hub" and spec.repository, spec.subset, spec.split), source
+            (source.content, spec.repository if source.kind == "hub" else None, spec.subset, spec.split), source
         )
         if first is not source:
             raise WinnowError(f"{key}: {first.spec.name} and {spec.name} hold the same rows. Name one.")

@@ -22,7 +22,7 @@ def task_folder(settings: Settings) -> Path:
 
 
 class TaskFiles:
-    """Its methods map a benchmark's name to the name of its file in `task_folder`."""
+    """Finds the benchmarks' tasks. Its methods map a benchmark's name to the name of its file in `task_folder`."""
 
     def __init__(self, settings: Settings, pins: Pins) -> None:
         self._settings, self._pins = settings, pins
@@ -47,7 +47,7 @@ class TaskFiles:
         if self._settings.decontaminate is not None:
             return {name: self._required("decontaminate", name) for name in self._settings.decontaminate}
         # Settled once per source, so that getting the files later does not redo its checkpoints.
-        names = self._pins.once(f"decontaminate {source.spec.label} {source.content}", lambda: list(self._available()))
+        names = self._pins.once(f"decontaminate {source.first_label} {source.content}", lambda: list(self._available()))
         if unchecked := [name for name in scored if name in RELEASES and name not in names]:
             self.notices.append(
                 f"{source.spec.label} was sampled before the tasks of {' and '.join(unchecked)} were at hand, and "
@@ -77,7 +77,7 @@ class TaskFiles:
         return self._pins.get(key)
 
     def _is_kept(self, file: str | None) -> bool:
-        """And whole: its name holds its digest."""
+        """Return whether the task folder has the file, with the digest that its name holds."""
         path = task_folder(self._settings) / (file or "")
         return path.is_file() and path.stem.endswith(_digest(path.read_bytes()))
 

@@ -4,12 +4,14 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from winnow.architecture.shape import Parts, Shape
+
 # What only some models allow: predicting the router's choice among survivors, merging, and +refit.
 Ability = Literal["reroute", "merge", "refit"]
 
 
 class Routing(BaseModel, frozen=True):
-    """How a router turns logits into gates."""
+    """A routing says how a router turns logits into gates."""
 
     top_k: int
     groups: int = 1
@@ -22,6 +24,8 @@ class Routing(BaseModel, frozen=True):
 
 
 class Layout(BaseModel, frozen=True):
+    """A layout describes a model's experts and sizes."""
+
     model_type: str
     experts: int
     routing: Routing
@@ -37,3 +41,25 @@ class Layout(BaseModel, frozen=True):
     size_bytes: int
     expert_bytes: int  # of one expert in every layer, as stored
     unable: dict[Ability, str]  # with the reason
+    # A layout that an earlier Winnow recorded lacks these two. Read them through `shape` and `parts`.
+    measured_shape: Shape | None = None
+    measured_parts: Parts | None = None
+
+    @property
+    def shape(self) -> Shape:
+        """Return the widths of a forward pass, or a guess from the other sizes if they were not recorded."""
+        if self.measured_shape:
+            return self.measured_shape
+        heads, expert_width = max(1, self.width // 128), self.parts.expert // (3 * self.width)
+        attention = (heads, heads, self.width // heads)
+        return Shape(self.width, *attention, 0, self.experts, self.routing.top_k, expert_width, self.vocabulary, True)
+
+    @property
+    def parts(self) -> Parts:
+        """Return the parameters of each part, or a guess from the other sizes if they were not recorded."""
+        if self.measured_parts:
+            return self.measured_parts
+        table, expert_layers = self.vocabulary * self.width, len(self.moe_layers) + len(self.mtp_layers)
+        layers = self.parameters - table
+        expert = self.expert_bytes * self.parameters // self.size_bytes // expert_layers
+        return Parts(layers, layers // expert_layers, expert, table, table, expert * self.experts)

@@ -2,10 +2,13 @@
 
 import math
 
+from torch import Tensor
+
 from winnow.architecture.config_edits import expert_mentions, sections
 from winnow.architecture.families import MTP_KEYS
 from winnow.architecture.layout import Ability, Layout, Routing
 from winnow.architecture.router_fit import fit_routing
+from winnow.architecture.shape import Parts, Shape
 from winnow.errors import ModelFault
 from winnow.formats.quantised import BlockFP8
 from winnow.formats.tensor_map import TensorMap
@@ -13,6 +16,7 @@ from winnow.tensors.names import DTYPES
 
 
 def read_layout(stored: TensorMap) -> Layout:
+    """Return the layout of a checkpoint, without reading any weights."""
     architecture = stored.architecture
     for mention in expert_mentions(architecture.config):
         if mention.startswith("re:") or "*" in mention:
@@ -37,15 +41,33 @@ def read_layout(stored: TensorMap) -> Layout:
         dtype=DTYPES[stored.headers[max(floats, key=sizes.__getitem__)].dtype][0],
         parameters=sum(sizes.values()),
         size_bytes=sum(header.size_bytes for header in stored.headers.values()),
-        expert_bytes=sum(stored.headers[own].size_bytes for name in routed for own in stored.tensors[name].stored)
+        expert_bytes=sum(stored.headers[part].size_bytes for name in routed for part in stored.tensors[name].stored)
         // architecture.experts,
         unable=_inabilities(stored, routing),
+        measured_shape=Shape.of(architecture.model, routing.top_k),
+        measured_parts=_parts(stored, max(sizes[name] for name in routed)),
     )
 
 
 def default_mtp_key(stored: TensorMap) -> str | None:
-    """The field by which the class assumes a multi-token-prediction layer, if it does."""
+    """Return the field by which the class assumes a multi-token-prediction layer, if it does."""
     return next((key for key in MTP_KEYS if getattr(stored.architecture.text_config, key, None)), None)
+
+
+def _parts(stored: TensorMap, largest_tensor: int) -> Parts:
+    architecture, model = stored.architecture, stored.architecture.model
+    layers = [sum(map(Tensor.numel, layer.parameters())) for layer in model.get_submodule(architecture.stack)]
+    head = model.get_output_embeddings().weight
+    head_size = 0 if head is model.get_input_embeddings().weight else head.numel()
+    text_size = sum(tensor.numel() for name, tensor in model.named_parameters() if not architecture.is_in_tower(name))
+    return Parts(
+        layers=sum(layers),
+        largest_layer=max(layers),
+        expert=sum(tensor.meta(1).numel() for tensor in architecture.tensors.values()),
+        head=head_size,
+        embeddings=text_size - sum(layers) - head_size,
+        largest_tensor=largest_tensor,
+    )
 
 
 def _inabilities(stored: TensorMap, routing: Routing) -> dict[Ability, str]:

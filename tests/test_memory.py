@@ -1,0 +1,85 @@
+"""The estimates of each stage's memory hold for real models, and need no torch."""
+
+import subprocess
+import sys
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+from winnow.architecture.layout import Layout, Routing
+from winnow.architecture.shape import Parts, Shape
+from winnow.formats.weights import Weights
+from winnow.runtime import memory
+from winnow.runtime.memory import Machine
+
+import tiny
+
+GB = 10**9
+QWEN = Layout(  # Qwen3-30B-A3B
+    model_type="qwen3_moe",
+    experts=128,
+    routing=Routing(top_k=8),
+    depth=48,
+    width=2048,
+    vocabulary=151936,
+    moe_layers=list(range(48)),
+    mtp_layers=[],
+    has_mtp=False,
+    quantisation=None,
+    dtype="bfloat16",
+    parameters=30_532_122_624,
+    size_bytes=61_064_245_248,
+    expert_bytes=48 * 4_720_640 * 2,
+    unable={},
+    measured_shape=Shape(2048, 32, 4, 128, 0, 128, 8, 768, 151936, True),
+    measured_parts=Parts(48 * 623_120_640, 623_120_640, 4_720_640, 311_164_928, 311_166_976, 2048 * 768),
+)
+H100 = Machine(80 * GB, 128 * GB, 2, on_cpu=False)
+observing = partial(memory.observation_needs, tokens=6 * 2048 * 2048, seq_len=2048, probe_tokens=4096, sources=6)
+
+
+def test_the_estimates_import_no_torch():
+    code = "import sys, winnow.runtime.memory; sys.exit(bool({'torch', 'transformers'} & set(sys.modules)))"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_61_gb_of_weights_stay_on_an_80_gb_card_where_that_helps():
+    needs = observing(QWEN, H100)
+    assert needs.is_resident and 61 * GB < needs.device_bytes < 75 * GB and needs.least_device_bytes < 3 * GB
+    assert not observing(QWEN, replace(H100, device_bytes=62 * GB)).is_resident
+    assert not observing(QWEN, replace(H100, batch_tokens=2**17)).is_resident
+    refit = memory.refit_needs(QWEN, H100, kept=64, tokens=262144, seq_len=2048)
+    assert not refit.is_resident and refit.device_bytes < 30 * GB
+
+
+def test_activations_fill_host_memory_before_the_disk():
+    stream = 6 * 2048 * 2048 * 4096
+    roomy, tight = (observing(QWEN, Machine(40 * GB, host * GB, 2, False)) for host in (500, 0))
+    spilled = tight.disk_bytes - roomy.disk_bytes
+    assert stream - 40 * GB < spilled < stream and spilled < roomy.host_bytes - tight.host_bytes < 1.3 * spilled
+    granted = observing(QWEN, Machine(40 * GB, roomy.host_bytes, 2, False))  # by a scheduler that was asked for it
+    assert granted.disk_bytes == pytest.approx(roomy.disk_bytes, abs=2)
+
+
+def test_a_model_too_large_to_generate_with_is_not_resident():
+    card = replace(H100, device_bytes=40 * GB)
+    whole, half = (memory.generation_needs(QWEN, card, experts=experts) for experts in (128, 64))
+    assert half.is_resident and not whole.is_resident
+    assert whole.least_device_bytes - half.least_device_bytes == 64 * QWEN.expert_bytes
+    assert memory.writing_needs(QWEN, experts=64).disk_bytes == QWEN.size_bytes - 64 * QWEN.expert_bytes
+
+
+def test_a_layout_recorded_without_the_sizes_gives_about_the_same_needs():
+    earlier = Layout.model_validate(QWEN.model_dump(exclude={"measured_shape", "measured_parts"}))
+    assert Layout.model_validate_json(QWEN.model_dump_json()) == QWEN
+    for estimate in (observing, partial(memory.planning_needs, probe_tokens=4096)):
+        assert estimate(earlier, H100).device_bytes == pytest.approx(estimate(QWEN, H100).device_bytes, rel=0.1)
+
+
+@pytest.mark.parametrize("name", ["granite", "glm"], ids=["tied", "untied"])
+def test_the_parts_add_up_to_the_stock_models_parameters(checkpoint, name):
+    parts, model = Weights(checkpoint(name)).layout.parts, tiny.load(checkpoint(name))
+    assert parts.layers + parts.head + parts.embeddings == model.num_parameters()
+    assert parts.head == (0 if name == "granite" else model.lm_head.weight.numel())
+    assert parts.layers == sum(tensor.numel() for tensor in model.model.layers.parameters())

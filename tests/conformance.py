@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from generation_options import generation_options
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from transformers.models.auto import configuration_auto, modeling_auto
@@ -194,7 +195,7 @@ def check_merge(source, layers, pruned, folder, load):
 def check_generation(folder, stock):
     tokenizer, compute = tiny.tokenizer(None), tiny.compute()
     tasks = [{"task_id": prompt, "prompt": prompt} for prompt in ("x = 1", "x = [1, 2] + y")]
-    prompt_set = PromptSet(tokenizer, "smoke", tasks, tiny.settings(max_new_tokens=4))
+    prompt_set = PromptSet(tokenizer, "smoke", tasks, generation_options(max_new_tokens=4))
     model, requests = load_model(Weights(folder), compute), [([5, 6], [7]), ([5, 6], [8, 9]), ([5], [9]), ([7], [5, 6])]
     if can_share(model, requests, 100):
         for (start, rest), (found, _) in zip(

@@ -8,6 +8,7 @@ import torch
 from evalplus.gen.util import openai_request
 from evalplus.provider.openai import OpenAIChatDecoder
 from evalplus.provider.utility import make_raw_chat_prompt
+from generation_options import generation_options
 from scipy import stats
 
 from winnow.errors import WinnowError
@@ -32,7 +33,7 @@ ALWAYS_THINKS = tiny.TEMPLATE + "{% if add_generation_prompt %}<think>\n{% endif
 
 
 def answers_of(model, tasks, template=tiny.TEMPLATE, compute=None, **config):
-    prompt_set = PromptSet(tiny.tokenizer(template), "humaneval", tasks, tiny.settings(**config))
+    prompt_set = PromptSet(tiny.tokenizer(template), "humaneval", tasks, generation_options(**config))
     answers = generate_answers(model, compute or tiny.compute(), prompt_set, prompt_set.questions)
     return {(answer["task_id"], answer["sample"]): answer for answer in answers}
 
@@ -99,7 +100,7 @@ def test_tokens_are_drawn_from_the_tempered_nucleus():
 def test_the_chat_prompts_are_evalplus_own(monkeypatch):
     tokenizer, task = tiny.tokenizer(tiny.TEMPLATE.replace("{{ strftime_now('%Y') }}", "")), "\ndef f():\n"
     theirs = make_raw_chat_prompt(task, prompts._INSTRUCTION, prompts._PREFILL, tokenizer)
-    (question,) = PromptSet(tokenizer, "humaneval", [TASK | {"prompt": task}], tiny.settings()).questions
+    (question,) = PromptSet(tokenizer, "humaneval", [TASK | {"prompt": task}], generation_options()).questions
     assert tokenizer.decode(question.ids) == theirs
 
     def echo(_, message, **__):
@@ -124,7 +125,7 @@ def test_the_chat_prompts_are_evalplus_own(monkeypatch):
     ],
 )
 def test_the_prompt_and_cap_suit_the_model_and_mode(template, config, context, form, thinks, cap, ending):
-    prompt_set = PromptSet(tiny.tokenizer(template), "humaneval", [TASK], tiny.settings(**config), context)
+    prompt_set = PromptSet(tiny.tokenizer(template), "humaneval", [TASK], generation_options(**config), context)
     stored = prompt_set.record(prompt_set.questions[0], "", 1, hit_cap=False)["settings"]
     assert (stored["prompt"], stored["thinking"], stored["max_new_tokens"]) == (form, thinks, cap)
     assert prompt_set.questions[0].text.endswith(ending)
@@ -132,7 +133,7 @@ def test_the_prompt_and_cap_suit_the_model_and_mode(template, config, context, f
 
 def test_a_prompt_longer_than_the_context_is_refused():
     with pytest.raises(WinnowError, match="10 tokens, and the model's context holds 10"):
-        PromptSet(tiny.tokenizer(None), "humaneval", [TASK], tiny.settings(), 10)
+        PromptSet(tiny.tokenizer(None), "humaneval", [TASK], generation_options(), 10)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import random
 import lm_eval
 import pytest
 import torch
+from generation_options import server_options
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
@@ -67,9 +68,8 @@ def test_scores_equal_stock_lm_evals_in_process_and_through_a_server(checkpoint,
     theirs = lm_eval.evaluate(stock, catalog.load("sifting"), bootstrap_iters=0)
     outcomes = [sample["acc_norm"] for sample in theirs["samples"]["sifting"]]
     assert 0 < sum(outcomes) < len(outcomes)
-    settings = tiny.settings(server_command=command("weights"))
-    with serving(settings, folder, 1, tmp_path / "log") as server:
-        for model in (loaded(folder), ServedModel(server, folder, settings, None)):
+    with serving(server_options(server_command=command("weights")), folder, 1, tmp_path / "log") as server:
+        for model in (loaded(folder), ServedModel(server, folder, None)):
             score = run_task(model, catalog, "sifting", None)["scores"]["sifting"]
             assert (score["metric"], score["outcomes"]) == ("acc_norm", outcomes)
             assert score["metrics"]["acc,none"] == theirs["results"]["sifting"]["acc,none"]

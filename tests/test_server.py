@@ -2,10 +2,12 @@ import json
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 import pytest
+from generation_options import generation_options, server_options
 
 from winnow.errors import WinnowError
 from winnow.evaluate.benchmarks import parse_tasks, smoke_release
@@ -31,8 +33,8 @@ def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def ask(server, tokenizer, settings):
-    prompt_set = PromptSet(tokenizer, "smoke", TASKS, settings)
+def ask(server, tokenizer, options):
+    prompt_set = PromptSet(tokenizer, "smoke", TASKS, options)
     return by_task(request_answers(server, prompt_set, prompt_set.questions))
 
 
@@ -41,9 +43,9 @@ def by_task(answers):
 
 
 def served(server_command, template=tiny.TEMPLATE, **config):
-    settings = tiny.settings(server_command=server_command, **config)
-    with serving(settings, Path("a model; {port}"), 2, Path("server.log")) as server:
-        return ask(server, tiny.tokenizer(template), settings)
+    config["server_command"] = server_command
+    with serving(server_options(**config), Path("a model; {port}"), 2, Path("server.log")) as server:
+        return ask(server, tiny.tokenizer(template), generation_options(**config))
 
 
 def requests():
@@ -102,10 +104,9 @@ def test_the_command_is_filled_in_without_a_shell():
 def test_the_server_ends_with_a_job_that_is_killed():
     job = f"""
 import os, pathlib
-from winnow.config import Settings
-from winnow.inference.server import serving
-settings = Settings(model="m", dataset="d:1", server_command={command("plain")!r})
-with serving(settings, pathlib.Path(), 1, pathlib.Path("log")):
+from winnow.inference.server import ServerOptions, serving
+options = ServerOptions({command("plain")!r}, requests=1, timeout=60, trust_remote_code=False)
+with serving(options, pathlib.Path(), 1, pathlib.Path("log")):
     os.kill(os.getpid(), 9)
 """
     assert subprocess.run([sys.executable, "-c", job]).returncode == -9
@@ -116,22 +117,22 @@ def test_transformers_serve_gives_the_answers_that_we_do(checkpoint, tmp_path):
     folder, tokenizer = tiny.copy(checkpoint("mixtral"), tmp_path / "model"), byte_tokenizer()
     tokenizer.save_pretrained(folder)
     model, compute = open_model(folder, False).load(tiny.compute()), tiny.compute()
-    settings = tiny.settings(server_command=f"OMP_NUM_THREADS=1 {TRANSFORMERS}", max_new_tokens=12)
-    with serving(settings, folder, 1, tmp_path / "server.log") as server:
+    options = generation_options(server_command=f"OMP_NUM_THREADS=1 {TRANSFORMERS}", max_new_tokens=12)
+    with serving(server_options(server_command=options.server_command), folder, 1, tmp_path / "server.log") as server:
         for own in (tokenizer, byte_tokenizer(None)):
-            prompt_set = PromptSet(own, "smoke", TASKS, settings)
+            prompt_set = PromptSet(own, "smoke", TASKS, options)
             ours, theirs = (
                 by_task(generate_answers(model, compute, prompt_set, prompt_set.questions)),
-                ask(server, own, settings),
+                ask(server, own, options),
             )
             for field in ("code", "cut_off", "new_tokens"):
                 assert [answer[field] for answer in theirs] == [answer[field] for answer in ours]
 
-        sampled = ask(server, tokenizer, settings.model_copy(update={"temperature": 2.0, "samples": 2}))
+        sampled = ask(server, tokenizer, replace(options, temperature=2.0, samples=2))
         assert len({answer["code"] for answer in sampled}) == 8
 
         catalog = Catalog(["sifting", "sayings"], tiny.write_harness_tasks(tmp_path / "tasks"))
-        harnessed = ServedModel(server, folder, settings, None)
+        harnessed = ServedModel(server, folder, None)
         assert run_task(harnessed, catalog, "sayings", 3)["scores"]["sayings"]["outcomes"] == [0, 0, 0]
         with pytest.raises(WinnowError, match="no log-probabilities"):
             run_task(harnessed, catalog, "sifting", None)

@@ -4,17 +4,21 @@ import torch
 from setting import QWEN_DEPTH, Rows, Setting, qwen_config
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from winnow.config import load_settings
 from winnow.data.render import load_tokenizer
 from winnow.errors import WinnowError
 from winnow.evaluate.benchmarks import find_release, parse_tasks, read_release, smoke_release
 from winnow.evaluate.generate import generate_answers
+from winnow.evaluate.options import GenerationOptions
 from winnow.evaluate.prompt_set import PromptSet
 from winnow.formats.weights import Weights
 from winnow.inference.decode.drafts import Draft, Sampler
 from winnow.inference.decode.schedule import complete
 from winnow.inference.load import open_model
 from winnow.runtime.backends import fastest_implementation
+
+_GREEDY = GenerationOptions(
+    prefill=None, thinking=False, max_new_tokens=320, temperature=0, top_p=1, samples=1, seed=0, server_command=None
+)
 
 
 def beside_peers(setting: Setting) -> Rows:
@@ -29,9 +33,7 @@ def _real_answers(setting: Setting) -> Rows:
     tasks = parse_tasks(read_release(path) if path else smoke_release(), path)
     tasks = tasks[:: max(1, len(tasks) // setting.given.tasks)][: setting.given.tasks]
     tokenizer, stored = load_tokenizer(setting.model, False), open_model(setting.model, False)
-    prompt_set = PromptSet(
-        tokenizer, "humaneval", tasks, load_settings({"model": "m", "dataset": "d:1", "max_new_tokens": 320})
-    )
+    prompt_set = PromptSet(tokenizer, "humaneval", tasks, _GREEDY)
     compute, ours, theirs = stored.with_batch(setting.compute(Weights(setting.model))), [], []
     model = stored.load(compute)
     fast = setting.seconds(lambda: ours.extend(generate_answers(model, compute, prompt_set, prompt_set.questions)))

@@ -39,7 +39,7 @@ def generate_answers(
 
     devices = len({parameter.device for parameter in model.parameters()})
     spare_bytes = CACHE_SHARE * (devices * compute.memory_bytes - model.get_memory_footprint())
-    sampler = Sampler(ends, prompt_set.max_new_tokens, prompt_set.settings.temperature, prompt_set.settings.top_p)
+    sampler = Sampler(ends, prompt_set.max_new_tokens, prompt_set.options.temperature, prompt_set.options.top_p)
     asked = {sampler.begin(own.ids, own.seed, begun.setdefault(own.key, [])): own for own in questions}
     with progress(description, len(questions)) as bar:
         for draft in complete(

@@ -6,9 +6,9 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from winnow.config import EVALPLUS_CAP, Settings
 from winnow.errors import WinnowError
 from winnow.evaluate.benchmarks import Task
+from winnow.evaluate.options import EVALPLUS_CAP, GenerationOptions
 from winnow.evaluate.prompts import Form, prompt_text, stop_strings, task_text
 from winnow.inference.reasoning import knows_reasoning, open_mark
 from winnow.storage import fingerprint
@@ -40,16 +40,16 @@ class PromptSet:
         tokenizer: PreTrainedTokenizerBase,
         benchmark: str,
         tasks: Sequence[Task],
-        settings: Settings,
+        options: GenerationOptions,
         context_length: int | None = None,
     ) -> None:
-        self.tokenizer, self.settings = tokenizer, settings
-        self.form: Form = ("prefill" if settings.prefills else "chat") if tokenizer.chat_template else "base"
+        self.tokenizer, self.options = tokenizer, options
+        self.form: Form = ("prefill" if options.prefills else "chat") if tokenizer.chat_template else "base"
         self.stops = stop_strings(self.form, benchmark)
         self.thinks = self.form == "chat" and self._will_think()
         self.questions = [question for task in tasks for question in self._questions(task)]
         usual = _THINKING_CAP if self.thinks else _CHAT_CAP if self.form == "chat" else EVALPLUS_CAP
-        self.max_new_tokens = settings.max_new_tokens or usual
+        self.max_new_tokens = options.max_new_tokens or usual
         if context_length:
             longest = max(len(question.ids) for question in self.questions)
             if longest >= context_length:
@@ -78,19 +78,22 @@ class PromptSet:
                 "prompt": self.form,
                 "thinking": self.thinks,
                 "max_new_tokens": self.max_new_tokens,
-                **self.settings.model_dump(include={"temperature", "top_p", "samples", "server_command"}),
-                "seed": self.settings.seed if self.settings.temperature else None,
+                "temperature": self.options.temperature,
+                "top_p": self.options.top_p,
+                "samples": self.options.samples,
+                "server_command": self.options.server_command,
+                "seed": self.options.seed if self.options.temperature else None,
             },
         }
 
     def _will_think(self) -> bool:
         """Some models can't, and some can't be stopped."""
         on, off = (prompt_text(self.tokenizer, "", "chat", thinking) for thinking in (True, False))
-        return self.settings.thinking if on != off else knows_reasoning(self.tokenizer.get_chat_template())
+        return self.options.thinking if on != off else knows_reasoning(self.tokenizer.get_chat_template())
 
     def _questions(self, task: Task) -> list[Question]:
-        settings = self.settings
-        text = prompt_text(self.tokenizer, task["prompt"], self.form, settings.thinking)
+        options = self.options
+        text = prompt_text(self.tokenizer, task["prompt"], self.form, options.thinking)
         ids = self.tokenizer.encode(text, add_special_tokens=self.form == "base")
-        seeds = (int(fingerprint(settings.seed, task["task_id"], n), 16) % 2**31 for n in range(settings.samples))
+        seeds = (int(fingerprint(options.seed, task["task_id"], n), 16) % 2**31 for n in range(options.samples))
         return [Question(task, sample, text, ids, seed) for sample, seed in enumerate(seeds)]

@@ -25,14 +25,14 @@ def request_answers(
 
 
 def _body(prompt_set: PromptSet, question: Question) -> dict[str, Any]:
-    settings = prompt_set.settings
-    body: dict[str, Any] = {"max_tokens": prompt_set.max_new_tokens, "temperature": settings.temperature}
-    if settings.temperature:
-        body |= {"top_p": settings.top_p, "seed": question.seed}
+    options = prompt_set.options
+    body: dict[str, Any] = {"max_tokens": prompt_set.max_new_tokens, "temperature": options.temperature}
+    if options.temperature:
+        body |= {"top_p": options.top_p, "seed": question.seed}
     if prompt_set.form == "base":
         return body | {"prompt": question.text, "stop": prompt_set.stops}
     messages = chat_messages(question.task["prompt"])
-    return body | {"messages": messages, "chat_template_kwargs": thinking_switches(settings.thinking)}
+    return body | {"messages": messages, "chat_template_kwargs": thinking_switches(options.thinking)}
 
 
 def _text(choice: dict[str, Any]) -> str:

@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,6 @@ import psutil
 import requests
 import tenacity
 
-from winnow.config import Settings
 from winnow.errors import WinnowError, first_line
 
 _ATTEMPTS = 6
@@ -28,31 +28,41 @@ _LOG_LINES = 15
 _WATCHDOG = f'read _; kill -TERM "-$0" && sleep {_GRACE_SECONDS} && kill -KILL "-$0"'
 
 
+@dataclass(frozen=True)
+class ServerOptions:
+    """Says how a server is started and how it is sent requests."""
+
+    command: str  # with {checkpoint}, {port} and perhaps {gpus}
+    requests: int  # in flight at once
+    timeout: float  # seconds until the server is ready, and between two replies
+    trust_remote_code: bool
+
+
 class Server:
-    def __init__(self, process: subprocess.Popen[bytes], port: int, log: Path, settings: Settings) -> None:
-        self._process, self._log, self._settings = process, log, settings
+    def __init__(self, process: subprocess.Popen[bytes], port: int, log: Path, options: ServerOptions) -> None:
+        self._process, self._log, self.options = process, log, options
         self._url = f"http://127.0.0.1:{port}/v1"
         self._model = ""
 
     def wait_until_ready(self, checkpoint: Path) -> None:
-        deadline = time.monotonic() + self._settings.server_timeout
+        deadline = time.monotonic() + self.options.timeout
         while self._process.poll() is None and time.monotonic() < deadline:
             with suppress(requests.RequestException, KeyError, TypeError):
                 names = [entry["id"] for entry in self._request("GET", "models", timeout=5)["data"]]
                 self._model = names[0] if len(names) == 1 else str(checkpoint)
                 return
             time.sleep(0.25)
-        raise self.fault(f"it was not ready within server_timeout={self._settings.server_timeout:g} seconds")
+        raise self.fault(f"it was not ready within server_timeout={self.options.timeout:g} seconds")
 
     def post_all(self, route: str, bodies: Sequence[dict[str, Any]]) -> Iterator[tuple[int, dict[str, Any]]]:
         """Yield each body's index and its reply, as they come. One that gets no reply ends them all."""
-        pool = ThreadPoolExecutor(self._settings.server_requests)
+        pool = ThreadPoolExecutor(self.options.requests)
         try:
             indices = {pool.submit(self._post, route, body): index for index, body in enumerate(bodies)}
             while indices:
                 # Not each request's own time, since a server may answer them one after another.
-                if not (replied := wait(indices, self._settings.server_timeout, FIRST_COMPLETED).done):
-                    raise self.fault(f"no reply came within server_timeout={self._settings.server_timeout:g} seconds")
+                if not (replied := wait(indices, self.options.timeout, FIRST_COMPLETED).done):
+                    raise self.fault(f"no reply came within server_timeout={self.options.timeout:g} seconds")
                 yield from ((indices.pop(future), future.result()) for future in replied)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
@@ -63,7 +73,7 @@ class Server:
         lines = self._log.read_text(encoding="utf-8", errors="replace").splitlines()[-_LOG_LINES:]
         shown = "".join(f"\n    {''.join(filter(str.isprintable, line[:300]))}" for line in lines)
         return WinnowError(
-            f"server_command={self._settings.server_command}: {cause}. No task was scored as failed for that. Check "
+            f"server_command={self.options.command}: {cause}. No task was scored as failed for that. Check "
             f"the command, and run again. The end of {self._log}:{shown}"
         )
 
@@ -84,7 +94,7 @@ class Server:
         return reply
 
     def _own_fields(self, body: dict[str, Any]) -> dict[str, Any]:
-        if not re.search(r"\btransformers\S* serve\b", self._settings.server_command or ""):
+        if not re.search(r"\btransformers\S* serve\b", self.options.command):
             return {"model": self._model}
         # It would take these from the checkpoint, and so not sample at any temperature. No flag changes that.
         sampling = {"do_sample": bool(body["temperature"]), "top_k": 0, "repetition_penalty": 1.0}
@@ -106,12 +116,12 @@ def _may_pass(error: BaseException) -> bool:
 
 
 @contextmanager
-def serving(settings: Settings, checkpoint: Path, gpus: int, log: Path) -> Iterator[Server]:
+def serving(options: ServerOptions, checkpoint: Path, gpus: int, log: Path) -> Iterator[Server]:
     """No shell reads the command, so a path stays one argument whatever it holds."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     checkpoint = checkpoint.absolute()
-    words = shlex.split(settings.server_command or "")
+    words = shlex.split(options.command)
     for name, value in (("port", port), ("gpus", gpus), ("checkpoint", checkpoint)):
         words = [word.replace(f"{{{name}}}", str(value)) for word in words]
     apart: dict[str, Any] = {"start_new_session": True, "stderr": subprocess.STDOUT}
@@ -120,7 +130,7 @@ def serving(settings: Settings, checkpoint: Path, gpus: int, log: Path) -> Itera
     watch = ["sh", "-c", _WATCHDOG, str(process.pid)]
     with subprocess.Popen(watch, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, **apart) as watchdog:
         try:
-            server = Server(process, port, log, settings)
+            server = Server(process, port, log, options)
             server.wait_until_ready(checkpoint)
             yield server
         finally:

@@ -8,7 +8,6 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.models.openai_completions import LocalCompletionsAPI
 from transformers import PreTrainedTokenizerBase
 
-from winnow.config import Settings
 from winnow.evaluate.harness.shared_starts import can_share, log_likelihoods
 from winnow.inference.server import Server
 from winnow.progress import progress
@@ -36,12 +35,12 @@ class LoadedModel(HFLM):
 class ServedModel(LocalCompletionsAPI):
     """lm-eval builds the requests and reads the replies. `Server` sends them, so that a lost one scores nothing."""
 
-    def __init__(self, server: Server, folder: Path, settings: Settings, context_length: int | None) -> None:
+    def __init__(self, server: Server, folder: Path, context_length: int | None) -> None:
         super().__init__(
             model=str(folder),
             tokenizer_backend="huggingface",
-            trust_remote_code=settings.trust_remote_code,
-            batch_size=4 * settings.server_requests,
+            trust_remote_code=server.options.trust_remote_code,
+            batch_size=4 * server.options.requests,
             max_length=context_length or 2048,
             max_retries=1,
         )

@@ -1,6 +1,6 @@
-"""KL on the assistant's tokens alone, for the Granite checkpoints of the latest run in a results folder.
+"""Measure KL on the assistant's tokens alone, for the Granite checkpoints of the latest run in a results folder.
 
-Granite's template opens every row with the same system prompt, which a refit learns by heart. This leaves it out.
+Granite's template opens every row with the same system prompt, which a refit memorises. This leaves it out.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from winnow.tensors.files import read_tensors
 
 
 def predicts_answer(tokens: Tokens, opening: list[int], end_id: int) -> torch.Tensor:
-    """For each token that is not padding, whether the next belongs to an assistant's turn."""
+    """Return, for each token that is not padding, whether the next belongs to an assistant's turn."""
     flags = []
     for ids, mask in zip(tokens.input_ids, tokens.attention_mask.bool(), strict=True):
         sequence, inside = ids[mask].tolist(), False

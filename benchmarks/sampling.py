@@ -1,4 +1,4 @@
-"""The time to sample 2 million tokens beside the tokenizer's own, and the memory with a file ten times larger.
+"""Measure the time to sample 2 million tokens against the tokenizer alone, and the memory with ten times the file.
 
 The rows are the standard library's functions, repeated under new numbers.
 """
@@ -27,7 +27,7 @@ SEQUENCES, SEQ_LEN = 1024, 2048
 
 
 def measure(path: Path, model: Path, repeats: int) -> tuple[float, float, float]:
-    """The seconds to sample, those to tokenise the same rows in one batch, and the peak GB of sampling."""
+    """Return the seconds to sample, those to tokenise the same rows in one batch, and the peak GB of sampling."""
     tokenizer = load_tokenizer(model, False)
     overlap = BenchmarkOverlap(task["prompt"] for task in parse_tasks(smoke_release(), "smoke"))
 
@@ -37,7 +37,7 @@ def measure(path: Path, model: Path, repeats: int) -> tuple[float, float, float]
     used = set(sample())
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     corpus, template = Corpus([open_file(path)]), ChatTemplate(tokenizer)
-    texts = [template.render(own).text for own in corpus.take(range(len(corpus))) if own.digest in used]
+    texts = [template.render(example).text for example in corpus.take(range(len(corpus))) if example.digest in used]
     steps = (sample, lambda: tokenizer(texts, add_special_tokens=False))
     times = [[timeit.timeit(step, number=1) for step in steps] for _ in range(repeats)]
     return *map(min, zip(*times, strict=True)), peak

@@ -1,4 +1,4 @@
-"""A Hugging Face Hub on loopback that serves folders as repositories."""
+"""Serve folders as repositories from a Hugging Face Hub on loopback."""
 
 import hashlib
 import json
@@ -14,7 +14,7 @@ COMMIT = "c0ffee" + "0" * 34
 
 @contextmanager
 def serve(repositories, gated=()):
-    """Yields the endpoint, and the bytes that have been sent of each file, those of safetensors headers aside."""
+    """Yield the endpoint, and the bytes that have been sent of each file, those of safetensors headers aside."""
     downloads = Counter()
 
     class Handler(BaseHTTPRequestHandler):

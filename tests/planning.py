@@ -1,4 +1,4 @@
-"""The plan and write stages' steps, on one batch of tokens and without a workflow."""
+"""Run the steps of the plan and write stages on one batch of tokens, without a workflow."""
 
 import copy
 from dataclasses import replace
@@ -19,7 +19,7 @@ import tiny
 
 
 def evidence(folder, tokens, protected=()):
-    """By layer. The probe holds every token."""
+    """Return the evidence by layer. The probe holds every token."""
     runner = tiny.runner(folder)
     mask = torch.tensor([expert in protected for expert in range(8)])
 
@@ -39,7 +39,7 @@ def plan(folder, layers, method, kept, keep_router=False):
     alignments = {index: orders for index, (_, orders) in planned.items() if orders is not None}
     source = Weights(folder)
     mtp = {n: plan_unobserved_layer(source, n, kept) for n in source.layout.mtp_layers}
-    layer_plans = {index: own for index, (own, _) in planned.items()}
+    layer_plans = {index: layer_plan for index, (layer_plan, _) in planned.items()}
     return PlannedExperts(
         source, Plan(experts=8 if keep_router else kept, layers=layer_plans, mtp_layers=mtp), alignments
     )
@@ -51,7 +51,7 @@ def write(planned, folder):
 
 
 def with_weights(layer, weights):
-    """The same evidence, with other experts behind the probe."""
+    """Return the same evidence, with other experts behind the probe."""
     experts = copy.deepcopy(layer.probed.run_all.args[0])
     experts.load_state_dict({"gate_up_proj": weights["gate_up"], "down_proj": weights["down"]}, assign=True)
     experts.requires_grad_(False)

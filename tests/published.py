@@ -1,4 +1,4 @@
-"""How each family's published checkpoints name their tensors and spell their config.
+"""Record how each family's published checkpoints name their tensors and spell their config.
 
 The facts are from the loaders of transformers, vLLM and mergekit, and from copies of the models' config files.
 """
@@ -186,7 +186,7 @@ def expert_shapes(start, tensors, experts, width):
 
 
 def save(family, folder, width):
-    """Whatever has to do with experts is made here from the table. Returns the starts of those layers' names."""
+    """Save a model whose experts are made from the table, and return the starts of those layers' names."""
     mamba = {"mamba_n_heads": width // 4} if family.model_type == "granitemoehybrid" else {}
     tiny.synthetic(family.model_type, folder, hidden_size=width, **family.sizes, **mamba)
     stored = tiny.stored_tensors(folder)
@@ -194,8 +194,8 @@ def save(family, folder, width):
     assert starts and all(start.startswith(f"{family.layers}.") for start in starts)
     tensors = {name: tensor.clone() for name, tensor in stored.items() if not is_of_experts(name)}
     generator = torch.Generator().manual_seed(0)
-    for start, own in [*((start, family.tensors) for start in starts), *filter(None, [family.mtp])]:
-        for name, shape in expert_shapes(start, own, 8, width).items():
+    for start, table in [*((start, family.tensors) for start in starts), *filter(None, [family.mtp])]:
+        for name, shape in expert_shapes(start, table, 8, width).items():
             drawn = torch.randn(shape, generator=generator)
             tensors[name] = drawn / 50 if "correction" in name else drawn / 4 + ("per_expert_scale" in name)
     tensors |= {name: torch.randn(8, 8, generator=generator) for name in family.others}

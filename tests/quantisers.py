@@ -1,4 +1,4 @@
-"""Turn a tiny checkpoint into a quantised one, as published, and load one with its format's own library."""
+"""Turn a tiny checkpoint into a quantised one, as published, and load one with its format's library."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""Slow, independent computations on stock models, which share no code with Winnow."""
+"""Compute reference values slowly on stock models, sharing no code with Winnow."""
 
 import copy
 from collections import defaultdict
@@ -16,7 +16,7 @@ def expert_output(experts, expert, x):
 
 
 def routed_tokens(model, tokens):
-    """By layer, for every token: (input, expert ids, gates). Each sequence runs alone, with no padding."""
+    """Return, by layer, every token's (input, expert ids, gates). Each sequence runs alone, with no padding."""
     seen = defaultdict(list)
     hooks = [
         experts.register_forward_pre_hook(lambda _, args, index=index: seen[index].extend(zip(*args, strict=True)))
@@ -30,7 +30,7 @@ def routed_tokens(model, tokens):
 
 
 def expert_records(model, tokens):
-    """By layer, then expert: (gate, ungated output) for every token routed to it."""
+    """Return, by layer and then expert, the (gate, ungated output) of every token routed to it."""
     records = {}
     for index, routed in routed_tokens(model, tokens).items():
         experts = tiny.moe_blocks(model)[index][1]
@@ -73,7 +73,7 @@ def routed_output(router, experts, inputs):
 
 
 def squared_change(model, layer, inputs, keep):
-    """Per token, how much a stock layer's routed output changes when only `keep` can be chosen."""
+    """Return, per token, how much a stock layer's routed output changes when only `keep` can be chosen."""
     router, experts = tiny.moe_blocks(model)[layer]
     barred = copy.deepcopy(router)
     bar_experts(barred, keep)

@@ -1,4 +1,4 @@
-"""The sample stage's steps without a workflow, and chat templates with the habits of published ones."""
+"""Run the sample stage's steps without a workflow, and give chat templates that behave like published ones."""
 
 from winnow.data.corpus import Corpus, ListedRows, open_file
 from winnow.data.decontaminate import BenchmarkOverlap
@@ -43,7 +43,7 @@ def texts(drawn):
 
 
 def rendered(row, template=tiny.TEMPLATE, **options):
-    """What the model reads of one row, and the warnings."""
+    """Return what the model reads of one row, and the warnings."""
     tokenizer = tiny.tokenizer(template)
     drawn = sample(listed([row], **options), tokenizer, seq_len=10**6)
     return tokenizer.decode(drawn.sequences[0]), list(drawn.warnings)

@@ -1,4 +1,4 @@
-"""Local files, as people save them."""
+"""Test the reading of local files, as people save them."""
 
 import csv
 import gzip
@@ -27,7 +27,7 @@ QUOTES, TYPED = ('"', '""'), [list(ROWS[0]), *(row.values() for row in ROWS)]
 
 def table(delimiter=",", header=("prompt", "completion"), gap=()):
     written = io.StringIO()
-    rows = [header, *(own for row in ROWS for own in (list(row.values()), *gap))]
+    rows = [header, *(cells for row in ROWS for cells in (list(row.values()), *gap))]
     csv.writer(written, delimiter=delimiter, lineterminator="\n").writerows(rows)
     return written.getvalue()
 

@@ -1,4 +1,4 @@
-"""Hub datasets, through the real `datasets` library and a stand-in for the Hub. The rows are our own."""
+"""Test Hub datasets, through the real `datasets` library and a stand-in for the Hub. The rows are made up here."""
 
 import gzip
 import json
@@ -23,7 +23,7 @@ RECIPE = Path(__file__).parents[1] / "config/qwen3-30b-a3b.yaml"
 
 
 def publish(folder, subsets):
-    """`subsets` gives each split's files by name, and each file's rows."""
+    """Write a dataset repository. `subsets` gives each split's files by name, and each file's rows."""
     folder.mkdir()
     configs = []
     for subset, splits in subsets.items():
@@ -76,13 +76,13 @@ def test_the_published_six_source_recipe_runs_unchanged(tmp_path, checkpoint):
         "theblackcat102/evol-codealpaca-v1": {"default": {"train": {"train.jsonl": list(map(evol, range(300)))}}},
         "Salesforce/xlam-function-calling-60k": {"default": {"train": {"xlam.json": list(map(xlam, range(300)))}}},
         "open-r1/Mixture-of-Thoughts": {
-            own: {"train": {f"{own}.parquet": [thoughts(own, n) for n in range(99)]}} for own in subjects
+            name: {"train": {f"{name}.parquet": [thoughts(name, n) for n in range(99)]}} for name in subjects
         },
         "SWE-bench/SWE-smith-trajectories": {
-            "default": {own: {f"{own}.parquet": [trajectory(own, n) for n in range(50)]} for own in splits}
+            "default": {name: {f"{name}.parquet": [trajectory(name, n) for n in range(50)]} for name in splits}
         },
     }
-    served = {name: publish(tmp_path / name.split("/")[0], own) for name, own in repositories.items()}
+    served = {name: publish(tmp_path / name.split("/")[0], subsets) for name, subsets in repositories.items()}
     model = tiny.copy(checkpoint("qwen3"), tmp_path / "model")
     tiny.tokenizer(TEMPLATES["dict"]).save_pretrained(model)
     project = Project(tmp_path, model)
@@ -93,7 +93,7 @@ def test_the_published_six_source_recipe_runs_unchanged(tmp_path, checkpoint):
     assert not {"all.parquet", "xml.parquet", "ticks.parquet"} & set(downloads)
 
     table = pd.read_csv(project.results / "data.csv")
-    assert sorted(table["source"]) == sorted(own[:-2] for own in yaml.safe_load(RECIPE.read_text())["dataset"])
+    assert sorted(table["source"]) == sorted(spec[:-2] for spec in yaml.safe_load(RECIPE.read_text())["dataset"])
     assert set(table["tokens"]) == {8 * 16 * 2048} and not table["rows_skipped"].any()
     marks = {"evol": "[user]Sift", "xlam": '[call sift]{"n": ', "tool": '[call bash]{"command": "ls"}</s>[tool]tool '}
     marks |= {f"Thoughts-{subject}": f"[thought]{subject} " for subject in subjects[1:]}
@@ -113,19 +113,21 @@ CELLS = [{"prompt": "007", "completion": "NA"}, {"prompt": "1.50", "completion":
 
 @pytest.fixture(scope="module")
 def fetched(tmp_path_factory):
-    """By spec, the pool's rows or the refusal. The Hub's address is read at import, so it takes another process."""
+    """Return, by spec, the pool's rows or the refusal. The Hub's address is read at import, so this takes a process."""
     root = tmp_path_factory.mktemp("hub")
     repositories = {
         "org/a": {
             "en": {"train": {f"{shard}.parquet": numbered(shard) for shard in range(4)}},
             "fr": {"train": {"fr.parquet": numbered(9)}},
         },
-        "org/b": {"default": {own: {f"{own}.jsonl": [{"text": own}]} for own in ("dev", "test")}},
+        "org/b": {"default": {split: {f"{split}.jsonl": [{"text": split}]} for split in ("dev", "test")}},
         "org/c": {"default": {"test": {f"{shard}.json.gz": numbered(shard)[:99] for shard in range(40)}}},
         "org/d": {"default": {"train": {"one.jsonl": numbered(0)}}},
         "org/e": {"default": {"train": {"one.csv": CELLS}}},
     }
-    served = {name: publish(root / name[-1], own) for name, own in repositories.items()} | {"org/gated": root / "b"}
+    served = {name: publish(root / name[-1], subsets) for name, subsets in repositories.items()} | {
+        "org/gated": root / "b"
+    }
     specs = [
         "org/a@v1[en]",
         "org/a[fr]",

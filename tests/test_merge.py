@@ -129,7 +129,7 @@ def test_distances_equal_their_formulas(checkpoint):
 
 
 def groups_of(labels):
-    return sorted([i for i, own in enumerate(labels) if own == label] for label in set(labels))
+    return sorted([i for i, other in enumerate(labels) if other == label] for label in set(labels))
 
 
 def test_groupings_on_a_line():

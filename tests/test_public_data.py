@@ -1,4 +1,4 @@
-"""Public calibration files, where WINNOW_CALIBRATION_DATA names a folder of them."""
+"""Test public calibration files, where WINNOW_CALIBRATION_DATA names a folder of them."""
 
 import json
 import os
@@ -30,9 +30,9 @@ def tokenizer(request):
 
 
 def calls_and_reasoning(value, kind=None):
-    """Found in the raw row, by the keys and types that mark them."""
+    """Return the calls and reasoning in a raw row, found by the keys and types that mark them."""
     if isinstance(value, list):
-        return [found for own in value for found in calls_and_reasoning(own, kind)]
+        return [found for item in value for found in calls_and_reasoning(item, kind)]
     if not isinstance(value, dict):
         return []
     kind = value.get("type") or value.get("from")
@@ -50,11 +50,11 @@ def test_a_file_samples_whole_rows_with_one_bos_and_all_calls_and_reasoning(path
     (tmp_path / path.name).write_text("\n".join(lines), encoding="utf-8")
     drawn = sample(read(tmp_path / path.name), tokenizer, sequences=len(lines), seq_len=10**6)
     assert len(drawn.sequences) == len(lines) and not drawn.cut_tokens
-    if tokenizer.bos_token_id != tokenizer.eos_token_id:  # Granite has no BOS of its own
+    if tokenizer.bos_token_id != tokenizer.eos_token_id:  # Granite has no separate BOS
         assert {(ids[0], ids.count(tokenizer.bos_token_id)) for ids in drawn.sequences} == {(tokenizer.bos_token_id, 1)}
     text, wanted = "".join(tokenizer.batch_decode(drawn.sequences)), calls_and_reasoning(list(map(json.loads, lines)))
     assert bool(wanted) == path.name.startswith(("tools", "agent_swe_gym"))
-    assert [own for own in wanted if own not in text] == []
+    assert [piece for piece in wanted if piece not in text] == []
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)

@@ -23,7 +23,7 @@ def config_of(folder):
 
 def loader(family):
     def load(folder):
-        """transformers ignores multi-token prediction by the real models' layer numbers only."""
+        """Load the model. transformers ignores multi-token prediction by the real models' layer numbers only."""
         model_class = getattr(transformers, config_of(folder)["architectures"][0])
         options = {"model_type": family.model_type, "experts_implementation": "eager", "output_loading_info": True}
         model, report = model_class.from_pretrained(folder, **options)
@@ -37,7 +37,7 @@ def loader(family):
 
 @FAMILIES
 @pytest.mark.parametrize("width", [40, 8], ids=["wide", "as wide as there are experts"])
-def test_a_published_checkpoint_is_pruned_in_its_own_layout(family, width, tmp_path):
+def test_a_published_checkpoint_is_pruned_in_the_same_layout(family, width, tmp_path):
     source = tmp_path / "source"
     starts = published.save(family, source, width)
     layers = planning.evidence(source, conformance.TOKENS)

@@ -39,9 +39,9 @@ def written(source, folder, **layer_plan):
 
 
 def bits(tensors, name, expert):
-    """Of one expert's share of a tensor, whether that is stored apart or fused."""
-    own = re.sub(r"experts\.\d+", f"experts.{expert}", name)
-    tensor = tensors[own] if re.search(r"experts\.\d+", name) else tensors[name][expert]
+    """Return the type and bytes of one expert's share of a tensor, whether that is stored apart or fused."""
+    separate_name = re.sub(r"experts\.\d+", f"experts.{expert}", name)
+    tensor = tensors[separate_name] if re.search(r"experts\.\d+", name) else tensors[name][expert]
     return tensor.dtype, tensor.flatten().view(torch.uint8).tolist()
 
 
@@ -72,7 +72,9 @@ def test_pruning_changes_no_surviving_bit(name, tmp_path):
 def test_a_merge_in_fp8_is_the_rounded_mean_and_leaves_the_others_alone(name, tmp_path):
     source = quantised(name, tmp_path)
     groups = [[0, 1], [2], [3], [4, 5], [6], [7]]
-    merged = written(source, tmp_path / "merged", groups=groups, weights=[[1 / len(own)] * len(own) for own in groups])
+    merged = written(
+        source, tmp_path / "merged", groups=groups, weights=[[1 / len(group)] * len(group) for group in groups]
+    )
     old, new = (quantisers.load(folder).get_decoder().layers[1].mlp.experts for folder in (source, merged))
     for matrix in ("gate_up_proj", "down_proj"):
         mean = getattr(old, matrix)[4:6].mean(0)
@@ -96,7 +98,7 @@ def test_new_weights_in_four_bits_are_refused_from_the_layout(name, method, tmp_
         check_method(Weights(quantised(name, tmp_path)).layout, method)
 
 
-def test_transformers_own_loader_takes_a_pruned_mxfp4_checkpoint(tmp_path):
+def test_the_stock_loader_takes_a_pruned_mxfp4_checkpoint(tmp_path):
     pruned = written(quantised("mxfp4", tmp_path), tmp_path / "pruned")
     stock = tiny.load(pruned, quantization_config=transformers.Mxfp4Config(dequantize=True))
     torch.testing.assert_close(stock.state_dict(), quantisers.load(pruned).state_dict())

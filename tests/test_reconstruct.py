@@ -28,7 +28,7 @@ def source(request, tmp_path_factory):
 
 
 def stock_inputs_and_weights(model):
-    """Layer 2's inputs, and 1 / ‖stream after it‖², which the error is relative to."""
+    """Return layer 2's inputs, and 1 / ‖stream after it‖², which the error is relative to."""
     norms = []
     hook = model.model.layers[2].register_forward_hook(lambda _, __, stream: norms.append(stream[0].norm(dim=1)))
     inputs = torch.stack([x for x, _, _ in reference.routed_tokens(model, TOKENS)[2]])
@@ -36,13 +36,13 @@ def stock_inputs_and_weights(model):
     return inputs, torch.cat(norms) ** -2
 
 
-def test_every_candidates_price_is_exact_after_earlier_removals(source):
+def test_every_candidates_error_is_exact_after_earlier_removals(source):
     model, evidence = tiny.load(source), planning.evidence(source, TOKENS)[2]
     alive = [0, 1, 3, 4, 5, 6]
-    prices = LayerError(evidence.probed, evidence.routing).without_each(torch.tensor([e in alive for e in range(8)]))
+    errors = LayerError(evidence.probed, evidence.routing).without_each(torch.tensor([e in alive for e in range(8)]))
     for expert in alive:
         measured = reference.squared_change(model, 2, evidence.probed.probe.inputs, set(alive) - {expert})
-        torch.testing.assert_close(prices[:, expert].float(), measured, rtol=1e-3, atol=1e-4)
+        torch.testing.assert_close(errors[:, expert].float(), measured, rtol=1e-3, atol=1e-4)
 
 
 def test_the_predicted_error_is_that_of_the_written_layer(source, tmp_path):

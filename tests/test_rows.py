@@ -1,4 +1,4 @@
-"""From a row of any shape to what the model reads."""
+"""Test what the model reads of a row of any shape."""
 
 import json
 
@@ -9,8 +9,8 @@ from winnow.errors import WinnowError
 
 from sampling import TEMPLATES, listed, rendered, template
 
-ASK, ANSWER = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
-EXCHANGE = [ASK, ANSWER]
+QUESTION, ANSWER = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
+EXCHANGE = [QUESTION, ANSWER]
 
 
 @pytest.mark.parametrize(
@@ -19,13 +19,13 @@ EXCHANGE = [ASK, ANSWER]
         {"instruction": "Q", "output": "A"},
         {"Instruction ": "Q", "input": "", "Response": "A"},
         {"prompt": "Q", "completion": "A", "messages": None},
-        {"prompt": [ASK], "completion": [ANSWER]},
+        {"prompt": [QUESTION], "completion": [ANSWER]},
         {"prompt": "Q", "body": "A"},
         {"question": "Q", "answer": "A", "id": 3, "context": float("nan")},
         {"query": "Q", "answer": "A", "lang": "c", "messages": []},
         {"messages": EXCHANGE, "source": "s"},
         {"messages": json.dumps(EXCHANGE)},
-        {"messages": [ASK], "response": "A"},
+        {"messages": [QUESTION], "response": "A"},
         {"messages": EXCHANGE, "response": "A"},
         {"question": "Q", "solution": "A", "answer": 7},
         {"messages": [{"role": "user", "content": [{"type": "text", "text": "Q"}, {"type": "image"}]}, ANSWER]},
@@ -56,7 +56,7 @@ def test_a_multiple_choice_answer_is_spelt_out(answer):
 def test_options_may_be_given_by_letter_and_an_answer_that_is_an_option_is_no_index():
     assert rendered({"question": "Q", "options": {"A": "x", "B": "y"}, "answer": "B"})[0].endswith("]B. y</s>")
     numbers = {"question": "Q", "choices": ["1", "2", "3"]}
-    assert [recognise(numbers | {"answer": own}).messages[1]["content"] for own in ("2", 2)] == ["2", "C. 3"]
+    assert [recognise(numbers | {"answer": answer}).messages[1]["content"] for answer in ("2", 2)] == ["2", "C. 3"]
 
 
 def test_passages_of_context_are_joined():
@@ -73,7 +73,7 @@ def test_with_the_main_parts_named_no_other_column_is_read():
 def test_a_key_that_some_rows_leave_out_is_an_empty_cell():
     rows = [{"prompt": "Q"}, {"prompt": "Q", "completion": "A", "persona": "S"}, {"prompt": "q", "completion": "a"}]
     corpus = listed(rows, columns={"system": "persona"})
-    assert [own.content for own in corpus.take([0, 1])] == ["S\n\nQ\n\nA", "q\n\na"]
+    assert [example.content for example in corpus.take([0, 1])] == ["S\n\nQ\n\nA", "q\n\na"]
     assert corpus.skipped == {"lacks a column": 1}
     with pytest.raises(WinnowError, match="`columns` names 'personna'"):
         listed(rows, columns={"system": "personna"})
@@ -100,7 +100,10 @@ CALL = {"name": "sift", "arguments": {"n": 3}}
 
 
 def calling(turn, result=None, tools=(TOOL,)):
-    return {"messages": [ASK, {"role": "assistant"} | turn, result or {"role": "tool", "content": "R"}], "tools": tools}
+    return {
+        "messages": [QUESTION, {"role": "assistant"} | turn, result or {"role": "tool", "content": "R"}],
+        "tools": tools,
+    }
 
 
 def as_json(row):
@@ -148,7 +151,10 @@ def test_every_spelling_of_an_agents_turn_is_the_same_example(row):
 
 @pytest.mark.parametrize("data", [[{"type": "file", "name": "a.py"}], ["R"], [{"text": "R"}]])
 def test_a_tools_structured_result_is_kept_as_json(data):
-    for result in ({"role": "tool", "content": data}, ASK | {"content": [{"type": "tool_result", "content": data}]}):
+    for result in (
+        {"role": "tool", "content": data},
+        QUESTION | {"content": [{"type": "tool_result", "content": data}]},
+    ):
         assert recognise({"messages": [result]}).messages == ({"role": "tool", "content": json.dumps(data)},)
 
 
@@ -157,7 +163,7 @@ def test_python_types_become_json_schema():
     tool = {"name": "sift", "description": "D", "parameters": {name: {"type": kinds[name]} for name in kinds}}
     example = recognise({"id": 1, "query": "Q", "answers": json.dumps([CALL]), "tools": json.dumps([tool])})
     schema = example.tools[0]["function"]["parameters"]
-    assert [own["type"] for own in schema["properties"].values()] == ["string", "array", "number", "boolean"]
+    assert [argument["type"] for argument in schema["properties"].values()] == ["string", "array", "number", "boolean"]
     assert (schema["type"], schema["required"]) == ("object", ["a", "b"])
     assert example.messages[1]["tool_calls"] == [{"id": "call00001", "type": "function", "function": CALL}]
 
@@ -165,8 +171,11 @@ def test_python_types_become_json_schema():
 def test_results_are_matched_to_their_calls_by_id():
     calls = [{"id": name, "function": {"name": name}} for name in "fg"]
     results = [{"role": "tool", "content": "R", "tool_call_id": name} for name in "gf"]
-    messages = recognise({"messages": [ASK, {"role": "assistant", "tool_calls": calls}, *results]}).messages
-    assert [(own["name"], own["tool_call_id"]) for own in messages[2:]] == [("g", "call00002"), ("f", "call00001")]
+    messages = recognise({"messages": [QUESTION, {"role": "assistant", "tool_calls": calls}, *results]}).messages
+    assert [(message["name"], message["tool_call_id"]) for message in messages[2:]] == [
+        ("g", "call00002"),
+        ("f", "call00001"),
+    ]
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -185,7 +194,7 @@ def test_what_a_template_drops_is_written_as_text_with_a_warning():
     )
     text, warnings = rendered(AGENT, strict)
     assert text == f"[user]{json.dumps([TOOL])}\n\nQ[assistant]{INLINE}[user]R"
-    assert [own.split(",")[0].removeprefix("The chat template drops ") for own in warnings] == [
+    assert [warning.split(",")[0].removeprefix("The chat template drops ") for warning in warnings] == [
         *("tool definitions", "tool calls", "tool results", "reasoning")
     ]
 

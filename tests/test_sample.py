@@ -41,7 +41,10 @@ def test_packing_opens_each_sequence_at_a_row_or_with_bos():
 
 @given(st.lists(st.tuples(st.integers(1, 90), st.integers(0, 20)), max_size=8), st.integers(2, 9), st.integers(1, 99))
 def test_packing_repeats_no_token_and_falls_short_only_with_all_used(shapes, seq_len, count):
-    rows = [Encoded([0, *range(100 * n + 1, 100 * n + size)], min(size, own)) for n, (size, own) in enumerate(shapes)]
+    rows = [
+        Encoded([0, *range(100 * n + 1, 100 * n + size)], min(size, preamble))
+        for n, (size, preamble) in enumerate(shapes)
+    ]
     sequences = packed(rows, count, seq_len)
     used = [token for sequence in sequences for token in sequence if token]
     assert len(used) == len(set(used)) and all(sequence[0] == 0 for sequence in sequences)
@@ -80,17 +83,22 @@ def test_every_part_of_a_source_is_as_likely():
 def test_only_the_rows_that_are_needed_are_tokenised(monkeypatch):
     tokenizer, seen = tiny.tokenizer(), []
     stock = type(tokenizer).__call__
-    monkeypatch.setattr(type(tokenizer), "__call__", lambda *own, **how: seen.extend(own[1]) or stock(*own, **how))
+
+    def recording(self, batch, **options):
+        seen.extend(batch)
+        return stock(self, batch, **options)
+
+    monkeypatch.setattr(type(tokenizer), "__call__", recording)
     sample(listed([{"text": str(number)} for number in range(20_000)]), tokenizer)
     assert 10 <= len(seen) <= 256
 
 
 def traces(count, system, work):
-    """Each is its own letter, after a system prompt of dots."""
+    """Return rows that each repeat a different letter, after a system prompt of dots."""
     roles = ("system", "user", "assistant")
     contents = (("." * system, "?", letter * work) for letter in "ABCDEFGH"[:count])
     return listed(
-        [{"messages": [{"role": r, "content": c} for r, c in zip(roles, own, strict=True)]} for own in contents]
+        [{"messages": [{"role": r, "content": c} for r, c in zip(roles, turns, strict=True)]} for turns in contents]
     )
 
 

@@ -15,20 +15,20 @@ import tiny
 
 # From an expert's (gate, output) at each token routed to it.
 SLOW_SCORES = {
-    "reap": lambda own: sum(g * f.norm() for g, f in own) / len(own),
+    "reap": lambda pairs: sum(g * f.norm() for g, f in pairs) / len(pairs),
     "frequency": len,
-    "ean_sum": lambda own: sum(f.norm() for _, f in own),
-    "ean_mean": lambda own: sum(f.norm() for _, f in own) / len(own),
-    "weighted_ean_sum": lambda own: sum(g * f.norm() for g, f in own),
-    "weighted_frequency_sum": lambda own: sum(g for g, _ in own),
-    "ean_ca": lambda own: (sum(f for _, f in own) / len(own)).norm(),
-    "max_activations": lambda own: max(abs(value) for _, f in own for value in f),
-    "weighted_energy": lambda own: sum(g**2 * f.dot(f) for g, f in own),
+    "ean_sum": lambda pairs: sum(f.norm() for _, f in pairs),
+    "ean_mean": lambda pairs: sum(f.norm() for _, f in pairs) / len(pairs),
+    "weighted_ean_sum": lambda pairs: sum(g * f.norm() for g, f in pairs),
+    "weighted_frequency_sum": lambda pairs: sum(g for g, _ in pairs),
+    "ean_ca": lambda pairs: (sum(f for _, f in pairs) / len(pairs)).norm(),
+    "max_activations": lambda pairs: max(abs(value) for _, f in pairs for value in f),
+    "weighted_energy": lambda pairs: sum(g**2 * f.dot(f) for g, f in pairs),
 }
 FEW_TOKENS = tiny.tokens([2, 1])  # so that some experts get none
 
 
-def test_every_score_has_a_slow_twin():
+def test_every_score_has_a_reference():
     assert {name for name, method in METHODS.items() if method.kind == "score"} == {*SLOW_SCORES, "razor", "random"}
 
 
@@ -38,7 +38,7 @@ def test_scores_equal_their_formulas(any_checkpoint, tokens):
     records = reference.expert_records(tiny.load(any_checkpoint), tokens)[2]
     assert tokens is not FEW_TOKENS or not all(records)
     for method, slow in SLOW_SCORES.items():
-        expected = [float(slow(own)) if own else 0 for own in records]
+        expected = [float(slow(pairs)) if pairs else 0 for pairs in records]
         assert plan_layer(method, evidence, 6)[0].scores == pytest.approx(expected, rel=1e-4), method
 
 
@@ -47,9 +47,11 @@ def test_razor_equals_deleting_each_expert_from_the_stock_layer(any_checkpoint):
     routed = reference.routed_tokens(model, tokens)[2]
     expected = []
     for expert in range(8):
-        own = [x for x, ids, _ in routed if expert in ids]
+        inputs = [x for x, ids, _ in routed if expert in ids]
         others = [other for other in range(8) if other != expert]
-        expected.append(float(reference.squared_change(model, 2, torch.stack(own), others).mean().sqrt()) if own else 0)
+        expected.append(
+            float(reference.squared_change(model, 2, torch.stack(inputs), others).mean().sqrt()) if inputs else 0
+        )
     scores = plan_layer("razor", planning.evidence(any_checkpoint, tokens)[2], 6)[0].scores
     assert scores == pytest.approx(expected, rel=1e-3)
 

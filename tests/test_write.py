@@ -43,7 +43,7 @@ def test_the_pruned_model_is_the_original_with_the_removed_experts_barred(any_ch
 
 
 @pytest.mark.parametrize("name", ["granite", "mixtral", "qwen3"])
-def test_a_source_in_transformers_own_layout_keeps_it(name, checkpoint, tmp_path):
+def test_a_source_in_transformers_in_memory_layout_keeps_it(name, checkpoint, tmp_path):
     source = tmp_path / "source"
     tiny.load(checkpoint(name)).save_pretrained(source, save_original_format=False)
     pruned = prune(source, tmp_path / "pruned")
@@ -81,7 +81,7 @@ def test_only_the_experts_and_their_count_change(tmp_path):
 
 @pytest.fixture
 def glm_with_mtp(checkpoint, tmp_path):
-    """As GLM-4.5 is published: one more layer after the decoder's. Its experts 1 and 6 are the weakest."""
+    """Return a GLM with one more layer after the decoder's, as published. Its experts 1 and 6 are the weakest."""
     folder = tiny.copy(checkpoint("glm"), tmp_path / "source")
     last = {name: tensor for name, tensor in tiny.stored_tensors(folder).items() if ".layers.2." in name}
     mtp = {

@@ -1,1 +1,1 @@
-"""What a model is: its experts, router and shape, derived from transformers' stock classes."""
+"""Describe a model's experts, router and shape, as derived from transformers' stock classes."""

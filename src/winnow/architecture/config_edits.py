@@ -1,4 +1,4 @@
-"""Changes to a model's `config.json`, made on the JSON itself so that nothing else changes."""
+"""Change a model's `config.json`, working on the JSON itself so that nothing else changes."""
 
 import copy
 import re
@@ -13,12 +13,12 @@ _NAMES_AN_EXPERT = re.compile(r"experts\\?\.\d")
 
 
 def sections(config: Config) -> list[Config]:
-    """The parts that describe the text model, innermost last. A vision tower's keys are its own."""
+    """Return the parts that describe the text model, innermost last. A vision tower's part is left out."""
     return [config, *([config["text_config"]] if isinstance(config.get("text_config"), dict) else [])]
 
 
 def stated_counts(config: Config, count_keys: Collection[str]) -> set[int]:
-    """Every number of experts that the config states, once or per layer."""
+    """Return every number of experts that the config states, once or per layer."""
     values = (section[key] for section in sections(config) for key in count_keys if section.get(key) is not None)
     return {count for value in values for count in (value if isinstance(value, list) else [value])}
 
@@ -33,7 +33,7 @@ def with_count(config: Config, count_keys: Collection[str], count: int) -> Confi
 
 
 def without_mtp(config: Config, default_key: str | None) -> Config:
-    """`default_key` is the field that would declare such a layer if it were left out."""
+    """Return the config with no multi-token prediction. `default_key` is the field that declares it by default."""
     changed = copy.deepcopy(config)
     stated = [(section, key) for section in sections(changed) for key in MTP_KEYS if key in section]
     for section, key in stated or ([(sections(changed)[-1], default_key)] if default_key else []):
@@ -42,7 +42,7 @@ def without_mtp(config: Config, default_key: str | None) -> Config:
 
 
 def expert_mentions(value: Any) -> Iterator[str]:
-    """The strings in a config that name single experts, as a quantisation's list of exempt modules may."""
+    """Yield the strings in a config that name single experts, as a quantisation's list of exempt modules may."""
     if isinstance(value, str) and _NAMES_AN_EXPERT.search(value):
         yield value
     elif isinstance(value, list | Mapping):

@@ -1,4 +1,4 @@
-"""One layer's tensors with an expert axis, in one form for every architecture.
+"""Define one form, for every architecture, of a layer's tensors that have an expert axis.
 
 The expert axis comes first. With E experts of width I on inputs of width D, and P = 2 for gated experts (gate rows,
 then up rows) or else 1, the roles are

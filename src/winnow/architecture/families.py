@@ -1,11 +1,11 @@
-"""What can't be derived from transformers' classes. Everything else about an architecture is: see `architecture`."""
+"""List the facts about architectures that `derive` can't get from transformers' classes."""
 
 # Config keys, in every spelling that published checkpoints use.
 COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 GROUP_KEYS = ("n_group", "num_expert_group")
 MTP_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules", "use_mtp")
 
-# Checkpoints that ship their own code for an architecture that transformers has under another `model_type`.
+# Checkpoints that ship custom code for an architecture that transformers has under another `model_type`.
 ALIASES = {"kimi_k2": "deepseek_v3"}
 
 # By the `model_type` of the text model: those whose fault would otherwise show only after the download, or obscurely.

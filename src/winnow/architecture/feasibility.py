@@ -1,4 +1,4 @@
-"""How many experts a ratio leaves, and whether the router can work with that many."""
+"""Work out how many experts a ratio leaves, and whether the router can work with that many."""
 
 import math
 from fractions import Fraction
@@ -8,7 +8,7 @@ from winnow.errors import WinnowError
 
 
 def kept_experts(layout: Layout, ratio: float, multiple_of: int = 1) -> int:
-    """Experts left per layer. Refuses a ratio that the model can't take, naming the nearest that it can."""
+    """Return the experts left per layer. A ratio that the model can't take is refused, naming the nearest it can."""
     kept = layout.experts - math.floor(layout.experts * Fraction(str(ratio)))  # in floats, 100 × 0.29 < 29
     step = math.lcm(multiple_of, layout.routing.groups) if multiple_of > 1 else 1
     kept -= kept % step  # down, so that the model is no larger than was asked for

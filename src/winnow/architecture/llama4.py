@@ -1,4 +1,4 @@
-"""Llama-4 is outside the experts seam: its stock block runs every expert on every token. This routes it through.
+"""Route Llama-4 through transformers' experts interface. Its stock block runs every expert on every token.
 
 Its gate scales an expert's input, not its output; `experts.ungated` accounts for that.
 """
@@ -15,7 +15,7 @@ def is_llama4(experts: nn.Module) -> bool:
 
 
 def use_experts_interface(model: Any) -> None:
-    """Changes this instance alone, and does nothing to other architectures."""
+    """Make this instance of Llama-4 use the experts interface. Other architectures are left alone."""
     for block in model.modules():
         if is_llama4(experts := getattr(block, "experts", block)) and experts is not block:
             experts.config = model.config.get_text_config()

@@ -21,13 +21,13 @@ _TOKENS = 256
 
 
 def fit_routing(architecture: Architecture) -> Routing:
-    """Where no formula fits, `scoring` is "other", and only the top k and the groups are known."""
+    """Return the router's formula. Where none fits, `scoring` is "other", and only the top k and groups are known."""
     config = architecture.text_config
     if llama4.is_llama4(architecture.experts_module):
         return Routing(top_k=config.num_experts_per_tok, scoring="sigmoid", normalise=False)
     try:
         weights, logits, index, gates = _try_router(architecture)
-    except Exception as error:  # from a router's own code
+    except Exception as error:  # from the router's code
         architecture.refuse(f"its router can't be run alone ({type(error).__name__}: {first_line(error)})")
     groups = next(filter(None, (getattr(config, key, None) for key in GROUP_KEYS)), 1)
     top_groups = getattr(config, "topk_group", None) or groups
@@ -56,7 +56,7 @@ def _formulas(known: Routing) -> Iterator[Routing]:
 
 @torch.no_grad()
 def _try_router(architecture: Architecture) -> tuple[ExpertWeights, Tensor, Tensor, Tensor]:
-    """With random weights and inputs: those weights, the logits [T, E], and the ids and gates [T, K]."""
+    """Run the router on random weights and inputs, and return the weights, logits [T, E], and ids and gates [T, K]."""
     generator = torch.Generator().manual_seed(0)
     layer = copy.deepcopy(architecture.first_moe_layer)
     router = layer.get_submodule(architecture.router_path).to_empty(device="cpu")
@@ -82,6 +82,6 @@ def _try_router(architecture: Architecture) -> tuple[ExpertWeights, Tensor, Tens
         outputs = router(hidden, *arguments)
     except ValueError:  # it unpacks a batch axis
         outputs = router(hidden[None], *arguments)
-    gates, index = outputs[1], next(own for own in outputs if not own.is_floating_point())  # first or last
+    gates, index = outputs[1], next(output for output in outputs if not output.is_floating_point())  # first or last
     logits = linear(seen[-1].reshape(_TOKENS, width), weights["router"], weights.get("router_bias"))
     return weights, logits, index, gates.float()

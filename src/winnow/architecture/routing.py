@@ -1,4 +1,4 @@
-"""What a router chooses once some of its experts are gone."""
+"""Compute what a router chooses once some of its experts are gone."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from winnow.architecture.layout import Routing
 
 
 def route(routing: Routing, logits: Tensor, bias: Tensor | None, alive: Tensor) -> tuple[Tensor, Tensor]:
-    """The ids and gates, [..., K], of a checkpoint that holds only the experts where `alive`, [..., E], is true."""
+    """Return the ids and gates, [..., K], of a router that has only the experts where `alive`, [..., E], is true."""
     preference = preferences(routing, logits, bias, alive)
     if routing.top_groups < routing.groups:
         by_group = preference.unflatten(-1, (routing.groups, -1))
@@ -26,7 +26,7 @@ def route(routing: Routing, logits: Tensor, bias: Tensor | None, alive: Tensor) 
 
 
 def preferences(routing: Routing, logits: Tensor, bias: Tensor | None, alive: Tensor) -> Tensor:
-    """What the router ranks experts by. The selection bias counts here, and not in the gates."""
+    """Return what the router ranks experts by. The selection bias counts here, and not in the gates."""
     preference = torch.where(alive, logits, -torch.inf)
     only_order_counts = bias is None and routing.top_groups == routing.groups
     if routing.bias_on == "scores" and not only_order_counts:
@@ -35,5 +35,5 @@ def preferences(routing: Routing, logits: Tensor, bias: Tensor | None, alive: Te
 
 
 def open_groups(routing: Routing, by_group: Tensor) -> Tensor:
-    """The groups that a token may choose from, given its preferences [..., groups, E / groups]."""
+    """Return the groups that a token may choose from, given its preferences [..., groups, E / groups]."""
     return by_group.topk(routing.group_best).values.sum(-1).topk(routing.top_groups).indices

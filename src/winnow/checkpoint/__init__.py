@@ -1,1 +1,1 @@
-"""From a plan to a stock checkpoint. Knows plans, not methods."""
+"""Turn a plan into a stock checkpoint. This package knows plans, not methods."""

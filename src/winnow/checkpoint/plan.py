@@ -1,4 +1,4 @@
-"""A plan: which experts stay or merge in each layer."""
+"""Define a plan, which says which experts stay or merge in each layer."""
 
 from pathlib import Path
 from typing import Any, Literal, Self

@@ -1,4 +1,4 @@
-"""`winnow synth`: write a random checkpoint, to rehearse a run or measure its speed without a download."""
+"""Write a random checkpoint, to rehearse a run or measure its speed without a download."""
 
 import argparse
 import json

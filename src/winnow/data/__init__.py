@@ -1,1 +1,1 @@
-"""From a dataset spec to token files."""
+"""Turn a dataset spec into token files."""

@@ -1,4 +1,4 @@
-"""The parts that a row's columns can play, and the names by which each is recognised."""
+"""List the parts that a row's columns can play, and the names by which each is recognised."""
 
 # Each gives its parts' usual columns. The first whose columns are all there decides.
 SHAPES = (
@@ -7,8 +7,8 @@ SHAPES = (
     {"prompt": "query", "calls": "answers", "tools": "tools"},
     *({"prompt": "instruction", "response": name} for name in ("output", "response", "answer")),
     *({"prompt": "prompt", "response": name} for name in ("completion", "response", "answer", "body")),
-    *({"prompt": asked, "response": "solution"} for asked in ("problem", "question")),
-    *({"prompt": asked, "response": name} for asked in ("question", "query") for name in ("answer", "response")),
+    *({"prompt": prompt, "response": "solution"} for prompt in ("problem", "question")),
+    *({"prompt": prompt, "response": name} for prompt in ("question", "query") for name in ("answer", "response")),
     {"prompt": "input", "response": "output"},
     {"text": "text"},
 )

@@ -1,4 +1,4 @@
-"""A source's examples, by position. Only their numbers are kept in memory."""
+"""Index a source's examples by position, keeping only their row numbers in memory."""
 
 from array import array
 from collections import Counter, defaultdict
@@ -18,7 +18,7 @@ from winnow.data.rows import Columns, Example, HalfExchange, Row, UnknownShape, 
 from winnow.data.values import RowFault
 from winnow.errors import WinnowError
 
-_PATIENCE = 1000  # lines, before a file in which no row has a shape is refused
+_MOST_SHAPELESS_LINES = 1000  # lines, before a file in which no row has a shape is refused
 
 
 class ListedRows(RowStore):
@@ -46,7 +46,9 @@ def open_file(path: Path, text_rows: str = "line", columns: Columns | None = Non
 
 
 class Corpus:
-    """Reads every row once, so that a broken one is found whatever the seed, and empty ones take no position.
+    """A Corpus gives a source's usable examples by position.
+
+    It reads every row once, so that a broken one is found whatever the seed, and empty ones take no position.
 
     With `skips_faults`, for rows that the user can't mend, a broken row is counted instead. With `columns_optional`,
     rows that lack the named columns are recognised by their shape.
@@ -71,7 +73,7 @@ class Corpus:
         return int(self._starts[-1])
 
     def take(self, positions: Sequence[int]) -> list[Example]:
-        """In one pass over the files that hold them."""
+        """Return the examples at these positions, in one pass over the files that hold them."""
         wanted: dict[int, dict[int, int]] = defaultdict(dict)
         for position, (store, number) in zip(positions, self._locate(positions), strict=True):
             wanted[store][number] = position
@@ -84,7 +86,7 @@ class Corpus:
         return [found[position] for position in positions]
 
     def refuse(self, position: int, fault: RowFault) -> None:
-        """Raises, unless faults are skipped."""
+        """Raise an error that names the faulty row, or count the row if faults are skipped."""
         ((store, number),) = self._locate([position])
         self._refuse(self._stores[store], number, fault)
 
@@ -112,13 +114,13 @@ class Corpus:
             except UnknownShape as fault:
                 shapeless.setdefault(frozenset(row), (number, fault))
                 self.skipped["lacks a column"] += 1
-                if not names and number > _PATIENCE:
+                if not names and number > _MOST_SHAPELESS_LINES:
                     break
             except RowFault as fault:
                 self._refuse(store, number, fault)
         # JSON leaves out a key where a table would have an empty cell.
-        for own, (number, unknown) in shapeless.items():
-            if not (names and (self._skips_faults or own <= names.keys())):
+        for columns, (number, unknown) in shapeless.items():
+            if not (names and (self._skips_faults or columns <= names.keys())):
                 raise store.fault(number, unknown)
         if names and (absent := sorted(set(self._columns.values()) - set(map(column_key, names)))):
             if not self._columns_optional:

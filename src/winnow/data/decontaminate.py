@@ -11,7 +11,7 @@ _WORD_BYTES = re.sub(rb"\W", b" ", bytes(range(256))).lower()
 
 
 def _words(text: str) -> list[bytes]:
-    """The tasks are in English, so ASCII will do, which is several times faster."""
+    """Return the text's words in lower case. The tasks are in English, so ASCII will do, and is much faster."""
     return text.encode("ascii", "replace").translate(_WORD_BYTES).split()
 
 
@@ -24,20 +24,21 @@ def _runs(words: list[bytes], length: int) -> Iterator[tuple[bytes, ...]]:
 
 
 class BenchmarkOverlap:
-    """Finds text that shares a run of words with a task's prompt or solution, or holds all of a shorter prompt.
+    """A BenchmarkOverlap finds text that quotes a benchmark's task.
 
+    That is text which shares a run of words with a prompt or solution, or holds all of a shorter prompt.
     Paraphrases pass.
     """
 
     def __init__(self, prompts: Iterable[str], solutions: Iterable[str] = ()) -> None:
         # An MBPP prompt is a statement and an example, and is often quoted without the example.
-        asked = [_words(own) for prompt in prompts for own in {prompt, prompt.partition("\nassert")[0]}]
-        texts = [*asked, *map(_words, solutions)]
+        prompt_words = [_words(form) for prompt in prompts for form in {prompt, prompt.partition("\nassert")[0]}]
+        texts = [*prompt_words, *map(_words, solutions)]
         runs = (run for words in texts for run in _runs(words, _RUN_LENGTH))
         self._runs = {run for run in runs if len({word for word in run if not word.isdigit()}) >= _LEAST_NAMES}
         self._blocks = {block for words in texts for block in _runs(words, _BLOCK)}
         self._short: dict[bytes, list[bytes]] = defaultdict(list)  # by their first words, which most share
-        for words in asked:
+        for words in prompt_words:
             if 0 < len(words) < _RUN_LENGTH:
                 self._short[_phrase(words[:2])].append(_phrase(words))
 
@@ -46,5 +47,7 @@ class BenchmarkOverlap:
         blocks = zip(*[iter(words)] * _BLOCK, strict=False)
         if not (self._blocks.isdisjoint(blocks) or self._runs.isdisjoint(_runs(words, _RUN_LENGTH))):
             return True
-        said = _phrase(words)
-        return any(own in said for opening, prompts in self._short.items() if opening in said for own in prompts)
+        phrase = _phrase(words)
+        return any(
+            prompt in phrase for opening, prompts in self._short.items() if opening in phrase for prompt in prompts
+        )

@@ -1,4 +1,4 @@
-"""Rendered rows as tokens, each with the model's special tokens once."""
+"""Tokenise rendered rows, so that each has the model's special tokens once."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from winnow.data.template import Rendered
 
 
 def encode(tokenizer: PreTrainedTokenizerBase, rows: Sequence[Rendered]) -> list[Encoded]:
-    """Text without a template gets the tokens that the tokenizer adds, and an end-of-text token."""
+    """Return each row's tokens. Text without a template gets the tokenizer's special tokens and an end-of-text."""
     templated = iter(_ids(tokenizer, [row.text for row in rows if row.is_templated], False))
     plain = iter(_ids(tokenizer, [row.text for row in rows if not row.is_templated], True))
     begin, end, encoded = tokenizer.bos_token_id, tokenizer.eos_token_id, []

@@ -22,7 +22,7 @@ _ROWS_PER_SEQUENCE = 4
 _CHARACTERS_PER_TOKEN = 32
 _READ_BYTES = 2**20
 
-Run = Generator[str, None, None]  # lines from one place, which are read only when asked for
+Run = Generator[str, None, None]  # lines from one place, which are read only on demand
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,10 @@ class HubSplit:
         return map(_line, _rows(self._stream()))
 
     def pool(self, seed: int, most_bytes: float) -> dict[int, list[Run]]:
-        """By seeded shard: seeded rows of Parquet's row groups, seeded places in JSON Lines, and else the start."""
+        """Return, by shard, the runs of lines that a large split is sampled from.
+
+        The seed chooses the shards, and the rows of Parquet or places in JSON Lines. Other formats give their start.
+        """
         stream, random = self._stream(), np.random.RandomState(seed)
         shards, places = random.permutation(stream.num_shards).tolist(), _PLACES
 
@@ -77,7 +80,7 @@ class HubSplit:
             groups = groups_of(shard)
             chosen = sorted(random.permutation(groups.num_shards)[:count].tolist())
             rows = (_rows(groups.shard(groups.num_shards, group)) for group in chosen)
-            return [_lines(own, random if self.builder.name == "parquet" else None) for own in rows]
+            return [_lines(group_rows, random if self.builder.name == "parquet" else None) for group_rows in rows]
 
         if self.builder.name == "parquet":  # whose row groups come whole
             group_bytes = HfFileSystem().size(self.files[shards[0]]) / groups_of(shards[0]).num_shards
@@ -89,8 +92,8 @@ class HubSplit:
 
 
 def pooled_lines(pool: dict[int, list[Run]], sequences: int, seq_len: int) -> Iterator[str]:
-    """An equal share from each of the pool's runs."""
-    runs = [run for own in pool.values() for run in own]
+    """Yield an equal share from each of the pool's runs."""
+    runs = [run for shard_runs in pool.values() for run in shard_runs]
     share = (sequences + _PLACES) / len(runs)
     for run in runs:
         rows, characters = _ROWS_PER_SEQUENCE * share, _CHARACTERS_PER_TOKEN * share * seq_len
@@ -103,17 +106,17 @@ def pooled_lines(pool: dict[int, list[Run]], sequences: int, seq_len: int) -> It
 def _lines(rows: Generator[dict[str, Any], None, None], shuffling: np.random.RandomState | None) -> Run:
     with closing(rows):
         if shuffling:
-            held = list(rows)
-            yield from (_line(held[place]) for place in shuffling.permutation(len(held)))
+            buffered = list(rows)
+            yield from (_line(buffered[place]) for place in shuffling.permutation(len(buffered)))
         else:
             yield from map(_line, rows)
 
 
 def _from_a_place(path: str, part: int, parts: int, share: float) -> Run:
-    """The lines that begin in one of a file's equal parts, from `share` of the way through it and then round."""
+    """Yield the lines that begin in one of a file's equal parts, from `share` of the way in, wrapping round."""
     with _downloading(), HfFileSystem().open(path, cache_type="none") as remote:
         file = io.BufferedReader(remote, _READ_BYTES)
-        low, middle, high = (int(remote.size * (part + own) / parts) for own in (0, share, 1))
+        low, middle, high = (int(remote.size * (part + offset) / parts) for offset in (0, share, 1))
         for start, end in ((middle, high), (low, middle)):
             file.seek(max(0, start - 1))
             if start:
@@ -140,7 +143,7 @@ def _line(row: dict[str, Any]) -> str:
 
 
 def _checked(line: str) -> str:
-    """A row that is broken or past a limit becomes an empty one, since the user can't mend it."""
+    """Return the line, or an empty row if it is broken or past a limit, since the user can't mend it."""
     with suppress(ValueError):
         if len(line) <= MOST_CHARACTERS and isinstance(parse_json(line), dict):
             return line + "\n"

@@ -1,4 +1,4 @@
-"""A conversation in any of its usual spellings, as messages of one form.
+"""Convert a conversation in any of its usual spellings to messages of one form.
 
 Each has `role` and `content`. An assistant's may have `reasoning` and `tool_calls`, and a tool's the `tool_call_id`
 and `name` of the call that it answers.
@@ -36,11 +36,11 @@ def conversation(turns: Iterable[Any]) -> tuple[Message, ...]:
         role, content, reasoning, given_calls = _read_turn(turn)
         message: Message = {"role": role, "content": content, **({"reasoning": reasoning} if reasoning else {})}
         if given_calls:
-            calls = message["tool_calls"] = [tool_call(own, call_count + n) for n, own in enumerate(given_calls, 1)]
-            ids = [as_object(own, "tool_calls").get("id") for own in given_calls]
+            calls = message["tool_calls"] = [tool_call(raw, call_count + n) for n, raw in enumerate(given_calls, 1)]
+            ids = [as_object(raw, "tool_calls").get("id") for raw in given_calls]
             unanswered, call_count = list(zip(ids, calls, strict=True)), call_count + len(calls)
         if role == "tool" and unanswered:
-            place = next((n for n, (own, _) in enumerate(unanswered) if own == turn.get("tool_call_id")), 0)
+            place = next((n for n, (call_id, _) in enumerate(unanswered) if call_id == turn.get("tool_call_id")), 0)
             _, call = unanswered.pop(place)
             message |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
         messages.append(message)
@@ -48,12 +48,12 @@ def conversation(turns: Iterable[Any]) -> tuple[Message, ...]:
 
 
 def is_plain(text: Any) -> bool:
-    """Whether `conversation` would leave it as it is."""
+    """Return whether `conversation` would leave the text as it is."""
     return isinstance(text, str) and "<think>" not in text
 
 
 def _results_apart(given: Any) -> Iterator[Message]:
-    """Anthropic's form has a tool's results among the parts of the user's turn."""
+    """Yield the turn with each tool result as a separate turn. Anthropic's form has them within the user's."""
     turn = {key.lower(): value for key, value in as_object(given, "messages").items()}
     parts = turn["content"] if _are_parts(turn.get("content")) else []
     results = [part for part in parts if part["type"] == "tool_result"]
@@ -70,7 +70,7 @@ def _are_parts(content: Any) -> bool:
 
 
 def _read_turn(turn: Mapping[str, Any]) -> tuple[str, str, str, list[Any]]:
-    """Its role, content, reasoning and calls."""
+    """Return the turn's role, content, reasoning and calls."""
     name = _first(turn, ("role", "from"))
     if name is None or turn.keys().isdisjoint(_CONTENT_KEYS + _CALL_KEYS):
         raise RowFault("each message must be an object with `role` and `content`, or with `from` and `value`")
@@ -80,8 +80,8 @@ def _read_turn(turn: Mapping[str, Any]) -> tuple[str, str, str, list[Any]]:
     reasoning = as_text(_first(turn, _REASONING_KEYS), "reasoning")
     if role == "call":
         return "assistant", "", reasoning, calls or as_list(content, name)
-    # A tool's own data may have a `type` too.
-    if _are_parts(content) and (role != "tool" or all(str(own["type"]).endswith(_RESULT_PARTS) for own in content)):
+    # The data that a tool returns may have a `type` too.
+    if _are_parts(content) and (role != "tool" or all(str(part["type"]).endswith(_RESULT_PARTS) for part in content)):
         content, thought, called = _read_parts(content)
         reasoning, calls = reasoning + thought, calls + called
     elif role == "tool" and isinstance(content, list | dict):
@@ -94,7 +94,7 @@ def _read_turn(turn: Mapping[str, Any]) -> tuple[str, str, str, list[Any]]:
 
 
 def _read_parts(parts: list[dict[str, Any]]) -> tuple[str, str, list[Any]]:
-    """The text, reasoning and calls. Images and sound are left out."""
+    """Return the text, reasoning and calls. Images and sound are left out."""
     text, reasoning, calls = "", "", []
     for part in parts:
         value = _first(part, ("text", "value", "content", *_REASONING_KEYS))

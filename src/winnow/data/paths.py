@@ -1,4 +1,4 @@
-"""From a local source's name to its files."""
+"""Find a local source's files from its name."""
 
 import glob
 import re
@@ -23,7 +23,7 @@ def data_format(path: Path) -> str | None:
 
 
 def is_local(name: str) -> bool:
-    """As opposed to a Hub id, even if there is no such path."""
+    """Return whether the name is meant as a path and not as a Hub id, even if there is no such path."""
     path = Path(name).expanduser()
     return path.exists() or looks_like_path(name) or bool(re.search(r"[*?\[]", name) or data_format(path))
 
@@ -33,7 +33,7 @@ def looks_like_path(name: str) -> bool:
 
 
 def data_files(name: str) -> list[Path]:
-    """A file; or the data files in a folder or that match a pattern, in order of their names."""
+    """Return the named file, or the data files in a folder or that match a pattern, sorted by name."""
     path = Path(name).expanduser()
     if path.is_file():
         if data_format(path) is None:

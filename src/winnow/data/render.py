@@ -1,4 +1,4 @@
-"""The model's tokenizer, and conversations in its chat template."""
+"""Load the model's tokenizer, and render conversations in its chat template."""
 
 import re
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ _LITERAL_CALL = re.compile(r"""\bstrftime_now\((['"])([-%\w ,./:]*)\1\)""")
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> PreTrainedTokenizerBase:
-    remedy = "Add the model's tokenizer files, or set trust_remote_code=true if it has code of its own."
+    remedy = "Add the model's tokenizer files, or set trust_remote_code=true if it has custom code."
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except (OSError, ValueError) as error:
@@ -35,7 +35,7 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> PreTrainedTokenizer
 def render_chat(
     tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message], tools: Sequence[Any] = (), **options: Any
 ) -> str:
-    """The conversation in the model's template. It holds its special tokens: encode it without adding any."""
+    """Return the conversation in the model's template. It holds its special tokens: encode it without adding any."""
     offered = list(tools) or None
     template = _with_fixed_date(tokenizer.get_chat_template(tools=offered))
     return tokenizer.apply_chat_template(
@@ -45,6 +45,6 @@ def render_chat(
 
 @cache
 def _with_fixed_date(template: str) -> str:
-    """The macro is slow, so the usual call, with a literal format, is worked out here."""
+    """Return the template with a fixed date. The macro is slow, so calls with a literal format are replaced here."""
     dated = _LITERAL_CALL.sub(lambda call: repr(_DATE.strftime(call[2])), template)
     return _FIXED_DATE + dated if "strftime_now" in dated else dated

@@ -21,12 +21,12 @@ class UnknownShape(RowFault):
 
 
 class HalfExchange(RowFault):
-    """Common in exported tables, so it is skipped even where other faults are not."""
+    """A row lacks its prompt or its response. That is common in exported tables, so it is always skipped."""
 
 
 @dataclass(frozen=True)
 class Example:
-    """Plain `text`, or `messages` with the tools that they may call."""
+    """An Example is plain `text`, or `messages` with the tools that they may call."""
 
     text: str = ""
     messages: tuple[Message, ...] = ()
@@ -34,21 +34,21 @@ class Example:
 
     @property
     def content(self) -> str:
-        """All that is said in it."""
-        return self.text or "\n\n".join(filter(None, (text for own in self.messages for text in _said(own))))
+        """Return all the example's text, with its reasoning and tool calls."""
+        return self.text or "\n\n".join(filter(None, (text for message in self.messages for text in _texts(message))))
 
     @property
     def digest(self) -> str:
         return fingerprint(self.text, self.messages, self.tools)
 
 
-def _said(message: Message) -> tuple[str, ...]:
+def _texts(message: Message) -> tuple[str, ...]:
     calls = (text for call in message.get("tool_calls", ()) for text in strings(call["function"]))
     return message.get("reasoning", ""), message["content"], *calls
 
 
 def recognise(row: Row, named: Columns | None = None) -> Example:
-    """`named` is the user's word on which column plays which part."""
+    """Return the row as an example. `named` is the user's choice of which column plays which part."""
     values = {column_key(name): value for name, value in row.items()}
     filled = tuple(name for name, value in values.items() if not is_blank(value))
     if not filled:
@@ -68,8 +68,8 @@ def recognise(row: Row, named: Columns | None = None) -> Example:
         if messages and messages[-1]["role"] == "user" and isinstance(parts.get("response"), str):
             messages += conversation([_turn("assistant", parts["response"])])
     elif parts.keys() - {"input"} == {"prompt", "response"} and all(map(is_plain, parts.values())):  # most rows are
-        asked = "\n\n".join(parts[part] for part in ("prompt", "input") if part in parts)
-        return Example(messages=(_turn("user", asked), _turn("assistant", parts["response"])))
+        prompt = "\n\n".join(parts[part] for part in ("prompt", "input") if part in parts)
+        return Example(messages=(_turn("user", prompt), _turn("assistant", parts["response"])))
     else:
         messages = conversation(_exchange(parts, shape))
     if "system" in parts and messages and messages[0]["role"] != "system":
@@ -83,7 +83,7 @@ def has_shape(names: Iterable[str], named: Columns) -> bool:
 
 
 def lacking(row: Row, named: Columns) -> list[str]:
-    """The named columns that the row can't be read without, and doesn't have."""
+    """Return the named columns that the row can't be read without, and doesn't have."""
     return sorted({column for part, column in named.items() if part not in EXTRAS} - set(map(column_key, row)))
 
 
@@ -122,7 +122,7 @@ def _exchange(parts: Row, shape: Columns) -> Iterator[Any]:
     def text(part: str) -> str:
         value = parts.get(part)
         passages = value if part == "context" and isinstance(value, list) else [value]
-        return "\n\n".join(as_text(own, shape.get(part, part)) for own in passages)
+        return "\n\n".join(as_text(passage, shape.get(part, part)) for passage in passages)
 
     for pair in as_list(parts.get("history"), "history"):
         if not isinstance(pair, dict) and not (isinstance(pair, list) and len(pair) == 2):
@@ -133,7 +133,7 @@ def _exchange(parts: Row, shape: Columns) -> Iterator[Any]:
         yield from parts["prompt"]
     else:
         yield _turn("user", "\n\n".join(filter(None, [*map(text, ("prompt", "input", "context")), "\n".join(options)])))
-    if isinstance(answer, list) and all(isinstance(own, dict) for own in answer):
+    if isinstance(answer, list) and all(isinstance(turn, dict) for turn in answer):
         yield from answer
     elif not parts.keys().isdisjoint(("response", "calls", "reasoning")):
         content = _chosen(options, text("response"), isinstance(answer, int))
@@ -147,7 +147,7 @@ def _turn(role: str, content: Any) -> Message:
 def _options(given: Any) -> list[str]:
     choices = decoded(given, "choices")
     if isinstance(choices, dict):  # lists of texts and labels, or each text by its letter
-        choices = choices.get("text", [own for own in choices.values() if own is not None])
+        choices = choices.get("text", [text for text in choices.values() if text is not None])
     texts = as_list(choices, "choices")
     if len(texts) > len(ascii_uppercase):
         raise RowFault(f"it has {len(texts)} choices, and the limit is {len(ascii_uppercase)}. Remove some")
@@ -155,7 +155,10 @@ def _options(given: Any) -> list[str]:
 
 
 def _chosen(options: list[str], answer: str, is_number: bool) -> str:
-    """An answer may be an option's index from 0, or its letter. Text that is also an option's own could be either."""
-    if not is_number and any(own.partition(". ")[2] == answer.strip() for own in options):
+    """Return the option that an answer names by its index from 0 or its letter, or else the answer.
+
+    An answer that is also the text of an option could mean either, and stays as it is.
+    """
+    if not is_number and any(option.partition(". ")[2] == answer.strip() for option in options):
         return answer
-    return next((own for index, own in enumerate(options) if answer.strip() in (str(index), own[0])), answer)
+    return next((option for index, option in enumerate(options) if answer.strip() in (str(index), option[0])), answer)

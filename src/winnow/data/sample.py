@@ -16,7 +16,7 @@ from winnow.data.rows import Example
 from winnow.data.template import ChatTemplate, Rendered
 from winnow.data.values import RowFault
 
-_FIRST_LOT = 256  # rows; later lots are estimated from what these gave
+_FIRST_PASS_ROWS = 256  # rows; the sizes of later passes are estimated from what these gave
 _BATCH_CHARACTERS = 2**19  # tokenised at once, at most
 _SPARED_SHARE = 1 / 8  # of the rows, left to be held out if the others suffice
 
@@ -44,7 +44,7 @@ class Drawing:
 
 @dataclass
 class _Candidate:
-    """A row, or why it is skipped. Rows are prepared ahead, and count only when their turn comes."""
+    """A _Candidate holds a rendered row, or why it is skipped. Rows are prepared ahead, and counted when used."""
 
     position: int
     digest: str
@@ -52,13 +52,16 @@ class _Candidate:
 
 
 def draw(corpus: Corpus, tokenizer: PreTrainedTokenizerBase, drawing: Drawing) -> Sample:
-    """Up to `drawing.sequences` sequences, from rows in a seeded uniform order."""
+    """Return up to `drawing.sequences` sequences, from rows in a seeded uniform order."""
     kind = PackedSequences if drawing.packing else Sequences
     filling, sample = kind(drawing.sequences, drawing.seq_len, tokenizer.bos_token_id, drawing.seed), Sample()
     spared_from = len(corpus) - max(1, int(_SPARED_SHARE * len(corpus)))
     template, characters = ChatTemplate(tokenizer), min(_BATCH_CHARACTERS, drawing.sequences * drawing.seq_len)
-    lots = (_candidates(corpus, positions, template, drawing) for positions in _lots(len(corpus), drawing, filling))
-    rows = chain.from_iterable(_encoded(lot, tokenizer, characters) for lot in lots)
+    passes = (
+        _candidates(corpus, positions, template, drawing)
+        for positions in _positions_by_pass(len(corpus), drawing, filling)
+    )
+    rows = chain.from_iterable(_encoded(candidates, tokenizer, characters) for candidates in passes)
     for seen, (candidate, row) in enumerate(rows, 1):
         if isinstance(candidate.outcome, RowFault):
             corpus.refuse(candidate.position, candidate.outcome)
@@ -78,17 +81,17 @@ def draw(corpus: Corpus, tokenizer: PreTrainedTokenizerBase, drawing: Drawing) -
     return sample
 
 
-def _lots(count: int, drawing: Drawing, filling: Sequences) -> Iterator[list[int]]:
-    """The order of the rows, in lots that each take one pass over the files."""
+def _positions_by_pass(count: int, drawing: Drawing, filling: Sequences) -> Iterator[list[int]]:
+    """Yield the rows' positions in a seeded order, in lists that each take one pass over the files."""
     order = np.random.RandomState(drawing.seed).permutation(count)  # NumPy freezes this generator's stream
     if drawing.calibrated_on is not None:
         order = order[::-1]  # so that it stays the same as calibration grows
-    start, size = 0, _FIRST_LOT
+    start, size = 0, _FIRST_PASS_ROWS
     while positions := order[start : start + size].tolist():
         yield positions
         start += size
         expected = start * (drawing.sequences / len(filling.done) - 1) if filling.done else start
-        size = _FIRST_LOT + int(expected)
+        size = _FIRST_PASS_ROWS + int(expected)
 
 
 def _candidates(corpus: Corpus, positions: list[int], template: ChatTemplate, drawing: Drawing) -> Iterator[_Candidate]:
@@ -116,8 +119,8 @@ def _encoded(
     candidates: Iterator[_Candidate], tokenizer: PreTrainedTokenizerBase, characters: int
 ) -> Iterator[tuple[_Candidate, Encoded]]:
     while batch := _next_batch(candidates, characters):
-        rows = iter(encode(tokenizer, [own.outcome for own in batch if isinstance(own.outcome, Rendered)]))
-        yield from ((own, next(rows) if isinstance(own.outcome, Rendered) else Encoded([])) for own in batch)
+        rows = iter(encode(tokenizer, [item.outcome for item in batch if isinstance(item.outcome, Rendered)]))
+        yield from ((item, next(rows) if isinstance(item.outcome, Rendered) else Encoded([])) for item in batch)
 
 
 def _next_batch(candidates: Iterator[_Candidate], most_characters: int) -> list[_Candidate]:

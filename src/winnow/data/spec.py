@@ -1,4 +1,4 @@
-"""The dataset spec: `name[subset](split):N,...`."""
+"""Parse the dataset spec, `name[subset](split):N,...`."""
 
 import re
 from dataclasses import dataclass
@@ -21,12 +21,12 @@ class SourceSpec:
 
     @property
     def label(self) -> str:
-        """The source without its count."""
+        """Return the source without its count."""
         return self.name + (f"[{self.subset}]" if self.subset else "") + (f"({self.split})" if self.split else "")
 
     @property
     def repository(self) -> str:
-        """A Hub source's name may end in @revision."""
+        """Return a Hub source's name without any @revision."""
         return self.name.partition("@")[0]
 
     @property
@@ -38,7 +38,7 @@ class SourceSpec:
 
 
 def parse_spec(spec: str) -> list[SourceSpec]:
-    """Raises ValueError, naming the entry at fault and where it starts."""
+    """Return the spec's sources. A ValueError names the entry at fault and where it starts."""
     sources: list[SourceSpec] = []
     start = 1
     for number, entry in enumerate(spec.split(","), 1):

@@ -1,4 +1,4 @@
-"""`python-stdlib`: instruction-and-answer rows from the running Python's documented functions."""
+"""Make the source `python-stdlib`: instruction-and-answer rows from the running Python's documented functions."""
 
 import ast
 import sysconfig

@@ -24,16 +24,16 @@ from winnow.errors import first_line
 _REFUSALS = (TemplateError, TypeError, ValueError, AttributeError, KeyError, IndexError)
 _THINK_END = "\0end of thinking\0"  # some templates cut away all that stands before </think>
 
-_ASK = {"role": "user", "content": "Ask"}
+_QUESTION = {"role": "user", "content": "Ask"}
 _ANSWER = {"role": "assistant", "content": "Answer"}
 _TOOL = tool_definition({"name": "probe", "description": "MarkTool", "parameters": {"key": {"description": "Any"}}})
 _CALL = {"role": "assistant", "tool_calls": [{"name": "probe", "arguments": {"key": "MarkCall"}}]}
-_CALLING = conversation([_ASK, _CALL, {"role": "tool", "content": "MarkResult"}, _ANSWER])
+_CALLING = conversation([_QUESTION, _CALL, {"role": "tool", "content": "MarkResult"}, _ANSWER])
 
 
 @dataclass(frozen=True)
-class Takes:
-    """What the template takes. By default, only the text of user and assistant in turn."""
+class TemplateSupport:
+    """TemplateSupport says what a template accepts. By default that is only user and assistant text, in turn."""
 
     system: bool = False
     tools: bool = False
@@ -58,13 +58,15 @@ class ChatTemplate:
         if not example.messages:
             return Rendered(example.text)
         if not self._tokenizer.chat_template:
-            turns = _fitted(example.messages, example.tools, Takes(system=True, results=True))
+            turns = _fitted(example.messages, example.tools, TemplateSupport(system=True, results=True))
             text = "\n\n".join(filter(None, (turn["content"] for turn in turns))).replace(_THINK_END, "</think>")
             return Rendered(text, preamble=_preamble(example, text))
         try:
-            text = self._text(example.messages, example.tools, self._takes)
+            text = self._text(example.messages, example.tools, self._support)
             warnings = (
-                () if _is_text_alone(example) else _inlined(example, self._takes) + _dropped(example, text, self._takes)
+                ()
+                if _is_text_alone(example)
+                else _inlined(example, self._support) + _dropped(example, text, self._support)
             )
         except _REFUSALS:
             text = self._plain_text(example)
@@ -73,45 +75,47 @@ class ChatTemplate:
 
     def _plain_text(self, example: Example) -> str:
         try:
-            return self._text(example.messages, example.tools, Takes())
+            return self._text(example.messages, example.tools, TemplateSupport())
         except _REFUSALS as error:
             raise RowFault(f"the chat template refuses this row ({first_line(error)}). Mend or remove it") from error
 
-    def _text(self, messages: Sequence[Message], tools: Sequence[Any], takes: Takes) -> str:
-        text = render_chat(self._tokenizer, _fitted(messages, tools, takes), tools if takes.tools else ())
+    def _text(self, messages: Sequence[Message], tools: Sequence[Any], support: TemplateSupport) -> str:
+        text = render_chat(self._tokenizer, _fitted(messages, tools, support), tools if support.tools else ())
         return text.replace(_THINK_END, "</think>")
 
-    def _tried(self, messages: Sequence[Message], takes: Takes, tools: Sequence[Any] = ()) -> str:
+    def _tried(self, messages: Sequence[Message], support: TemplateSupport, tools: Sequence[Any] = ()) -> str:
         try:
-            return self._text(messages, tools, takes)
+            return self._text(messages, tools, support)
         except _REFUSALS:
             return ""
 
     @cached_property
-    def _takes(self) -> Takes:
-        system = [{"role": "system", "content": "MarkSystem"}, _ASK, _ANSWER]
-        takes = Takes(system="MarkSystem" in self._tried(system, Takes(system=True)))
+    def _support(self) -> TemplateSupport:
+        system = [{"role": "system", "content": "MarkSystem"}, _QUESTION, _ANSWER]
+        support = TemplateSupport(system="MarkSystem" in self._tried(system, TemplateSupport(system=True)))
         # Mistral's templates offer the tools in the last turn of the user's alone.
-        takes = replace(takes, tools="MarkTool" in self._tried([_ASK], replace(takes, tools=True), [_TOOL]))
+        support = replace(support, tools="MarkTool" in self._tried([_QUESTION], replace(support, tools=True), [_TOOL]))
         for kind in (dict, str):
-            text = self._tried(_CALLING, replace(takes, arguments=kind, results=True), [_TOOL])
+            text = self._tried(_CALLING, replace(support, arguments=kind, results=True), [_TOOL])
             # Given the wrong kind, a template may print Python's form of a dict, or quote the JSON twice.
             if "MarkCall" in text and not re.search(r"""'key': '|\\"key""", text):
-                takes = replace(takes, arguments=kind)
+                support = replace(support, arguments=kind)
                 break
-        takes = replace(takes, results="MarkResult" in self._tried(_CALLING, replace(takes, results=True), [_TOOL]))
-        thinking = [_ASK, _ANSWER | {"reasoning": "MarkThought"}]
-        forms = (replace(takes, reasoning=key) for key in ("reasoning_content", "reasoning", "thinking"))
-        return next((own for own in forms if "MarkThought" in self._tried(thinking, own)), takes)
+        support = replace(
+            support, results="MarkResult" in self._tried(_CALLING, replace(support, results=True), [_TOOL])
+        )
+        thinking = [_QUESTION, _ANSWER | {"reasoning": "MarkThought"}]
+        forms = (replace(support, reasoning=key) for key in ("reasoning_content", "reasoning", "thinking"))
+        return next((form for form in forms if "MarkThought" in self._tried(thinking, form)), support)
 
 
-def _fitted(messages: Sequence[Message], tools: Sequence[Any], takes: Takes) -> list[Message]:
-    if tools and not takes.tools:
+def _fitted(messages: Sequence[Message], tools: Sequence[Any], support: TemplateSupport) -> list[Message]:
+    if tools and not support.tools:
         offer = {"role": "system", "content": _json(list(tools))}
         messages = [offer, *messages]
     turns: list[Message] = []
     for message in messages:
-        turn = _fitted_turn(message, takes)
+        turn = _fitted_turn(message, support)
         # Many templates insist that roles alternate.
         if turns and turns[-1]["role"] == turn["role"] != "tool" and len(turns[-1]) == len(turn) == 2:
             turns[-1] = turn | {"content": f"{turns[-1]['content']}\n\n{turn['content']}"}
@@ -120,16 +124,16 @@ def _fitted(messages: Sequence[Message], tools: Sequence[Any], takes: Takes) -> 
     return turns
 
 
-def _fitted_turn(message: Message, takes: Takes) -> Message:
+def _fitted_turn(message: Message, support: TemplateSupport) -> Message:
     turn = dict(message)
-    if not {"system": takes.system, "tool": takes.results}.get(turn["role"], True):
+    if not {"system": support.system, "tool": support.results}.get(turn["role"], True):
         turn = {"role": "user", "content": turn["content"]}
-    if (calls := turn.pop("tool_calls", None)) and takes.arguments is None:
+    if (calls := turn.pop("tool_calls", None)) and support.arguments is None:
         turn["content"] = "\n\n".join(filter(None, (turn["content"], _json([call["function"] for call in calls]))))
     elif calls:
-        turn["tool_calls"] = calls if takes.arguments is dict else list(map(_with_json_arguments, calls))
-    if (reasoning := turn.pop("reasoning", None)) and takes.reasoning:
-        turn[takes.reasoning] = reasoning
+        turn["tool_calls"] = calls if support.arguments is dict else list(map(_with_json_arguments, calls))
+    if (reasoning := turn.pop("reasoning", None)) and support.reasoning:
+        turn[support.reasoning] = reasoning
     elif reasoning:
         turn["content"] = f"<think>\n{reasoning}\n{_THINK_END}\n\n{turn['content']}"
     return turn
@@ -144,30 +148,32 @@ def _json(value: Any) -> str:
 
 
 def _is_text_alone(example: Example) -> bool:
-    return not example.tools and all(len(own) == 2 and own["role"] in ("user", "assistant") for own in example.messages)
+    return not example.tools and all(
+        len(turn) == 2 and turn["role"] in ("user", "assistant") for turn in example.messages
+    )
 
 
-def _inlined(example: Example, takes: Takes) -> tuple[str, ...]:
-    held = {key for message in example.messages for key in (*message, message["role"])}
+def _inlined(example: Example, support: TemplateSupport) -> tuple[str, ...]:
+    present = {key for message in example.messages for key in (*message, message["role"])}
     kinds = {
-        "system prompts": "system" in held and not takes.system,
-        "tool definitions": example.tools and not takes.tools,
-        "tool calls": "tool_calls" in held and not takes.arguments,
-        "tool results": "tool" in held and not takes.results,
-        "reasoning": "reasoning" in held and not takes.reasoning,
+        "system prompts": "system" in present and not support.system,
+        "tool definitions": bool(example.tools) and not support.tools,
+        "tool calls": "tool_calls" in present and not support.arguments,
+        "tool results": "tool" in present and not support.results,
+        "reasoning": "reasoning" in present and not support.reasoning,
     }
     return tuple(f"The chat template drops {kind}, so Winnow writes that as text" for kind in kinds if kinds[kind])
 
 
-def _dropped(example: Example, text: str, takes: Takes) -> tuple[str, ...]:
-    """What the template takes in some turns and not in others. The model won't see that in use either."""
+def _dropped(example: Example, text: str, support: TemplateSupport) -> tuple[str, ...]:
+    """Return warnings for what the template keeps in some turns only. The model won't see that in use either."""
     thoughts = [message["reasoning"] for message in example.messages if "reasoning" in message]
     calls = [call["function"] for message in example.messages for call in message.get("tool_calls", ())]
     # Only letters and digits, which no template escapes.
     words = (word for call in calls for word in re.findall(r"[A-Za-z0-9]{4,}", " ".join(strings(call))[:200]))
     kinds = {
-        "the reasoning of some turns": takes.reasoning and any(thought[:80] not in text for thought in thoughts),
-        "some tool calls": takes.arguments and any(word not in text for word in words),
+        "the reasoning of some turns": support.reasoning is not None and any(thought[:80] not in text for thought in thoughts),
+        "some tool calls": support.arguments is not None and any(word not in text for word in words),
     }
     return tuple(f"The chat template drops {kind}, which calibration never sees" for kind in kinds if kinds[kind])
 

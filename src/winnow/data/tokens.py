@@ -1,4 +1,4 @@
-"""Token files, and the batches cut from them."""
+"""Read and write token files, and cut batches from them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class Tokens:
 
     @property
     def count(self) -> int:
-        """Tokens that are not padding."""
+        """Return the number of tokens that are not padding."""
         return int(self.attention_mask.sum())
 
     def __len__(self) -> int:
@@ -48,7 +48,7 @@ class Tokens:
         return type(self)(self.input_ids[sequences], self.attention_mask[sequences])
 
     def split(self, most_tokens: int) -> Iterator[Self]:
-        """Consecutive runs of whole sequences, at least one each, less the padding that all of a run share."""
+        """Yield consecutive batches of one or more whole sequences, less the padding that a batch's sequences share."""
         step = max(1, most_tokens // self.input_ids.shape[1])
         for ids, mask in zip(self.input_ids.split(step), self.attention_mask.split(step), strict=True):
             length = int(mask.any(0).nonzero().max()) + 1

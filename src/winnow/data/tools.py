@@ -1,4 +1,4 @@
-"""Tool definitions and calls, in the OpenAI form that chat templates expect."""
+"""Convert tool definitions and calls to the OpenAI form that chat templates expect."""
 
 import re
 from typing import Any
@@ -15,20 +15,25 @@ _JSON_TYPES = {
 def tool_definition(given: Any) -> dict[str, Any]:
     function = without_nulls(_function(given, "tools"))
     parameters = without_nulls(as_object(function.get("parameters") or function.get("input_schema"), "parameters"))
-    if all(isinstance(own, dict) for own in parameters.values()) and not _is_schema(parameters):
+    if all(isinstance(argument, dict) for argument in parameters.values()) and not _is_schema(parameters):
         # xlam's form: the arguments themselves, with types such as "str, optional".
-        required = [name for name, own in parameters.items() if "optional" not in str(own.get("type")).lower()]
+        required = [
+            name for name, argument in parameters.items() if "optional" not in str(argument.get("type")).lower()
+        ]
         parameters = {"type": "object", "properties": parameters, "required": required}
     described = {"name": function["name"], "description": function.get("description", "")}
     return {"type": "function", "function": described | {"parameters": _schema(parameters)}}
 
 
 def tool_call(given: Any, number: int) -> dict[str, Any]:
-    """Its id is the same on every run, and has the nine letters and digits that Mistral's templates insist on."""
+    """Return the call in OpenAI's form.
+
+    Its id is the same on every run, and has the nine letters and digits that Mistral's templates insist on.
+    """
     function = _function(given, "tool_calls")
     arguments = function.get("arguments", function.get("parameters"))
-    own = {"name": function["name"], "arguments": as_object(without_nulls(arguments), "arguments")}
-    return {"id": f"call{number:05}", "type": "function", "function": own}
+    called = {"name": function["name"], "arguments": as_object(without_nulls(arguments), "arguments")}
+    return {"id": f"call{number:05}", "type": "function", "function": called}
 
 
 def _function(given: Any, column: str) -> dict[str, Any]:
@@ -40,12 +45,12 @@ def _function(given: Any, column: str) -> dict[str, Any]:
 
 
 def _is_schema(parameters: dict[str, Any]) -> bool:
-    """Of one that leaves out its type, as opposed to an argument that is called `properties`."""
-    return "properties" in parameters and all(isinstance(own, dict) for own in parameters["properties"].values())
+    """Return whether this is a schema without its type, and not an argument that is called `properties`."""
+    return "properties" in parameters and all(isinstance(value, dict) for value in parameters["properties"].values())
 
 
 def _schema(given: Any) -> Any:
-    """With JSON Schema's names in place of Python's types."""
+    """Return the schema with JSON Schema's names in place of Python's types."""
     if not isinstance(given, dict):
         return given
     schema = dict(given)
@@ -53,5 +58,5 @@ def _schema(given: Any) -> Any:
         words = re.findall(r"[a-z]+", schema["type"].lower())
         schema["type"] = next((_JSON_TYPES[word] for word in words if word in _JSON_TYPES), "string")
     if isinstance(schema.get("properties"), dict):
-        schema["properties"] = {name: _schema(own) for name, own in schema["properties"].items()}
+        schema["properties"] = {name: _schema(value) for name, value in schema["properties"].items()}
     return schema | ({"items": _schema(schema["items"])} if "items" in schema else {})

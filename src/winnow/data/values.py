@@ -1,4 +1,4 @@
-"""A row's values as text, lists and objects, whether they were stored as such or as JSON in a string."""
+"""Read a row's values as text, lists and objects, whether they were stored as such or as JSON in a string."""
 
 import json
 from collections.abc import Iterator
@@ -14,19 +14,19 @@ _DECODER = json.JSONDecoder(parse_int=lambda digits: int(digits) if len(digits) 
 
 
 class RowFault(ValueError):
-    """What is wrong with a row, and the remedy. Whoever catches it adds the row's place."""
+    """A RowFault says what is wrong with a row, and the remedy. Whoever catches it adds the row's place."""
 
 
 def parse_json(text: str) -> Any:
-    """Raises JSONDecodeError for what is not JSON."""
+    """Return the parsed value. What is not JSON raises JSONDecodeError."""
     try:
         value = _DECODER.decode(text)
     except RecursionError:
         raise RowFault(_TOO_DEEP) from None
     level = [value] if isinstance(value, list | dict) else []
     for _ in range(MOST_LEVELS):
-        members = (own.values() if isinstance(own, dict) else own for own in level)
-        if not (level := [member for own in members for member in own if isinstance(member, list | dict)]):
+        members = (parent.values() if isinstance(parent, dict) else parent for parent in level)
+        if not (level := [member for siblings in members for member in siblings if isinstance(member, list | dict)]):
             return value
     raise RowFault(_TOO_DEEP)
 
@@ -43,7 +43,7 @@ def as_text(value: Any, name: str) -> str:
 
 
 def as_list(value: Any, name: str) -> list[Any]:
-    """A lone object counts as a list of one."""
+    """Return the value as a list. A lone object counts as a list of one."""
     value = decoded(value, name)
     if not (is_blank(value) or isinstance(value, list | dict)):
         raise RowFault(f"`{name}` must be a list, not a {type(value).__name__}")
@@ -66,10 +66,10 @@ def decoded(value: Any, name: str) -> Any:
 
 
 def without_nulls(value: Any) -> Any:
-    """Arrow pads each object with nulls for the keys that other rows have."""
+    """Return the value without null entries. Arrow pads each object with nulls for the keys that other rows have."""
     if isinstance(value, dict):
-        return {key: without_nulls(own) for key, own in value.items() if own is not None}
-    return [without_nulls(own) for own in value] if isinstance(value, list) else value
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def strings(value: Any) -> Iterator[str]:

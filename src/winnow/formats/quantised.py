@@ -1,4 +1,4 @@
-"""Quantised formats. Each stores a matrix as several tensors, and knows how to turn them into float32."""
+"""Decode quantised formats, each of which stores a matrix as several tensors."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ _REMEDY = "Choose a checkpoint that is unquantised, or in block FP8, MXFP4 or co
 
 @dataclass(frozen=True)
 class Packed:
-    """One tensor as the model means it, and the stored tensors that hold it."""
+    """A Packed gives the shape of one of the model's tensors, and the stored tensors that hold it."""
 
     shape: tuple[int, ...]
     stored: tuple[str, ...]
@@ -32,15 +32,15 @@ class Format(ABC):
 
     @abstractmethod
     def describe(self, stem: str, headers: Mapping[str, Header]) -> tuple[str, Packed]:
-        """The name and parts of the matrix, or stack of matrices, whose marked tensor is `stem` + `marker`."""
+        """Return the name and parts of the matrix, or stack of matrices, whose marked tensor is `stem` + `marker`."""
 
     @abstractmethod
     def decode(self, *parts: Tensor) -> Tensor:
-        """One matrix, in float32."""
+        """Return one matrix, in float32."""
 
 
 class BlockFP8(Format):
-    """DeepSeek-V3's: float8 values, times one scale per block. Blocks at the edges may be partial."""
+    """DeepSeek-V3's format stores float8 values and one scale per block. Blocks at the edges may be partial."""
 
     name, marker = "block FP8", "_scale_inv"
 
@@ -76,7 +76,7 @@ class BlockFP8(Format):
 
 
 class MXFP4(Format):
-    """gpt-oss's: two E2M1 numbers a byte, low half first, times a power of two per 32. Stored transposed."""
+    """gpt-oss's format stores two E2M1 numbers a byte, low half first, and a power of two per 32, all transposed."""
 
     name, marker = "MXFP4", "_blocks"
     _MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
@@ -93,7 +93,7 @@ class MXFP4(Format):
 
 
 class PackedINT4(Format):
-    """compressed-tensors' `pack-quantized`: eight numbers a word, lowest first, offset by 8, with scales per group."""
+    """`pack-quantized` stores eight numbers a word, lowest first and offset by 8, with scales per group."""
 
     name, marker = "compressed-tensors INT4", "_packed"
 
@@ -139,15 +139,15 @@ def find_format(config: Config) -> Format | None:
 
 
 def group_tensors(headers: Mapping[str, Header], quantised: Format | None) -> dict[str, Packed]:
-    """Every tensor that the checkpoint means, by the name that it would have unquantised."""
+    """Return each of the model's tensors, by the name that it would have unquantised."""
     tensors = {}
     for name, header in headers.items():
         if header.dtype not in DTYPES:
             raise ModelFault(f"{name} is {header.dtype}. {_REMEDY}")
         if quantised and name.endswith(quantised.marker):
             try:
-                meant, packed = quantised.describe(name.removesuffix(quantised.marker), headers)
-                tensors[meant] = packed
+                plain_name, packed = quantised.describe(name.removesuffix(quantised.marker), headers)
+                tensors[plain_name] = packed
             except (KeyError, ValueError) as error:
                 raise ModelFault(f"{name} is not part of a {quantised.name} matrix. {_REMEDY}") from error
     used = {name for packed in tensors.values() for name in packed.stored}

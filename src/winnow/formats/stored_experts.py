@@ -1,4 +1,4 @@
-"""How a checkpoint stores one of the class's tensors that have an expert axis."""
+"""Describe how a checkpoint stores one of the class's tensors that have an expert axis."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,12 +14,12 @@ from winnow.formats.quantised import Packed
 
 
 def expert_number(name: str) -> int:
-    """Of one expert's own tensor."""
+    """Return the expert's number in the name of a tensor that holds a single expert."""
     return [int(part) for part in name.split(".") if part.isdigit()][-1]
 
 
 def renumbered(name: str, expert: int) -> str:
-    """The name that one expert's own tensor would have for another."""
+    """Return the name that a single expert's tensor would have for another expert."""
     parts = name.split(".")
     place = max(place for place, part in enumerate(parts) if part.isdigit())
     return ".".join([*parts[:place], str(expert), *parts[place + 1 :]])
@@ -27,7 +27,7 @@ def renumbered(name: str, expert: int) -> str:
 
 @dataclass(frozen=True)
 class StoredExperts:
-    """transformers' conversion from the stored tensors, run backwards as views, so that it serves to read and write."""
+    """StoredExperts runs transformers' weight conversion backwards as views, which serve both to read and to write."""
 
     tensor: ExpertTensor
     names: tuple[str, ...]  # of its parts, such as gate and up; those of expert 0 if each is stored apart
@@ -37,7 +37,7 @@ class StoredExperts:
     def of(
         cls, tensor: ExpertTensor, by_pattern: Mapping[str, list[str]], converter: Any, stored: Mapping[str, Packed]
     ) -> Self:
-        """`by_pattern` holds the stored names that matched each of the converter's patterns."""
+        """Describe a tensor from `by_pattern`, the stored names that matched each of the converter's patterns."""
         names = tuple(found[0] for found in by_pattern.values())
         operations: Sequence[Any] = converter.operations if converter else ()
         for operation in operations:
@@ -58,12 +58,12 @@ class StoredExperts:
 
     @cached_property
     def axis(self) -> int:
-        """The expert axis of parts that are not separate."""
+        """Return the expert axis of parts that are not separate."""
         one, two = (self.views(self.tensor.meta(count))[self.names[0]].shape for count in (2, 4))
         return next(axis for axis in range(len(one)) if one[axis] != two[axis])
 
     def views(self, loaded: Tensor) -> dict[str, Tensor]:
-        """By stored name, the share of the class's tensor, which may have any number of experts."""
+        """Return, by stored name, the views of the class's tensor, which may have any number of experts."""
         parts = [loaded]
         for step in reversed(self.operations):
             if isinstance(step, Transpose):
@@ -73,4 +73,4 @@ class StoredExperts:
         if not self.is_separate:
             return dict(zip(self.names, parts, strict=True))
         named = zip(self.names, parts, strict=True)
-        return {renumbered(name, expert): own for name, part in named for expert, own in enumerate(part)}
+        return {renumbered(name, expert): view for name, part in named for expert, view in enumerate(part)}

@@ -1,1 +1,1 @@
-"""Which experts stay or merge. Knows tensors and statistics, not files or Snakemake."""
+"""Decide which experts stay or merge. This package knows tensors and statistics, not files or Snakemake."""

@@ -8,7 +8,7 @@ from winnow.architecture.expert_weights import ExpertWeights
 
 
 def alignment(weights: ExpertWeights, member: int, anchor: int) -> Tensor:
-    """The order of the member's neurons that has the least total squared distance to the anchor's: [I]."""
+    """Return the order of the member's neurons that has the least total squared distance to the anchor's: [I]."""
 
     def neurons(expert: int) -> Tensor:
         down = weights["down"][expert].T

@@ -1,6 +1,6 @@
-"""Ways to put N experts into exactly `count` groups.
+"""Put N experts into exactly `count` groups.
 
-Each takes their distances [N, N] and importance [N], and returns a label per expert.
+Each function takes their distances [N, N] and importance [N], and returns a label per expert.
 """
 
 import numpy as np
@@ -14,14 +14,14 @@ def average_linkage(distance: Tensor, importance: Tensor, count: int) -> list[in
 
 
 def k_means(distance: Tensor, importance: Tensor, count: int, seed: tuple[int, int]) -> list[int]:
-    """For cosine distances: 1 − distance is the Gram matrix of the points to cluster."""
+    """Cluster by k-means. The distances are cosine ones, so 1 − distance is the Gram matrix of the points."""
     values, vectors = torch.linalg.eigh(1 - distance.double())
     points = vectors * values.clamp(min=1e-6).sqrt()  # the floor keeps equal experts apart, so no group is empty
     return KMeans(count, n_init=10, random_state=np.random.RandomState(seed)).fit_predict(points).tolist()
 
 
 def nearest_anchor(distance: Tensor, importance: Tensor, count: int) -> list[int]:
-    """The most important experts are anchors, and each other joins the nearest."""
+    """Make the most important experts anchors, and join each other expert to the nearest."""
     anchors = _anchors(importance, count)
     labels = anchors[distance[:, anchors].argmin(1)]
     labels[anchors] = anchors
@@ -29,7 +29,7 @@ def nearest_anchor(distance: Tensor, importance: Tensor, count: int) -> list[int
 
 
 def anchors_choose(distance: Tensor, importance: Tensor, count: int, size: int) -> list[int]:
-    """The most important experts are anchors, and in that order each takes its nearest free experts.
+    """Make the most important experts anchors, and let each in that order take its nearest free experts.
 
     A group holds up to `size`, or more if the groups could not hold everyone otherwise.
     """

@@ -1,4 +1,4 @@
-"""The exact error in a layer's output when experts are removed and the router chooses again.
+"""Compute the exact error in a layer's output when experts are removed and the router chooses again.
 
 With G the Gram matrix of a token's expert outputs, g its gates after a removal and g₀ before, the squared error is
 gᵀGg − 2 gᵀGg₀ + g₀ᵀGg₀. Only K gates are not zero, so each term needs a K × K corner of G.
@@ -24,7 +24,7 @@ class LayerError:
         self._original = (self._towards.gather(1, self.original_index) * gates).sum(1, keepdim=True)
 
     def without_each(self, alive: Tensor) -> Tensor:
-        """Each token's squared error if, of the experts in `alive`, one more were removed: [T, E]."""
+        """Return each token's squared error if, of the experts in `alive`, one more were removed: [T, E]."""
         routing = self._routing
         index, gates = route(routing, self._logits, self._bias, alive)
 
@@ -41,7 +41,7 @@ class LayerError:
         return errors.scatter(1, deciders, square - 2 * cross + self._original).clamp(min=0)
 
     def _deciders(self, index: Tensor, alive: Tensor) -> Tensor:
-        """The experts whose removal can change a token's choice: its own, and those that won their group a place."""
+        """Return the experts whose removal can change a token's choice: those chosen, and its open groups' best."""
         routing = self._routing
         if routing.scoring == "softmax" and routing.bias_on == "scores" and self._bias is not None:
             # Any removal raises the others' probabilities against their biases.
@@ -54,7 +54,7 @@ class LayerError:
         return torch.cat([index, winners.flatten(1)], dim=1)
 
     def _terms(self, index: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
-        """gᵀGg and gᵀGg₀, [T, N], for N routings of each token, [T, N, K]."""
+        """Return gᵀGg and gᵀGg₀, [T, N], for N routings of each token, [T, N, K]."""
         gates = gates.double()
         pairs = index[..., :, None] * self._gram.shape[1] + index[..., None, :]
         corner = self._gram.flatten(1).gather(1, pairs.flatten(1)).view(pairs.shape)

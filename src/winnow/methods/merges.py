@@ -1,4 +1,4 @@
-"""Merging methods: which experts become one, and with what weights."""
+"""Define the merging methods, which say which experts become one, and with what weights."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class Merge:
 
 
 def hc_smoe(evidence: Evidence) -> Merge:
-    """Average-linkage clusters of the mean outputs over all tokens, weighted by use. HC-SMoE."""
+    """Cluster the mean outputs over all tokens by average linkage, and weight by use (HC-SMoE)."""
     layer = evidence.probed
     means = layer.summed_outputs(layer.share[:, None].expand_as(layer.logits))
     distance = torch.cdist(means.double(), means.double())
@@ -32,12 +32,12 @@ def hc_smoe(evidence: Evidence) -> Merge:
 
 
 def m_smoe(evidence: Evidence) -> Merge:
-    """Experts join the most used one whose router logits are most like theirs, aligned to it. M-SMoE."""
+    """Join each expert to the much-used one whose router logits are most like its, and align it (M-SMoE)."""
     return Merge(_logit_distance(evidence.probed), frequency(evidence), grouping.nearest_anchor, aligns=True)
 
 
 def submoe(evidence: Evidence) -> Merge:
-    """k-means on the mean cosine distance between outputs, token by token, weighted by use. Sub-MoE.
+    """Run k-means on the mean cosine distance between outputs, token by token, and weight by use (Sub-MoE).
 
     Its joint SVD, at full rank, is exactly that weighted mean.
     """
@@ -47,7 +47,7 @@ def submoe(evidence: Evidence) -> Merge:
 
 
 def ream(evidence: Evidence) -> Merge:
-    """The experts with the best REAP scores take their nearest others, aligned and weighted by that score.
+    """Let the experts with the best REAP scores take their nearest others, aligned and weighted by that score.
 
     The distance is the mean of two cosine distances: between router logits, and between mean gated outputs.
     REAM, arXiv 2604.04356.

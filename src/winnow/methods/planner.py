@@ -27,7 +27,7 @@ if TYPE_CHECKING:  # scikit-learn and transformers are slow to import, and the s
 
 @dataclass(frozen=True)
 class PlanOptions:
-    """The config keys of the same names."""
+    """PlanOptions holds the config keys of the same names."""
 
     protect: Literal["none", "super", "outliers"]
     merge_keep_router: bool
@@ -46,7 +46,10 @@ def plan_model(
     probed: Callable[[int], ProbedLayer],
     source: Callable[[], "Weights"],
 ) -> tuple[Plan, dict[int, Tensor]]:
-    """The plan, and by layer the orders of `plan_layer`. The functions take a layer's index, and are called at need."""
+    """Return the plan and, by layer, the orders of `plan_layer`.
+
+    The functions take a layer's index, and are called only when the method needs them.
+    """
     largest = {index: statistics(index).max_activation for index in layout.moe_layers}
     protected = protected_experts(largest, layout.depth, options.protect)
     keep_router = options.merge_keep_router and find_method(name).kind == "merge"
@@ -55,8 +58,8 @@ def plan_model(
         for index in layout.moe_layers:
             seed = (options.seed, index)
             evidence = Evidence(statistics(index), layout.routing, protected[index], seed, partial(probed, index))
-            own, orders = plan_layer(name, evidence, kept, keep_router)
-            layers[index] = own.model_copy(update={"routed": routed(index)})
+            layer_plan, orders = plan_layer(name, evidence, kept, keep_router)
+            layers[index] = layer_plan.model_copy(update={"routed": routed(index)})
             if orders is not None:
                 alignments[index] = orders
             bar.update()
@@ -67,7 +70,7 @@ def plan_model(
 
 
 def plan_layer(name: str, evidence: Evidence, kept: int, keep_router: bool = False) -> tuple[LayerPlan, Tensor | None]:
-    """The plan and, for a merge that aligns, each expert's order of neurons: [E, I]."""
+    """Return the plan and, for a merge that aligns, each expert's order of neurons: [E, I]."""
     method, groups = find_method(name), evidence.routing.groups
     function = pkgutil.resolve_name(f"winnow.methods.{method.function}")
     # A merge needs one place more, for everyone else to merge into.
@@ -121,9 +124,9 @@ def _plan_merge(merge: "Merge", evidence: Evidence, kept: int, keep_router: bool
 
 
 def plan_unobserved_layer(source: "Weights", layer: int, kept: int) -> LayerPlan:
-    """For multi-token prediction, which no forward pass reaches.
+    """Return the plan of a multi-token prediction layer, which no forward pass reaches.
 
-    Ranks by ‖gate‖ ‖up‖ ‖down‖ in Frobenius norms, which bounds the size of an expert's output.
+    It ranks by ‖gate‖ ‖up‖ ‖down‖ in Frobenius norms, which bounds the size of an expert's output.
     """
 
     def score(expert: int) -> Tensor:

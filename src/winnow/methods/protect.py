@@ -1,4 +1,4 @@
-"""Super experts: the few whose huge activations a model can't do without (arXiv 2507.23279)."""
+"""Find the super experts: the few whose huge activations a model can't do without (arXiv 2507.23279)."""
 
 from collections.abc import Mapping
 from typing import Literal
@@ -10,7 +10,7 @@ from torch import Tensor
 def protected_experts(
     max_activations: Mapping[int, Tensor], depth: int, protect: Literal["none", "super", "outliers"]
 ) -> dict[int, Tensor]:
-    """By decoder layer index, a mask over the experts.
+    """Return, by decoder layer index, a mask of the experts that must stay.
 
     An outlier exceeds both the 99.5th percentile and a tenth of the maximum of all layers' experts. A super expert is
     an outlier in the first three quarters of the model's `depth` layers.

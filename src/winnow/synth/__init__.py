@@ -1,1 +1,1 @@
-"""Random checkpoints of any supported architecture, for rehearsals, benchmarks and tests."""
+"""Make random checkpoints of any supported architecture, for rehearsals, benchmarks and tests."""

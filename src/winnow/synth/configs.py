@@ -1,4 +1,4 @@
-"""A tiny config for any architecture, from its class's defaults."""
+"""Make a tiny config for any architecture, from its class's defaults."""
 
 import copy
 import dataclasses
@@ -19,16 +19,16 @@ _SIZES = tomllib.loads(Path(__file__).with_name("tiny.toml").read_text(encoding=
 
 
 def tiny_config(model_type: str, changes: Mapping[str, Any]) -> Config:
-    """`changes` are to the text model's settings."""
+    """Return a tiny config for the model type, with `changes` made to the text model's settings."""
     if model_type not in CONFIG_MAPPING:
         raise WinnowError(f"{model_type} is no model_type of transformers. docs/models.md lists those supported.")
     config_class = CONFIG_MAPPING[model_type]
     text_class = type(config_class().get_text_config())
-    if unknown := [key for key in changes if _own_spelling(text_class, key) not in _fields(text_class)]:
+    if unknown := [key for key in changes if _field_name(text_class, key) not in _fields(text_class)]:
         raise WinnowError(f"{unknown[0]} is no setting of {model_type}. It has: {', '.join(_fields(text_class))}.")
     try:
         config = config_class(**_arguments(config_class(), text_class, changes))
-    except Exception as error:  # each class refuses a config in its own way
+    except Exception as error:  # the classes raise different types of error
         raise WinnowError(
             f"{model_type} refuses these settings ({first_line(error.__cause__ or error)}). Change them."
         ) from error
@@ -36,7 +36,7 @@ def tiny_config(model_type: str, changes: Mapping[str, Any]) -> Config:
 
 
 def copied_config(path: Path, changes: Mapping[str, Any]) -> Config:
-    """From a real model's config.json, or the folder that holds it."""
+    """Return a real model's config with `changes`. `path` is its config.json, or the folder that holds that."""
     config = read_json(path if path.is_file() else path / CONFIG)
     text = sections(config)[-1]
     if unknown := [key for key in changes if key not in text]:
@@ -57,7 +57,7 @@ def _arguments(default: Any, text_class: type, changes: Mapping[str, Any]) -> Co
         sizes.pop("head_dim", None)
     sizes |= copy.deepcopy(_SIZES["exceptions"].get(default.model_type, {}))
     if is_text:
-        sizes |= {_own_spelling(config_class, key): value for key, value in changes.items()}
+        sizes |= {_field_name(config_class, key): value for key, value in changes.items()}
     for key in default.sub_configs:
         if (part := getattr(default, key)) is not None:
             sizes[key] = {"model_type": part.model_type, **_arguments(part, text_class, changes)}
@@ -68,7 +68,7 @@ def _fields(config_class: Any) -> list[str]:
     return [field.name for field in dataclasses.fields(config_class)]
 
 
-def _own_spelling(config_class: Any, key: str) -> str:
+def _field_name(config_class: Any, key: str) -> str:
     aliases = config_class.attribute_map
     spellings = [key, aliases.get(key), *(alias for alias, name in aliases.items() if name == key)]
     return next((name for name in spellings if name in _fields(config_class)), key)

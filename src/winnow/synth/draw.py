@@ -1,4 +1,4 @@
-"""Random weights by Llama-3's rule, as in torchtitan: truncated normals, with output projections scaled by depth."""
+"""Draw random weights by Llama-3's rule, as in torchtitan: truncated normals, with outputs scaled by depth."""
 
 import hashlib
 import math
@@ -22,7 +22,10 @@ _CUT = 3  # standard deviations
 
 
 def random_tensors(architecture: Architecture, dtype: torch.dtype, seed: int, std: float) -> dict[str, Pending]:
-    """By stored name, in transformers' idea of the published layout. A matrix depends only on its name and the seed."""
+    """Return the tensors by stored name, in the layout that transformers saves.
+
+    A matrix depends only on its name and the seed.
+    """
     model = architecture.build(dtype)
     state = {
         name: tensor.to(loaded_dtype(model, name, tensor.dtype))
@@ -50,7 +53,7 @@ def random_tensors(architecture: Architecture, dtype: torch.dtype, seed: int, st
 
 
 def _with_small_tensors(architecture: Architecture, model: Any, seed: int, std: float) -> dict[str, Tensor]:
-    """Matrices stay on the meta device. Norms, gains and the like get the values that their class gives them."""
+    """Return the state dict with norms, gains and the like initialised. Matrices stay on the meta device."""
     for module in model.modules():
         for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
             if tensor.squeeze().ndim < 2 or not isinstance(tensor, nn.Parameter):
@@ -61,10 +64,10 @@ def _with_small_tensors(architecture: Architecture, model: Any, seed: int, std: 
         model.initialize_weights()
         state = model.state_dict()
         # Trained routers differ between experts, and a gain left at zero could cut a whole block off.
-        own_names = tuple(f".{tensor.name}" for tensor in architecture.tensors.values())
-        for name, own in state.items():
-            if own.is_floating_point() and not own.is_meta and (name.endswith(own_names) or not own.any()):
-                own.copy_(own.float() + _VECTOR_SHARE * std * torch.randn(own.shape))
+        expert_names = tuple(f".{tensor.name}" for tensor in architecture.tensors.values())
+        for name, values in state.items():
+            if values.is_floating_point() and not values.is_meta and (name.endswith(expert_names) or not values.any()):
+                values.copy_(values.float() + _VECTOR_SHARE * std * torch.randn(values.shape))
     return state
 
 

@@ -1,4 +1,4 @@
-"""A tokenizer with one token per byte, for models that have learnt nothing."""
+"""Make a tokenizer with one token per byte, for models that have learnt nothing."""
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
@@ -12,7 +12,7 @@ _TEMPLATE = (
 
 
 def byte_tokenizer(template: str | None = _TEMPLATE) -> PreTrainedTokenizerFast:
-    """Like Llama's, it adds BOS, and its padding is EOS."""
+    """Return the tokenizer. Like Llama's, it adds BOS, and its padding is EOS."""
     symbols = ["<s>", "</s>", "<unused>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     core = Tokenizer(models.BPE({symbol: number for number, symbol in enumerate(symbols)}, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

@@ -46,14 +46,14 @@ def synthesise(
 
 
 def _sharded(tensors: Mapping[str, Pending], shard_bytes: float) -> Shards:
-    lots: list[dict[str, Pending]] = []
+    shards: list[dict[str, Pending]] = []
     room = 0.0
     for name, tensor in tensors.items():
-        if not lots or tensor.size_bytes > room:
-            lots.append({})
+        if not shards or tensor.size_bytes > room:
+            shards.append({})
             room = shard_bytes
-        lots[-1][name] = tensor
+        shards[-1][name] = tensor
         room -= tensor.size_bytes
-    if len(lots) == 1:
-        return {SINGLE_FILE: lots[0]}
-    return {f"model-{number:05}-of-{len(lots):05}.safetensors": lot for number, lot in enumerate(lots, 1)}
+    if len(shards) == 1:
+        return {SINGLE_FILE: shards[0]}
+    return {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}

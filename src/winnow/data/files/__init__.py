@@ -1,1 +1,1 @@
-"""The rows of local files, one format to a module."""
+"""Read the rows of local files, with one module for each format."""

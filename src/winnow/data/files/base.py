@@ -1,4 +1,4 @@
-"""What all formats share: where a row is, and lines of UTF-8 text."""
+"""Define what all formats share: the numbering of rows, and the reading of UTF-8 lines."""
 
 import gzip
 import zlib
@@ -16,7 +16,7 @@ Numbered = Iterator[tuple[int, Row]]
 
 
 class RowStore(ABC):
-    """Rows are numbered as a user would look for them: by their first line, or else by their position."""
+    """A RowStore gives rows with the numbers that a user would look for: their first line, or else their position."""
 
     unit = "line"
 
@@ -25,7 +25,7 @@ class RowStore(ABC):
 
     @abstractmethod
     def scan(self, wanted: Container[int] | None = None) -> Numbered:
-        """`wanted` only saves work: other rows may come too."""
+        """Yield each row with its number. `wanted` only saves work: other rows may come too."""
 
     def fault(self, number: int, cause: object) -> WinnowError:
         return WinnowError(f"{self.name}, {self.unit} {number}: {cause}.")

@@ -1,4 +1,4 @@
-"""JSON Lines, or one JSON list. Many `.json` files hold JSON Lines, so the content decides."""
+"""Read JSON Lines, or one JSON list. Many `.json` files hold JSON Lines, so the content decides."""
 
 import json
 from collections.abc import Container

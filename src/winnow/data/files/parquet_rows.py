@@ -1,4 +1,4 @@
-"""Parquet, a batch of rows at a time."""
+"""Read Parquet, a batch of rows at a time."""
 
 from collections.abc import Container
 from pathlib import Path

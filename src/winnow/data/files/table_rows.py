@@ -1,4 +1,4 @@
-"""CSV and TSV. Every cell stays text."""
+"""Read CSV and TSV. Every cell stays text."""
 
 import csv
 from collections.abc import Container
@@ -44,8 +44,15 @@ class TableRows(TextStore):
             raise self.fault(number, TOO_LONG if "field limit" in str(error) else quoting) from error
 
     def _find_header(self) -> tuple[int, str]:
-        """The widest line whose cells name a known shape, since a title or Excel's `sep=` may stand above it."""
-        filled = (own for own in self.lines() if own[1].strip(f'{_DELIMITERS}" \n') and not own[1].startswith("sep="))
+        """Return the header's line number and text.
+
+        It is the widest line whose cells name a known shape, since a title or Excel's `sep=` may stand above it.
+        """
+        filled = (
+            (number, line)
+            for number, line in self.lines()
+            if line.strip(f'{_DELIMITERS}" \n') and not line.startswith("sep=")
+        )
         lines = list(islice(filled, _MOST_TITLE_LINES + 1)) or [(1, "")]
         header, header_width, widest_above = lines[0], 0, 0
         for number, line in lines:
@@ -59,7 +66,7 @@ class TableRows(TextStore):
 
 
 def _delimiter(line: str) -> str:
-    return max((_NO_DELIMITER, *_DELIMITERS), key=lambda own: len(_cells(line, own)))
+    return max((_NO_DELIMITER, *_DELIMITERS), key=lambda delimiter: len(_cells(line, delimiter)))
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""Plain text, with a row per line, paragraph or file."""
+"""Read plain text, with a row per line, paragraph or file."""
 
 from collections.abc import Callable, Container
 from itertools import groupby

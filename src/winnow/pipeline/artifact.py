@@ -44,7 +44,7 @@ class Artifact:
     pipeline: "Pipeline" = field(repr=False)
 
     name: ClassVar[str]  # for a stage, that of its rule
-    output: ClassVar[str]  # in the results folder. With a folder of its own, this file marks the folder as finished.
+    output: ClassVar[str]  # in the results folder. Under `{key}/`, it marks that folder as finished.
     version: ClassVar[int] = 1  # raise it when the same inputs would give something else
     setting_names: ClassVar[tuple[str, ...]] = ()  # the config keys that decide it
     is_result: ClassVar[bool] = True  # false for markers and shards, which have no checksums and are not kept
@@ -89,6 +89,10 @@ class Artifact:
         return self.pipeline.keys[self]
 
     @property
+    def identity(self) -> str:
+        return self.key
+
+    @property
     def path(self) -> Path:
         return self.pipeline.results / self.output.format(key=self.key)
 
@@ -100,7 +104,13 @@ class Artifact:
     def exists(self) -> bool:
         return self.path.exists()
 
+    def remove_all_outputs(self) -> None:
+        """Delete this kind's output for every key. It is for markers of which run a shared table describes."""
+        for path in self.pipeline.results.glob(self.output.format(key="*")):
+            path.unlink()
+
     def _new_key(self) -> str:
+        """Return a key from the fields, inputs, settings and facts."""
         # A setting at its default is left out, so that declaring a new one changes no key that users have.
         values = self.setting_values(*self.setting_names)
         deciding = {name: value for name, value in values.items() if value != Settings.model_fields[name].default}
@@ -110,7 +120,8 @@ class Artifact:
             added = {name: value for name, value in deciding.items() if name.removeprefix("<") not in recipe.covers}
             return new_key(self.label, recipe.tag, self.version, *recipe.parts(self), *([added] if added else []))
         instance = [getattr(self, item.name) for item in fields(self)[1:]]
-        return new_key(self.label, self.name, self.version, [getattr(x, "identity", x) for x in instance], deciding)
+        identities = [getattr(value, "identity", value) for value in instance]
+        return new_key(self.label, self.name, self.version, identities, deciding)
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,7 @@ def expected_hardware(settings: Settings, run: Run, on_cluster: bool) -> Hardwar
         host_bytes=int(host_bytes),
         itemsize=4 if dtype == "float32" else 2,
         on_cpu=on_cpu,
+        batch_tokens=settings.batch_tokens or 0,
     )
     return Hardware(machine, 0 if on_cluster else len(devices.ids), bool(device_bytes), on_cluster)
 
@@ -71,7 +72,8 @@ def forward_minutes(layout: Layout, tokens: float) -> float:
 
 def on_device(hardware: Hardware, needs: Needs, minutes: float, gpus: int = 1) -> Resources:
     """Return the resources of a job that computes with tensors. `minutes` is its time on a GPU."""
+    scratch_bytes = needs.disk_bytes - needs.output_bytes
     if hardware.machine.on_cpu:
         host_bytes = needs.device_bytes + needs.host_bytes
-        return Resources(host_bytes, 0, needs.disk_bytes, _CPU_SLOWDOWN * minutes, cores=2 * _CORES_PER_GPU)
-    return Resources(needs.host_bytes, needs.device_bytes, needs.disk_bytes, minutes, gpus, _CORES_PER_GPU * gpus)
+        return Resources(host_bytes, 0, scratch_bytes, _CPU_SLOWDOWN * minutes, cores=2 * _CORES_PER_GPU)
+    return Resources(needs.host_bytes, needs.device_bytes, scratch_bytes, minutes, gpus, _CORES_PER_GPU * gpus)

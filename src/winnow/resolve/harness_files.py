@@ -13,8 +13,8 @@ from winnow.resolve.pins import Pins
 from winnow.storage import fingerprint
 
 
-def harness_folder(settings: Settings) -> Path | None:
-    return Path(settings.lm_eval_folder).expanduser() if settings.lm_eval_folder else None
+def harness_folder(lm_eval_folder: str | None) -> Path | None:
+    return Path(lm_eval_folder).expanduser() if lm_eval_folder else None
 
 
 def harness_digests(settings: Settings, pins: Pins) -> dict[str, str]:
@@ -22,7 +22,7 @@ def harness_digests(settings: Settings, pins: Pins) -> dict[str, str]:
     if not settings.lm_eval_tasks:
         return {}
     files: list[Path] = []
-    if folder := harness_folder(settings):
+    if folder := harness_folder(settings.lm_eval_folder):
         if not folder.is_dir():
             raise WinnowError(f"lm_eval_folder={settings.lm_eval_folder}: no such folder. Check the path.")
         files = [path for path in _matches(f"{glob.escape(str(folder))}/**") if "__pycache__" not in path.parts]

@@ -61,7 +61,7 @@ class Source(BaseModel, frozen=True):
     columns: dict[str, str] = {}  # a part of a row -> its column
     columns_optional: bool = False  # they were named for whichever sources have them
     decontaminate: dict[str, str] = {}  # benchmark -> its task file's name
-    max_download_gb: float | None = None  # for a Hub source; an earlier run's, where that gives the same rows
+    max_download_gb: float = 0  # for a Hub source; an earlier run's, where that gives the same rows
 
     def __hash__(self) -> int:
         return hash((self.spec, self.content))

@@ -17,8 +17,8 @@ from winnow.storage import whole_file
 _RETRY_SECONDS = 3600  # a host behind a firewall should not wait for a timeout on every run
 
 
-def task_folder(settings: Settings) -> Path:
-    return results_folder(settings) / "tasks"
+def task_folder(results: Path) -> Path:
+    return results / "tasks"
 
 
 class TaskFiles:
@@ -26,6 +26,7 @@ class TaskFiles:
 
     def __init__(self, settings: Settings, pins: Pins) -> None:
         self._settings, self._pins = settings, pins
+        self._folder = task_folder(results_folder(settings))
         self.notices: list[str] = []
         folder = settings.benchmark_data
         if folder and not any(benchmarks.find_release(name, folder) for name in RELEASES):
@@ -78,7 +79,7 @@ class TaskFiles:
 
     def _is_kept(self, file: str | None) -> bool:
         """Return whether the task folder has the file, with the digest that its name holds."""
-        path = task_folder(self._settings) / (file or "")
+        path = self._folder / (file or "")
         return path.is_file() and path.stem.endswith(_digest(path.read_bytes()))
 
     def _download(self, name: str, retry: bool) -> str | None:
@@ -91,7 +92,7 @@ class TaskFiles:
         return None
 
     def _keep(self, name: str, content: bytes, origin: object) -> str:
-        path = task_folder(self._settings) / f"{name}-{_digest(content)}.jsonl"
+        path = self._folder / f"{name}-{_digest(content)}.jsonl"
         if not self._is_kept(path.name):
             benchmarks.parse_tasks(content, origin)
             with whole_file(path) as partial:

@@ -1,1 +1,4 @@
-"""One module per workflow stage: reads its artifacts, calls the library, stores the result."""
+"""The workflow's stages. Each describes its inputs, settings and needs, and calls the library to make its output.
+
+Every subclass of `Stage` in this package is found by `catalog`. Importing a stage must not import torch.
+"""

@@ -1,67 +1,133 @@
-"""generate: one model's answers to one benchmark."""
+"""The generate stages store one model's answers to one benchmark."""
 
 import logging
 from collections.abc import Iterator
+from dataclasses import dataclass, fields
 from itertools import zip_longest
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 from winnow.evaluate.benchmarks import read_tasks
+from winnow.evaluate.options import GenerationOptions
+from winnow.pipeline.artifact import Inputs
+from winnow.pipeline.graph import Pipeline
 from winnow.pipeline.job import Job
+from winnow.pipeline.resources import Hardware, Resources
+from winnow.pipeline.shard import Shard
+from winnow.resolve.task_files import task_folder
+from winnow.stages.scoring import Scoring
 from winnow.storage import read_records, write_records
 
 log = logging.getLogger(__name__)
 
-
-def generate(job: Job) -> None:
-    if job.artifacts.settings.shards == 1:
-        generate_shard(job)
-    else:  # they were dealt in turn
-        shards = map(read_records, job.artifacts.shards("answered", job.key))
-        write_records(job.output, [answer for turn in zip_longest(*shards) for answer in turn if answer])
+_OPTIONS = [option.name for option in fields(GenerationOptions)]
 
 
-def generate_shard(job: Job) -> None:
-    # transformers is slow to import, and joining shards needs none of it.
-    from winnow.data.render import load_tokenizer
-    from winnow.evaluate.generate import generate_answers
-    from winnow.evaluate.prompt_set import PromptSet, answer_key
-    from winnow.evaluate.served import request_answers
-    from winnow.stages.machine import compute_for, server_for, stored_for
+@dataclass(frozen=True)
+class Generate(Scoring):
+    """Generates the answers, or joins the shards that did."""
 
-    artifacts, settings, saves = job.artifacts, job.artifacts.settings, job.saves()
-    evaluation = artifacts.evaluation(job.key)
-    benchmark, folder = evaluation.benchmark, job.folder(evaluation.subject)
-    stored = stored_for(job, folder)
-    tasks = read_tasks(artifacts.task_file(artifacts.run.benchmarks[benchmark]), settings.limit)
-    prompt_set = PromptSet(
-        load_tokenizer(folder, settings.trust_remote_code), benchmark, tasks, settings, stored.context_length
-    )
-    questions, description = (
-        prompt_set.questions[job.shard[0] :: job.shard[1]],
-        f"{benchmark}: {evaluation.subject.label}",
-    )
-    state = saves.record() or {"answers": {}, "begun": {}}
-    waiting = [question for question in questions if question.key not in state["answers"]]
-    log.info("%d of %d answers are left to give", len(waiting), len(questions))
+    benchmark: str
 
-    def tick() -> None:
-        saves.offer_record(lambda: state)
+    name = "generate"
+    output = "answers/{key}.jsonl"
+    setting_names = (*Scoring.setting_names, *_OPTIONS)
 
-    def answers() -> Iterator[dict[str, Any]]:
-        if settings.server_command:
-            with server_for(job, folder) as server:
-                yield from request_answers(server, prompt_set, waiting, description)
+    @classmethod
+    def wanted(cls, pipeline: Pipeline) -> list[Self]:
+        run = pipeline.run
+        return [cls(pipeline, subject, benchmark) for subject in run.scored_subjects for benchmark in run.benchmarks]
+
+    @property
+    def label(self) -> str:
+        return f"{self.subject.stem}-{self.benchmark}"
+
+    @property
+    def title(self) -> str:
+        return f"{self.subject.label}, {self.benchmark}"
+
+    @property
+    def options(self) -> GenerationOptions:
+        return GenerationOptions(**self.setting_values(*_OPTIONS))
+
+    @property
+    def task_file(self) -> Path:
+        return task_folder(self.pipeline.results) / self.run.benchmarks[self.benchmark]
+
+    def waits_for(self) -> Inputs:
+        return super().waits_for() | {"shards": self.shards()}
+
+    def shards(self) -> list["GenerateShard"]:
+        """Return the shards. By default there are enough for one model's benchmarks to use all of a host's GPUs."""
+        hardware = self.pipeline.hardware()
+        filling = hardware.gpus // (self.gpus(hardware) * len(self.run.benchmarks)) if hardware.gpus else 1
+        return GenerateShard.split(self, self.settings.shards or filling)
+
+    def resources(self, hardware: Hardware) -> Resources:
+        return Resources() if self.shards() else self.share_resources(hardware)
+
+    def share_resources(self, hardware: Hardware) -> Resources:
+        return self.model_resources(hardware, self.settings.samples * (20 if self.settings.thinking else 2))
+
+    def stored_dtype(self) -> str | None:
+        return read_records(self.path)[0].get("dtype") if self.exists() else None
+
+    def make(self, job: Job) -> None:
+        if shards := self.shards():  # the questions were dealt to them in turn
+            turns = zip_longest(*(read_records(shard.path) for shard in shards))
+            write_records(self.path, [answer for turn in turns for answer in turn if answer])
         else:
-            compute = stored.with_batch(compute_for(job, stored))
-            yield from generate_answers(
-                stored.load(compute), compute, prompt_set, waiting, description, state["begun"], tick
-            )
+            write_records(self.path, self.answers(job, slice(None)))
 
-    try:
-        for answer in answers() if waiting else ():
-            state["answers"][answer_key(answer)] = answer
-            state["begun"].pop(answer_key(answer), None)
-            tick()
-    finally:
-        saves.save_record(state)
-    write_records(job.output, [state["answers"][question.key] for question in questions])
+    def answers(self, job: Job, share: slice) -> list[dict[str, Any]]:
+        """Return the answers to a share of the questions, going on from the job's saved progress."""
+        from winnow.data.render import load_tokenizer
+        from winnow.evaluate.generate import generate_answers
+        from winnow.evaluate.prompt_set import PromptSet, answer_key
+        from winnow.evaluate.served import request_answers
+
+        stored, saves, description = self.open_model(), job.saves(), f"generate {self.title}"
+        tokenizer = load_tokenizer(self.folder, self.subject.model.trust_remote_code)
+        tasks = read_tasks(self.task_file, self.settings.limit)
+        prompt_set = PromptSet(tokenizer, self.benchmark, tasks, self.options, stored.context_length)
+        questions = prompt_set.questions[share]
+        state = saves.record() or {"answers": {}, "begun": {}}
+        waiting = [question for question in questions if question.key not in state["answers"]]
+        log.info("%d of %d answers are left to give", len(waiting), len(questions))
+
+        def offer_save() -> None:
+            saves.offer_record(lambda: state)
+
+        def new_answers() -> Iterator[dict[str, Any]]:
+            if self.settings.server_command:
+                with self.serving(job, stored) as server:
+                    yield from request_answers(server, prompt_set, waiting, description)
+            else:
+                compute = stored.with_batch(self.compute(job, stored))
+                model = stored.load(compute)
+                yield from generate_answers(model, compute, prompt_set, waiting, description, state["begun"], offer_save)
+
+        try:
+            for answer in new_answers() if waiting else ():
+                state["answers"][answer_key(answer)] = answer
+                state["begun"].pop(answer_key(answer), None)
+                offer_save()
+        finally:
+            saves.save_record(state)
+        return [state["answers"][question.key] for question in questions]
+
+
+@dataclass(frozen=True)
+class GenerateShard(Shard):
+    """Generates the answers to one share of the questions."""
+
+    whole: Generate
+
+    name = "generate_shard"
+    output = "shards/{key}.jsonl"
+
+    def resources(self, hardware: Hardware) -> Resources:
+        return self.whole.share_resources(hardware)
+
+    def make(self, job: Job) -> None:
+        write_records(self.path, self.whole.answers(job, slice(self.index, None, self.count)))

@@ -1,70 +1,128 @@
-"""harness: one model's scores on those of lm_eval_tasks that it has none for yet."""
+"""The harness stages score each model on lm_eval_tasks."""
 
 import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
+from winnow.pipeline.artifact import Artifact, Inputs, Stage
+from winnow.pipeline.graph import Pipeline
 from winnow.pipeline.job import Job
-from winnow.pipeline.subjects import Subject
+from winnow.pipeline.resources import Hardware, Resources
 from winnow.resolve.harness_files import harness_folder
-from winnow.storage import write_record
+from winnow.resolve.run import Subject
+from winnow.stages.scoring import Scoring, model_source
+from winnow.storage import read_record, write_record
+from winnow.store.checksums import record_checksums
 
 log = logging.getLogger(__name__)
 
 
-def fetch_harness_data(job: Job) -> None:
-    """Loading a task checks its definition, and puts its rows in the `datasets` cache."""
-    catalog = _catalog(job)
-    names = job.artifacts.settings.lm_eval_tasks
-    write_record(job.output, {"tasks": {name: sorted(catalog.load(name)["tasks"]) for name in names}})
+@dataclass(frozen=True)
+class FetchHarnessData(Stage):
+    """Loads each task, which checks its definition and puts its rows in the `datasets` cache."""
+
+    name = "fetch_harness_data"
+    output = "fetched/{key}.lm-eval.json"
+    setting_names = ("lm_eval_folder",)
+
+    @classmethod
+    def early_checks(cls, pipeline: Pipeline) -> list[Self]:
+        return [cls(pipeline)] if pipeline.run.harness else []
+
+    @property
+    def label(self) -> str:
+        return "tasks"
+
+    def is_stale(self) -> bool:
+        return any(harness.is_stale() for harness in Harness.wanted(self.pipeline))  # the cache may have been emptied
+
+    def catalog(self) -> Any:
+        import datasets  # it reads the offline switch when it is imported
+
+        from winnow.evaluate.harness.tasks import Catalog
+
+        datasets.disable_progress_bars()
+        return Catalog(list(self.run.harness), harness_folder(self.settings.lm_eval_folder))
+
+    def make(self, job: Job) -> None:
+        catalog = self.catalog()
+        write_record(self.path, {"tasks": {name: sorted(catalog.load(name)["tasks"]) for name in self.run.harness}})
 
 
-def run_harness(job: Job) -> None:
-    """The declared output is only a manifest, so that each task's scores outlive a failure."""
-    os.environ["HF_HUB_OFFLINE"] = os.environ["HF_DATASETS_OFFLINE"] = "1"  # a node may have no network to wait for
-    from winnow.evaluate.harness.scores import run_task
+@dataclass(frozen=True)
+class TaskScores(Artifact):
+    """One model's scores on one entry of lm_eval_tasks."""
 
-    artifacts = job.artifacts
-    harness = artifacts.harness(job.key)
-    paths = {name: artifacts.path("harness", key) for name, key in harness.scores.items()}
-    if missing := [name for name, path in paths.items() if not path.exists()]:
-        catalog = _catalog(job)
-        with _model(job, harness.subject) as (model, settings):
-            for name in missing:
-                record = run_task(model, catalog, name, artifacts.settings.limit)
-                write_record(paths[name], record | {"settings": settings})
-                job.record_checksums(paths[name])
-                log.info("Scored %s", name)
-    write_record(job.output, {"scores": harness.scores})
+    subject: Subject
+    task: str
 
+    name = "task_scores"
+    output = "lm-eval/{key}.json"
+    setting_names = Scoring.setting_names
 
-def _catalog(job: Job) -> Any:
-    import datasets  # it reads the offline switch when it is imported
+    @property
+    def label(self) -> str:
+        return f"{self.subject.stem}-{self.task}"
 
-    from winnow.evaluate.harness.tasks import Catalog
-
-    datasets.disable_progress_bars()
-    return Catalog(job.artifacts.settings.lm_eval_tasks, harness_folder(job.artifacts.settings))
+    def inputs(self) -> Inputs:
+        return {"model": [model_source(self.pipeline, self.subject)]}
 
 
-@contextmanager
-def _model(job: Job, subject: Subject) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """With the settings to store beside its scores."""
-    from winnow.data.render import load_tokenizer  # torch is slow to import, and fetching needs none
-    from winnow.evaluate.harness.models import LoadedModel, ServedModel
-    from winnow.stages.machine import compute_for, server_for, stored_for
+@dataclass(frozen=True)
+class Harness(Scoring):
+    """Loads a model once for all the tasks that it has no scores on yet.
 
-    settings, folder = job.artifacts.settings, job.folder(subject)
-    stored = stored_for(job, folder)
-    if settings.server_command:
-        with server_for(job, folder) as server:
-            yield (
-                ServedModel(server, folder, settings, stored.context_length),
-                {"server_command": settings.server_command},
-            )
-    else:
-        compute = stored.with_batch(compute_for(job, stored), with_logits=True)
-        tokenizer = load_tokenizer(folder, settings.trust_remote_code)
-        yield LoadedModel(stored.load(compute), tokenizer, compute.batch_tokens), {"dtype": compute.dtype_name}
+    The output is only a list of the scores, so that each task's outlive a failure.
+    """
+
+    name = "harness"
+    output = "lm-eval/{key}.done"
+
+    @classmethod
+    def wanted(cls, pipeline: Pipeline) -> list[Self]:
+        return [cls(pipeline, subject) for subject in pipeline.run.scored_subjects if pipeline.run.harness]
+
+    def side_outputs(self) -> list[TaskScores]:
+        return [TaskScores(self.pipeline, self.subject, task) for task in self.run.harness]
+
+    def is_stale(self) -> bool:
+        return not all(scores.exists() for scores in self.side_outputs())
+
+    def resources(self, hardware: Hardware) -> Resources:
+        return self.model_resources(hardware, 4 * len(self.run.harness))
+
+    def stored_dtype(self) -> str | None:
+        records = (read_record(scores.path) for scores in self.side_outputs() if scores.exists())
+        return next((record["settings"].get("dtype") for record in records), None)
+
+    def make(self, job: Job) -> None:
+        os.environ["HF_HUB_OFFLINE"] = os.environ["HF_DATASETS_OFFLINE"] = "1"  # a node may have no network to wait for
+        from winnow.evaluate.harness.scores import run_task
+
+        if missing := [scores for scores in self.side_outputs() if not scores.exists()]:
+            catalog = FetchHarnessData(self.pipeline).catalog()
+            with self._model(job) as (model, settings):
+                for scores in missing:
+                    record = run_task(model, catalog, scores.task, self.settings.limit)
+                    write_record(scores.path, record | {"settings": settings})
+                    record_checksums(self.pipeline.results, scores.path)
+                    log.info("Scored %s", scores.task)
+        write_record(self.path, {"scores": {scores.task: scores.key for scores in self.side_outputs()}})
+
+    @contextmanager
+    def _model(self, job: Job) -> Iterator[tuple[Any, dict[str, Any]]]:
+        """Yield the model as lm-eval wants it, and the settings to store beside its scores."""
+        from winnow.data.render import load_tokenizer
+        from winnow.evaluate.harness.models import LoadedModel, ServedModel
+
+        stored = self.open_model()
+        if self.settings.server_command:
+            with self.serving(job, stored) as server:
+                yield ServedModel(server, self.folder, stored.context_length), self.setting_values("server_command")
+        else:
+            compute = stored.with_batch(self.compute(job, stored), with_logits=True)
+            tokenizer = load_tokenizer(self.folder, self.subject.model.trust_remote_code)
+            yield LoadedModel(stored.load(compute), tokenizer, compute.batch_tokens), {"dtype": compute.dtype_name}

@@ -1,61 +1,66 @@
-"""This host's share in a job that runs tensors."""
+"""Set up this host for a stage that computes with tensors. Each function imports torch when it is called."""
 
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
-
-import torch
-import transformers
+from typing import TYPE_CHECKING
 
 from winnow.architecture.layout import Layout
-from winnow.formats.weights import Weights
-from winnow.inference.load import Stored, open_model
-from winnow.inference.server import Server, serving
+from winnow.pipeline.artifact import Stage
 from winnow.pipeline.job import Job
-from winnow.runtime.compute import Compute, choose_compute
-from winnow.runtime.devices import float64_device
-from winnow.runtime.host_memory import reuse_freed_memory
-from winnow.runtime.runner import LayerRunner
+
+if TYPE_CHECKING:
+    from winnow.formats.weights import Weights
+    from winnow.inference.load import Stored
+    from winnow.runtime.compute import Compute
+    from winnow.runtime.runner import LayerRunner
 
 
-def compute_for(job: Job, model: Layout | Stored, dtype: str | None = None) -> Compute:
-    settings = job.artifacts.settings
+def compute_for(stage: Stage, job: Job, model: "Layout | Stored", dtype: str) -> "Compute":
+    """Choose the device, the type and the memory limits."""
+    import torch
+
+    from winnow.runtime.compute import choose_compute
+    from winnow.runtime.host_memory import reuse_freed_memory
+
     torch.set_num_threads(job.threads)
     reuse_freed_memory()
-    return choose_compute(
-        model.dtype,
-        model.parameters,
-        dtype or settings.dtype,
-        settings.device,
-        settings.batch_tokens,
-        settings.max_memory_gb,
-    )
+    limits = stage.setting_values("device", "batch_tokens", "max_memory_gb")
+    return choose_compute(model.dtype, model.parameters, dtype, **limits)
 
 
-def server_for(job: Job, folder: Path) -> AbstractContextManager[Server]:
-    settings = job.artifacts.settings
-    return serving(settings, folder, settings.gpus_per_job or job.gpus or 1, job.log.with_suffix(".server.log"))
+def open_weights(folder: Path, trust_remote_code: bool) -> "Weights":
+    """Open a model that Winnow can compress, to read its tensors."""
+    from winnow.formats.weights import Weights
 
-
-def stored_for(job: Job, folder: Path) -> Stored:
     _log_transformers()
-    return open_model(folder, job.artifacts.settings.trust_remote_code)
+    return Weights(folder, trust_remote_code)
 
 
-def weights_for(job: Job, folder: Path) -> Weights:
+def open_any_model(folder: Path, trust_remote_code: bool) -> "Stored":
+    """Open any model that transformers knows, to load it whole."""
+    from winnow.inference.load import open_model
+
     _log_transformers()
-    return Weights(folder, job.artifacts.settings.trust_remote_code)
+    return open_model(folder, trust_remote_code)
 
 
-def runner_for(job: Job, folder: Path, dtype: str | None = None, needs_float64: bool = False) -> LayerRunner:
-    weights = weights_for(job, folder)
-    compute = compute_for(job, weights.layout, dtype)
+def runner_for(
+    stage: Stage, job: Job, dtype: str, folder: Path | None = None, needs_float64: bool = False
+) -> "LayerRunner":
+    """Return a layer runner for the original, or for the checkpoint in `folder`. The stage must declare `seq_len`."""
+    from winnow.runtime.devices import float64_device
+    from winnow.runtime.runner import LayerRunner
+
+    weights = open_weights(folder or stage.run.model.folder(), stage.run.model.trust_remote_code)
+    compute = compute_for(stage, job, weights.layout, dtype)
     if needs_float64:
         compute = replace(compute, device=float64_device(compute.device))
-    return LayerRunner(weights, compute, job.scratch, job.artifacts.settings.seq_len)
+    return LayerRunner(weights, compute, job.scratch, stage.settings.seq_len)
 
 
 def _log_transformers() -> None:
+    import transformers
+
     transformers.logging.disable_progress_bar()
     transformers.logging.disable_default_handler()
     transformers.logging.enable_propagation()  # to the job's log

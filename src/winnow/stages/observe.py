@@ -1,121 +1,176 @@
-"""observe: statistics and a probe for each source that has none yet.
-
-Snakemake deletes a job's declared output before it runs, so that is only a manifest of the store.
-"""
+"""The observe stages record each source's expert statistics, and a probe: a sample of every layer's inputs."""
 
 import logging
-import operator
-import shutil
 from collections.abc import Iterator
-from functools import reduce
-from pathlib import Path
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from torch import Tensor
-
-from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
-from winnow.observe.probe import Probe
-from winnow.observe.store import parsed_form, stored_form
+from winnow.pipeline.artifact import Artifact, Inputs, Stage
 from winnow.pipeline.job import Job
-from winnow.progress import progress
-from winnow.runtime.devices import CPU
+from winnow.pipeline.resources import Hardware, Resources, forward_minutes, on_device, reading_minutes
+from winnow.pipeline.shard import Shard
+from winnow.runtime.memory import Needs, observation_needs
+from winnow.stages.fetch import FetchWeights
+from winnow.stages.machine import runner_for
+from winnow.stages.sample import SampleCalibration
 from winnow.storage import read_tensor_record, write_record
-from winnow.tensors.files import read_tensors, write_tensors
+from winnow.store.checksums import record_checksums
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from winnow.observe.sources import LayerFiles
 
 log = logging.getLogger(__name__)
 
 
-def observe_sources(job: Job) -> None:
-    missing = _missing(job)
-    if job.artifacts.settings.shards > 1:
-        for key in missing:
-            _join_shards(job, key)
-    elif missing:
-        for key in _observe(job, missing):
-            _store(job, key)
-    for key in _missing(job):  # observed by an earlier attempt
-        _store(job, key)
-    write_record(job.output, {"statistics": list(job.artifacts.statistics.values())})
+@dataclass(frozen=True)
+class Statistics(Artifact):
+    """One source's statistics and probe."""
+
+    sample: SampleCalibration
+
+    name = "statistics"
+    output = "statistics/{key}.safetensors"
+    setting_names = ("dtype", "probe_tokens", "seed", "seq_len")
+
+    @property
+    def label(self) -> str:
+        return self.sample.label
+
+    def inputs(self) -> Inputs:
+        return {"weights": [FetchWeights(self.pipeline)], "tokens": [self.sample]}
+
+    def stored_bytes(self) -> float:
+        return _needs(self, self.pipeline.hardware(), self.sample.most_tokens, sources=1).output_bytes
+
+    def write(self, tensors: dict[str, "Tensor"], dtype: str | None) -> None:
+        from winnow.tensors.files import write_tensors
+
+        count = read_tensor_record(self.sample.path)["tokens"]
+        write_tensors(self.path, tensors, tokens=count, dtype=dtype)
+        record_checksums(self.pipeline.results, self.path)
+        log.info("Observed %d tokens of %s", count, self.sample.source.spec.label)
 
 
-def observe_shard(job: Job) -> None:
-    """One run of each source's sequences, all in one file."""
-    missing = _missing(job)
-    list(_observe(job, missing) if missing else ())
-    layers = [(key, path) for key in missing for path in _layer_files(job, key) if path.exists()]
-    tensors = {f"{key}/{name}": own for key, path in layers for name, own in read_tensors(path)[0].items()}
-    write_tensors(job.output, tensors, sources=missing, dtype=layers and read_tensor_record(layers[0][1])["dtype"])
+@dataclass(frozen=True)
+class ObserveSources(Stage):
+    """Observes the sources that have no statistics yet, or joins the shards that did.
+
+    Snakemake deletes a job's output before it runs, so the output is only a list of the statistics.
+    """
+
+    name = "observe_sources"
+    output = "statistics/{key}.json"
+    setting_names = Statistics.setting_names
+
+    def inputs(self) -> Inputs:
+        return {"weights": [FetchWeights(self.pipeline)], "tokens": SampleCalibration.wanted(self.pipeline)}
+
+    def waits_for(self) -> Inputs:
+        return {"checks": self.pipeline.early_checks, "shards": self.shards()}
+
+    def side_outputs(self) -> list[Statistics]:
+        return [Statistics(self.pipeline, sample) for sample in SampleCalibration.wanted(self.pipeline)]
+
+    def shards(self) -> list["ObserveShard"]:
+        sequences = max(statistics.sample.sequences for statistics in self.side_outputs())
+        return ObserveShard.split(self, self.settings.shards or min(len(self.run.devices.ids), sequences))
+
+    def is_stale(self) -> bool:
+        return bool(self.missing())
+
+    def missing(self) -> dict[str, Statistics]:
+        """Return the statistics that are not stored yet, by the keys of their tokens."""
+        return {statistics.sample.key: statistics for statistics in self.side_outputs() if not statistics.exists()}
+
+    def resources(self, hardware: Hardware) -> Resources:
+        if not self.shards():
+            return self.share_resources(hardware, 1)
+        largest = max(statistics.stored_bytes() for statistics in self.side_outputs())
+        return Resources(host_bytes=3 * largest, minutes=reading_minutes(2 * largest * len(self.side_outputs())))
+
+    def share_resources(self, hardware: Hardware, shards: int) -> Resources:
+        samples = SampleCalibration.wanted(self.pipeline)
+        tokens = -(-sum(sample.most_tokens for sample in samples) // shards)
+        needs = _needs(self, hardware, tokens, len(samples))
+        return on_device(hardware, needs, forward_minutes(self.run.model.layout, tokens))
+
+    def make(self, job: Job) -> None:
+        missing, files = self.missing(), self.layer_files(job)
+        if self.shards():
+            for statistics in missing.values():
+                self._join_shards(statistics)
+        else:
+            for key in self.observe(job, (0, 1)):
+                if key in missing:
+                    missing.pop(key).write(*files.read(key))
+            for key, statistics in missing.items():  # an earlier attempt observed these
+                statistics.write(*files.read(key))
+        write_record(self.path, {"statistics": [statistics.key for statistics in self.side_outputs()]})
+
+    def layer_files(self, job: Job) -> "LayerFiles":
+        from winnow.observe.sources import LayerFiles
+
+        return LayerFiles(job.progress, self.run.model.layout.moe_layers)
+
+    def observe(self, job: Job, shard: tuple[int, int]) -> Iterator[str]:
+        """Observe a shard of each missing source, and yield the key of its tokens when it is finished."""
+        from winnow.observe.sources import observe_sources
+
+        if missing := list(self.missing()):
+            settings = self.settings
+            yield from observe_sources(
+                runner_for(self, job, settings.dtype),
+                {sample.key: sample.path for sample in self.inputs()["tokens"]},
+                missing,
+                self.layer_files(job),
+                job.saves(),
+                probe_tokens=settings.probe_tokens,
+                seed=settings.seed,
+                shard=shard,
+                compiles=settings.compile,
+            )
+
+    def _join_shards(self, statistics: Statistics) -> None:
+        from winnow.observe.sources import joined
+        from winnow.tensors.files import read_tensors
+
+        key = statistics.sample.key
+        shards = [read_tensors(shard.path, f"{key}/") for shard in self.shards()]
+        if not all(key in record["sources"] for _, record in shards):
+            for shard in self.shards():
+                shard.path.unlink()
+            raise WinnowError("A source's statistics were deleted while its shards waited. Run the same command again.")
+        filled = [(tensors, record) for tensors, record in shards if tensors]  # a source may have fewer sequences
+        statistics.write(joined([tensors for tensors, _ in filled], self.run.model.layout.moe_layers), filled[0][1]["dtype"])
 
 
-def _missing(job: Job) -> list[str]:
-    """Sources, by the keys of their tokens."""
-    return [key for key, own in job.artifacts.statistics.items() if not job.artifacts.path("statistics", own).exists()]
+@dataclass(frozen=True)
+class ObserveShard(Shard):
+    """Observes one share of every source's sequences, into one file."""
+
+    whole: ObserveSources
+
+    name = "observe_shard"
+    output = "shards/{key}.safetensors"
+
+    def resources(self, hardware: Hardware) -> Resources:
+        return self.whole.share_resources(hardware, self.count)
+
+    def make(self, job: Job) -> None:
+        from winnow.tensors.files import write_tensors
+
+        missing, files = list(self.whole.missing()), self.whole.layer_files(job)
+        for key in self.whole.observe(job, (self.index, self.count)):
+            log.info("Finished this shard of %s", key)
+        sources = {key: files.read(key) for key in missing}
+        tensors = {f"{key}/{name}": tensor for key, (found, _) in sources.items() for name, tensor in found.items()}
+        dtype = next((dtype for _, dtype in sources.values() if dtype), None)
+        write_tensors(self.path, tensors, sources=missing, dtype=dtype)
 
 
-def _layer_files(job: Job, key: str) -> list[Path]:
-    """Finished layers wait there, so that memory does not grow with depth and a kill loses none."""
-    return [job.progress / f"{key}-{layer}.safetensors" for layer in job.artifacts.run.model.layout.moe_layers]
-
-
-def _observe(job: Job, missing: list[str]) -> Iterator[str]:
-    """Yields each source when all its layers' files are there."""
-    # transformers is slow to import, and joining shards needs none of it.
-    from winnow.observe.observer import observe, shard_rows
-    from winnow.runtime.compiling import repays_compiling
-    from winnow.stages.machine import runner_for
-
-    artifacts, settings, saves = job.artifacts, job.artifacts.settings, job.saves()
-    layout, runner = artifacts.run.model.layout, runner_for(job, job.model_folder)
-    if not set(missing) <= set(keys := saves.record().get("sources", [])):
-        shutil.rmtree(job.progress, ignore_errors=True)
-        saves.save_record({"sources": (keys := missing)})
-    sources = [Tokens.load(artifacts.path("tokens", key)) for key in keys]
-    shares = [own[shard_rows(len(own), *job.shard)] for own in sources]
-    repays = repays_compiling(runner.compute.device, sum(own.count for own in shares), layout.depth, layout.width)
-    compiles = repays if settings.compile is None else settings.compile
-    with progress("observe", sum(map(len, shares)) * runner.depth) as bar:
-        for seen in observe(
-            runner,
-            sources,
-            settings.probe_tokens,
-            settings.seed,
-            bar.update,
-            shard=job.shard,
-            compiles=compiles,
-            saves=saves,
-        ):
-            path = _layer_files(job, keys[seen.source])[layout.moe_layers.index(seen.layer)]
-            write_tensors(path, stored_form(seen.layer, seen.statistics, seen.probe), dtype=runner.compute.dtype_name)
-            if seen.layer == layout.moe_layers[-1]:
-                yield keys[seen.source]
-
-
-def _store(job: Job, key: str) -> None:
-    layers = [read_tensors(path) for path in _layer_files(job, key)]
-    _write(job, key, {name: own for tensors, _ in layers for name, own in tensors.items()}, layers[0][1]["dtype"])
-
-
-def _join_shards(job: Job, key: str) -> None:
-    paths = job.artifacts.shards("observed", job.key)
-    shards = [read_tensors(path, f"{key}/") for path in paths]
-    if not all(key in record["sources"] for _, record in shards):
-        for path in paths:
-            path.unlink()
-        raise WinnowError("A source's statistics were deleted while its shards waited. Run the same command again.")
-    shards = [shard for shard in shards if shard[0]]  # a source may have fewer sequences than there are shards
-    tensors: dict[str, Tensor] = {}
-    for layer in job.artifacts.run.model.layout.moe_layers:
-        statistics, probes = zip(*(parsed_form(own, layer, "", CPU) for own, _ in shards), strict=True)
-        tensors |= stored_form(layer, reduce(operator.add, statistics), Probe.join(probes))
-    _write(job, key, tensors, shards[0][1]["dtype"])
-
-
-def _write(job: Job, key: str, tensors: dict[str, Tensor], dtype: str) -> None:
-    artifacts = job.artifacts
-    count, path = (
-        read_tensor_record(artifacts.path("tokens", key))["tokens"],
-        artifacts.path("statistics", artifacts.statistics[key]),
-    )
-    write_tensors(path, tensors, tokens=count, dtype=dtype)
-    job.record_checksums(path)
-    log.info("Observed %d tokens of %s", count, artifacts.tokens[key].spec.label)
+def _needs(reader: Artifact, hardware: Hardware, tokens: int, sources: int) -> Needs:
+    sizes = reader.setting_values("seq_len", "probe_tokens")
+    return observation_needs(reader.run.model.layout, hardware.machine, tokens=tokens, sources=sources, **sizes)

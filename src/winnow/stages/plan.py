@@ -1,54 +1,108 @@
-"""plan: which experts stay or merge, for one method and ratio."""
+"""The plan stage decides which experts stay or merge, for one method and ratio."""
 
+from dataclasses import dataclass
 from functools import cache, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Self
 
-from winnow.checkpoint.plan import ALIGNMENTS
-from winnow.methods.evidence import ProbedLayer
-from winnow.methods.planner import PlanOptions, plan_model
-from winnow.observe.store import read_probe, read_routed, read_statistics
+from winnow.methods.catalog import find_method
+from winnow.pipeline.artifact import Inputs
+from winnow.pipeline.graph import Pipeline
 from winnow.pipeline.job import Job
-from winnow.runtime.experts import all_outputs
-from winnow.tensors.files import write_tensors
+from winnow.pipeline.resources import Hardware, Resources, forward_minutes, on_device
+from winnow.runtime.memory import planning_needs
+from winnow.stages.fetch import FetchWeights
+from winnow.stages.machine import open_weights, runner_for
+from winnow.stages.observe import ObserveSources, Statistics
+from winnow.stages.sample import weighted_samples
+from winnow.stages.step import Step
 
 if TYPE_CHECKING:
+    from winnow.checkpoint.apply import PlannedExperts
     from winnow.formats.weights import Weights
-    from winnow.runtime.runner import LayerRunner
 
 
-def plan(job: Job) -> None:
-    artifacts, settings = job.artifacts, job.artifacts.settings
-    variant, weights = artifacts.variant(job.key), artifacts.source_weights.items()
-    observations = {artifacts.path("statistics", artifacts.statistics[key]): weight for key, weight in weights}
+@dataclass(frozen=True)
+class PlanVariant(Step):
+    """Writes a plan, which a method shares with its +refit."""
 
-    @cache
-    def runner() -> "LayerRunner":
-        from winnow.stages.machine import runner_for  # transformers takes longer to import than a score to compute
-
-        return runner_for(job, job.model_folder, needs_float64=True)
-
-    @cache
-    def source() -> "Weights":
-        from winnow.stages.machine import weights_for
-
-        return weights_for(job, job.model_folder)  # not the runner's, since this job may have been given no device
-
-    def probed(index: int) -> ProbedLayer:
-        layer, probe = runner().build_layer(index), read_probe(observations, index).to(runner().compute.device)
-        return ProbedLayer(
-            probe, runner().weights.architecture.weights_of(layer), partial(all_outputs, runner().experts_of(layer))
-        )
-
-    made, alignments = plan_model(
-        variant.method,
-        variant.groups,
-        artifacts.run.model.layout,
-        PlanOptions(settings.protect, settings.merge_keep_router, settings.mtp, settings.seed),
-        statistics=partial(read_statistics, observations),
-        routed=partial(read_routed, observations),
-        probed=probed,
-        source=source,
+    name = "plan_variant"
+    step = "plan"
+    output = "plans/{key}/plan.json"
+    setting_names = (
+        *("protect", "multiple_of", "mtp", "merge_keep_router", "source_weights"),
+        *("dtype", "probe_tokens", "seed", "seq_len"),
     )
-    if alignments:
-        write_tensors(job.output.with_name(ALIGNMENTS), {str(index): own for index, own in alignments.items()})
-    made.save(job.output)
+
+    @classmethod
+    def wanted(cls, pipeline: Pipeline) -> list[Self]:
+        return list(dict.fromkeys(cls(pipeline, variant.first_steps(1)) for variant in pipeline.run.variants))
+
+    def inputs(self) -> Inputs:
+        return {"weights": [FetchWeights(self.pipeline)], "statistics": [ObserveSources(self.pipeline)]}
+
+    def resources(self, hardware: Hardware) -> Resources:
+        layout, method = self.run.model.layout, find_method(self.variant.method)
+        if method.kind == "score" and not method.reroutes:  # the statistics are enough
+            return Resources(host_bytes=layout.size_bytes / len(layout.moe_layers) if layout.mtp_layers else 0)
+        tokens = sum(min(self.settings.probe_tokens, sample.most_tokens) for sample in weighted_samples(self))
+        needs = planning_needs(layout, hardware.machine, probe_tokens=tokens)
+        return on_device(hardware, needs, forward_minutes(layout, tokens * layout.experts / layout.routing.top_k))
+
+    def method_settings(self) -> dict[str, Any]:
+        """Return the method, the ratio, and those of their options that apply to this model."""
+        settings = self.settings
+        applying = {
+            "protect": True,
+            "multiple_of": settings.multiple_of > 1,
+            "mtp": self.run.model.layout.has_mtp,
+            "merge_keep_router": find_method(self.variant.method).kind == "merge",
+        }
+        options = self.setting_values(*(name for name, applies in applying.items() if applies))
+        return {"method": self.variant.method, "ratio": self.variant.ratio, **options}
+
+    def unequal_weights(self) -> dict[str, float]:
+        """Return the sources' weights by the keys of their tokens, or nothing if every source counts once."""
+        weights = {sample.key: weight for sample, weight in weighted_samples(self).items()}
+        return {} if list(weights.values()) == [1] * len(self.run.sources) else weights
+
+    def recorded_settings(self) -> dict[str, Any]:
+        return self.method_settings() | (self.setting_values("source_weights") if self.unequal_weights() else {})
+
+    def experts(self, original: "Weights") -> "PlannedExperts":
+        from winnow.checkpoint.apply import PlannedExperts
+
+        return PlannedExperts.load(original, self.path)
+
+    def make(self, job: Job) -> None:
+        from winnow.checkpoint.plan import ALIGNMENTS
+        from winnow.methods.evidence import ProbedLayer
+        from winnow.methods.planner import PlanOptions, plan_model
+        from winnow.observe.store import read_probe, read_routed, read_statistics
+        from winnow.runtime.experts import all_outputs
+        from winnow.tensors.files import write_tensors
+
+        settings, model = self.settings, self.run.model
+        weighted = weighted_samples(self).items()
+        observations = {Statistics(self.pipeline, sample).path: weight for sample, weight in weighted}
+        # Most methods need neither, and transformers takes longer to import than a score takes to compute.
+        runner = cache(lambda: runner_for(self, job, settings.dtype, needs_float64=True))
+        source = cache(lambda: open_weights(model.folder(), model.trust_remote_code))  # needs no device
+
+        def probed(index: int) -> ProbedLayer:
+            layer, probe = runner().build_layer(index), read_probe(observations, index).to(runner().compute.device)
+            weights = runner().weights.architecture.weights_of(layer)
+            return ProbedLayer(probe, weights, partial(all_outputs, runner().experts_of(layer)))
+
+        plan, alignments = plan_model(
+            self.variant.method,
+            self.variant.groups,
+            model.layout,
+            PlanOptions(settings.protect, settings.merge_keep_router, settings.mtp, settings.seed),
+            statistics=partial(read_statistics, observations),
+            routed=partial(read_routed, observations),
+            probed=probed,
+            source=source,
+        )
+        if alignments:
+            write_tensors(self.path.with_name(ALIGNMENTS), {str(index): order for index, order in alignments.items()})
+        plan.save(self.path)

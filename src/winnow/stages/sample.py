@@ -1,126 +1,206 @@
-"""sample: a token file per calibration source, and one per held-out source."""
+"""The sample stages write a token file for each calibration source and each held-out source, and describe them."""
 
 import os
-from dataclasses import replace
+from collections.abc import Set
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, Self
 
-from transformers import PreTrainedTokenizerBase
-
-from winnow.data import stdlib
-from winnow.data.corpus import Corpus, ListedRows, open_file
-from winnow.data.decontaminate import BenchmarkOverlap
-from winnow.data.render import load_tokenizer
-from winnow.data.sample import Drawing, Sample, draw
-from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
 from winnow.evaluate.benchmarks import read_tasks
+from winnow.pipeline.artifact import Artifact, Inputs, Stage
+from winnow.pipeline.graph import Pipeline
 from winnow.pipeline.job import Job
+from winnow.pipeline.resources import Hardware, Resources
+from winnow.progress import tell
+from winnow.report.files import SampleFiles
 from winnow.resolve.run import Source
+from winnow.resolve.task_files import task_folder
+from winnow.stages.fetch import FetchCompanions, FetchRows
 from winnow.storage import read_record, read_tensor_record
 
+if TYPE_CHECKING:
+    from winnow.data.corpus import Corpus
+
 _HELDOUT_SEQUENCES = 4  # per source, unless `heldout` is set
-_EXAMPLES = 3  # sequences that are kept as text too
 
 
-def sample_calibration(job: Job) -> None:
-    source = job.artifacts.tokens[job.key]
-    tasks = [task for name in source.decontaminate.values() for task in read_tasks(job.artifacts.task_file(name))]
-    overlap = BenchmarkOverlap((task["prompt"] for task in tasks), (task["canonical_solution"] for task in tasks))
-    _sample(job, "dataset", source, _drawing(job, source, overlap))
+@dataclass(frozen=True)
+class Sampling(Stage):
+    """What calibration and held-out samples have in common."""
 
+    source: Source
 
-def sample_heldout(job: Job) -> None:
-    artifacts, source = job.artifacts, job.artifacts.heldout[job.key]
-    used = {digest for key in artifacts.tokens for digest in read_tensor_record(artifacts.path("tokens", key))["rows"]}
-    drawing = replace(_drawing(job, source, BenchmarkOverlap([])), calibrated_on=used)
-    if artifacts.settings.heldout:
-        _sample(job, "heldout", source, drawing)
-    else:
-        _sample(job, None, source, replace(drawing, sequences=_HELDOUT_SEQUENCES))
+    setting_names: ClassVar[tuple[str, ...]] = ("batch_size", "seq_len", "packing", "seed", "text_rows")
 
+    @classmethod
+    def early_checks(cls, pipeline: Pipeline) -> list[Self]:
+        return list(cls.wanted(pipeline))
 
-def _drawing(job: Job, source: Source, overlap: BenchmarkOverlap) -> Drawing:
-    settings = job.artifacts.settings
-    return Drawing(source.spec.count * settings.batch_size, settings.seq_len, settings.packing, settings.seed, overlap)
+    @property
+    def label(self) -> str:
+        return self.source.short_name
 
+    @property
+    def title(self) -> str:
+        return self.source.spec.label
 
-def _sample(job: Job, asking_key: str | None, source: Source, drawing: Drawing) -> None:
-    """`asking_key` is the setting that gave the count. Without one, fewer sequences will do."""
-    os.environ["RAYON_NUM_THREADS"] = str(job.threads)  # the tokenizer's
-    corpus, warnings = _corpus(job, source)
-    tokenizer = load_tokenizer(job.model_folder, job.artifacts.settings.trust_remote_code)
-    sample = draw(corpus, tokenizer, drawing)
-    if asking_key:
-        _require_all(f"{asking_key}={source.spec}", sample, drawing)
-    elif not sample.sequences:
-        raise WinnowError(
-            f"dataset={source.spec}: calibration uses every row, which leaves none to measure fidelity on. "
-            "Lower the count, name other text in `heldout`, or set fidelity=false."
-        )
-    tokens = _checked_tokens(job, source, sample, tokenizer)
-    tokens.save(
-        job.output,
-        rows=sample.row_digests,
-        rows_available=len(corpus),
-        skipped=sample.skipped,
-        sequences=len(tokens),
-        tokens=tokens.count,
-        padding_tokens=tokens.input_ids.numel() - tokens.count,
-        long_rows=sample.long_rows,
-        cut_tokens=sample.cut_tokens,
-        warnings=warnings + list(sample.warnings),
-        examples=tokenizer.batch_decode(sample.sequences[:_EXAMPLES]),
-    )
+    @property
+    def sequences(self) -> int:
+        return self.source.spec.count * self.settings.batch_size
 
+    @property
+    def most_tokens(self) -> int:
+        return self.sequences * self.settings.seq_len
 
-def _corpus(job: Job, source: Source) -> tuple[Corpus, list[str]]:
-    """With what the user should know about it."""
-    artifacts, settings, warnings = job.artifacts, job.artifacts.settings, []
-    if source.kind == "stdlib":
-        return Corpus([ListedRows(stdlib.NAME, list(stdlib.stdlib_rows()))]), []
-    stores = [open_file(path, settings.text_rows, source.columns) for path in source.files]
-    if source.kind == "hub":
-        fetched = read_record(artifacts.path("rows", artifacts.rows_key(source)))
-        stores = [open_file(artifacts.fetched_lines(source, fetched["is_whole"]))]
-        stores[0].name, stores[0].unit = source.spec.label, "row"
-        if not fetched["is_whole"]:
-            warnings.append(
-                f"It is larger than max_download_gb={settings.max_download_gb:g}, so it was sampled from runs of "
-                f"rows in {fetched['pooled_shards']} of its {fetched['shards']} shards, and not uniformly"
+    def inputs(self) -> Inputs:
+        rows = [FetchRows(self.pipeline, self.source)] if self.source.kind == "hub" else []
+        return {"tokenizer": [FetchCompanions(self.pipeline)], "rows": rows}
+
+    def stored_bytes(self) -> float:
+        return 16 * self.most_tokens
+
+    def resources(self, hardware: Hardware) -> Resources:
+        return Resources(host_bytes=1e9 + 100 * self.most_tokens, minutes=self.most_tokens * 1e-6, cores=4)
+
+    def _draw(self, job: Job, count_setting: str | None, kept_out: list[dict], used_rows: Set[str]) -> None:
+        """Write the token file. `count_setting` is the key that gave the count; without one, fewer will do."""
+        os.environ["RAYON_NUM_THREADS"] = str(job.threads)  # the tokenizer's
+        from winnow.data.decontaminate import BenchmarkOverlap
+        from winnow.data.render import load_tokenizer
+        from winnow.data.sample import Drawing, draw
+        from winnow.data.token_file import padded_tokens, require_all, write_token_file
+
+        settings, model, spec = self.settings, self.run.model, self.source.spec
+        overlap = BenchmarkOverlap(*((task[part] for task in kept_out) for part in ("prompt", "canonical_solution")))
+        drawing = Drawing(self.sequences, settings.seq_len, settings.packing, settings.seed, overlap, used_rows)
+        corpus, warnings = self._corpus()
+        tokenizer = load_tokenizer(model.folder(), model.trust_remote_code)
+        sample = draw(corpus, tokenizer, drawing)
+        if count_setting:
+            require_all(f"{count_setting}={spec}", sample, drawing)
+        elif not sample.sequences:
+            raise WinnowError(
+                f"dataset={spec}: calibration uses every row, which leaves none to measure fidelity on. "
+                "Lower the count, name other text in `heldout`, or set fidelity=false."
             )
-    corpus = Corpus(stores, source.columns, columns_optional=source.columns_optional, skips_faults=source.kind == "hub")
-    if corpus.lacked_columns:
-        warnings.append(
-            f"Rows without the `columns` {', '.join(sorted(corpus.lacked_columns))} were read by their shape"
-        )
-    return corpus, warnings
+        tokens = padded_tokens(spec.label, sample, tokenizer, settings.seq_len, model.layout.vocabulary)
+        write_token_file(self.path, tokens, sample, tokenizer, len(corpus), warnings)
+
+    def _corpus(self) -> tuple["Corpus", list[str]]:
+        """Return the source's rows, and warnings about how they were read."""
+        from winnow.data import stdlib
+        from winnow.data.corpus import Corpus, ListedRows, open_file
+
+        source, warnings = self.source, []
+        if source.kind == "stdlib":
+            return Corpus([ListedRows(stdlib.NAME, list(stdlib.stdlib_rows()))]), []
+        files = [open_file(path, self.settings.text_rows, source.columns) for path in source.files]
+        if source.kind == "hub":
+            fetch = FetchRows(self.pipeline, source)
+            fetched = read_record(fetch.path)
+            files = [open_file(fetch.rows(fetched["is_whole"]).path)]
+            files[0].name, files[0].unit = source.spec.label, "row"
+            if not fetched["is_whole"]:
+                warnings.append(
+                    f"It is larger than max_download_gb={source.max_download_gb:g}, so it was sampled from runs of "
+                    f"rows in {fetched['pooled_shards']} of its {fetched['shards']} shards, and not uniformly"
+                )
+        is_hub = source.kind == "hub"
+        corpus = Corpus(files, source.columns, columns_optional=source.columns_optional, skips_faults=is_hub)
+        if lacked := ", ".join(sorted(corpus.lacked_columns)):
+            warnings.append(f"Rows without the `columns` {lacked} were read by their shape")
+        return corpus, warnings
 
 
-def _require_all(setting: str, sample: Sample, drawing: Drawing) -> None:
-    tokens = sum(map(len, sample.sequences))
-    found, needed, unit = len(sample.sequences), drawing.sequences, "rows"
-    if drawing.packing:
-        found, needed, unit = tokens, drawing.sequences * drawing.seq_len, "tokens"
-    if found < needed:
-        skipped = "".join(f"; {count:,} skipped ({reason})" for reason, count in sample.skipped.items())
-        raise WinnowError(
-            f"{setting} needs {needed:,} {unit} for {drawing.sequences:,} sequences, and the source gives {tokens:,} "
-            f"tokens from {len(sample.row_digests):,} rows{skipped}. Lower the count, batch_size or seq_len, "
-            "or add rows."
-        )
+@dataclass(frozen=True)
+class SampleCalibration(Sampling):
+    """Draws one source's calibration tokens, leaving out rows that overlap a benchmark's tasks."""
+
+    name = "sample_calibration"
+    output = "tokens/{key}.safetensors"
+
+    @classmethod
+    def wanted(cls, pipeline: Pipeline) -> list[Self]:
+        # Sorted, so that the order of a spec changes nothing, not even rounding.
+        return sorted((cls(pipeline, source) for source in pipeline.run.sources), key=lambda sample: sample.key)
+
+    def make(self, job: Job) -> None:
+        files = (task_folder(self.pipeline.results) / name for name in self.source.decontaminate.values())
+        self._draw(job, "dataset", [task for file in files for task in read_tasks(file)], frozenset())
 
 
-def _checked_tokens(job: Job, source: Source, sample: Sample, tokenizer: PreTrainedTokenizerBase) -> Tokens:
-    vocabulary = job.artifacts.run.model.layout.vocabulary
-    # A padding token may have been added to the tokenizer alone.
-    pad_id = next(
-        own for own in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if own is not None and own < vocabulary
-    )
-    tokens = Tokens.padded(sample.sequences, job.artifacts.settings.seq_len, pad_id)
-    if len(outside := (tokens.input_ids >= vocabulary).nonzero()):
-        sequence, position = outside[0].tolist()
-        raise WinnowError(
-            f"{source.spec.label}, sequence {sequence}, position {position}: the token id "
-            f"{tokens.input_ids[sequence, position]} is outside the model's vocabulary of {vocabulary}. "
-            "Check that the tokenizer belongs to the model."
-        )
-    return tokens
+@dataclass(frozen=True)
+class SampleHeldout(Sampling):
+    """Draws the tokens that fidelity is measured on, from rows that calibration did not use."""
+
+    name = "sample_heldout"
+    output = "heldout/{key}.safetensors"
+    setting_names = (*Sampling.setting_names, "heldout")
+
+    @classmethod
+    def wanted(cls, pipeline: Pipeline) -> list[Self]:
+        return [cls(pipeline, source) for source in pipeline.run.heldout]
+
+    @property
+    def sequences(self) -> int:
+        return super().sequences if self.settings.heldout else _HELDOUT_SEQUENCES
+
+    def inputs(self) -> Inputs:
+        return super().inputs() | {"calibration": SampleCalibration.wanted(self.pipeline)}
+
+    def resources(self, hardware: Hardware) -> Resources:
+        return Resources(host_bytes=super().resources(hardware).host_bytes)
+
+    def make(self, job: Job) -> None:
+        used_rows = {row for sample in self.inputs()["calibration"] for row in read_tensor_record(sample.path)["rows"]}
+        self._draw(job, "heldout" if self.settings.heldout else None, [], used_rows)
+
+
+@dataclass(frozen=True)
+class DescribeSamples(Stage):
+    """Writes `data.csv` and `data.md`. Its output marks which run they describe."""
+
+    name = "describe_samples"
+    output = "runs/{key}.described"
+    version = 2
+    is_result = False
+
+    @classmethod
+    def wanted(cls, pipeline: Pipeline) -> list[Self]:
+        return [cls(pipeline)]
+
+    @property
+    def label(self) -> str:
+        return "data"
+
+    def inputs(self) -> Inputs:
+        return {"samples": all_samples(self.pipeline)}
+
+    def is_stale(self) -> bool:
+        return not all((self.pipeline.results / name).exists() for name in ("data.csv", "data.md"))
+
+    def make(self, job: Job) -> None:
+        from winnow.report.data import write_data_tables
+
+        self.remove_all_outputs()
+        for warning in write_data_tables(self.pipeline.results, sample_files(self.pipeline)):
+            tell(f"Warning: {warning}")
+        self.path.touch()
+
+
+def all_samples(pipeline: Pipeline) -> list[Sampling]:
+    return [*SampleCalibration.wanted(pipeline), *SampleHeldout.wanted(pipeline)]
+
+
+def sample_files(pipeline: Pipeline) -> list[SampleFiles]:
+    return [
+        SampleFiles(sample.source.spec.label, sample.key, sample.path, isinstance(sample, SampleCalibration))
+        for sample in all_samples(pipeline)
+    ]
+
+
+def weighted_samples(reader: Artifact) -> dict[SampleCalibration, float]:
+    """Return the calibration samples that count, with their weights. `reader` must declare `source_weights`."""
+    weights = reader.settings.source_weights
+    samples = SampleCalibration.wanted(reader.pipeline)
+    return {sample: weight for sample in samples if (weight := weights.get(sample.source.spec.label, 1.0))}

@@ -1,50 +1,81 @@
-"""write: the smaller checkpoint, with the record of how it was made."""
+"""The write stage writes and verifies a smaller checkpoint, with the record of how it was made."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
-from winnow.checkpoint.apply import PlannedExperts
-from winnow.checkpoint.write import library_versions, write_checkpoint
 from winnow.data.paths import data_format
-from winnow.pipeline.artifacts import Artifacts
+from winnow.pipeline.artifact import Inputs
+from winnow.pipeline.graph import Pipeline
 from winnow.pipeline.job import Job
-from winnow.pipeline.subjects import Variant
-from winnow.stages.machine import weights_for
-from winnow.storage import read_record
+from winnow.pipeline.resources import Hardware, Resources, reading_minutes
+from winnow.runtime.memory import writing_needs
+from winnow.stages.fetch import FetchWeights
+from winnow.stages.machine import open_weights
+from winnow.stages.sample import SampleCalibration
+from winnow.stages.step import VariantStage, steps_of
+
+_CALIBRATION_SETTINGS = ("dtype", "batch_size", "seq_len", "packing", "seed", "probe_tokens")
+_KERNEL_MULTIPLE = 4  # some of vLLM's kernels on B200 need an expert count that this divides
 
 
-def write(job: Job) -> None:
-    artifacts = job.artifacts
-    variant = artifacts.variant(job.key)
-    record, refit_folder = _record(artifacts, variant), None
-    if variant.refit:
-        refit = artifacts.path("refit", variant.refit)
-        record["refit"], refit_folder = read_record(refit), refit.parent
-    experts = PlannedExperts.load(
-        weights_for(job, job.model_folder), artifacts.path("plan", variant.plan), refit_folder
-    )
-    write_checkpoint(experts, job.output.parent, record, job.progress / "checkpoint")
+@dataclass(frozen=True)
+class WriteCheckpoint(VariantStage):
+    """Applies a variant's steps to the original's files."""
 
+    name = "write_checkpoint"
+    output = "checkpoints/{key}/winnow.json"
+    setting_names = (*_CALIBRATION_SETTINGS, "columns", "text_rows")
 
-def _record(artifacts: Artifacts, variant: Variant) -> dict[str, Any]:
-    model, sources = artifacts.run.model, artifacts.tokens.values()
-    sampling = artifacts.settings.model_dump(
-        include={"batch_size", "seq_len", "packing", "seed", "dtype", "probe_tokens"}
-    )
-    formats = {data_format(file) for source in sources for file in source.files}
-    has_hub_source = any(source.kind == "hub" for source in sources)
-    token_files = [artifacts.path("tokens", key).relative_to(artifacts.results) for key in artifacts.tokens]
-    return {
-        "settings": {
+    @classmethod
+    def wanted(cls, pipeline: Pipeline) -> list[Self]:
+        return [cls(pipeline, variant) for variant in pipeline.run.variants]
+
+    def inputs(self) -> Inputs:
+        return {"weights": [FetchWeights(self.pipeline)], "steps": steps_of(self.pipeline, self.variant)}
+
+    def stored_bytes(self) -> float:
+        return writing_needs(self.run.model.layout, experts=self.variant.experts).output_bytes
+
+    def resources(self, hardware: Hardware) -> Resources:
+        layout = self.run.model.layout
+        return Resources(host_bytes=writing_needs(layout).host_bytes, minutes=2 * reading_minutes(layout.size_bytes))
+
+    def warnings(self, hardware: Hardware) -> list[str]:
+        if self.variant.experts % _KERNEL_MULTIPLE == 0:
+            return []
+        return [
+            f"ratio={self.variant.ratio} keeps {self.variant.experts} experts, and some of vLLM's kernels on B200 GPUs "
+            f"need a count that {_KERNEL_MULTIPLE} divides. To serve the model there, set multiple_of={_KERNEL_MULTIPLE}."
+        ]
+
+    def make(self, job: Job) -> None:
+        from winnow.checkpoint.write import library_versions, write_checkpoint
+
+        model, steps = self.run.model, steps_of(self.pipeline, self.variant)
+        samples = SampleCalibration.wanted(self.pipeline)
+        record: dict[str, Any] = {
+            "settings": self._calibration_settings(samples),
+            "versions": library_versions(),
+            "token_files": [sample.path.relative_to(self.pipeline.results).as_posix() for sample in samples],
+        }
+        for step in steps:
+            record["settings"] |= step.recorded_settings() | {"method": self.variant.method}
+            record |= step.recorded_results()
+        experts = steps[-1].experts(open_weights(model.folder(), model.trust_remote_code))
+        write_checkpoint(experts, self.location, record, job.progress / "checkpoint")
+
+    def _calibration_settings(self, samples: list[SampleCalibration]) -> dict[str, Any]:
+        """Return the settings that decided the tokens and their statistics, and no others."""
+        model, sources = self.run.model, [sample.source for sample in samples]
+        has_text = any(data_format(file) == "text" for source in sources for file in source.files)
+        limits = [source.max_download_gb for source in sources if source.kind == "hub"]
+        return {
             "model": model.name,
             **({"revision": model.commit} if model.commit else {}),
             "dataset": ",".join(str(source.spec) for source in sources),
             "decontaminate": sorted({name for source in sources for name in source.decontaminate}),
-            **({"columns": columns} if (columns := artifacts.settings.columns) else {}),
-            **({"text_rows": artifacts.settings.text_rows} if "text" in formats else {}),
-            **({"max_download_gb": artifacts.settings.max_download_gb} if has_hub_source else {}),
-            **sampling,
-            **variant.settings,
-        },
-        "versions": library_versions(),
-        "token_files": [path.as_posix() for path in token_files],
-    }
+            **(self.setting_values("columns") if self.settings.columns else {}),
+            **(self.setting_values("text_rows") if has_text else {}),
+            **({"max_download_gb": max(limits)} if limits else {}),
+            **self.setting_values(*_CALIBRATION_SETTINGS),
+        }

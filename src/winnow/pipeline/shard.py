@@ -1,0 +1,37 @@
+"""The base class of a job that does a share of another stage's work."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from winnow.pipeline.artifact import Inputs, Stage
+from winnow.pipeline.keys import shard_key
+
+
+@dataclass(frozen=True)
+class Shard(Stage):
+    """One of `count` jobs whose outputs the stage `whole` joins. It has that stage's inputs."""
+
+    whole: Stage
+    index: int
+    count: int
+
+    is_result = False
+
+    @classmethod
+    def split(cls, whole: Stage, count: int) -> list[Self]:
+        """Return the shards of a stage. A stage that is not split does the work itself, and has none."""
+        return [cls(whole.pipeline, whole, index, count) for index in range(count)] if count > 1 else []
+
+    @property
+    def key(self) -> str:
+        return shard_key(self.whole.key, self.index, self.count)
+
+    @property
+    def title(self) -> str:
+        return f"{self.whole.title}, shard {self.index + 1} of {self.count}"
+
+    def inputs(self) -> Inputs:
+        return self.whole.inputs()
+
+    def waits_for(self) -> Inputs:
+        return {"checks": self.pipeline.early_checks}

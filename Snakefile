@@ -1,11 +1,13 @@
 # Winnow: make a Mixture-of-Experts model smaller, and show what that cost. See README.md.
 
-from functools import partial
+# Each rule takes its values from the stage of the same name in src/winnow/stages. An output's {key} holds a
+# fingerprint of all that decides it, and `stage.input(name)` is an input function whose files are ancient().
+
 from pathlib import Path
 
-from winnow import snakefile as winnow
 from winnow.bundled import LOCAL_CONFIG, workflow_folder
-from winnow.pipeline.resources import JobRequests
+from winnow.workflow import lifecycle
+from winnow.workflow.rules import stage_rules
 
 
 configfile: workflow_folder() / "config" / "config.yaml"
@@ -16,10 +18,8 @@ if Path(LOCAL_CONFIG).exists():
     configfile: LOCAL_CONFIG
 
 
-artifacts = winnow.start(config, workflow)
-needs = partial(winnow.needs, artifacts, workflow)
-shards_or = partial(winnow.shards_or, artifacts)
-asks = JobRequests(artifacts, workflow)
+pipeline = lifecycle.start(config, workflow)
+stages = stage_rules(pipeline, workflow)
 
 
 wildcard_constraints:
@@ -28,7 +28,7 @@ wildcard_constraints:
 
 rule all:
     input:
-        artifacts.path("report", artifacts.report),
+        stages["report"].all_outputs,
 
 
 include: "workflow/rules/inspect.smk"
@@ -46,12 +46,12 @@ include: "workflow/rules/report.smk"
 
 
 onstart:
-    winnow.begin(artifacts)
+    lifecycle.on_start(pipeline, workflow)
 
 
 onsuccess:
-    winnow.print_summary(artifacts)
+    lifecycle.on_success(pipeline, workflow)
 
 
 onerror:
-    winnow.explain_failure(artifacts)
+    lifecycle.on_error(pipeline)

@@ -7,10 +7,10 @@
 model: ibm-granite/granite-3.1-1b-a400m-instruct
 # A Hub branch, tag or commit. A results folder stays on the commit that it first found.
 # revision: null
-# Whether the repository's own code may run: its tokenizer's, and its model's where transformers has no class.
+# Whether the repository's code may run: its tokenizer's, and its model's where transformers has no class.
 # trust_remote_code: false
 # What the model computes in, never what is written: float32, bfloat16 or float16. `auto` is the checkpoint's
-# own type, or float32 on a CPU where that is faster and fits.
+# stored type, or float32 on a CPU where that is faster and fits. The original and its smaller models are scored in one.
 # dtype: auto
 
 ## Calibration data
@@ -74,16 +74,14 @@ dataset: python-stdlib:8
 # limit: null
 # Names of lm-eval's tasks, groups or tags, such as [arc_easy, piqa]. config/multiple-choice.yaml has a suite.
 # lm_eval_tasks: []
-# A folder with lm-eval definitions of your own, or with a task's rows as TASK_SPLIT.jsonl for a host that is offline.
+# A folder with lm-eval definitions that you wrote, or with a task's rows as TASK_SPLIT.jsonl for a host that is offline.
 # lm_eval_folder: null
 # Whether to run the benchmarks on the original too, which must then fit on the device.
 # baseline: true
 # Other models to score beside these, dense ones too: folders, or Hub ids with an optional @revision.
 # compare: []
-# Where bubblewrap can't run, true grades anyway: the models' code then runs with your permissions.
-# allow_unsandboxed: false
 
-## How the benchmarks are asked
+## How answers are generated
 
 # Whether a chat model's answer is begun for it, as in EvalPlus. false is the REAP paper's form. `auto` is true unless
 # `thinking` or `server_command` is set.
@@ -107,15 +105,18 @@ dataset: python-stdlib:8
 # results: results
 # A torch device, such as cpu or cuda:1. `auto` is the accelerator, where there is one.
 # device: auto
-# The devices that each job gets, and {gpus} in server_command. `auto` is one, but for the benchmarks all of the
-# host's, or on a cluster as many as the model needs.
+# The devices that a job which scores a model gets, and {gpus} in server_command. `auto` is as many as the model
+# needs. Every other job uses one.
 # gpus_per_job: auto
-# The jobs that observation and each generation are split into. They run at once where there are devices for them.
-# shards: 1
+# The jobs that observation and each generation are split into. `auto` is enough to use all of this host's GPUs.
+# shards: auto
 # Tokens per forward pass. `auto` is as many as keep the device busy and fit. It is halved if memory runs out.
 # batch_tokens: auto
 # The device memory to plan for. A larger model is read one layer at a time. `auto` is what is free.
 # max_memory_gb: auto
+# The host memory that may hold activations which the device has no room for, before they go to disk. `auto` is what
+# is free; a cluster's jobs then request at most about 64 GB.
+# max_host_memory_gb: auto
 # Whether observation compiles its layers. `auto` does on an accelerator, if the job is long enough to repay it.
 # compile: auto
 # How often a long job saves its progress.
@@ -124,3 +125,5 @@ dataset: python-stdlib:8
 # server_requests: 64
 # The seconds that a server has to start, and from one reply to the next.
 # server_timeout: 3600
+# Where bubblewrap can't run, true grades anyway: the models' code then runs with your permissions.
+# allow_unsandboxed: false

@@ -152,9 +152,9 @@ def outcome(spec):
         commit = hub.dataset_commit(spec.repository, spec.revision)
         with hub.explaining_dataset(spec):
             split = HubSplit.find(spec, commit)
-            if not split.is_larger_than(10**5):
+            if split.size_up_to(10**5) is not None:
                 return list(map(json.loads, split.all_lines()))
-            assert not split.is_larger_than(10**7)
+            assert split.size_up_to(10**7) is not None
             most_bytes = 2 * 10**5 if spec.subset == "fr" else 10**7
             return [
                 [json.loads(line)["text"].split()[:2] for line in pooled_lines(split.pool(seed, most_bytes), 4, 16)]

@@ -1,25 +1,107 @@
-"""`winnow ARGS`: the packaged workflow, from any folder, with Snakemake's arguments. Also the commands below."""
+"""The `winnow` command. It runs the packaged workflow from any folder, or one of the commands in its help."""
 
+import argparse
 import importlib
 import os
 import sys
+from importlib.metadata import version
+from pathlib import Path
 
 from winnow.bundled import workflow_folder
 from winnow.errors import WinnowError
 
 _COMMANDS = ("chat", "gc", "init", "synth")
 
+HELP = """\
+Winnow makes a Mixture-of-Experts language model smaller, and shows what that cost.
+
+usage: winnow [run] [TARGET ...] [OPTION ...] [--config KEY=VALUE ...]
+       winnow COMMAND [ARGUMENT ...]
+
+example: winnow --config model=Qwen/Qwen3-30B-A3B dataset=my-chats.jsonl:256 ratio=0.25
+
+A run samples calibration data, observes the experts, prunes or merges them, writes a
+checkpoint, and scores it beside the original. The same command resumes a run that stopped.
+
+targets, to stop early:
+  inspect     show the model's experts, and the memory and disk that each stage needs
+  sample      draw the calibration tokens
+  observe     record the experts' statistics
+  plan        decide which experts stay
+  write       write the checkpoints, and score nothing
+
+commands, each with a --help:
+  init        write winnow.yaml, which explains every key, and the profiles
+  chat        talk to a checkpoint
+  gc          list or delete what no recent run needs
+  synth       write a model with random weights from a config.json
+
+main keys, after --config or in winnow.yaml:
+  model       a Hub id or a folder (default: a small Granite model)
+  dataset     name[subset](split):N, with commas between sources
+  ratio       the share of experts to remove, or a list (default: 0.25)
+  method      reap, reconstruct+refit, ..., or a list (default: reap)
+  benchmarks  humaneval, mbpp, smoke or [] (default: those at hand)
+  baseline    false skips the benchmarks on the original, which may not fit
+  results     the output folder (default: results)
+
+options:
+  -n, --dry-run       show the jobs and what they need, and run none
+  --configfile FILE   read keys from a file
+  --cores N           use N cores (default: all)
+  --profile FOLDER    run on a cluster, with profiles/slurm from `winnow init`
+  --verbose           show all of Snakemake's and the libraries' output
+  --version           show Winnow's version
+
+Every other option is Snakemake's: see `snakemake --help`."""
+
 
 def main() -> None:
-    arguments = sys.argv[1:]
-    if arguments in (["-h"], ["--help"]):
-        print(f"Commands, each with its own --help: winnow {', '.join(_COMMANDS)}. Otherwise:\n", flush=True)
-    if not arguments or arguments[0] not in _COMMANDS:
-        snakefile = str(workflow_folder() / "Snakefile")
-        os.execv(sys.executable, [sys.executable, "-m", "snakemake", *arguments, "--snakefile", snakefile])
     try:
-        importlib.import_module(f"winnow.commands.{arguments[0]}").main(arguments[1:])
+        _dispatch(sys.argv[1:])
     except WinnowError as error:
         sys.exit(f"Error: {error}")
     except KeyboardInterrupt:
+        print("\nInterrupted. Run the same command to go on.", file=sys.stderr)
         sys.exit(130)
+
+
+def _dispatch(arguments: list[str]) -> None:
+    first, *rest = arguments or ["run"]
+    if first == "help" and rest and rest[0] in _COMMANDS:
+        first, rest = rest[0], ["--help"]
+    if first in _COMMANDS:
+        importlib.import_module(f"winnow.commands.{first}").main(rest)
+    elif first == "help" or {"-h", "--help"} & set(arguments):
+        print(HELP)
+    elif {"-v", "--version"} & set(arguments):
+        print(f"winnow {version('winnow-moe')}")
+    else:
+        _run_workflow(rest if first == "run" else arguments)
+
+
+def _run_workflow(arguments: list[str]) -> None:
+    _check_arguments(arguments)
+    from snakemake.cli import main as snakemake
+
+    sys.argv[1:] = ["--snakefile", str(workflow_folder() / "Snakefile"), *arguments]
+    snakemake()
+
+
+def _check_arguments(arguments: list[str]) -> None:
+    """Refuse the mistakes that Snakemake would answer with a traceback."""
+    parser = argparse.ArgumentParser("winnow", add_help=False, allow_abbrev=False)
+    parser.add_argument("--config", "-C", nargs="*", default=[])
+    parser.add_argument("--directory", "-d", type=Path, default=Path())
+    given = parser.parse_known_args(arguments)[0]
+    if stray := next((word for word in given.config if "=" not in word), None):
+        raise WinnowError(
+            f"--config takes only KEY=VALUE pairs, and got '{stray}'. Put a target first, as in "
+            "`winnow write --config ratio=0.25`, and quote a value that holds spaces."
+        )
+    folder = given.directory.absolute()
+    if folder.is_dir() and not any(os.access(path, os.W_OK) for path in (folder, folder / ".snakemake")):
+        raise WinnowError(
+            f"{folder} is read-only, and a run keeps its state in .snakemake there. "
+            "Run it from a folder that you can write to, or name one with --directory."
+        )

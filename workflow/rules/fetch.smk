@@ -1,67 +1,88 @@
-# These alone use the network, so they run on the submitting host.
+# Only these rules use the network, so they run on the submitting host.
+
+
+stage = stages["fetch_companions"]
 
 
 rule fetch_companions:
+    """Download the original's tokenizer and its other files without weights."""
     output:
-        artifacts.pattern("companions"),
+        stage.output,
     log:
-        artifacts.log("fetch_companions"),
+        stage.log,
     localrule: True
     conda:
         "../envs/tools.yaml"
     script:
-        "../scripts/fetch_companions.py"
+        "../scripts/run_stage.py"
+
+
+stage = stages["fetch_weights"]
 
 
 rule fetch_weights:
+    """Download the original's weights."""
     input:
-        ancient(needs("weights", artifacts.path("companions", artifacts.model), artifacts.early_checks())),
+        companions=stage.input("companions"),  # from fetch_companions
+        checks=stage.input("checks"),  # the token files and lm-eval's tasks, so that bad input is refused first
     output:
-        artifacts.pattern("weights"),
+        stage.output,
     log:
-        artifacts.log("fetch_weights"),
+        stage.log,
     localrule: True
     conda:
         "../envs/tools.yaml"
     script:
-        "../scripts/fetch_weights.py"
+        "../scripts/run_stage.py"
+
+
+stage = stages["fetch_rows"]
 
 
 rule fetch_rows:
+    """Download a Hub source's rows."""
     output:
-        artifacts.pattern("rows"),
+        stage.output,
     log:
-        artifacts.log("fetch_rows"),
+        stage.log,
     localrule: True
     conda:
         "../envs/tools.yaml"
     threads: workflow.cores  # one at a time: parallel jobs race on a cold `datasets` cache
     script:
-        "../scripts/fetch_rows.py"
+        "../scripts/run_stage.py"
+
+
+stage = stages["fetch_compared"]
 
 
 rule fetch_compared:
+    """Download one of the models in `compare`."""
     input:
-        ancient(needs("compared", artifacts.early_checks())),
+        checks=stage.input("checks"),  # the token files and lm-eval's tasks, so that bad input is refused first
     output:
-        artifacts.pattern("compared"),
+        stage.output,
     log:
-        artifacts.log("fetch_compared"),
+        stage.log,
     localrule: True
     conda:
         "../envs/tools.yaml"
     script:
-        "../scripts/fetch_compared.py"
+        "../scripts/run_stage.py"
+
+
+stage = stages["fetch_harness_data"]
 
 
 rule fetch_harness_data:
+    """Check lm_eval_tasks, and download their rows."""
     output:
-        artifacts.pattern("harness_data"),
+        stage.output,
     log:
-        artifacts.log("fetch_harness_data"),
+        stage.log,
     localrule: True
     conda:
         "../envs/tools.yaml"
     threads: workflow.cores  # one at a time: parallel jobs race on a cold `datasets` cache
     script:
-        "../scripts/fetch_harness_data.py"
+        "../scripts/run_stage.py"

@@ -1,41 +1,41 @@
+stage = stages["fidelity_reference"]
+
+
 rule fidelity_reference:
+    """Run the original on the held-out tokens."""
     input:
-        ancient(
-            needs(
-                "reference", artifacts.path("weights", artifacts.model), artifacts.paths("heldout", artifacts.heldout)
-            )
-        ),
+        weights=stage.input("weights"),  # from fetch_weights
+        heldout=stage.input("heldout"),  # from sample_heldout
     output:
-        artifacts.pattern("reference"),
+        stage.output,
     log:
-        artifacts.log("fidelity_reference"),
+        stage.log,
     conda:
         "../envs/tools.yaml"
-    threads: asks.threads("fidelity")
+    threads: stage.threads
     resources:
-        **asks.of("fidelity"),
+        **stage.resources,
     script:
-        "../scripts/fidelity_reference.py"
+        "../scripts/run_stage.py"
+
+
+stage = stages["fidelity"]
 
 
 rule fidelity:
+    """Measure one checkpoint's divergence from the original."""
     input:
-        ancient(
-            needs(
-                "fidelity",
-                lambda key: artifacts.path("checkpoint", artifacts.variant(key).checkpoint),
-                artifacts.paths("heldout", artifacts.heldout),
-                artifacts.path("reference", artifacts.reference),
-            )
-        ),
+        checkpoint=stage.input("checkpoint"),  # from write_checkpoint
+        heldout=stage.input("heldout"),  # from sample_heldout
+        reference=stage.input("reference"),  # from fidelity_reference
     output:
-        artifacts.pattern("fidelity"),
+        stage.output,
     log:
-        artifacts.log("fidelity"),
+        stage.log,
     conda:
         "../envs/tools.yaml"
-    threads: asks.threads("fidelity")
+    threads: stage.threads
     resources:
-        **asks.of("fidelity"),
+        **stage.resources,
     script:
-        "../scripts/fidelity.py"
+        "../scripts/run_stage.py"

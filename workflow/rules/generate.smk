@@ -1,45 +1,41 @@
+stage = stages["generate"]
+
+
 rule generate:
+    """Generate one model's answers to one benchmark, or join the shards that did."""
     input:
-        ancient(
-            needs(
-                "answers",
-                shards_or(
-                    "answered",
-                    lambda key: winnow.weights_of(artifacts, artifacts.evaluation(key).subject),
-                    artifacts.early_checks(),
-                ),
-            )
-        ),
+        model=stage.input("model"),  # from fetch_weights, write_checkpoint or fetch_compared
+        checks=stage.input("checks"),  # the token files and lm-eval's tasks, so that bad input is refused first
+        shards=stage.input("shards"),  # from generate_shard, if the work is split
     output:
-        artifacts.pattern("answers"),
+        stage.output,
     log:
-        artifacts.log("generate"),
+        stage.log,
     conda:
         "../envs/tools.yaml"
-    threads: asks.threads("generate")
+    threads: stage.threads
     resources:
-        **asks.of("generate"),
+        **stage.resources,
     script:
-        "../scripts/generate.py"
+        "../scripts/run_stage.py"
+
+
+stage = stages["generate_shard"]
 
 
 rule generate_shard:
+    """Generate a share of one model's answers to one benchmark."""
     input:
-        ancient(
-            needs(
-                "answered",
-                lambda key: winnow.weights_of(artifacts, artifacts.evaluation(key).subject),
-                artifacts.early_checks(),
-            )
-        ),
+        model=stage.input("model"),  # from fetch_weights, write_checkpoint or fetch_compared
+        checks=stage.input("checks"),  # the token files and lm-eval's tasks, so that bad input is refused first
     output:
-        temp(artifacts.pattern("answered")),
+        temp(stage.output),
     log:
-        artifacts.log("generate_shard"),
+        stage.log,
     conda:
         "../envs/tools.yaml"
-    threads: asks.threads("generate")
+    threads: stage.threads
     resources:
-        **asks.of("generate"),
+        **stage.resources,
     script:
-        "../scripts/generate_shard.py"
+        "../scripts/run_stage.py"

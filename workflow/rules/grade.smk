@@ -1,14 +1,18 @@
+stage = stages["grade"]
+
+
 rule grade:
+    """Run the answers against the benchmark's tests, in the sandbox."""
     input:
-        ancient(needs("grades", lambda key: artifacts.path("answers", artifacts.evaluation(key).answers))),
+        answers=stage.input("answers"),  # from generate
     output:
-        artifacts.pattern("grades"),
+        stage.output,
     log:
-        artifacts.log("grade"),
+        stage.log,
     conda:
         "../envs/tools.yaml"
-    threads: asks.threads("grade")
+    threads: stage.threads
     resources:
-        **asks.of("grade"),
+        **stage.resources,
     script:
-        "../scripts/grade.py"
+        "../scripts/run_stage.py"

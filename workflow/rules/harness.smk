@@ -1,20 +1,19 @@
+stage = stages["harness"]
+
+
 rule harness:
+    """Score one model on lm_eval_tasks."""
     input:
-        ancient(
-            needs(
-                "harnessed",
-                lambda key: winnow.weights_of(artifacts, artifacts.harness(key).subject),
-                artifacts.early_checks(),
-            )
-        ),
+        model=stage.input("model"),  # from fetch_weights, write_checkpoint or fetch_compared
+        checks=stage.input("checks"),  # the token files and lm-eval's tasks, so that bad input is refused first
     output:
-        artifacts.pattern("harnessed"),
+        stage.output,
     log:
-        artifacts.log("harness"),
+        stage.log,
     conda:
         "../envs/tools.yaml"
-    threads: asks.threads("harness")
+    threads: stage.threads
     resources:
-        **asks.of("harness"),
+        **stage.resources,
     script:
-        "../scripts/harness.py"
+        "../scripts/run_stage.py"

@@ -1,15 +1,20 @@
 rule inspect:
+    """Stop after showing the model and what each stage needs."""
     input:
-        artifacts.path("layout", artifacts.layout),
+        stages["describe_layout"].all_outputs,
+
+
+stage = stages["describe_layout"]
 
 
 rule describe_layout:
+    """Show the model's experts, what each ratio leaves, and the memory and disk per stage."""
     output:
-        artifacts.pattern("layout"),
+        stage.output,
     log:
-        artifacts.log("describe_layout"),
+        stage.log,
     localrule: True
     conda:
         "../envs/tools.yaml"
     script:
-        "../scripts/describe_layout.py"
+        "../scripts/run_stage.py"

@@ -1,41 +1,51 @@
 rule observe:
+    """Stop after observing the experts."""
     input:
-        artifacts.path("manifest", artifacts.manifest),
+        stages["observe_sources"].all_outputs,
+
+
+stage = stages["observe_sources"]
 
 
 rule observe_sources:
+    """Record the experts' statistics on each source, or join the shards that did."""
     input:
-        ancient(
-            needs(
-                "manifest", shards_or("observed", artifacts.path("weights", artifacts.model), artifacts.early_checks())
-            )
-        ),
+        weights=stage.input("weights"),  # from fetch_weights
+        tokens=stage.input("tokens"),  # from sample_calibration
+        checks=stage.input("checks"),  # the token files and lm-eval's tasks, so that bad input is refused first
+        shards=stage.input("shards"),  # from observe_shard, if the work is split
     output:
-        artifacts.pattern("manifest"),
+        stage.output,
     log:
-        artifacts.log("observe_sources"),
+        stage.log,
     priority: 1
     conda:
         "../envs/tools.yaml"
-    threads: asks.threads("observe")
+    threads: stage.threads
     resources:
-        **asks.of("observe"),
+        **stage.resources,
     script:
-        "../scripts/observe_sources.py"
+        "../scripts/run_stage.py"
+
+
+stage = stages["observe_shard"]
 
 
 rule observe_shard:
+    """Record the experts' statistics on a share of each source."""
     input:
-        ancient(needs("observed", artifacts.path("weights", artifacts.model), artifacts.early_checks())),
+        weights=stage.input("weights"),  # from fetch_weights
+        tokens=stage.input("tokens"),  # from sample_calibration
+        checks=stage.input("checks"),  # the token files and lm-eval's tasks, so that bad input is refused first
     output:
-        temp(artifacts.pattern("observed")),
+        temp(stage.output),
     log:
-        artifacts.log("observe_shard"),
+        stage.log,
     priority: 1
     conda:
         "../envs/tools.yaml"
-    threads: asks.threads("observe")
+    threads: stage.threads
     resources:
-        **asks.of("observe"),
+        **stage.resources,
     script:
-        "../scripts/observe_shard.py"
+        "../scripts/run_stage.py"

@@ -1,22 +1,26 @@
 rule plan:
+    """Stop after deciding which experts stay."""
     input:
-        [artifacts.path("plan", variant.plan) for variant in artifacts.variants],
+        stages["plan_variant"].all_outputs,
+
+
+stage = stages["plan_variant"]
 
 
 rule plan_variant:
+    """Decide which experts stay or merge, for one method and ratio."""
     input:
-        ancient(
-            needs("plan", artifacts.path("weights", artifacts.model), artifacts.path("manifest", artifacts.manifest))
-        ),
+        weights=stage.input("weights"),  # from fetch_weights
+        statistics=stage.input("statistics"),  # from observe_sources
     output:
-        artifacts.pattern("plan"),
+        stage.output,
     log:
-        artifacts.log("plan_variant"),
+        stage.log,
     priority: 1
     conda:
         "../envs/tools.yaml"
-    threads: asks.threads("plan")
+    threads: stage.threads
     resources:
-        **asks.of("plan"),
+        **stage.resources,
     script:
-        "../scripts/plan_variant.py"
+        "../scripts/run_stage.py"

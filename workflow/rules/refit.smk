@@ -1,22 +1,21 @@
+stage = stages["refit"]
+
+
 rule refit:
+    """Fit the kept experts to the original's outputs."""
     input:
-        ancient(
-            needs(
-                "refit",
-                artifacts.path("weights", artifacts.model),
-                artifacts.paths("tokens", artifacts.tokens),
-                lambda key: artifacts.path("plan", artifacts.variant(key).plan),
-            )
-        ),
+        weights=stage.input("weights"),  # from fetch_weights
+        tokens=stage.input("tokens"),  # from sample_calibration
+        plan=stage.input("plan"),  # from plan_variant
     output:
-        artifacts.pattern("refit"),
+        stage.output,
     log:
-        artifacts.log("refit"),
+        stage.log,
     priority: 1
     conda:
         "../envs/tools.yaml"
-    threads: asks.threads("refit")
+    threads: stage.threads
     resources:
-        **asks.of("refit"),
+        **stage.resources,
     script:
-        "../scripts/refit.py"
+        "../scripts/run_stage.py"

@@ -1,12 +1,16 @@
+stage = stages["report"]
+
+
 rule report:
+    """Write the tables and the page."""
     input:
-        ancient(artifacts.report_inputs()),
+        results=stage.input("results"),  # every sample, plan, checkpoint and score of the run
     output:
-        artifacts.pattern("report"),
+        stage.output,
     log:
-        artifacts.log("report"),
+        stage.log,
     localrule: True
     conda:
         "../envs/tools.yaml"
     script:
-        "../scripts/report.py"
+        "../scripts/run_stage.py"

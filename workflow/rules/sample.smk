@@ -1,63 +1,68 @@
 rule sample:
+    """Stop after drawing the tokens."""
     input:
-        artifacts.samples(),
-        artifacts.path("described", artifacts.described),
+        stages["sample_calibration"].all_outputs,
+        stages["sample_heldout"].all_outputs,
+        stages["describe_samples"].all_outputs,
+
+
+stage = stages["sample_calibration"]
 
 
 rule sample_calibration:
+    """Draw one source's calibration tokens."""
     input:
-        ancient(
-            needs(
-                "tokens",
-                artifacts.path("companions", artifacts.model),
-                lambda key: artifacts.fetched_rows(artifacts.tokens[key]),
-            )
-        ),
+        tokenizer=stage.input("tokenizer"),  # from fetch_companions
+        rows=stage.input("rows"),  # from fetch_rows, for a Hub source
     output:
-        artifacts.pattern("tokens"),
+        stage.output,
     log:
-        artifacts.log("sample_calibration"),
+        stage.log,
     conda:
         "../envs/tools.yaml"
-    threads: asks.threads("sample")
+    threads: stage.threads
     resources:
-        **asks.of("sample"),
+        **stage.resources,
     script:
-        "../scripts/sample_calibration.py"
+        "../scripts/run_stage.py"
+
+
+stage = stages["sample_heldout"]
 
 
 rule sample_heldout:
+    """Draw tokens for fidelity from rows that calibration did not use."""
     input:
-        ancient(
-            needs(
-                "heldout",
-                artifacts.path("companions", artifacts.model),
-                artifacts.paths("tokens", artifacts.tokens),
-                lambda key: artifacts.fetched_rows(artifacts.heldout[key]),
-            )
-        ),
+        tokenizer=stage.input("tokenizer"),  # from fetch_companions
+        rows=stage.input("rows"),  # from fetch_rows, for a Hub source
+        calibration=stage.input("calibration"),  # from sample_calibration
     output:
-        artifacts.pattern("heldout"),
+        stage.output,
     log:
-        artifacts.log("sample_heldout"),
+        stage.log,
     conda:
         "../envs/tools.yaml"
+    threads: stage.threads
     resources:
-        **asks.of("other"),
+        **stage.resources,
     script:
-        "../scripts/sample_heldout.py"
+        "../scripts/run_stage.py"
+
+
+stage = stages["describe_samples"]
 
 
 rule describe_samples:
+    """Write data.csv and data.md."""
     input:
-        ancient(needs("described", artifacts.samples())),
+        samples=stage.input("samples"),  # from sample_calibration and sample_heldout
     output:
-        artifacts.pattern("described"),
+        stage.output,
     log:
-        artifacts.log("describe_samples"),
+        stage.log,
     priority: 2
     localrule: True
     conda:
         "../envs/tools.yaml"
     script:
-        "../scripts/describe_samples.py"
+        "../scripts/run_stage.py"

@@ -1,26 +1,26 @@
 rule write:
+    """Stop after writing the checkpoints."""
     input:
-        [artifacts.path("checkpoint", variant.checkpoint) for variant in artifacts.variants],
+        stages["write_checkpoint"].all_outputs,
+
+
+stage = stages["write_checkpoint"]
 
 
 rule write_checkpoint:
+    """Write and verify one smaller checkpoint."""
     input:
-        ancient(
-            needs(
-                "checkpoint",
-                artifacts.path("weights", artifacts.model),
-                lambda key: artifacts.path("plan", artifacts.variant(key).plan),
-                lambda key: artifacts.paths("refit", [artifacts.variant(key).refit]),
-            )
-        ),
+        weights=stage.input("weights"),  # from fetch_weights
+        steps=stage.input("steps"),  # from plan_variant, and from refit for a +refit method
     output:
-        artifacts.pattern("checkpoint"),
+        stage.output,
     log:
-        artifacts.log("write_checkpoint"),
+        stage.log,
     priority: 1
     conda:
         "../envs/tools.yaml"
+    threads: stage.threads
     resources:
-        **asks.of("write"),
+        **stage.resources,
     script:
-        "../scripts/write_checkpoint.py"
+        "../scripts/run_stage.py"

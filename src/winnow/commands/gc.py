@@ -1,12 +1,14 @@
-"""`winnow gc`: list what no kept run needs, and remove it if asked. The tables and damaged/ always stay."""
+"""`winnow gc`: list what no kept run needs, and remove it with --delete. The tables and damaged/ always stay."""
 
 import argparse
 import shutil
+from collections import Counter
 from pathlib import Path
 
 from winnow.errors import WinnowError
+from winnow.stages.catalog import artifact_kinds
 from winnow.store.checksums import checksum_path
-from winnow.store.garbage import adopt_unrecorded, unneeded
+from winnow.store.garbage import StoredArtifacts, adopt_unrecorded, run_records, unneeded
 from winnow.store.locks import claim_results
 from winnow.store.repair import wait_for_orphans
 
@@ -24,15 +26,37 @@ def main(arguments: list[str]) -> None:
         raise WinnowError(f"--keep {given.keep} would keep nothing. Give 1 or more, or delete the folder.")
     claim_results(results)
     wait_for_orphans(results)
-    adopt_unrecorded(results)
-    garbage, dropped_runs = unneeded(results, given.keep)
-    sizes = {path: sum(own.stat().st_size for own in (path, *path.rglob("*")) if own.is_file()) for path in garbage}
+    stored = StoredArtifacts(results, (kind.output for kind in artifact_kinds()))
+    adopt_unrecorded(stored)
+    garbage, dropped_runs = unneeded(stored, given.keep)
+    runs = len(run_records(results))
+    looked_at = f"Looked at {len(stored.paths())} artifacts in {results}, for {runs - len(dropped_runs)} of {runs} runs."
+    sizes = _freed_bytes(garbage)
     for path, size in sizes.items():
         print(f"{size / 1e9:9.3f} GB  {path}")
-    for path in [*garbage, *(checksum_path(results, own) for own in garbage), *dropped_runs] if given.delete else ():
+    total = f"{len(garbage)} items, {sum(sizes.values()) / 1e9:.3f} GB"
+    if given.delete:
+        _remove([*garbage, *(checksum_path(results, path) for path in garbage), *dropped_runs])
+        print(f"{looked_at} Removed {total}.")
+    elif garbage:
+        print(f"{looked_at} No kept run needs these {total}. Add --delete to remove them.")
+    else:
+        print(f"{looked_at} They need all of them. To keep fewer runs, add --keep N.")
+
+
+def _freed_bytes(artifacts: list[Path]) -> dict[Path, int]:
+    """Return what deleting each frees, in this order. A file with hard links counts when its last one goes."""
+    sizes, removed_links = dict.fromkeys(artifacts, 0), Counter[tuple[int, int]]()
+    for artifact in artifacts:
+        for status in (file.stat() for file in (artifact, *artifact.rglob("*")) if file.is_file()):
+            removed_links[inode := (status.st_dev, status.st_ino)] += 1
+            sizes[artifact] += status.st_size if removed_links[inode] == status.st_nlink else 0
+    return sizes
+
+
+def _remove(paths: list[Path]) -> None:
+    for path in paths:
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
         else:
             path.unlink(missing_ok=True)
-    total = f"{len(garbage)} items, {sum(sizes.values()) / 1e9:.3f} GB"
-    print(f"Removed {total}." if given.delete else f"No kept run needs these {total}. Add --delete to remove them.")

@@ -56,9 +56,13 @@ class HubSplit:
     def files(self) -> list[str]:
         return self.builder.config.data_files[self.split]
 
-    def is_larger_than(self, most_bytes: float) -> bool:
+    def size_up_to(self, most_bytes: float) -> int | None:
+        """Return the size of the split's files, or None as soon as it is known to exceed `most_bytes`."""
         total = 0
-        return any((total := total + HfFileSystem().size(file)) > most_bytes for file in self.files)
+        for file in self.files:
+            if (total := total + HfFileSystem().size(file)) > most_bytes:
+                return None
+        return total
 
     def all_lines(self) -> Iterator[str]:
         return map(_line, _rows(self._stream()))

@@ -1,4 +1,4 @@
-"""How the submitting process gives its run to the jobs, which resolve nothing and read no config file.
+"""Give the submitting process's run to the jobs, which resolve nothing and read no config file.
 
 The run lies in a file that is named by its content. A variable of the environment holds that name, and a token of this
 start, by which a job that was queued by an earlier one knows that it has been replaced.
@@ -18,8 +18,8 @@ from winnow.storage import fingerprint, read_record, write_record
 
 
 def hand_over(run: Run, config: Mapping[str, Any]) -> str:
-    """Only while holding the results folder. Returns the variable that jobs must inherit."""
-    record = run.model_dump(mode="json", exclude={"settings"}) | {"config": json.loads(json.dumps(config, default=str))}
+    """Store the run, and return the variable that jobs must inherit. The results folder must be locked."""
+    record = run.model_dump(mode="json") | {"config": json.loads(json.dumps(config, default=str))}
     name, start = fingerprint(record), uuid.uuid4().hex
     write_record(_folder(config) / f"{name}.json", record)
     write_record(_folder(config) / "latest.json", {"start": start})
@@ -27,14 +27,15 @@ def hand_over(run: Run, config: Mapping[str, Any]) -> str:
     return _variable(config)
 
 
-def received(config: Mapping[str, Any], if_latest: bool = False) -> Run:
+def received(config: Mapping[str, Any], if_latest: bool = False) -> tuple[Settings, Run]:
+    """Return the settings and the run that this job was submitted with."""
     name, _, start = os.environ.get(_variable(config), "").partition("-")
     if not name:
         raise WinnowError(f"This job has no {_variable(config)}. Keep `results` as it is while a run goes on.")
     if if_latest and read_record(_folder(config) / "latest.json")["start"] != start:
         raise WinnowError("A later run has taken over the results folder, so this job does nothing.")
     record = read_record(_folder(config) / f"{name}.json")
-    return Run(settings=load_settings(record.pop("config")), **record)
+    return load_settings(record.pop("config")), Run(**record)
 
 
 def _folder(config: Mapping[str, Any]) -> Path:
@@ -42,5 +43,5 @@ def _folder(config: Mapping[str, Any]) -> Path:
 
 
 def _variable(config: Mapping[str, Any]) -> str:
-    """One for each folder, since a workflow may use Winnow as several modules."""
+    """Return a name for each results folder, since a workflow may use Winnow as several modules."""
     return f"WINNOW_RUN_{fingerprint(_folder(config))}"

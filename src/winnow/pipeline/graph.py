@@ -15,11 +15,12 @@ class Pipeline:
     """Holds a resolved run, and finds the artifacts that it needs."""
 
     def __init__(
-        self, settings: Settings, run: Run, stages: Sequence[type[Stage]], recipes: Mapping[type[Artifact], KeyRecipe]
+        self, settings: Settings, run: Run, kinds: Sequence[type[Artifact]], recipes: Mapping[type[Artifact], KeyRecipe]
     ) -> None:
         self.unrestricted_settings = settings  # a stage reads `self.settings`, which checks what it declares
         self.run, self.results = run, results_folder(settings)
-        self.stages, self.recipes = {stage.name: stage for stage in stages}, recipes
+        self.kinds, self.recipes = kinds, recipes
+        self.stages = {kind.name: kind for kind in kinds if issubclass(kind, Stage)}
         self.keys: dict[Artifact, str] = {}  # a cache
 
     @cached_property

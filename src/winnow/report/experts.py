@@ -1,9 +1,9 @@
-"""What each method kept and why, and whether calibration saw enough of the experts to tell."""
+"""Say what each method kept and why, and whether calibration saw enough of the experts to tell."""
 
 from collections.abc import Iterator
 
 from winnow.checkpoint.plan import LayerPlan, Plan
-from winnow.pipeline.subjects import Variant
+from winnow.resolve.run import Variant
 from winnow.report.tables import Row
 
 COLUMNS = ["method", "ratio", "layer", "expert", "routed_tokens", "score", "fate", "group", "weight"]

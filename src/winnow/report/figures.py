@@ -1,4 +1,4 @@
-"""The page's figures, as SVG."""
+"""Draw the page's figures, as SVG."""
 
 import io
 import warnings
@@ -35,7 +35,7 @@ def _svg(draw: Callable[P, Figure]) -> Callable[P, str]:
     @wraps(draw)
     def text(*arguments: P.args, **options: P.kwargs) -> str:
         file = io.StringIO()
-        with mpl.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):  # of glyphs that its own font lacks
+        with mpl.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):  # of glyphs that its font lacks
             draw(*arguments, **options).savefig(
                 file, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
             )
@@ -45,20 +45,21 @@ def _svg(draw: Callable[P, Figure]) -> Callable[P, str]:
 
 
 def _series(model_results: Sequence[ModelResult]) -> list[tuple[str, list[ModelResult], dict[str, Any]]]:
-    """Each method's models, with a look that is the same in every figure."""
+    """Return each method's models, with a look that is the same in every figure."""
     groups: dict[str, list[ModelResult]] = {}
-    for own in model_results:
-        groups.setdefault(own.subject.method if own.subject.variant else own.subject.label, []).append(own)
+    for result in model_results:
+        subject = result.subject
+        groups.setdefault(subject.method if subject.variant else subject.label, []).append(result)
     looks = [{"color": "black", "marker": "*", "markersize": 11}]
     looks += [{"color": f"C{n % 10}", "marker": _MARKERS[n % len(_MARKERS)]} for n in range(len(groups))]
-    return [(name, own, look) for (name, own), look in zip(groups.items(), looks, strict=False)]
+    return [(name, members, look) for (name, members), look in zip(groups.items(), looks, strict=False)]
 
 
 @_svg
 def against_size(
     model_results: Sequence[ModelResult], panels: Mapping[str, Callable[[ModelResult], Score | None]]
 ) -> Figure:
-    """A panel for each measure, with a line for each method that starts at the original."""
+    """Draw a panel for each measure, with a line for each method that starts at the original."""
     columns = min(len(panels), _PANELS_PER_ROW)
     rows = -(-len(panels) // columns)
     figure = Figure((min(_WIDTH, 2 + 3.5 * columns), 2.6 * rows + 0.5), layout="constrained")
@@ -67,9 +68,8 @@ def against_size(
         axes = figure.add_subplot(rows, columns, place, title=title, xlabel="size (GB)")
         origin = [(model_results[0].size_gb, score.value)] if (score := measure(model_results[0])) else []
         for name, members, look in _series(model_results):
-            points = sorted(
-                ((own.size_gb, score) for own in members if own.size_gb and (score := measure(own))), key=lambda p: p[0]
-            )
+            measured = ((member.size_gb, score) for member in members if member.size_gb and (score := measure(member)))
+            points = sorted(measured, key=lambda point: point[0])
             if not points:
                 continue
             sizes, values = [size for size, _ in points], [score.value for _, score in points]
@@ -88,7 +88,7 @@ def against_size(
 
 @_svg
 def expert_usage(counts: np.ndarray, layers: Sequence[int], marks: dict[str, np.ndarray]) -> Figure:
-    """From routed tokens [layers, experts]. Each mask of `marks` becomes a sheet of crosses, with its key as its id."""
+    """Draw routed tokens [layers, experts]. Each mask of `marks` is an overlay of crosses, with its key as its id."""
     experts = counts.shape[1]
     cell = min(0.2, (_WIDTH - 1.6) / experts)
     figure = Figure((max(4, experts * cell + 1.6), max(1.8, len(layers) * cell + 0.7)), layout="constrained")
@@ -99,8 +99,8 @@ def expert_usage(counts: np.ndarray, layers: Sequence[int], marks: dict[str, np.
         shares.clip(1 / 8, 8), cmap="Blues", norm=LogNorm(1 / 8, 8), interpolation="none", aspect="auto"
     )
     for name, mask in marks.items():
-        sheet = np.kron(mask, _CROSS)[..., None] * np.array([0.85, 0.15, 0.1, 1.0])
-        axes.imshow(sheet, extent=extent, interpolation="none", aspect="auto", gid=name)
+        overlay = np.kron(mask, _CROSS)[..., None] * np.array([0.85, 0.15, 0.1, 1.0])
+        axes.imshow(overlay, extent=extent, interpolation="none", aspect="auto", gid=name)
     step = -(-len(layers) // 12)
     axes.set_yticks(range(0, len(layers), step), list(map(str, layers[::step])))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))

@@ -1,9 +1,9 @@
-"""What a reader is shown, as tables and sentences. `summary.md` and `report.html` each set them in their own way."""
+"""Turn results into the tables and sentences that both `summary.md` and `report.html` show."""
 
 from collections import Counter
 
 from winnow.evaluate.grade import REASONS
-from winnow.pipeline.artifacts import Artifacts
+from winnow.report.files import RunFiles
 from winnow.report.model_results import HARNESS_MEAN, ModelResult, all_columns
 from winnow.report.statistics import Score
 from winnow.report.tables import Row
@@ -29,19 +29,25 @@ def overview(rows: list[Row], model_results: list[ModelResult]) -> list[Row]:
     ]
 
 
-def legends(artifacts: Artifacts, model_results: list[ModelResult]) -> list[str]:
+def legends(files: RunFiles, model_results: list[ModelResult]) -> list[str]:
     lines = []
-    if artifacts.settings.fidelity:
+    if files.heldout:
         lines.append("kl is in nats per token of held-out text; top1_agreement is a share of those tokens.")
     if all_columns(model_results):
         lines.append("Scores have their 95% intervals in brackets.")
-    asked: dict[str, list[str]] = {}
+    by_options: dict[str, list[str]] = {}
     for result in model_results:
         if result.settings:
-            asked.setdefault(_asking(result.settings), []).append(result.subject.label)
-    for how, labels in asked.items():
-        whose = f" of {', '.join(labels)}" if len(asked) > 1 else ""
+            by_options.setdefault(_described(result.settings), []).append(result.subject.label)
+    for how, labels in by_options.items():
+        whose = f" of {', '.join(labels)}" if len(by_options) > 1 else ""
         lines.append(f"Code scores{whose} are pass@1 unless named otherwise, with {how}.")
+    dtypes = {result.settings.get("dtype") for result in model_results if result.subject.method != "compare"} - {None}
+    if len(dtypes) > 1:
+        lines.append(
+            f"Warning: these models answered in different types ({', '.join(sorted(map(str, dtypes)))}), so a change "
+            "may come from rounding. Set `dtype` to one of them to score all alike."
+        )
     if metrics := {column: text for result in model_results for column, text in result.metrics.items()}:
         lines.append(f"From lm-eval: {'; '.join(f'{column} is {text}' for column, text in metrics.items())}.")
     return lines
@@ -52,14 +58,14 @@ def changes(model_results: list[ModelResult]) -> list[Row]:
         {
             "model": result.subject.label,
             "score": column,
-            "change": f"{own.difference:+.3f} ({own.low:+.3f} to {own.high:+.3f})",
-            "lost": own.lost,
-            "gained": own.gained,
-            "p": "under 0.001" if own.p < 0.001 else f"{own.p:.3f}",
-            "verdict": own.verdict,
+            "change": f"{change.difference:+.3f} ({change.low:+.3f} to {change.high:+.3f})",
+            "lost": change.lost,
+            "gained": change.gained,
+            "p": "under 0.001" if change.p < 0.001 else f"{change.p:.3f}",
+            "verdict": change.verdict,
         }
         for result in model_results
-        for column, own in result.changes.items()
+        for column, change in result.changes.items()
     ]
 
 
@@ -79,30 +85,30 @@ def reasons(model_results: list[ModelResult]) -> list[Row]:
 
 
 def advice(model_results: list[ModelResult]) -> str | None:
-    """Which model to ship, as far as the scores can tell."""
+    """Say which model to ship, as far as the scores can tell."""
     original, *others = model_results
     candidates = [
-        own
-        for own in others
-        if own.changes and len(own.measured) == len(own.scores) and 0 < (own.size_gb or 0) < (original.size_gb or 0)
+        other
+        for other in others
+        if other.changes and len(other.measured) == len(other.scores) and 0 < (other.size_gb or 0) < (original.size_gb or 0)
     ]
     if not candidates:
         return None
 
     def drop(result: ModelResult) -> float:
-        return -sum(own.difference for column, own in result.changes.items() if column != HARNESS_MEAN)
+        return -sum(change.difference for column, change in result.changes.items() if column != HARNESS_MEAN)
 
     def worse(result: ModelResult) -> list[str]:
         return [column for column, change in result.changes.items() if change.verdict == "worse"]
 
-    level = [result for result in candidates if not worse(result)]
+    not_worse = [result for result in candidates if not worse(result)]
     best = (
-        min(level, key=lambda own: (own.size_gb, drop(own), own.overall("kl") or 0))
-        if level
+        min(not_worse, key=lambda other: (other.size_gb, drop(other), other.overall("kl") or 0))
+        if not_worse
         else min(candidates, key=drop)
     )
     named = f"{best.subject.label}, at {best.size_gb:.3g} GB against {original.size_gb:.3g}"
-    if not level:
+    if not not_worse:
         closest = f"The closest is {named}; it is worse on {', '.join(worse(best))}."
         return f"Every smaller model is worse than the original beyond noise. {closest}"
     if not any(score.value for score in original.measured.values()):
@@ -121,7 +127,7 @@ def _shown(score: Score | str | None) -> str | None:
     return f"{score.value:.3f}" + ("" if score.low is None else f" ({score.low:.3f} to {score.high:.3f})")
 
 
-def _asking(settings: Row) -> str:
+def _described(settings: Row) -> str:
     drawn = (
         f"{settings['samples']} sample(s) at temperature {settings['temperature']:g} and top_p {settings['top_p']:g}"
     )

@@ -1,8 +1,8 @@
-"""`runs.csv`: the summaries of all runs that finished in the results folder."""
+"""Write `runs.csv`: the summaries of all runs that finished in the results folder."""
 
 from datetime import UTC, datetime
 
-from winnow.pipeline.artifacts import Artifacts
+from winnow.report.files import RunFiles
 from winnow.report.tables import Row, write_csv
 from winnow.storage import read_record, write_record
 
@@ -13,16 +13,17 @@ _SETTINGS = (
 )
 
 
-def remember_run(artifacts: Artifacts, rows: list[Row]) -> None:
-    """A run that is repeated keeps its place."""
-    path = artifacts.path("history", artifacts.history)
+def remember_run(files: RunFiles, rows: list[Row]) -> None:
+    """Store a finished run's rows. A run that is repeated keeps its place."""
+    path = files.results / files.history_pattern.format(key=files.history_key)
     finished = read_record(path)["finished"] if path.exists() else datetime.now(UTC).isoformat(timespec="seconds")
-    settings = artifacts.settings.model_dump(mode="json")
-    write_record(path, {"run": artifacts.history, "finished": finished, "settings": settings, "rows": rows})
+    settings = files.settings.model_dump(mode="json")
+    write_record(path, {"run": files.history_key, "finished": finished, "settings": settings, "rows": rows})
 
 
-def write_runs(artifacts: Artifacts) -> None:
-    records = sorted(map(read_record, artifacts.stored("history")), key=lambda own: (own["finished"], own["run"]))
+def write_runs(files: RunFiles) -> None:
+    paths = files.results.glob(files.history_pattern.format(key="*"))
+    records = sorted(map(read_record, paths), key=lambda record: (record["finished"], record["run"]))
     rows = [
         {"run": record["run"], "finished": record["finished"]}
         | {name: None if (value := record["settings"].get(name)) == {} else value for name in _SETTINGS}
@@ -30,4 +31,4 @@ def write_runs(artifacts: Artifacts) -> None:
         for record in records
         for row in record["rows"]
     ]
-    write_csv(artifacts.results / "runs.csv", rows, None if rows else ["run", "finished"])
+    write_csv(files.results / "runs.csv", rows, None if rows else ["run", "finished"])

@@ -1,6 +1,6 @@
-"""`summary.md`, which a run prints at its end."""
+"""Lay out `summary.md`, which a run prints at its end."""
 
-from winnow.pipeline.artifacts import Artifacts
+from winnow.report.files import RunFiles
 from winnow.report import findings
 from winnow.report.model_results import ModelResult
 from winnow.report.summary import FIDELITY_COLUMNS, fidelity_rows
@@ -8,16 +8,16 @@ from winnow.report.tables import Row, markdown_table, markdown_text
 
 
 def summary_text(
-    artifacts: Artifacts, rows: list[Row], model_results: list[ModelResult], coverage: list[str], remarks: list[str]
+    files: RunFiles, rows: list[Row], model_results: list[ModelResult], coverage: list[str], remarks: list[str]
 ) -> str:
-    parts = [f"# {markdown_text(artifacts.run.model.name)}", markdown_table(findings.overview(rows, model_results))]
-    parts += map(markdown_text, findings.legends(artifacts, model_results))
+    parts = [f"# {markdown_text(files.run.model.name)}", markdown_table(findings.overview(rows, model_results))]
+    parts += map(markdown_text, findings.legends(files, model_results))
     if changes := findings.changes(model_results):
         parts += ["## Against the original", markdown_table(changes), findings.CHANGES_LEGEND]
         parts.append(markdown_text(findings.advice(model_results) or ""))
     if reasons := findings.reasons(model_results):
         parts += ["## Why answers failed", markdown_table(reasons), findings.REASONS_LEGEND]
-    if len(artifacts.heldout) > 1 and (by_source := fidelity_rows(model_results)):
+    if len(files.heldout) > 1 and (by_source := fidelity_rows(model_results)):
         parts += [
             "## Fidelity by source",
             markdown_table([{key: row[key] for key in FIDELITY_COLUMNS} for row in by_source]),

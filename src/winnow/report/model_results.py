@@ -1,13 +1,14 @@
-"""All that is known of each model of a run, read from whatever has finished."""
+"""Read all that is known of each model of a run, from whatever has finished."""
 
 from dataclasses import dataclass, field
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 from winnow.evaluate.benchmarks import score_columns
 from winnow.evaluate.loops import ends_in_a_loop
-from winnow.pipeline.artifacts import Artifacts
-from winnow.pipeline.subjects import Evaluation, Harness, Subject
+from winnow.report.files import BenchmarkFiles, ModelFiles, RunFiles
+from winnow.resolve.run import Subject
 from winnow.report.statistics import Change, Score, paired_change, pass_at
 from winnow.report.tables import Row
 from winnow.storage import read_record, read_records
@@ -24,6 +25,7 @@ class ModelResult:
     subject: Subject
     parameters: int | None = None
     size_gb: float | None = None
+    checkpoint: str | None = None  # its folder, relative to the results folder
     fidelity: list[Row] = field(default_factory=list)  # per held-out source
     scores: dict[str, Score | str] = field(default_factory=dict)  # by column; text says why there is none
     changes: dict[str, Change] = field(default_factory=dict)  # by column, against the original
@@ -37,19 +39,19 @@ class ModelResult:
         return {column: score for column, score in self.scores.items() if isinstance(score, Score)}
 
     def overall(self, measure: str) -> float | None:
-        """`kl` or `top1_agreement`, over all held-out tokens."""
+        """Return `kl` or `top1_agreement`, over all held-out tokens."""
         tokens = sum(source["tokens"] for source in self.fidelity)
         return sum(source[measure] * source["tokens"] for source in self.fidelity) / tokens if tokens else None
 
 
-def read_model_results(artifacts: Artifacts) -> list[ModelResult]:
-    """The original comes first."""
-    model_results = [_model_result(artifacts, subject) for subject in artifacts.subjects]
+def read_model_results(files: RunFiles) -> list[ModelResult]:
+    """Return every model's results. The original comes first."""
+    model_results = [_model_result(files, model) for model in files.models]
     original = model_results[0].measured
     for result in model_results[1:]:
         pairs = (
-            (column, paired_change(original[column], own))
-            for column, own in result.measured.items()
+            (column, paired_change(original[column], score))
+            for column, score in result.measured.items()
             if column in original
         )
         result.changes = {column: change for column, change in pairs if change}
@@ -60,11 +62,14 @@ def all_columns(model_results: list[ModelResult]) -> list[str]:
     return list(dict.fromkeys(column for result in model_results for column in result.scores))
 
 
-def _model_result(artifacts: Artifacts, subject: Subject) -> ModelResult:
+def _model_result(files: RunFiles, model: ModelFiles) -> ModelResult:
+    subject = model.subject
     result, variant = ModelResult(subject), subject.variant
-    sizes = dict(artifacts.run.model.layout)
+    sizes = dict(files.run.model.layout)
     if subject.method != "baseline":
-        sizes = read_record(path) if (path := artifacts.path(*subject.source)).exists() else {}
+        sizes = read_record(model.record) if model.record.exists() else {}
+    if sizes and variant:
+        result.checkpoint = model.record.parent.relative_to(files.results).as_posix()
     if sizes:
         result.parameters, result.size_gb = sizes["parameters"], sizes["size_bytes"] / 1e9
     else:
@@ -73,37 +78,36 @@ def _model_result(artifacts: Artifacts, subject: Subject) -> ModelResult:
         result.notes.append(
             f"not smaller: merge_keep_router leaves {variant.experts} slots for {variant.groups} groups"
         )
-    if variant and artifacts.settings.fidelity and (path := artifacts.path("fidelity", variant.fidelity)).exists():
-        measured = read_record(path)["sources"]
-        result.fidelity = [{"source": own.spec.label, **measured[key]} for key, own in artifacts.heldout.items()]
-    for evaluation in artifacts.evaluations:
-        if evaluation.subject == subject:
-            _add_benchmark(result, artifacts, evaluation)
-    for harness in artifacts.harnesses:
-        if harness.subject == subject:
-            _add_harness(result, artifacts, harness)
+    if model.fidelity and model.fidelity.exists():
+        measured = read_record(model.fidelity)["sources"]
+        result.fidelity = [{"source": sample.label, **measured[sample.key]} for sample in files.heldout]
+    for name, benchmark in model.benchmarks.items():
+        _add_benchmark(result, files, name, benchmark)
+    _add_harness(result, model.harness)
     return result
 
 
-def _add_benchmark(result: ModelResult, artifacts: Artifacts, evaluation: Evaluation) -> None:
-    name, samples = evaluation.benchmark, artifacts.settings.samples
+def _add_benchmark(result: ModelResult, files: RunFiles, name: str, benchmark: BenchmarkFiles) -> None:
+    samples = files.settings.samples
     columns = {
         f"{column}_pass@{k}" if k > 1 else column: (tests, k)
         for column, tests in score_columns(name).items()
         for k in sorted({1, samples, *(k for k in _USUAL_K if k < samples)})
     }
     result.scores |= dict.fromkeys(columns, FAILED)
-    if not (path := artifacts.path("answers", evaluation.answers)).exists():
+    if not benchmark.answers.exists():
         return
-    answers = [own | {"looping": own["cut_off"] and ends_in_a_loop(own["code"])} for own in read_records(path)]
+    answers = read_records(benchmark.answers)
+    for answer in answers:
+        answer["looping"] = ends_in_a_loop(answer["code"]) if answer["cut_off"] else False
     result.answers[name] = answers
-    if not (path := artifacts.path("grades", evaluation.grades)).exists():
-        result.scores |= dict.fromkeys(columns, FAILED if artifacts.run.can_grade else AWAITS_SANDBOX)
+    if not benchmark.grades.exists():
+        result.scores |= dict.fromkeys(columns, FAILED if files.run.can_grade else AWAITS_SANDBOX)
         return
-    record = read_record(path)
+    record = read_record(benchmark.grades)
     for answer, verdict in zip(answers, record["verdicts"], strict=True):
         answer |= verdict
-    tasks = [list(own) for _, own in groupby(answers, lambda answer: answer["task_id"])]
+    tasks = [list(task) for _, task in groupby(answers, lambda answer: answer["task_id"])]
     for column, (tests, k) in columns.items():
         passes = (sum(answer[tests] == "pass" for answer in task) for task in tasks)
         result.scores[column] = Score.of_tasks([pass_at(k, samples, passed) for passed in passes])
@@ -117,19 +121,19 @@ def _add_benchmark(result: ModelResult, artifacts: Artifacts, evaluation: Evalua
         result.notes.append(f"{name}: each task's samples are all the same, so `temperature` had no effect")
 
 
-def _add_harness(result: ModelResult, artifacts: Artifacts, harness: Harness) -> None:
+def _add_harness(result: ModelResult, score_files: dict[str, Path]) -> None:
     scores: dict[str, Score | str] = {}
-    for name, key in harness.scores.items():
-        if not (path := artifacts.path("harness", key)).exists():
+    for name, path in score_files.items():
+        if not path.exists():
             scores[harness_column(name)] = FAILED
             continue
-        for title, own in read_record(path)["scores"].items():
-            column, outcomes = harness_column(title), own["outcomes"]
-            scores[column] = Score.of_tasks(outcomes) if outcomes else Score.of_estimate(own["value"], own["stderr"])
-            split = f", on the {own['split']} split" if own["split"] else ""
-            result.metrics[column] = f"{own['metric']}, {own['shots']}-shot{split}"
-            if own["tasks"] < own["tasks_in_benchmark"]:
-                result.notes.append(f"{title}: partial, {own['tasks']} of {own['tasks_in_benchmark']} tasks")
+        for title, task in read_record(path)["scores"].items():
+            column, outcomes = harness_column(title), task["outcomes"]
+            scores[column] = Score.of_tasks(outcomes) if outcomes else Score.of_estimate(task["value"], task["stderr"])
+            split = f", on the {task['split']} split" if task["split"] else ""
+            result.metrics[column] = f"{task['metric']}, {task['shots']}-shot{split}"
+            if task["tasks"] < task["tasks_in_benchmark"]:
+                result.notes.append(f"{title}: partial, {task['tasks']} of {task['tasks_in_benchmark']} tasks")
     shares = [score for score in scores.values() if isinstance(score, Score) and score.outcomes]
     if len(shares) == len(scores) > 1:
         scores[HARNESS_MEAN] = Score.mean_of(shares)
@@ -137,7 +141,7 @@ def _add_harness(result: ModelResult, artifacts: Artifacts, harness: Harness) ->
 
 
 def harness_column(task: str) -> str:
-    """A task of the user's own may be named like one of our columns."""
+    """Return a task's column, with a prefix where a user's task is named like one of Winnow's columns."""
     ours = ("model", "method", "ratio", "experts", "parameters", "kl", "checkpoint", "notes", "prompt", "samples")
     return (
         f"lm_eval_{task}"

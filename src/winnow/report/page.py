@@ -1,4 +1,4 @@
-"""`report.html`: one file, with no script and nothing to download."""
+"""Lay out `report.html`: one file, with no script and nothing to download."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -9,8 +9,8 @@ import numpy as np
 from safetensors import safe_open
 
 from winnow.checkpoint.plan import Plan
-from winnow.pipeline.artifacts import Artifacts
-from winnow.pipeline.subjects import Variant
+from winnow.report.files import RunFiles
+from winnow.resolve.run import Variant
 from winnow.report import figures, findings
 from winnow.report.model_results import ModelResult, all_columns
 from winnow.report.statistics import Score
@@ -20,7 +20,7 @@ _SHOWN_CHARACTERS = 6000  # of an answer; half from its start and half from its 
 
 
 def page_text(
-    artifacts: Artifacts,
+    files: RunFiles,
     rows: list[Row],
     model_results: list[ModelResult],
     plans: list[tuple[Variant, Plan]],
@@ -31,25 +31,25 @@ def page_text(
     )
     environment.filters |= {"columns": shown_columns, "abridged": _abridged}
     quality: dict[str, Callable[[ModelResult], Score | None]] = {
-        column + (" (partial)" if artifacts.settings.limit else ""): partial(_score, column)
+        column + (" (partial)" if files.settings.limit else ""): partial(_score, column)
         for column in all_columns(model_results)
     }
     by_source = {}
     if any(result.fidelity for result in model_results):
         quality["KL divergence (lower is better)"] = partial(_divergence, None)
-        by_source = {own.spec.label: partial(_divergence, own.spec.label) for own in artifacts.heldout.values()}
+        by_source = {sample.label: partial(_divergence, sample.label) for sample in files.heldout}
     return environment.get_template("page.html").render(
-        model=artifacts.run.model.name,
-        dataset=artifacts.settings.dataset,
+        model=files.run.model.name,
+        dataset=files.settings.dataset,
         findings=findings,
         model_results=model_results,
         overview=findings.overview(rows, model_results),
-        legends=findings.legends(artifacts, model_results),
-        checkpoints=[(own.subject.label, row["checkpoint"]) for own, row in zip(model_results, rows, strict=True)],
-        quality=quality and figures.against_size(model_results, quality),
-        divergence=by_source and figures.against_size(model_results, by_source),
-        plans=[f"{variant.method} {variant.ratio}" for variant, _ in plans],
-        usage=list(_usage(artifacts, [plan for _, plan in plans])),
+        legends=findings.legends(files, model_results),
+        checkpoints=[(result.subject.label, result.checkpoint) for result in model_results],
+        quality=figures.against_size(model_results, quality) if quality else None,
+        divergence=figures.against_size(model_results, by_source) if by_source else None,
+        plans=[variant.label for variant, _ in plans],
+        usage=list(_usage(files, [plan for _, plan in plans])),
         losses=[loss for result in model_results[1:] for loss in _losses(model_results[0], result)],
         remarks=remarks,
     )
@@ -62,41 +62,38 @@ def _score(column: str, result: ModelResult) -> Score | None:
 def _divergence(source: str | None, result: ModelResult) -> Score | None:
     if result.subject.method == "baseline":
         return Score(0)
-    kl = {None: result.overall("kl"), **{own["source"]: own["kl"] for own in result.fidelity}}.get(source)
+    kl = {None: result.overall("kl"), **{row["source"]: row["kl"] for row in result.fidelity}}.get(source)
     return None if kl is None else Score(kl)
 
 
-def _usage(artifacts: Artifacts, plans: list[Plan]) -> Iterator[tuple[str, str]]:
-    """Per calibration source, its name and its figure."""
+def _usage(files: RunFiles, plans: list[Plan]) -> Iterator[tuple[str, str]]:
+    """Yield each calibration source's name and its figure."""
     if not plans:
         return
-    layout = artifacts.run.model.layout
+    layout = files.run.model.layout
     layers, experts = layout.moe_layers, np.arange(layout.experts)
-    paths = {
-        artifacts.tokens[key].spec.label: artifacts.path("statistics", own) for key, own in artifacts.statistics.items()
-    }
     counts = {}
-    if all(path.exists() for path in paths.values()):
-        for source, path in paths.items():
+    if all(path.exists() for path in files.statistics.values()):
+        for source, path in files.statistics.items():
             with safe_open(path, "numpy") as file:
                 counts[source] = np.stack([file.get_tensor(f"statistics.{layer}.count") for layer in layers])
     else:  # they were deleted to save space
         counts["All sources"] = np.array([plans[0].layers[layer].routed for layer in layers])
     removed = [np.array([~np.isin(experts, plan.layers[layer].keep) for layer in layers]) for plan in plans]
-    for place, (source, own) in enumerate(counts.items()):
+    for place, (source, routed) in enumerate(counts.items()):
         marks = {f"removed-{number}-{place}": mask for number, mask in enumerate(removed)}
-        yield source, figures.expert_usage(own, layers, marks)
+        yield source, figures.expert_usage(routed, layers, marks)
 
 
 def _losses(original: ModelResult, other: ModelResult) -> Iterator[tuple[str, str, list[tuple[Row, Row]]]]:
-    """Per benchmark, for each task that was lost, an answer of the original that passed and one that did not."""
+    """Yield, per benchmark and lost task, an answer of the original that passed and one that did not."""
     for benchmark, answers in other.answers.items():
         if benchmark not in other.changes:
             continue
         pairs = []
         both = zip(original.answers[benchmark], answers, strict=True)
-        for _, own in groupby(both, lambda pair: pair[0]["task_id"]):
-            before, after = zip(*own, strict=True)
+        for _, task in groupby(both, lambda pair: pair[0]["task_id"]):
+            before, after = zip(*task, strict=True)
             for tests in ("base", "plus"):
                 passed = [answer for answer in before if answer[tests] == "pass"]
                 failed = [answer for answer in after if answer[tests] != "pass"]

@@ -16,7 +16,7 @@ WITHIN_NOISE = "within noise"
 
 
 def pass_at(k: int, samples: int, passed: int) -> float:
-    """The chance that k of the samples hold a pass, which is unbiased (Chen et al., 2021)."""
+    """Return the chance that k of the samples hold a pass, which is unbiased (Chen et al., 2021)."""
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k) if k > 1 else passed / samples
 
 
@@ -29,7 +29,7 @@ class Score:
 
     @classmethod
     def of_tasks(cls, outcomes: Sequence[float]) -> Self:
-        """Wilson's interval. Where an outcome is a share of samples, it varies less, so the interval is a bit wide."""
+        """Return the mean with Wilson's interval, which is a bit wide where an outcome is a share of samples."""
         count, mean = len(outcomes), fmean(outcomes)
         centre = count * mean + _Z**2 / 2
         half = _Z * math.sqrt(count * mean * (1 - mean) + _Z**2 / 4)
@@ -44,16 +44,16 @@ class Score:
 
     @classmethod
     def mean_of(cls, scores: Sequence[Self]) -> Self:
-        """Each side of the interval adds in squares (Zou and Donner, 2008)."""
+        """Return the mean of scores. Each side of its interval adds in squares (Zou and Donner, 2008)."""
         mean = fmean(score.value for score in scores)
         below = math.hypot(*(score.value - (score.low or 0) for score in scores)) / len(scores)
         above = math.hypot(*((score.high or 1) - score.value for score in scores)) / len(scores)
-        return cls(mean, mean - below, mean + above, tuple(own for score in scores for own in score.outcomes))
+        return cls(mean, mean - below, mean + above, tuple(part for score in scores for part in score.outcomes))
 
 
 @dataclass(frozen=True)
 class Change:
-    """From the original's score to another model's."""
+    """The change from the original's score to another model's."""
 
     difference: float
     low: float
@@ -68,7 +68,7 @@ class Change:
 
 
 def paired_change(original: Score, other: Score) -> Change | None:
-    """None unless both have the outcomes of the same tasks."""
+    """Return the change, or None unless both have the outcomes of the same tasks."""
     if not original.outcomes or list(map(len, original.outcomes)) != list(map(len, other.outcomes)):
         return None
     parts = [after - before for before, after in zip(original.outcomes, other.outcomes, strict=True)]
@@ -85,7 +85,7 @@ def paired_change(original: Score, other: Score) -> Change | None:
 
 
 def _p(moved: np.ndarray) -> float:
-    """How often random signs give a sum as far from 0. With steps of one size, that is McNemar's exact test."""
+    """Return how often random signs give a sum as far from 0. With steps of one size, that is McNemar's test."""
     if not len(moved):
         return 1.0
     if np.allclose(abs(moved), abs(moved[0]), atol=0):

@@ -1,7 +1,7 @@
-"""The rows of the CSV files."""
+"""Build the rows of the CSV files."""
 
-from winnow.pipeline.artifacts import Artifacts
-from winnow.pipeline.subjects import Subject
+from winnow.report.files import RunFiles
+from winnow.resolve.run import Subject
 from winnow.report.model_results import FAILED, ModelResult, all_columns
 from winnow.report.statistics import Score
 from winnow.report.tables import Row
@@ -15,17 +15,17 @@ ANSWER_COLUMNS = [
 _SETTINGS = ("prompt", "thinking", "temperature", "top_p", "samples", "max_new_tokens")
 
 
-def summary_rows(artifacts: Artifacts, model_results: list[ModelResult]) -> list[Row]:
+def summary_rows(files: RunFiles, model_results: list[ModelResult]) -> list[Row]:
     columns = all_columns(model_results)
     return [
         {
-            **_model(artifacts, result),
+            **_model(files, result),
             **{column: _value(result.scores.get(column)) for column in columns},
-            "checkpoint": _checkpoint(artifacts, result.subject),
+            "checkpoint": result.checkpoint,
             "notes": "; ".join(result.notes),
             **{name: cell for column in columns for name, cell in _statistics(result, column).items()},
-            **{name: cell for own in artifacts.run.benchmarks for name, cell in _breakdowns(result, own).items()},
-            **{name: result.settings.get(name) for name in _SETTINGS if artifacts.run.benchmarks},
+            **{name: cell for scored in files.run.benchmarks for name, cell in _breakdowns(result, scored).items()},
+            **{name: result.settings.get(name) for name in _SETTINGS if files.run.benchmarks},
         }
         for result in model_results
     ]
@@ -49,27 +49,22 @@ def _identity(subject: Subject) -> Row:
     return {"model": subject.name, "method": subject.method, "ratio": ratio}
 
 
-def _model(artifacts: Artifacts, result: ModelResult) -> Row:
-    subject, most = result.subject, artifacts.run.model.layout.experts
+def _model(files: RunFiles, result: ModelResult) -> Row:
+    subject, most = result.subject, files.run.model.layout.experts
     experts = subject.variant.experts if subject.variant else most if subject.method == "baseline" else None
     fidelity: Row = {"kl": 0.0, "top1_agreement": 1.0}  # the original's, by definition
-    if not artifacts.settings.fidelity or subject.method == "compare":
+    if not files.heldout or subject.method == "compare":
         fidelity = dict.fromkeys(fidelity)
     elif subject.variant:
         fidelity = {name: result.overall(name) if result.fidelity else FAILED for name in fidelity}
     return {
         **_identity(subject),
         "experts": experts,
-        "ratio_reached": experts and 1 - experts / most,
+        "ratio_reached": 1 - experts / most if experts else None,
         "parameters": result.parameters,
         "size_gb": result.size_gb,
         **fidelity,
     }
-
-
-def _checkpoint(artifacts: Artifacts, subject: Subject) -> str | None:
-    record = artifacts.path(*subject.source)
-    return record.parent.relative_to(artifacts.results).as_posix() if subject.variant and record.exists() else None
 
 
 def _value(score: Score | str | None) -> float | str | None:
@@ -86,4 +81,4 @@ def _statistics(result: ModelResult, column: str) -> Row:
 
 def _breakdowns(result: ModelResult, benchmark: str) -> Row:
     answers = result.answers.get(benchmark)
-    return {f"{benchmark}_{name}": answers and sum(own[name] for own in answers) for name in ("cut_off", "looping")}
+    return {f"{benchmark}_{name}": sum(answer[name] for answer in answers) if answers else None for name in ("cut_off", "looping")}

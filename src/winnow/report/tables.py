@@ -1,4 +1,4 @@
-"""Rows as CSV and Markdown, in which users' text stays text."""
+"""Write rows as CSV and Markdown, in which users' text stays text."""
 
 import re
 from pathlib import Path
@@ -14,7 +14,7 @@ Row = dict[str, Any]
 
 def write_csv(path: Path, rows: list[Row], columns: list[str] | None = None) -> None:
     def inert(cell: Any) -> Any:
-        """A spreadsheet would run some text as a formula."""
+        """Quote text that a spreadsheet would run as a formula."""
         if not isinstance(cell, str):
             return cell
         cell = cell.replace("\r", "\n")  # a carriage return would go unquoted, and so begin a row
@@ -26,12 +26,12 @@ def write_csv(path: Path, rows: list[Row], columns: list[str] | None = None) -> 
 
 
 def markdown_text(text: str) -> str:
-    """An underscore within a word is no markup, and stays readable."""
+    """Escape Markdown's markup. An underscore within a word is no markup, and stays readable."""
     return re.sub(r"[\\<>|*&~\[\]]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
 
 
 def shown_columns(rows: list[Row]) -> dict[str, list[str]]:
-    """The cells as text. Columns that are empty throughout are left out."""
+    """Return the cells as text. Columns that are empty throughout are left out."""
 
     def shown(name: str, cell: Any) -> str:
         if isinstance(cell, float):

@@ -7,14 +7,14 @@ from functools import cache
 
 from winnow import stages
 from winnow.config import Settings
-from winnow.pipeline.artifact import Artifact, Stage
+from winnow.pipeline.artifact import Artifact
 from winnow.pipeline.graph import Pipeline
 from winnow.resolve.run import Run
 from winnow.stages.format_1 import RECIPES
 
 
 @cache
-def artifact_types() -> list[type[Artifact]]:
+def artifact_kinds() -> list[type[Artifact]]:
     """Return every kind of artifact. A base class has no `name`."""
     names = (module.name for module in pkgutil.iter_modules(stages.__path__, f"{stages.__name__}."))
     members = (member for name in names for member in vars(importlib.import_module(name)).values())
@@ -23,4 +23,4 @@ def artifact_types() -> list[type[Artifact]]:
 
 
 def build_pipeline(settings: Settings, run: Run) -> Pipeline:
-    return Pipeline(settings, run, [kind for kind in artifact_types() if issubclass(kind, Stage)], RECIPES)
+    return Pipeline(settings, run, artifact_kinds(), RECIPES)

@@ -62,7 +62,7 @@ class Sampling(Stage):
     def resources(self, hardware: Hardware) -> Resources:
         return Resources(host_bytes=1e9 + 100 * self.most_tokens, minutes=self.most_tokens * 1e-6, cores=4)
 
-    def _draw(self, job: Job, count_setting: str | None, kept_out: list[dict], used_rows: Set[str]) -> None:
+    def _draw(self, job: Job, count_setting: str | None, kept_out: list[dict], used_rows: Set[str] | None) -> None:
         """Write the token file. `count_setting` is the key that gave the count; without one, fewer will do."""
         os.environ["RAYON_NUM_THREADS"] = str(job.threads)  # the tokenizer's
         from winnow.data.decontaminate import BenchmarkOverlap
@@ -126,7 +126,7 @@ class SampleCalibration(Sampling):
 
     def make(self, job: Job) -> None:
         files = (task_folder(self.pipeline.results) / name for name in self.source.decontaminate.values())
-        self._draw(job, "dataset", [task for file in files for task in read_tasks(file)], frozenset())
+        self._draw(job, "dataset", [task for file in files for task in read_tasks(file)], None)
 
 
 @dataclass(frozen=True)

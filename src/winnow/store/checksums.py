@@ -1,4 +1,4 @@
-"""Checksums of finished artifacts, so that a damaged one is noticed."""
+"""Record and check the checksums of finished artifacts, so that a damaged one is noticed."""
 
 import hashlib
 from pathlib import Path
@@ -17,24 +17,24 @@ def checksum_path(results: Path, artifact: Path) -> Path:
 
 
 def record_checksums(results: Path, artifact: Path) -> None:
-    """`artifact` is a file, or a folder of them."""
+    """Record the checksums of a file, or of a folder's files."""
     files = [path for path in (artifact, *artifact.rglob("*")) if path.is_file() and path.name not in _EDITABLE]
-    sealed = {str(path.relative_to(artifact)): [_stamp(path), _digest(path)] for path in files}
-    write_record(checksum_path(results, artifact), {"files": sealed})
+    recorded = {str(path.relative_to(artifact)): [_stamp(path), _digest(path)] for path in files}
+    write_record(checksum_path(results, artifact), {"files": recorded})
 
 
 def damage(results: Path, artifact: Path) -> str | None:
-    """What is wrong with it, if anything. A file is read only if its size or time has changed."""
+    """Return what is wrong with an artifact, if anything. A file is read only if its size or time has changed."""
     try:
-        sealed = read_record(checksum_path(results, artifact))["files"]
+        recorded = read_record(checksum_path(results, artifact))["files"]
     except NewerFormat:
         raise
-    except (OSError, WinnowError):  # its job was killed just before sealing, or was of a release without seals
+    except (OSError, WinnowError):  # its job was killed just before recording them, or was of a release without checksums
         if not (fault := _unreadable(artifact)):
             record_checksums(results, artifact)
         return fault
     touched = {}
-    for name, (stamp, digest) in sealed.items():
+    for name, (stamp, digest) in recorded.items():
         if not (path := artifact / name).is_file():
             return f"{path.name} is missing"
         if _stamp(path) != stamp:
@@ -42,12 +42,12 @@ def damage(results: Path, artifact: Path) -> str | None:
                 return _unreadable(artifact) or f"{path.name} has changed since it was written"
             touched[name] = [_stamp(path), digest]
     if touched:
-        write_record(checksum_path(results, artifact), {"files": sealed | touched})
+        write_record(checksum_path(results, artifact), {"files": recorded | touched})
     return None
 
 
 def _unreadable(artifact: Path) -> str | None:
-    """A file from a newer Winnow is not damaged, and is refused."""
+    """Return which file can't be read, if any. A file from a newer Winnow is not damaged, and raises an error."""
     readers = {".json": read_record, ".jsonl": read_records, ".safetensors": read_tensor_record}
     is_checkpoint = artifact.parent.name == "checkpoints"
     files = sorted(artifact.iterdir()) if artifact.is_dir() else [artifact]

@@ -1,68 +1,81 @@
-"""Which stored artifacts each run needs, so that `winnow gc` can tell what none does."""
+"""Record which stored artifacts each run needs, so that `winnow gc` can tell what none does."""
 
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from winnow.config import MACHINE_KEYS
-from winnow.pipeline.artifacts import Artifacts
-from winnow.pipeline.keys import PATHS
+from winnow.pipeline.graph import Pipeline
 from winnow.storage import fingerprint, read_record, write_record
 
-_STORES = {path.partition("/")[0] for path in PATHS.values()} - {"layouts", "runs"} | {"progress", "scratch"}
-# An artifact, its draft, its shards and its saved progress share a fingerprint.
-_NAME = re.compile(
-    r"(?P<stem>.*)-(?P<fingerprint>[0-9a-f]{12})(@\d+of\d+)?"
-    r"(\.(companions|weights|compared|lm-eval|rows))?(\.(json|jsonl|safetensors|done))?(\.\d+\.partial)?"
-)
+_ALWAYS_KEPT = {"layouts", "runs"}
 _RATIO_AT_END = re.compile(r".*-0\.\d+")
 
 
-def record_needs(artifacts: Artifacts) -> None:
-    """A run with the same settings takes the place of one whose data or model has since changed."""
-    results, run = artifacts.results, artifacts.run
-    adopt_unrecorded(results)
-    grades = artifacts.paths("grades", [own.grades for own in artifacts.evaluations])  # even if this host can't grade
-    models = [Path(own.name).expanduser().resolve() for own in (run.model, *run.compared.values())]
-    keys = sorted({_key(path) for path in (*artifacts.everything(), *grades, *models)} - {""})
-    record = {"started": time.time(), "keys": keys, "checkpoints": [own.checkpoint for own in artifacts.variants]}
-    write_record(results / "runs" / f"{fingerprint(run.settings.model_dump(exclude=MACHINE_KEYS))}.needs.json", record)
+class StoredArtifacts:
+    """Finds the artifacts in a results folder, of any run. `outputs` are the path patterns of every kind."""
+
+    def __init__(self, results: Path, outputs: Iterable[str]) -> None:
+        patterns = [output.partition("/{key}") for output in outputs]
+        self.results = results
+        self.folders = sorted({folder for folder, _, _ in patterns} - _ALWAYS_KEPT | {"progress", "scratch"})
+        endings = "|".join({re.escape(ending) for _, _, ending in patterns if ending.startswith(".")})
+        # An artifact, its draft, its shards and its saved progress share a fingerprint.
+        self._name = re.compile(rf"(?P<stem>.*)-(?P<digest>[0-9a-f]{{12}})(@\d+of\d+)?({endings})?(\.\d+\.partial)?")
+
+    def paths(self) -> list[Path]:
+        found = (path for folder in self.folders for path in self.results.glob(f"{folder}/*"))
+        return sorted(filter(self.fingerprint, found))
+
+    def fingerprint(self, path: Path) -> str:
+        """Return a path's fingerprint, or nothing for a name that Winnow would not give, such as a user's copy."""
+        name = self._name.fullmatch(path.name)
+        if not name or (path.parent.name == "checkpoints" and not _RATIO_AT_END.fullmatch(name["stem"])):
+            return ""
+        return name["digest"]
 
 
-def adopt_unrecorded(results: Path) -> None:
-    """What a release without these records stored counts as one run, the oldest."""
-    if not any(results.glob("runs/*.needs.json")) and (keys := sorted(set(map(_key, _stored(results))))):
-        write_record(results / "runs" / "earlier.needs.json", {"started": 0, "keys": keys})
+def record_needs(pipeline: Pipeline) -> None:
+    """Record what a run needs, in the place of a run with the same settings whose data or model has changed."""
+    results, run = pipeline.results, pipeline.run
+    stored = StoredArtifacts(results, (kind.output for kind in pipeline.kinds))
+    adopt_unrecorded(stored)
+    models = [Path(model.name).expanduser().resolve() for model in (run.model, *run.compared.values())]
+    keys = sorted(set(map(stored.fingerprint, (*pipeline.stored_results(), *models))) - {""})
+    checkpoints = [job.key for job in pipeline.jobs("write_checkpoint")]
+    name = fingerprint(pipeline.unrestricted_settings.model_dump(exclude=MACHINE_KEYS))
+    write_record(results / "runs" / f"{name}.needs.json", {"started": time.time(), "keys": keys, "checkpoints": checkpoints})
 
 
-def unneeded(results: Path, keep: int | None) -> tuple[list[Path], list[Path]]:
-    """The artifacts and leftovers that no kept run needs, and the records of the other runs.
+def adopt_unrecorded(stored: StoredArtifacts) -> None:
+    """Count what a release without these records stored as one run, the oldest."""
+    if not any(stored.results.glob("runs/*.needs.json")) and (keys := set(map(stored.fingerprint, stored.paths()))):
+        write_record(stored.results / "runs" / "earlier.needs.json", {"started": 0, "keys": sorted(keys)})
+
+
+def run_records(results: Path) -> dict[Path, dict]:
+    return {path: read_record(path) for path in results.glob("runs/*.needs.json")}
+
+
+def unneeded(stored: StoredArtifacts, keep: int | None) -> tuple[list[Path], list[Path]]:
+    """Return the artifacts and leftovers that no kept run needs, and the records of the other runs.
 
     Only a run whose checkpoints are written counts towards `keep`, so that a false start displaces nothing.
+    Runs that need the same artifacts count once.
     """
-    records = {path: read_record(path) for path in results.glob("runs/*.needs.json")}
-    counted = sorted(
-        record["started"]
-        for record in records.values()
-        if all(any(results.glob(f"checkpoints/{key}/*")) for key in record.get("checkpoints", []))
-    )
+    records = run_records(stored.results)
+    latest_by_needs = {
+        tuple(record["keys"]): record["started"]
+        for record in sorted(records.values(), key=lambda record: record["started"])
+        if all(any(stored.results.glob(f"checkpoints/{key}/*")) for key in record.get("checkpoints", []))
+    }
+    counted = sorted(latest_by_needs.values())
     since = counted[-keep] if keep and keep <= len(counted) else 0
     dropped = [path for path, record in records.items() if record["started"] < since]
     needed = {key for path, record in records.items() if path not in dropped for key in record["keys"]}
 
     def is_garbage(path: Path) -> bool:
-        return _key(path) not in needed or path.suffix == ".partial" or path.parent.name == "scratch"
+        return stored.fingerprint(path) not in needed or path.suffix == ".partial" or path.parent.name == "scratch"
 
-    return sorted(filter(is_garbage, _stored(results))), dropped
-
-
-def _stored(results: Path) -> Iterator[Path]:
-    return (path for store in _STORES for path in results.glob(f"{store}/*") if _key(path))
-
-
-def _key(path: Path) -> str:
-    """Its fingerprint. It is empty for a name that Winnow would not give, such as that of a user's copy."""
-    name = _NAME.fullmatch(path.name)
-    is_ours = name and (path.parent.name != "checkpoints" or _RATIO_AT_END.fullmatch(name["stem"]))
-    return name["fingerprint"] if name and is_ours else ""
+    return list(filter(is_garbage, stored.paths())), dropped

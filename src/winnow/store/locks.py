@@ -1,4 +1,4 @@
-"""The results folder's lock. Unlike Snakemake's own, it ends with its process, however that ends."""
+"""The results folder's lock. Unlike Snakemake's, it ends with its process, however that ends."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from winnow.errors import WinnowError
 
-_held: dict[Path, BaseFileLock] = {}
+_locks: dict[Path, BaseFileLock] = {}
 
 
 class InUse(WinnowError):
@@ -14,9 +14,9 @@ class InUse(WinnowError):
 
 
 def claim_results(results: Path) -> None:
-    """Until this process ends."""
-    if (path := results.resolve() / ".lock") not in _held:
+    """Lock the results folder until this process ends."""
+    if (path := results.resolve() / ".lock") not in _locks:
         try:
-            _held[path] = FileLock(path, timeout=0, thread_local=False).acquire().lock
+            _locks[path] = FileLock(path, timeout=0, thread_local=False).acquire().lock
         except Timeout:
             raise InUse(f"results={results} is in use by another run. Wait for it, or choose another folder.") from None

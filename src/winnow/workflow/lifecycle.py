@@ -1,0 +1,104 @@
+"""Start a run when the Snakefile is read, and end it with its results or the causes of its failure."""
+
+import shutil
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from winnow.config import load_settings
+from winnow.errors import WinnowError
+from winnow.jobs.handover import hand_over, received
+from winnow.jobs.process import failures_folder
+from winnow.pipeline.forecast import disk_forecast, needs_table, pending_jobs, run_warnings
+from winnow.pipeline.graph import Pipeline, with_prerequisites
+from winnow.progress import tell
+from winnow.resolve.resolver import resolve
+from winnow.stages.catalog import build_pipeline
+from winnow.stages.report import Report
+from winnow.store import repair
+from winnow.store.garbage import record_needs
+from winnow.store.locks import InUse, claim_results
+from winnow.workflow.console import shorten_output
+from winnow.workflow.ending import print_ending, print_report
+from winnow.workflow.rules import is_on_cluster, target_jobs
+
+INTERRUPTED = "Interrupted. Run the same command to go on."
+
+
+def start(config: Mapping[str, Any], workflow: Any) -> Pipeline:
+    """Validate and resolve the config, or end the process with the reason. `workflow` is Snakemake's."""
+    try:
+        if not workflow.is_main_process:  # before Snakemake deletes the job's output, which a later run may have made
+            return build_pipeline(*received(config, if_latest=True))
+        settings = load_settings(config)
+        pipeline = build_pipeline(settings, resolve(settings))
+        if workflow.output_settings.dryrun:
+            _look(pipeline)
+        else:
+            prepare_results(pipeline)
+            workflow.register_envvars(hand_over(pipeline.run, config))
+    except WinnowError as error:
+        _stop(str(error))
+    except OSError as error:
+        _stop(f"{error.filename}: {error.strerror}. Check that path, and that `results` is a folder you can write to.")
+    except KeyboardInterrupt:
+        _stop(INTERRUPTED, status=130)
+    for notice in pipeline.run.notices:
+        tell(f"Notice: {notice}")
+    if workflow.output_settings.dryrun:
+        _forecast(pipeline)
+    shorten_output(pipeline, workflow)
+    return pipeline
+
+
+def prepare_results(pipeline: Pipeline) -> None:
+    """Lock the results folder, and make it tell the truth about what is finished."""
+    claim_results(pipeline.results)
+    repair.wait_for_orphans(pipeline.results)
+    record_needs(pipeline)
+    repair.set_aside_damage(pipeline)
+    repair.remove_stale_outputs(pipeline)
+
+
+def on_start(pipeline: Pipeline, workflow: Any) -> None:
+    """Warn of what will fail, before the first job starts."""
+    shutil.rmtree(failures_folder(pipeline.results), ignore_errors=True)
+    requested = {artifact.path for artifact in with_prerequisites(target_jobs(pipeline, workflow))}
+    jobs = [job for job in pending_jobs(pipeline) if job.path in requested]
+    for warning in run_warnings(jobs, pipeline.hardware(is_on_cluster(workflow))):
+        tell(f"Warning: {warning}")
+
+
+def on_success(pipeline: Pipeline, workflow: Any) -> None:
+    print_ending(pipeline, target_jobs(pipeline, workflow))
+
+
+def on_error(pipeline: Pipeline) -> NoReturn:
+    """Leave a table of what did finish, and end with the causes."""
+    if any(checkpoint.exists() for checkpoint in pipeline.jobs("write_checkpoint")):
+        Report(pipeline).write_tables(is_finished=False)
+        print_report(pipeline)
+    causes = [path.read_text(encoding="utf-8") for path in sorted(failures_folder(pipeline.results).glob("*"))]
+    _stop("\n".join(causes) or "The run stopped early. Run the same command to go on from here.")
+
+
+def _look(pipeline: Pipeline) -> None:
+    """Check the results folder for a dry run, which moves nothing aside and may share it with another run."""
+    with suppress(InUse):
+        claim_results(pipeline.results)
+        for path, fault in repair.damaged(pipeline):
+            tell(f"Notice: {path} is damaged: {fault}. A run would set it aside, and make it again.")
+        repair.remove_stale_outputs(pipeline)
+
+
+def _forecast(pipeline: Pipeline) -> None:
+    hardware = pipeline.hardware()
+    tell(f"{needs_table(pipeline, hardware)}\n{disk_forecast(pipeline, hardware)}")
+    for warning in run_warnings(pending_jobs(pipeline), hardware):
+        tell(f"Warning: {warning}")
+
+
+def _stop(message: str, status: int = 1) -> NoReturn:
+    tell(f"\nError: {message}")
+    sys.exit(status)

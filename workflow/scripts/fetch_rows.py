@@ -1,3 +1,0 @@
-from winnow.pipeline.job import run_job
-
-run_job(snakemake, "winnow.stages.fetch:fetch_rows")

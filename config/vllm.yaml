@@ -1,5 +1,8 @@
 # Score through vLLM, which may live in another environment: then write its full path.
-# The flags were checked against vLLM's documentation. We have not run vLLM.
+# The flags and requests were checked against the source of vLLM 0.36. We have not run vLLM.
+# {gpus} is the largest number of the job's GPUs that suits the model's attention heads: of 6, often only 4.
+# With trust_remote_code=true, Winnow adds --trust-remote-code.
+# To serve gpt-oss on a host that is offline, set TIKTOKEN_ENCODINGS_BASE to a folder that holds o200k_base.tiktoken.
 # `--generation-config vllm` keeps a checkpoint's own top_k and penalties out of the scores.
 # If vLLM has no room for a model's whole context, add --max-model-len with enough for a prompt and max_new_tokens.
 server_command: >-

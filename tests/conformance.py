@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from generation_options import generation_options
+from generating import generation_options
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from transformers.models.auto import configuration_auto, modeling_auto

@@ -8,7 +8,7 @@ import torch
 from evalplus.gen.util import openai_request
 from evalplus.provider.openai import OpenAIChatDecoder
 from evalplus.provider.utility import make_raw_chat_prompt
-from generation_options import generation_options
+from generating import generation_options, scripted
 from scipy import stats
 
 from winnow.errors import WinnowError
@@ -36,13 +36,6 @@ def answers_of(model, tasks, template=tiny.TEMPLATE, compute=None, **config):
     prompt_set = PromptSet(tiny.tokenizer(template), "humaneval", tasks, generation_options(**config))
     answers = generate_answers(model, compute or tiny.compute(), prompt_set, prompt_set.questions)
     return {(answer["task_id"], answer["sample"]): answer for answer in answers}
-
-
-def scripted(checkpoint, says):
-    script = iter(tiny.tokenizer().encode(says, add_special_tokens=False))
-    model = load_model(Weights(checkpoint("granite")), tiny.compute())
-    model.lm_head.register_forward_hook(lambda _, __, logits: logits.index_fill(-1, torch.tensor(next(script)), 1e9))
-    return model
 
 
 @pytest.mark.parametrize("shared", [[], [7, 8, 9, 10, 11, 12, 13]], ids=["distinct", "one system prompt"])

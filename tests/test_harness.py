@@ -4,7 +4,7 @@ import random
 import lm_eval
 import pytest
 import torch
-from generation_options import server_options
+from generating import server_options
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from generation_options import generation_options, server_options
+from generating import generation_options, server_options
 
 from winnow.errors import WinnowError
 from winnow.evaluate.benchmarks import parse_tasks, smoke_release

@@ -11,6 +11,7 @@ from winnow.evaluate.benchmarks import Task
 from winnow.evaluate.options import EVALPLUS_CAP, GenerationOptions
 from winnow.evaluate.prompts import Form, prompt_text, stop_strings, task_text
 from winnow.inference.reasoning import knows_reasoning, open_mark
+from winnow.inference.stops import cut_at_stops
 from winnow.storage import fingerprint
 
 _CHAT_CAP = 4096  # a free answer explains itself
@@ -62,8 +63,7 @@ class PromptSet:
     def record(self, question: Question, text: str, new_tokens: int | None, hit_cap: bool) -> dict[str, Any]:
         """`code` is the answer, after the task's own text if the model only continued it."""
         is_cut_off = hit_cap and not any(stop in text for stop in self.stops)
-        for stop in self.stops:
-            text = text.partition(stop)[0]
+        text = cut_at_stops(text, self.stops)
         if self.form == "base":
             text = task_text(question.task["prompt"]) + text
         elif is_cut_off:

@@ -1,6 +1,7 @@
 """How models mark the reasoning that comes before their answer."""
 
 import re
+from typing import Any
 
 # The mark that opens it, and the one that closes it.
 _MARKS = {
@@ -28,6 +29,16 @@ def final_answer(text: str) -> str:
 
 def knows_reasoning(template: str) -> bool:
     return any(mark in template for pair in _MARKS.items() for mark in pair)
+
+
+def has_special_marks(tokenizer: Any) -> bool:
+    """Return whether decoding without special tokens would lose a mark of reasoning, as it would for Gemma-4."""
+
+    def survives(mark: str, skip_special_tokens: bool) -> bool:
+        ids = tokenizer.encode(mark, add_special_tokens=False)
+        return mark in tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
+
+    return any(survives(mark, False) and not survives(mark, True) for pair in _MARKS.items() for mark in pair)
 
 
 def open_mark(prompt: str) -> str:

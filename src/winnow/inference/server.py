@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shlex
 import signal
 import socket
 import subprocess
@@ -20,6 +19,7 @@ import requests
 import tenacity
 
 from winnow.errors import WinnowError, first_line
+from winnow.inference.server_command import server_arguments
 
 _ATTEMPTS = 6
 _GRACE_SECONDS = 20
@@ -85,7 +85,7 @@ class Server:
             reraise=True,
         )
         try:
-            reply = retrying(self._request, "POST", route, json=body | self._own_fields(body))
+            reply = retrying(self._request, "POST", route, json=self._adapted(body))
         except requests.RequestException as error:
             raise self.fault(f"a request failed ({first_line(error)})") from error
         # vLLM ends a request in one of these ways when its engine fails.
@@ -93,12 +93,15 @@ class Server:
             raise self.fault(f"a reply holds no answer ({str(reply)[:300]})")
         return reply
 
-    def _own_fields(self, body: dict[str, Any]) -> dict[str, Any]:
+    def _adapted(self, body: dict[str, Any]) -> dict[str, Any]:
+        """Return the request as this server takes it."""
+        body = body | {"model": self._model}
         if not re.search(r"\btransformers\S* serve\b", self.options.command):
-            return {"model": self._model}
-        # It would take these from the checkpoint, and so not sample at any temperature. No flag changes that.
+            return body
+        body.pop("skip_special_tokens", None)  # it refuses this field
+        # It would take the following from the checkpoint, and so not sample at any temperature. No flag changes that.
         sampling = {"do_sample": bool(body["temperature"]), "top_k": 0, "repetition_penalty": 1.0}
-        return {"model": self._model, "generation_config": json.dumps(sampling)}
+        return body | {"generation_config": json.dumps(sampling)}
 
     def _request(self, method: str, route: str, **options: Any) -> Any:
         with requests.Session() as session:
@@ -117,13 +120,14 @@ def _may_pass(error: BaseException) -> bool:
 
 @contextmanager
 def serving(options: ServerOptions, checkpoint: Path, gpus: int, log: Path) -> Iterator[Server]:
-    """No shell reads the command, so a path stays one argument whatever it holds."""
+    """Start a server for the checkpoint, yield it when it is ready, and stop it at the end.
+
+    `gpus` fills in {gpus}. `parallelism.usable_gpus` gives a number that suits the model.
+    """
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     checkpoint = checkpoint.absolute()
-    words = shlex.split(options.command)
-    for name, value in (("port", port), ("gpus", gpus), ("checkpoint", checkpoint)):
-        words = [word.replace(f"{{{name}}}", str(value)) for word in words]
+    words = server_arguments(options.command, checkpoint, port, gpus, options.trust_remote_code)
     apart: dict[str, Any] = {"start_new_session": True, "stderr": subprocess.STDOUT}
     with log.open("wb") as output:  # `env` takes leading NAME=value words, and names a program that is missing
         process = subprocess.Popen(["env", *words], stdin=subprocess.DEVNULL, stdout=output, **apart)

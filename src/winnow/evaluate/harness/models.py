@@ -6,10 +6,12 @@ from typing import Any
 
 from lm_eval.models.huggingface import HFLM
 from lm_eval.models.openai_completions import LocalCompletionsAPI
+from lm_eval.models.utils import handle_stop_sequences
 from transformers import PreTrainedTokenizerBase
 
 from winnow.evaluate.harness.shared_starts import can_share, log_likelihoods
 from winnow.inference.server import Server
+from winnow.inference.stops import cut_at_stops, stops_to_send
 from winnow.progress import progress
 
 _USUAL_TOKENS = 256  # of a request
@@ -64,10 +66,18 @@ class ServedModel(LocalCompletionsAPI):
 
     def model_call(self, messages: Any, *, generate: bool = True, gen_kwargs: Any = None) -> dict[str, Any]:
         bodies = [
-            self._create_payload(own, generate, copy.deepcopy(gen_kwargs), eos=self.eos_string) for own in messages
+            self._create_payload(prompt, generate, copy.deepcopy(gen_kwargs), eos=self.eos_string)
+            for prompt in messages
         ]
+        if not generate:
+            return {"choices": self._choices(bodies)}
+        stops = handle_stop_sequences(bodies[0]["stop"], eos=None)  # lm-eval batches requests with equal arguments
+        choices = self._choices([body | {"stop": stops_to_send(stops)} for body in bodies])
+        return {"choices": [choice | {"text": cut_at_stops(choice["text"] or "", stops)} for choice in choices]}
+
+    def _choices(self, bodies: list[dict[str, Any]]) -> list[dict[str, Any]]:
         replies = sorted(self._server.post_all("completions", bodies))
-        return {"choices": [reply["choices"][0] | {"index": index} for index, reply in replies]}
+        return [reply["choices"][0] | {"index": index} for index, reply in replies]
 
     def _check_echo(self) -> None:
         """Without the prompt's log-probabilities, every choice would score 0 and the first would win."""

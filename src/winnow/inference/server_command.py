@@ -1,0 +1,47 @@
+"""This module reads `server_command`, and turns it into a program's arguments. It does not import torch."""
+
+import logging
+import re
+import shlex
+from itertools import pairwise, takewhile
+from pathlib import Path
+
+log = logging.getLogger(__name__)
+
+# Each of these takes --trust-remote-code.
+_PROGRAM = re.compile(r"(vllm|sglang|transformers)\b")
+_TRUST_FLAG = re.compile(r"trust[-_]remote[-_]code")
+
+
+def server_program(command: str) -> str | None:
+    """Return `vllm`, `sglang` or `transformers` if the command starts that server directly, and otherwise None."""
+    for word, following in pairwise(shlex.split(command)):
+        name = following if word == "-m" else Path(word).name if following == "serve" else ""
+        if match := _PROGRAM.match(name):
+            return match[1]
+    return None
+
+
+def command_variables(command: str) -> dict[str, str]:
+    """Return the environment variables that the command's leading NAME=value words set."""
+    assignments = takewhile(lambda word: word == "env" or "=" in word, shlex.split(command))
+    return dict(word.split("=", 1) for word in assignments if word != "env")
+
+
+def server_arguments(command: str, checkpoint: Path, port: int, gpus: int, trust_remote_code: bool) -> list[str]:
+    """Return the command's words with their placeholders filled in.
+
+    No shell reads the command, so a path stays one argument whatever it holds.
+    """
+    words = shlex.split(command)
+    for name, value in (("port", port), ("gpus", gpus), ("checkpoint", checkpoint)):
+        words = [word.replace(f"{{{name}}}", str(value)) for word in words]
+    if not trust_remote_code or _TRUST_FLAG.search(command):
+        return words
+    if server_program(command):
+        return [*words, "--trust-remote-code"]
+    log.warning(
+        "trust_remote_code=true is not passed on, since Winnow does not know the flags of the program in "
+        "server_command. If the server needs the model's code, add its flag for that to the command."
+    )
+    return words

@@ -18,7 +18,7 @@ from winnow.architecture.config_edits import Config, sections, stated_counts, wi
 from winnow.architecture.expert_weights import ExpertWeights
 from winnow.architecture.families import COUNT_KEYS, REFUSED
 from winnow.architecture.stock import empty_model, towers
-from winnow.errors import ModelFault
+from winnow.errors import ModelFault, Unsupported
 
 _EXPERT_ROLES = {
     **{"gate_up_proj": "gate_up", "up_proj": "gate_up", "down_proj": "down"},
@@ -57,7 +57,7 @@ class Architecture:
         self.tensors = self._name_roles(self._find_expert_axes())
 
     def refuse(self, reason: str) -> NoReturn:
-        raise ModelFault(f"this architecture ({self.model_type}) is not supported: {reason}. See docs/models.md.")
+        raise Unsupported(f"this architecture ({self.model_type}) is not supported: {reason}. See docs/models.md.")
 
     def build(self, dtype: torch.dtype = torch.float32, experts: int | None = None) -> Any:
         """A new stock model without weights, optionally with another number of experts."""
@@ -110,7 +110,7 @@ class Architecture:
         if not places and any(".experts" in name for name, _ in self.model.named_modules()):
             self.refuse("its experts are outside transformers' experts interface, where they can't be observed")
         if not places:
-            raise ModelFault(
+            raise Unsupported(
                 f"this model ({self.model_type}) is dense: it has no experts to remove. "
                 "Choose a Mixture-of-Experts model; docs/models.md lists them."
             )
@@ -121,7 +121,7 @@ class Architecture:
     def _find_count_keys(self) -> set[str]:
         keys = {*COUNT_KEYS, *(self.text_config.attribute_map.get(key, key) for key in COUNT_KEYS)}
         if (stated := stated_counts(self.config, keys)) != {self.experts}:
-            raise ModelFault(
+            raise (ModelFault if stated else Unsupported)(
                 f"config.json must give one value for the number of experts ({' or '.join(sorted(keys))}). "
                 f"It gives {sorted(stated)}, and transformers builds {self.experts}."
             )

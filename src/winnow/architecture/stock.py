@@ -20,7 +20,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from winnow.architecture.config_edits import Config, sections
 from winnow.architecture.families import ALIASES
-from winnow.errors import ModelFault, first_line
+from winnow.errors import ModelFault, Unsupported, first_line
 
 
 def stock_config(config: Config, code_folder: Path | None = None) -> Any:
@@ -39,7 +39,7 @@ def stock_config(config: Config, code_folder: Path | None = None) -> Any:
         config_class = get_class_from_dynamic_module(own_class, code_folder)
     else:
         remedy = "If you trust the model's own code, set trust_remote_code=true" if own_class else "Upgrade it"
-        raise ModelFault(f"transformers {transformers_version} does not know the model_type {model_type}. {remedy}.")
+        raise Unsupported(f"transformers {transformers_version} does not know the model_type {model_type}. {remedy}.")
     with tempfile.TemporaryDirectory() as folder:  # only the file reader decodes transformers' form of infinity
         (path := Path(folder) / "config.json").write_text(json.dumps(plain), encoding="utf-8")
         parsed = config_class.from_json_file(path)
@@ -54,7 +54,7 @@ def empty_model(config: Config, code_folder: Path | None = None, dtype: torch.dt
         is_text_only = "text_config" not in config and type(parsed) in MODEL_FOR_CAUSAL_LM_MAPPING
         has_towers = not is_text_only and type(parsed) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         if not (has_towers or code_folder or type(parsed) in MODEL_FOR_CAUSAL_LM_MAPPING):
-            raise ModelFault(f"{config.get('model_type')} is not a causal language model. Choose one that is.")
+            raise Unsupported(f"{config.get('model_type')} is not a causal language model. Choose one that is.")
         auto_class = AutoModelForImageTextToText if has_towers else AutoModelForCausalLM
         with torch.device("meta"):
             return auto_class.from_config(parsed, dtype=dtype, trust_remote_code=code_folder is not None).eval()

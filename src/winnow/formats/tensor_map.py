@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -14,7 +15,7 @@ from transformers.core_model_loading import WeightConverter, dot_natural_key, re
 from winnow.architecture.config_edits import sections
 from winnow.architecture.derive import Architecture
 from winnow.architecture.families import MTP_KEYS
-from winnow.errors import ModelFault
+from winnow.errors import ModelFault, Unsupported
 from winnow.formats.headers import Header
 from winnow.formats.quantised import find_format, group_tensors
 from winnow.formats.stored_experts import StoredExperts
@@ -47,7 +48,8 @@ class TensorMap:
 
     def __init__(self, architecture: Architecture, headers: Mapping[str, Header]) -> None:
         self.architecture, self.headers = architecture, headers
-        self.format = find_format(architecture.config)
+        with _as_unsupported():
+            self.format = find_format(architecture.config)
         self.tensors = group_tensors(headers, self.format)
         self._expected = architecture.model.state_dict()
         conversions = get_model_conversion_mapping(architecture.model)
@@ -105,7 +107,8 @@ class TensorMap:
             target = f"{architecture.stack}.{layer}.{tensor.name}"
             if (own := sources.pop(target, None)) is None:
                 self._refuse(target, "is missing")
-            stored = by_role[role] = StoredExperts.of(tensor, own.by_pattern, own.converter, self.tensors)
+            with _as_unsupported():
+                stored = by_role[role] = StoredExperts.of(tensor, own.by_pattern, own.converter, self.tensors)
             views = stored.views(tensor.meta(architecture.experts))
             for name in sorted(views.keys() ^ set(own.names)):
                 self._refuse(name, "is missing" if name in views else "is unexpected")
@@ -113,7 +116,7 @@ class TensorMap:
                 self._check(name, self.tensors[name].shape, view.shape)
                 can_slice = stored.is_separate or (view.ndim == 3 and stored.axis == 0)
                 if self.tensors[name].format and not can_slice:
-                    raise ModelFault(f"{name} is quantised across experts, so it can't be cut. See docs/models.md.")
+                    raise Unsupported(f"{name} is quantised across experts, so it can't be cut. See docs/models.md.")
         return by_role
 
     def _stored_layer(self, layer: int) -> str:
@@ -175,6 +178,15 @@ class TensorMap:
             f"{name} {fault}, for a {architecture.model_type} model with {architecture.experts} experts. "
             "Check that config.json belongs to these weights."
         )
+
+
+@contextmanager
+def _as_unsupported() -> Iterator[None]:
+    """Mark the faults of a step that judges the kind of model, and so can find no damage."""
+    try:
+        yield
+    except ModelFault as fault:
+        raise Unsupported(*fault.args) from fault
 
 
 def _layer_of(name: str) -> str:

@@ -1,10 +1,11 @@
 """A whole model, loaded to generate: one that Winnow can compress, or any other that transformers knows."""
 
+import logging
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from transformers import PreTrainedTokenizerBase
 
 from winnow.architecture.llama4 import is_llama4
 from winnow.architecture.stock import empty_model, stock_config
-from winnow.errors import WinnowError, first_line, naming_model
+from winnow.errors import Unsupported, WinnowError, first_line, naming_model
 from winnow.formats.headers import CONFIG, any_weight_files, read_json
 from winnow.formats.weights import Weights
 from winnow.inference.decode.attention import SKIPS_PADDING
@@ -22,6 +23,8 @@ from winnow.runtime.backends import fastest_implementation
 from winnow.runtime.batching import Shape, with_batch
 from winnow.runtime.compute import Compute
 from winnow.runtime.packed import pack_experts
+
+log = logging.getLogger(__name__)
 
 _MOST_FULL = 0.9  # of each GPU's memory, for weights
 CACHE_SHARE = 0.7  # of the memory that the weights leave
@@ -48,16 +51,25 @@ class Stored:
 
 
 def open_model(folder: Path, trust_remote_code: bool) -> Stored:
+    """Describe the model in a folder without loading it.
+
+    A model that Winnow can compress is checked against its config. Any other is left to transformers.
+    """
     config = read_json(folder / CONFIG)
     with naming_model(folder):
         empty = empty_model(config, folder if trust_remote_code else None)
     context_length = getattr(empty.config.get_text_config(), "max_position_embeddings", None)
-    with suppress(WinnowError):
-        weights = Weights(folder, trust_remote_code)
-        layout = weights.layout
-        facts = (layout.dtype, layout.parameters, layout.size_bytes, context_length)
-        return Stored(*facts, Shape.of(empty, layout.routing.top_k), partial(load_model, weights))
-    size_bytes = sum((folder / name).stat().st_size for name in any_weight_files(folder))
+    files = [folder / name for name in any_weight_files(folder)]
+    if not all(file.suffix == ".bin" for file in files):  # only transformers reads PyTorch's format
+        try:
+            weights = Weights(folder, trust_remote_code)
+            layout = weights.layout
+        except Unsupported as reason:
+            log.info("transformers alone will load this model, since Winnow could not compress it (%s)", reason)
+        else:
+            facts = (layout.dtype, layout.parameters, layout.size_bytes, context_length)
+            return Stored(*facts, Shape.of(empty, layout.routing.top_k), partial(load_model, weights))
+    size_bytes = sum(file.stat().st_size for file in files)
     dtype = config.get("dtype") or config.get("torch_dtype") or "float32"
     facts = (dtype, empty.num_parameters(), size_bytes, context_length)
     return Stored(*facts, Shape.of(empty), partial(_load_other, folder, empty))
@@ -110,7 +122,7 @@ def _load_other(folder: Path, empty: Any, compute: Compute) -> Any:
     arguments = placement(empty.num_parameters() * compute.dtype.itemsize, compute, folder)
     try:
         model, report = type(empty).from_pretrained(folder, dtype=compute.dtype, output_loading_info=True, **arguments)
-    except (OSError, ValueError, RuntimeError, ImportError) as error:
+    except (OSError, ValueError, RuntimeError, ImportError, EOFError, UnpicklingError) as error:
         raise WinnowError(f"{folder} can't be loaded: {first_line(error)} Check that transformers can.") from error
     if missing := report["missing_keys"]:  # transformers would draw them at random, and the model would score 0
         raise WinnowError(f"{folder} lacks the tensor {min(missing)}. Download or copy the model again.")

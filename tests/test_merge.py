@@ -6,7 +6,7 @@ from torch.testing import assert_close
 from winnow.checkpoint.apply import merged as merge
 from winnow.formats.weights import Weights
 from winnow.methods import grouping, merges
-from winnow.methods.align import alignment
+from winnow.methods.align import align_groups
 from winnow.methods.catalog import METHODS
 from winnow.methods.planner import plan_layer
 
@@ -34,7 +34,7 @@ def with_twin(weights, twin, of, order):
 
 def test_alignment_moves_an_expert_nearer_and_leaves_its_function(checkpoint):
     weights, x = Weights(checkpoint("granite")).experts(0), torch.randn(32, 5)
-    orders = torch.stack([alignment(weights, member, 0) for member in range(8)])
+    orders = align_groups(weights, {0: range(8)})
     aligned = merge(weights, [0, 1], 1, orders)
     assert_close(function(aligned, 0, x), function(weights, 1, x))
     assert (aligned["gate_up"][0] - weights["gate_up"][0]).norm() < (

@@ -1,4 +1,4 @@
-"""What a method may know about one layer.
+"""Define what a method may know about one layer.
 
 Letters: T probe tokens, E experts, K experts per token, D stream width, I expert width.
 """
@@ -12,23 +12,24 @@ from torch import Tensor
 
 from winnow.architecture.expert_weights import ExpertWeights
 from winnow.architecture.layout import Routing
+from winnow.methods.chunks import tokens_per_chunk
 from winnow.observe.probe import Probe
 from winnow.observe.statistics import Statistics
-
-_CHUNK_ELEMENTS = 2**24  # of every expert's output, held at once
 
 
 @dataclass(frozen=True)
 class ProbedLayer:
-    """A layer's probe and experts, on one device."""
+    """A ProbedLayer holds a layer's probe and experts, on one device."""
 
     probe: Probe
     weights: ExpertWeights
     run_all: Callable[[Tensor, Tensor], Tensor]  # every expert's ungated output, [E, T, D], from inputs and logits
+    free_bytes: int | None = None  # on the device, once the probe and the experts are loaded
+    chunk_tokens: int | None = None  # that go through the experts at once; by default `chunks` decides
 
     @cached_property
     def share(self) -> Tensor:
-        """Each token's share of the calibration set: [T], summing to 1."""
+        """Return each token's share of the calibration set: [T], summing to 1."""
         return self.probe.weight / self.probe.weight.sum()
 
     @property
@@ -37,20 +38,20 @@ class ProbedLayer:
 
     @cached_property
     def gram(self) -> Tensor:
-        """Per token, the inner products of all experts' outputs: [T, E, E]."""
+        """Return, per token, the inner products of all experts' outputs: [T, E, E]."""
         gram = self.logits.new_empty(*self.logits.shape, self.logits.shape[1], dtype=torch.float32)
         for rows, outputs in self._outputs():
             gram[rows] = outputs @ outputs.mT
         return gram
 
     def summed_outputs(self, weight: Tensor) -> Tensor:
-        """Each expert's outputs, summed over the tokens with the weights [T, E]: [E, D]."""
+        """Return each expert's outputs, summed over the tokens with the weights [T, E]: [E, D]."""
         sums = (torch.einsum("te,ted->ed", weight[rows], outputs) for rows, outputs in self._outputs())
         return reduce(torch.add, sums)
 
     def _outputs(self) -> Iterator[tuple[slice, Tensor]]:
-        """Every expert's output, a few tokens at a time: [t, E, D]."""
-        step = max(1, _CHUNK_ELEMENTS // self.weights["router"].numel())
+        """Yield each chunk's rows, and every expert's output for them: [t, E, D]."""
+        step = self.chunk_tokens or tokens_per_chunk(self.weights["down"], len(self.share), self.free_bytes)
         scale = self.weights.get("expert_scale")
         for start in range(0, len(self.share), step):
             rows = slice(start, start + step)
@@ -68,5 +69,5 @@ class Evidence:
 
     @cached_property
     def probed(self) -> ProbedLayer:
-        """Loaded on first use, since most scores need no weights."""
+        """Return the probe and experts. They are loaded on first use, since most scores need no weights."""
         return self.load()

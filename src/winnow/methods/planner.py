@@ -12,7 +12,7 @@ from torch import Tensor
 from winnow.architecture.layout import Layout
 from winnow.checkpoint.plan import LayerPlan, Plan
 from winnow.errors import WinnowError
-from winnow.methods.align import alignment
+from winnow.methods.align import align_groups
 from winnow.methods.catalog import find_method
 from winnow.methods.evidence import Evidence, ProbedLayer
 from winnow.methods.protect import protected_experts
@@ -113,14 +113,7 @@ def _plan_merge(merge: "Merge", evidence: Evidence, kept: int, keep_router: bool
         weights=[(share / share.sum()).tolist() for share in shares],
         scores=importance.tolist(),
     )
-    if not merge.aligns:
-        return plan, None
-    weights = evidence.probed.weights
-    orders = torch.arange(weights["down"].shape[2], dtype=torch.int32).repeat(experts, 1)
-    for anchor, group in by_anchor.items():
-        for member in set(group) - {anchor}:
-            orders[member] = alignment(weights, member, anchor)
-    return plan, orders
+    return plan, align_groups(evidence.probed.weights, by_anchor) if merge.aligns else None
 
 
 def plan_unobserved_layer(source: "Weights", layer: int, kept: int) -> LayerPlan:

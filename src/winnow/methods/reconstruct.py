@@ -1,6 +1,7 @@
-"""`reconstruct`: remove the experts that the layer's output misses least."""
+"""Remove the experts whose loss changes the layer's output least. This is the method `reconstruct`."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -10,11 +11,11 @@ from winnow.checkpoint.plan import LayerPlan
 from winnow.methods.evidence import Evidence
 from winnow.methods.layer_error import LayerError
 
-# Where tokens pick groups, a removal moves them between groups, so the cheapest step can lead astray.
+# Where tokens pick groups, a removal moves them between groups, so the best single step can end badly.
 _GROUPED_BEAM = 4
 
 
-class _Choice(NamedTuple):
+class _Candidate(NamedTuple):
     alive: Tensor  # [E]
     scores: Tensor  # [E]
     error: float
@@ -30,20 +31,24 @@ def reconstruct(evidence: Evidence, kept: int) -> LayerPlan:
     layer, groups = evidence.probed, evidence.routing.groups
     error = LayerError(layer, evidence.routing)
     weight = (layer.share / layer.probe.stream_norm.clamp(min=1e-6) ** 2).double()
-    protected = evidence.protected.to(weight.device)
-
-    def successors(choice: _Choice) -> Iterator[_Choice]:
-        alive, price = choice.alive, weight @ error.without_each(choice.alive)
-        has_spare = (alive.view(groups, -1).sum(1) > kept // groups).repeat_interleave(len(alive) // groups)
-        scores = torch.where(alive & has_spare, price, choice.scores)
-        price = price.masked_fill(~(alive & has_spare) | protected, torch.inf)
-        cheapest = len(alive) - 1 - price.flip(0).argsort(stable=True)[:width]  # in a tie, the lower id stays
-        for expert in cheapest[price[cheapest].isfinite()]:
-            yield _Choice(alive.index_fill(0, expert, False), scores, float(price[expert]))
-
     width = _GROUPED_BEAM if evidence.routing.top_groups < groups else 1
-    beam = [_Choice(error.everyone, weight.new_zeros(len(protected)), 0.0)]
-    for _ in range(len(protected) - kept):
-        distinct = {tuple(own.alive.tolist()): own for choice in beam for own in successors(choice)}
-        beam = sorted(distinct.values(), key=lambda choice: choice.error)[:width]
+
+    def successors(candidate: _Candidate, errors: Tensor) -> Iterator[_Candidate]:
+        alive = candidate.alive
+        has_spare = (alive.view(groups, -1).sum(1) > kept // groups).repeat_interleave(len(alive) // groups)
+        scores = torch.where(alive & has_spare, errors, candidate.scores)
+        errors = errors.masked_fill(~(alive & has_spare) | evidence.protected, torch.inf)
+        best = len(alive) - 1 - errors.flip(0).argsort(stable=True)[:width]  # in a tie, the lower id stays
+        for expert in best[errors[best].isfinite()]:
+            yield _Candidate(alive.index_fill(0, expert, False), scores, float(errors[expert]))
+
+    experts = len(evidence.protected)
+    beam = [_Candidate(torch.ones(experts, dtype=torch.bool), torch.zeros(experts, dtype=torch.float64), 0.0)]
+    for _ in range(experts - kept):
+        # The device only computes the errors. The host chooses among them, so it waits for the device once a step.
+        masks = torch.stack([candidate.alive for candidate in beam]).to(weight.device)
+        beam_errors = torch.stack([weight @ error.without_each(alive) for alive in masks]).cpu()
+        candidates = chain.from_iterable(map(successors, beam, beam_errors))
+        distinct = {tuple(candidate.alive.tolist()): candidate for candidate in candidates}
+        beam = sorted(distinct.values(), key=lambda candidate: candidate.error)[:width]
     return LayerPlan(keep=beam[0].alive.nonzero()[:, 0].tolist(), scores=beam[0].scores.tolist(), error=beam[0].error)

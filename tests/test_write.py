@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 from winnow.checkpoint import write
 from winnow.checkpoint.apply import PlannedExperts
+from winnow.checkpoint.card import model_card
 from winnow.checkpoint.plan import LayerPlan, Plan
 from winnow.errors import WinnowError
 from winnow.formats.weights import Weights
@@ -77,6 +78,22 @@ def test_only_the_experts_and_their_count_change(tmp_path):
     card = (pruned / "README.md").read_text()
     assert "license: mit" in card and "base_model: org/base" in card and "99%" not in card
     assert len({path.stat().st_mode for path in pruned.iterdir()}) == 1
+
+
+@pytest.mark.parametrize(("experts", "has_note", "has_remedy"), [(4, False, False), (6, True, True), (10, True, False)])
+def test_the_card_claims_only_what_was_checked_and_notes_an_awkward_count(experts, has_note, has_remedy, tmp_path):
+    source = Weights(tiny.synthetic("mixtral", tmp_path, num_hidden_layers=1, num_local_experts=10))
+    card = model_card(source, RECORD | {"plan": {"experts": experts}, "parameters": 1})
+    assert "names and shapes" in card and "does not run the model in any server" in card and "loads" not in card
+    assert ("vLLM" in card, f"divisible by 4, and {experts} is not" in card) == (has_note, has_note)
+    assert ("`multiple_of=4`" in card) == has_remedy
+
+
+def test_a_source_card_that_cannot_be_parsed_is_reported(checkpoint, tmp_path, caplog):
+    source = tiny.copy(checkpoint("granite"), tmp_path / "source")
+    (source / "README.md").write_text("---\nlicense: [mit\n---\n")
+    assert "license" not in (prune(source, tmp_path / "pruned") / "README.md").read_text()
+    assert "Add its licence" in caplog.text
 
 
 @pytest.fixture

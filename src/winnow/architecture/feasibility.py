@@ -25,6 +25,15 @@ def kept_experts(layout: Layout, ratio: float, multiple_of: int = 1) -> int:
     raise WinnowError(f"{setting} {fault}. The nearest that works is ratio={suggestion}, which keeps {nearest}.")
 
 
+def expert_count_warning(layout: Layout, count: int) -> str | None:
+    """Return a warning if some servers can't run a checkpoint with `count` experts per layer."""
+    if count % 4 == 0:
+        return None
+    fault = f"Some of vLLM's kernels on B200 GPUs need an expert count that is divisible by 4, and {count} is not."
+    # A merge that keeps the router keeps the original's count, whatever `multiple_of` is.
+    return fault if count == layout.experts else f"{fault} Winnow's setting `multiple_of=4` gives such a count."
+
+
 def _fault(layout: Layout, kept: int) -> str | None:
     routing = layout.routing
     leaves = f"leaves {kept} of {layout.experts} experts"

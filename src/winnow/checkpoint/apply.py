@@ -1,8 +1,8 @@
-"""The smaller model's experts: selected, merged and refitted as a plan says."""
+"""Select and merge the smaller model's experts as a plan says."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, reduce
+from functools import reduce
 from pathlib import Path
 from typing import Self
 
@@ -20,12 +20,12 @@ _MERGED = {"gate_up": 0, "gate_up_bias": 0, "down": 1, "down_bias": None}
 
 @dataclass(frozen=True)
 class PlannedExperts:
-    """A plan with the tensors that go with it."""
+    """PlannedExperts joins a plan to its source's weights, and gives the experts as they are before any refit."""
 
     source: Weights
     plan: Plan
     alignments: Mapping[int, Tensor] = field(default_factory=dict)
-    refit_folder: Path | None = None
+    refit_folder: Path | None = None  # whose tensors replace the planned ones in the checkpoint
 
     @classmethod
     def load(cls, source: Weights, plan_path: Path, refit_folder: Path | None = None) -> Self:
@@ -34,49 +34,42 @@ class PlannedExperts:
         return cls(source, plan, {int(layer): orders for layer, orders in stored.items()}, refit_folder)
 
     def changes(self, layer: int, role: str, expert: int) -> bool:
-        """False where a kept expert's share of a role is the source's own."""
+        """Return whether a merge makes a kept expert's tensor of this role differ from the source's."""
         if layer not in self.plan.layers:
             return False
         is_merged = any(expert in group and len(group) > 1 for group in self.plan.layers[layer].groups or [])
-        return (is_merged and role in _MERGED) or role in self._refitted_roles[layer]
+        return is_merged and role in _MERGED
 
     def expert(self, layer: int, slot: int) -> ExpertWeights:
-        """One of the smaller layer's, on an axis of length 1. Only the experts that go into it are read."""
+        """Return one expert of the smaller layer, on an axis of length 1. Only the experts that go into it are read."""
         plan = self.plan.layers[layer]
         kept = plan.keep[slot]
         groups = zip(plan.groups or [], plan.weights or [], strict=True)
-        members, shares = next((own for own in groups if kept in own[0]), ([kept], [1.0]))
+        members, shares = next(((ids, shares) for ids, shares in groups if kept in ids), ([kept], [1.0]))
         orders = self.alignments.get(layer)
-        own_orders = None if orders is None else orders[members]
-        weights = merged(self.source.experts(layer, members), shares, members.index(kept), own_orders)
+        member_orders = None if orders is None else orders[members]
+        weights = merged(self.source.experts(layer, members), shares, members.index(kept), member_orders)
         if len(members) > 1 and self.source.map.format:  # as they will be stored
             weights |= {role: self.source.rounded(layer, role, weights[role]) for role in ("gate_up", "down")}
-        return weights | {role: tensor[slot : slot + 1] for role, tensor in self._refitted(layer).items()}
+        return weights
 
     def layer(self, layer: int) -> ExpertWeights:
         count, weights = len(self.plan.layers[layer].keep), ExpertWeights()
         for slot in range(count):
-            for role, own in self.expert(layer, slot).items():
+            for role, tensor in self.expert(layer, slot).items():
                 if role not in weights:
-                    weights[role] = own.new_empty(count, *own.shape[1:])
-                weights[role][slot] = own[0]
+                    weights[role] = tensor.new_empty(count, *tensor.shape[1:])
+                weights[role][slot] = tensor[0]
         return weights
-
-    def _refitted(self, layer: int) -> ExpertWeights:
-        return read_tensors(refit_file(self.refit_folder, layer))[0] if self.refit_folder else {}
-
-    @cached_property
-    def _refitted_roles(self) -> dict[int, set[str]]:
-        return {layer: set(self._refitted(layer)) for layer in self.plan.layers}
 
 
 def refit_file(folder: Path, layer: int) -> Path:
-    """It holds the layer's replacement tensors by role, and none if the refit left the layer alone."""
+    """Return the file that holds a layer's replacement tensors by role, the older of `refit_files`' two forms."""
     return folder / f"layer-{layer}.safetensors"
 
 
 def merged(members: ExpertWeights, shares: Sequence[float], kept: int, orders: Tensor | None = None) -> ExpertWeights:
-    """One expert, in the stored types. `orders` is each member's order of neurons: [members, I]."""
+    """Return the members' weighted mean, in the stored types. `orders` holds their orders of neurons: [members, I]."""
     expert = {role: tensor[[kept]] for role, tensor in members.items()}
     width = members["down"].shape[2]
 

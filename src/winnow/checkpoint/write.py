@@ -12,12 +12,13 @@ from winnow.architecture.layout import Layout
 from winnow.checkpoint.apply import PlannedExperts
 from winnow.checkpoint.card import model_card
 from winnow.checkpoint.plan import Plan
+from winnow.checkpoint.refit_files import link_refit_shards, refitted_tensors
 from winnow.checkpoint.tensors import lay_out
 from winnow.errors import WinnowError
-from winnow.formats.headers import CONFIG, companion_files
+from winnow.formats.headers import CONFIG, companion_files, tensor_names
 from winnow.formats.inspection import default_mtp_key
 from winnow.formats.weights import Weights
-from winnow.storage import check_free_space, whole_folder, write_record
+from winnow.storage import check_free_space, whole_file, whole_folder, write_record
 from winnow.tensors.shards import shards_size, write_shards
 
 RECORD = "winnow.json"
@@ -28,12 +29,19 @@ _ONE_EXPERT = re.compile(r"(.*\bexperts\.)(\d+)(.*)")
 def write_checkpoint(
     experts: PlannedExperts, folder: Path, record: dict[str, Any], kept_draft: Path | None = None
 ) -> None:
-    """`record` goes into winnow.json beside the plan. The folder gets its name only once it is verified."""
+    """Write the checkpoint, with `record` and the plan in winnow.json. The folder is named only once verified."""
     source, plan = experts.source, experts.plan
-    shards, companions = lay_out(experts), companion_files(source.folder)
+    shards, companions = lay_out(experts, refitted_tensors(experts)), companion_files(source.folder)
     with whole_folder(folder, kept_draft) as draft:
+        for path in draft.glob("*.safetensors"):  # an earlier attempt's refit may have divided the tensors otherwise
+            if tensor_names(path) != shards.get(path.name, {}).keys():
+                path.unlink()
+        unlinked = link_refit_shards(experts, shards, draft)
         unwritten = {name: tensors for name, tensors in shards.items() if not (draft / name).exists()}
         check_free_space(folder, shards_size(unwritten) + sum((source.folder / n).stat().st_size for n in companions))
+        for path in unlinked:
+            with whole_file(draft / path.name) as partial:
+                shutil.copyfile(path, partial)
         for name in companions:
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source.folder / name, draft / name)
@@ -73,7 +81,7 @@ def _smaller_config(source: Weights, plan: Plan) -> Config:
 
 
 def _verified(folder: Path, source: Weights, plan: Plan) -> Layout:
-    """Opening it checks the index, and every tensor's name and shape against the class that the new config gives."""
+    """Return the written checkpoint's layout, having checked its index and tensors against its config's class."""
     layout = Weights(folder, source.architecture.code_folder is not None).layout
     planned = (plan.experts, sorted(plan.layers), sorted(plan.mtp_layers))
     if (layout.experts, layout.moe_layers, layout.mtp_layers) != planned:

@@ -172,7 +172,8 @@ def _dropped(example: Example, text: str, support: TemplateSupport) -> tuple[str
     # Only letters and digits, which no template escapes.
     words = (word for call in calls for word in re.findall(r"[A-Za-z0-9]{4,}", " ".join(strings(call))[:200]))
     kinds = {
-        "the reasoning of some turns": support.reasoning is not None and any(thought[:80] not in text for thought in thoughts),
+        "the reasoning of some turns": support.reasoning is not None
+        and any(thought[:80] not in text for thought in thoughts),
         "some tool calls": support.arguments is not None and any(word not in text for word in words),
     }
     return tuple(f"The chat template drops {kind}, which calibration never sees" for kind in kinds if kinds[kind])

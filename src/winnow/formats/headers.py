@@ -1,4 +1,4 @@
-"""What a checkpoint folder holds, read without loading a tensor."""
+"""Read what a checkpoint folder holds, without loading a tensor."""
 
 import json
 import math
@@ -35,7 +35,7 @@ class Header:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """One of a model's own JSON files."""
+    """Return the object in one of a model's JSON files."""
     try:
         if isinstance(content := json.loads(path.read_bytes()), dict):
             return content
@@ -64,7 +64,7 @@ def shard_names(folder: Path) -> list[str]:
 
 
 def any_weight_files(folder: Path) -> list[str]:
-    """Of a model that is only run. Some are published in PyTorch's format alone."""
+    """Return the weight files of a model that is only run. Some are published in PyTorch's format alone."""
     pickled = sorted(path.name for path in folder.glob(PICKLED) if path.suffix == ".bin")
     return (
         pickled
@@ -94,7 +94,16 @@ def read_headers(folder: Path) -> dict[str, Header]:
     return headers
 
 
+def tensor_names(path: Path) -> set[str]:
+    """Return the names of the tensors in one of the safetensors files that Winnow wrote."""
+    try:
+        with safe_open(path, "numpy") as file:
+            return set(file.keys())
+    except SafetensorError as error:
+        raise WinnowError(f"{path} is damaged ({error}). Delete it and run again.") from error
+
+
 def companion_files(folder: Path) -> list[str]:
-    """The files that hold no weights: config, tokenizer, licence and so on."""
+    """Return the files that hold no weights: config, tokenizer, licence and so on."""
     names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
     return sorted(name for name in names if not any(fnmatch(name, pattern) for pattern in NOT_COMPANIONS))

@@ -30,7 +30,9 @@ def main(arguments: list[str]) -> None:
     adopt_unrecorded(stored)
     garbage, dropped_runs = unneeded(stored, given.keep)
     runs = len(run_records(results))
-    looked_at = f"Looked at {len(stored.paths())} artifacts in {results}, for {runs - len(dropped_runs)} of {runs} runs."
+    looked_at = (
+        f"Looked at {len(stored.paths())} artifacts in {results}, for {runs - len(dropped_runs)} of {runs} runs."
+    )
     sizes = _freed_bytes(garbage)
     for path, size in sizes.items():
         print(f"{size / 1e9:9.3f} GB  {path}")

@@ -16,7 +16,9 @@ log = logging.getLogger(__name__)
 def run_stage(stage: Stage, threads: int, gpus: int, log_path: Path) -> None:
     """Make a stage's output in this process, going on from any progress that an earlier attempt saved."""
     results, name, started = stage.pipeline.results, f"{stage.name}-{stage.key}", time.monotonic()
-    job = Job(threads, gpus, results / "scratch" / name, results / "progress" / name, log_path, stage.settings.save_seconds)
+    job = Job(
+        threads, gpus, results / "scratch" / name, results / "progress" / name, log_path, stage.settings.save_seconds
+    )
     shutil.rmtree(job.scratch, ignore_errors=True)  # a killed job's
     for unfinished in job.progress.glob("*.partial"):
         unfinished.unlink()

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from winnow.checkpoint.plan import LayerPlan, Plan
-from winnow.resolve.run import Variant
 from winnow.report.tables import Row
+from winnow.resolve.run import Variant
 
 COLUMNS = ["method", "ratio", "layer", "expert", "routed_tokens", "score", "fate", "group", "weight"]
 

@@ -90,7 +90,9 @@ def advice(model_results: list[ModelResult]) -> str | None:
     candidates = [
         other
         for other in others
-        if other.changes and len(other.measured) == len(other.scores) and 0 < (other.size_gb or 0) < (original.size_gb or 0)
+        if other.changes
+        and len(other.measured) == len(other.scores)
+        and 0 < (other.size_gb or 0) < (original.size_gb or 0)
     ]
     if not candidates:
         return None

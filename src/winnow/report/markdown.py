@@ -1,7 +1,7 @@
 """Lay out `summary.md`, which a run prints at its end."""
 
-from winnow.report.files import RunFiles
 from winnow.report import findings
+from winnow.report.files import RunFiles
 from winnow.report.model_results import ModelResult
 from winnow.report.summary import FIDELITY_COLUMNS, fidelity_rows
 from winnow.report.tables import Row, markdown_table, markdown_text

@@ -8,9 +8,9 @@ from typing import Any
 from winnow.evaluate.benchmarks import score_columns
 from winnow.evaluate.loops import ends_in_a_loop
 from winnow.report.files import BenchmarkFiles, ModelFiles, RunFiles
-from winnow.resolve.run import Subject
 from winnow.report.statistics import Change, Score, paired_change, pass_at
 from winnow.report.tables import Row
+from winnow.resolve.run import Subject
 from winnow.storage import read_record, read_records
 
 FAILED = "failed"

@@ -1,10 +1,10 @@
 """Build the rows of the CSV files."""
 
 from winnow.report.files import RunFiles
-from winnow.resolve.run import Subject
 from winnow.report.model_results import FAILED, ModelResult, all_columns
 from winnow.report.statistics import Score
 from winnow.report.tables import Row
+from winnow.resolve.run import Subject
 
 FIDELITY_COLUMNS = ["method", "ratio", "source", "tokens", "kl", "top1_agreement"]
 ANSWER_COLUMNS = [
@@ -81,4 +81,7 @@ def _statistics(result: ModelResult, column: str) -> Row:
 
 def _breakdowns(result: ModelResult, benchmark: str) -> Row:
     answers = result.answers.get(benchmark)
-    return {f"{benchmark}_{name}": sum(answer[name] for answer in answers) if answers else None for name in ("cut_off", "looping")}
+    return {
+        f"{benchmark}_{name}": sum(answer[name] for answer in answers) if answers else None
+        for name in ("cut_off", "looping")
+    }

@@ -1,9 +1,9 @@
 """Write every table and the page, from whatever of a run has finished."""
 
 from winnow.checkpoint.plan import Plan
-from winnow.report.files import RunFiles
 from winnow.report import experts, history, summary
 from winnow.report.data import data_warnings
+from winnow.report.files import RunFiles
 from winnow.report.markdown import summary_text
 from winnow.report.model_results import read_model_results
 from winnow.report.page import page_text

@@ -25,7 +25,11 @@ def layout_of(name: str, commit: str | None, trust_remote_code: bool, pins: Pins
         folder = Path(name).expanduser()
         headers = read_headers(folder) if any(folder.glob("*.safetensors*")) else {}  # the config is judged first
         code = {path.name: digest for path, digest in pins.digests(folder.glob("*.py")).items()}
-        identity = read_json(folder / CONFIG), code, {key: (header.dtype, header.shape) for key, header in headers.items()}
+        identity = (
+            read_json(folder / CONFIG),
+            code,
+            {key: (header.dtype, header.shape) for key, header in headers.items()},
+        )
     key = fingerprint(identity, trust_remote_code, version("transformers"), _VERSION)
     derive = _derive if "torch" in sys.modules else _derive_in_subprocess
     return Layout.model_validate_json(pins.once(f"layout {key}", lambda: derive(name, commit, trust_remote_code)))

@@ -40,7 +40,9 @@ def resolve(settings: Settings) -> Run:
     devices, device_notices = host_devices(settings.device)
     return Run(
         model=model,
-        variants=[_variant(model.layout, settings, method, ratio) for method in settings.method for ratio in settings.ratio],
+        variants=[
+            _variant(model.layout, settings, method, ratio) for method in settings.method for ratio in settings.ratio
+        ],
         compared={name: resolve_compared(name, settings.trust_remote_code, pins) for name in settings.compare},
         scores_original=settings.baseline,
         sources=sources,

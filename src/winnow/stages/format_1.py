@@ -106,7 +106,9 @@ def _observed(stage: ObserveSources) -> list[object]:
     return [[statistics.key for statistics in stage.side_outputs()]]
 
 
-@_recipe(PlanVariant, tag="plan", covers=f"{_OBSERVING} statistics protect multiple_of mtp merge_keep_router source_weights")
+@_recipe(
+    PlanVariant, tag="plan", covers=f"{_OBSERVING} statistics protect multiple_of mtp merge_keep_router source_weights"
+)
 def _plan(stage: PlanVariant) -> list[object]:
     return [*_keys(stage, "statistics"), stage.method_settings(), stage.unequal_weights()]
 

@@ -105,7 +105,9 @@ class Generate(Scoring):
             else:
                 compute = stored.with_batch(self.compute(job, stored))
                 model = stored.load(compute)
-                yield from generate_answers(model, compute, prompt_set, waiting, description, state["begun"], offer_save)
+                yield from generate_answers(
+                    model, compute, prompt_set, waiting, description, state["begun"], offer_save
+                )
 
         try:
             for answer in new_answers() if waiting else ():

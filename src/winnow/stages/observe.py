@@ -144,7 +144,9 @@ class ObserveSources(Stage):
                 shard.path.unlink()
             raise WinnowError("A source's statistics were deleted while its shards waited. Run the same command again.")
         filled = [(tensors, record) for tensors, record in shards if tensors]  # a source may have fewer sequences
-        statistics.write(joined([tensors for tensors, _ in filled], self.run.model.layout.moe_layers), filled[0][1]["dtype"])
+        statistics.write(
+            joined([tensors for tensors, _ in filled], self.run.model.layout.moe_layers), filled[0][1]["dtype"]
+        )
 
 
 @dataclass(frozen=True)

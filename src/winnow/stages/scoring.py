@@ -120,7 +120,9 @@ class Scoring(Stage):
         from winnow.inference.server import ServerOptions, serving
 
         settings, trusts_code = self.settings, self.subject.model.trust_remote_code
-        options = ServerOptions(str(settings.server_command), settings.server_requests, settings.server_timeout, trusts_code)
+        options = ServerOptions(
+            str(settings.server_command), settings.server_requests, settings.server_timeout, trusts_code
+        )
         gpus = settings.gpus_per_job or usable_gpus(job.gpus, stored.shape.heads, stored.shape.kv_heads)
         return serving(options, self.folder, gpus, job.log.with_suffix(".server.log"))
 

@@ -45,7 +45,9 @@ def record_needs(pipeline: Pipeline) -> None:
     keys = sorted(set(map(stored.fingerprint, (*pipeline.stored_results(), *models))) - {""})
     checkpoints = [job.key for job in pipeline.jobs("write_checkpoint")]
     name = fingerprint(pipeline.unrestricted_settings.model_dump(exclude=MACHINE_KEYS))
-    write_record(results / "runs" / f"{name}.needs.json", {"started": time.time(), "keys": keys, "checkpoints": checkpoints})
+    write_record(
+        results / "runs" / f"{name}.needs.json", {"started": time.time(), "keys": keys, "checkpoints": checkpoints}
+    )
 
 
 def adopt_unrecorded(stored: StoredArtifacts) -> None:

@@ -126,7 +126,7 @@ def test_a_broken_row_is_named_by_file_and_line(tmp_path, line, cause):
         ("a.csv", b'prompt,completion\na,b\n"c,d\ne,f\n', "line 3: a quote is unclosed"),
         ("a.csv", b"id,type,content\n1,text,Hi\n2,code,x\n", r"line 2: its columns \('id', 'type', 'content'\)"),
         ("a.csv", b"text,Text\na,b\n", "line 1: two columns are named 'text'"),
-        ("a.csv", b'text\n"' + b"x\n" * MOST_CHARACTERS, "line 2: the row is longer than"),
+        ("a.csv", b'text\n"' + (b"x" * 999 + b"\n") * (MOST_CHARACTERS // 500), "line 2: the row is longer than"),
         ("a.csv", "text\na\n".encode("utf-16"), "line 1: it is not UTF-8"),
         ("a.txt", "a\nb\n".encode("utf-16-le"), "line 1: it is not UTF-8"),
         ("a.json", b'[\n{"text": "a"},\n{"text": }\n]', "line 3: it is not JSON"),

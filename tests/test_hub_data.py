@@ -70,6 +70,7 @@ def trajectory(split, number):
     return {"messages": json.dumps(turns), "instance_id": str(number), "resolved": True}
 
 
+@pytest.mark.slow
 def test_the_published_six_source_recipe_runs_unchanged(tmp_path, checkpoint):
     subjects, splits = ("all", "code", "math", "science"), ("tool", "xml", "ticks")
     repositories = {

@@ -1,3 +1,5 @@
+from functools import cache
+
 import pytest
 import torch
 from torch.nn.functional import cosine_similarity, silu
@@ -17,6 +19,11 @@ import tiny
 MERGES = [name for name, method in METHODS.items() if method.kind == "merge"]
 TOKENS = tiny.tokens([40, 25])
 SHUFFLE = torch.randperm(16, generator=torch.Generator().manual_seed(0))
+
+
+@cache
+def observed(folder):
+    return planning.evidence(folder, TOKENS)
 
 
 def function(weights, expert, x):
@@ -46,7 +53,7 @@ def test_alignment_moves_an_expert_nearer_and_leaves_its_function(checkpoint):
     ("method", "order"), [("m_smoe", SHUFFLE), ("ream", SHUFFLE), *((m, torch.arange(16)) for m in MERGES)]
 )
 def test_an_expert_merged_with_a_copy_of_itself_is_that_expert(checkpoint, method, order):
-    evidence = planning.evidence(checkpoint("granite"), TOKENS)[0]
+    evidence = observed(checkpoint("granite"))[0]
     # The anchors' methods merge the least important expert, and ream merges it into the most important.
     importance = torch.tensor(plan_layer(method, evidence, 7)[0].scores)
     best, twin = int(importance.argmax()), int(importance.argsort(descending=True, stable=True)[-1])
@@ -61,17 +68,25 @@ def test_an_expert_merged_with_a_copy_of_itself_is_that_expert(checkpoint, metho
     assert_close(merged["down"][0], weights["down"][best])
 
 
+@pytest.fixture(scope="module", params=tiny.PRESETS)
+def pruning(request, checkpoint, tmp_path_factory):
+    """Return a model's folder, the stock model, and that model pruned to four experts."""
+    source = checkpoint(request.param)
+    pruned = planning.write(planning.plan(source, observed(source), "reap", 4), tmp_path_factory.mktemp("pruned"))
+    return source, tiny.load(source), tiny.load(pruned)
+
+
 @pytest.mark.parametrize("method", MERGES)
-def test_a_merged_checkpoint_is_stock_and_as_small_as_a_pruned_one(any_checkpoint, tmp_path, method):
-    layers = planning.evidence(any_checkpoint, TOKENS)
-    planned = planning.plan(any_checkpoint, layers, method, 4)
+def test_a_merged_checkpoint_is_stock_and_as_small_as_a_pruned_one(pruning, tmp_path, method):
+    source, original, pruned = pruning
+    layers = observed(source)
+    planned = planning.plan(source, layers, method, 4)
     merged = tiny.load(planning.write(planned, tmp_path / "merged"))
-    pruned = tiny.load(planning.write(planning.plan(any_checkpoint, layers, "reap", 4), tmp_path / "pruned"))
     assert merged.num_parameters() == pruned.num_parameters()
     assert merged(**vars(TOKENS)).logits.isfinite().all()
 
     plan = planned.plan.layers[2]
-    (router, experts), (old_router, old) = (tiny.moe_blocks(m)[2] for m in (merged, tiny.load(any_checkpoint)))
+    (router, experts), (old_router, old) = (tiny.moe_blocks(m)[2] for m in (merged, original))
     assert sorted(member for group in plan.groups for member in group) == list(range(8))
     assert torch.equal(router.weight, old_router.weight[plan.keep])
     importance = torch.tensor(plan_layer("reap" if method == "ream" else "frequency", layers[2], 4)[0].scores)
@@ -86,7 +101,7 @@ def test_a_merged_checkpoint_is_stock_and_as_small_as_a_pruned_one(any_checkpoin
 
 def test_the_papers_form_keeps_the_router_and_fills_every_slot(checkpoint, tmp_path):
     source = checkpoint("mixtral")
-    planned = planning.plan(source, planning.evidence(source, TOKENS), "hc_smoe", 4, keep_router=True)
+    planned = planning.plan(source, observed(source), "hc_smoe", 4, keep_router=True)
     router, experts = tiny.moe_blocks(tiny.load(planning.write(planned, tmp_path / "merged")))[1]
     assert torch.equal(router.weight, tiny.moe_blocks(tiny.load(source))[1][0].weight)
     assert len(experts.down_proj.unique(dim=0)) == 4
@@ -107,7 +122,7 @@ def test_experts_that_were_never_used_get_a_plain_mean(checkpoint):
 
 
 def test_distances_equal_their_formulas(checkpoint):
-    model, evidence = tiny.load(checkpoint("granite")), planning.evidence(checkpoint("granite"), TOKENS)[1]
+    model, evidence = tiny.load(checkpoint("granite")), observed(checkpoint("granite"))[1]
     router, experts = tiny.moe_blocks(model)[1]
     inputs = [x for x, _, _ in reference.routed_tokens(model, TOKENS)[1]]
     outputs = torch.stack([torch.stack([reference.expert_output(experts, e, x) for x in inputs]) for e in range(8)])

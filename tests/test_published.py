@@ -10,7 +10,16 @@ import planning
 import published
 import tiny
 
-FAMILIES = pytest.mark.parametrize("family", published.FAMILIES.values(), ids=published.FAMILIES)
+# Each of these stores its experts as another family does, so only the slow tests run it.
+REPEATS = {"Qwen2-MoE", "Qwen3-Next", "OLMoE", "Granite MoE shared", "Granite MoE hybrid", "GLM-4.5", "DeepSeek-V2"}
+# In fused tensors, a stream as wide as there are experts leaves no axis that can be told by its size.
+FUSED = {"Qwen3.5-MoE", "Qwen3-VL-MoE", "Granite MoE", "gpt-oss", "Gemma-4", "Llama-4"}
+
+
+def cases():
+    for name, family in published.FAMILIES.items():
+        yield pytest.param(family, 40, id=f"{name}, wide", marks=[pytest.mark.slow] if name in REPEATS else [])
+        yield pytest.param(family, 8, id=f"{name}, narrow", marks=[] if name in FUSED else [pytest.mark.slow])
 
 
 def shapes(folder):
@@ -35,8 +44,7 @@ def loader(family):
     return load
 
 
-@FAMILIES
-@pytest.mark.parametrize("width", [40, 8], ids=["wide", "as wide as there are experts"])
+@pytest.mark.parametrize(("family", "width"), list(cases()))
 def test_a_published_checkpoint_is_pruned_in_the_same_layout(family, width, tmp_path):
     source = tmp_path / "source"
     starts = published.save(family, source, width)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from winnow.methods.layer_error import LayerError
+from winnow.methods.planner import plan_layer
 
 import planning
 import reference
@@ -27,6 +28,16 @@ def source(request, tmp_path_factory):
     return tiny.save(name, tmp_path_factory.mktemp("router"), **changes)
 
 
+@pytest.fixture(scope="module")
+def model(source):
+    return tiny.load(source)
+
+
+@pytest.fixture(scope="module")
+def layers(source):
+    return planning.evidence(source, TOKENS)
+
+
 def stock_inputs_and_weights(model):
     """Return layer 2's inputs, and 1 / ‖stream after it‖², which the error is relative to."""
     norms = []
@@ -36,8 +47,8 @@ def stock_inputs_and_weights(model):
     return inputs, torch.cat(norms) ** -2
 
 
-def test_every_candidates_error_is_exact_after_earlier_removals(source):
-    model, evidence = tiny.load(source), planning.evidence(source, TOKENS)[2]
+def test_every_candidates_error_is_exact_after_earlier_removals(model, layers):
+    evidence = layers[2]
     alive = [0, 1, 3, 4, 5, 6]
     errors = LayerError(evidence.probed, evidence.routing).without_each(torch.tensor([e in alive for e in range(8)]))
     for expert in alive:
@@ -45,18 +56,17 @@ def test_every_candidates_error_is_exact_after_earlier_removals(source):
         torch.testing.assert_close(errors[:, expert].float(), measured, rtol=1e-3, atol=1e-4)
 
 
-def test_the_predicted_error_is_that_of_the_written_layer(source, tmp_path):
-    planned = planning.plan(source, planning.evidence(source, TOKENS), "reconstruct", 4)
-    original, pruned = tiny.load(source), tiny.load(planning.write(planned, tmp_path / "pruned"))
-    inputs, weights = stock_inputs_and_weights(original)
-    before, after = (reference.routed_output(*tiny.moe_blocks(model)[2], inputs) for model in (original, pruned))
+def test_the_predicted_error_is_that_of_the_written_layer(source, model, layers, tmp_path):
+    planned = planning.plan(source, layers, "reconstruct", 4)
+    pruned = tiny.load(planning.write(planned, tmp_path / "pruned"))
+    inputs, weights = stock_inputs_and_weights(model)
+    before, after = (reference.routed_output(*tiny.moe_blocks(m)[2], inputs) for m in (model, pruned))
     measured = ((after - before).square().sum(1) * weights).mean()
     assert planned.plan.layers[2].error == pytest.approx(float(measured), rel=1e-3)
 
 
 @pytest.mark.parametrize("kept", [6, 4])
-def test_the_greedy_choice_is_close_to_exhaustive_search(source, kept):
-    model, layers = tiny.load(source), planning.evidence(source, TOKENS)
+def test_the_greedy_choice_is_close_to_exhaustive_search(model, layers, kept):
     inputs, weights = stock_inputs_and_weights(model)
     is_grouped = layers[2].routing.groups == 2
     errors = {
@@ -64,6 +74,6 @@ def test_the_greedy_choice_is_close_to_exhaustive_search(source, kept):
         for keep in combinations(range(8), kept)
         if not is_grouped or sum(expert < 4 for expert in keep) == kept // 2
     }
-    chosen = tuple(planning.plan(source, {2: layers[2]}, "reconstruct", kept).plan.layers[2].keep)
+    chosen = tuple(plan_layer("reconstruct", layers[2], kept)[0].keep)
     assert errors[chosen] <= 1.1 * min(errors.values())
     assert max(errors.values()) > 1.2 * min(errors.values())

@@ -28,6 +28,11 @@ SLOW_SCORES = {
 FEW_TOKENS = tiny.tokens([2, 1])  # so that some experts get none
 
 
+@pytest.fixture(scope="module")
+def granite_layers(checkpoint):
+    return planning.evidence(checkpoint("granite"), tiny.tokens([40]))
+
+
 def test_every_score_has_a_reference():
     assert {name for name, method in METHODS.items() if method.kind == "score"} == {*SLOW_SCORES, "razor", "random"}
 
@@ -56,8 +61,8 @@ def test_razor_equals_deleting_each_expert_from_the_stock_layer(any_checkpoint):
     assert scores == pytest.approx(expected, rel=1e-3)
 
 
-def test_random_depends_on_the_seed_and_the_layer(checkpoint):
-    evidence = planning.evidence(checkpoint("granite"), tiny.tokens([40]))[0]
+def test_random_depends_on_the_seed_and_the_layer(granite_layers):
+    evidence = granite_layers[0]
     seeds = [(0, 0), (0, 0), (1, 0), (0, 1)]
     first, again, *others = (plan_layer("random", replace(evidence, seed=seed), 4)[0].scores for seed in seeds)
     assert first == again and first not in others
@@ -79,8 +84,8 @@ def test_super_experts_are_early_outliers(protect, expected):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_a_protected_expert_stays_unmerged_under_every_method(checkpoint, method):
-    evidence = planning.evidence(checkpoint("granite"), tiny.tokens([40]))[1]
+def test_a_protected_expert_stays_unmerged_under_every_method(granite_layers, method):
+    evidence = granite_layers[1]
     removed = min(set(range(8)) - set(plan_layer(method, evidence, 4)[0].keep))
     plan = plan_layer(method, replace(evidence, protected=torch.arange(8) == removed), 4)[0]
     assert removed in plan.keep and len(plan.keep) == 4 and plan.protected == [removed]

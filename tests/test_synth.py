@@ -14,9 +14,14 @@ import tiny
 WIDE = ["hidden_size=256", "moe_intermediate_size=64"]
 
 
-def test_the_command_writes_a_checkpoint_that_stock_transformers_loads(tmp_path):
-    command = [sys.executable, "-m", "winnow", "synth", "qwen3_moe", tmp_path / "m", "num_experts=4", "--shard-gb=5e-5"]
-    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+@pytest.mark.parametrize("in_subprocess", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_command_writes_a_checkpoint_that_stock_transformers_loads(in_subprocess, tmp_path, capfd):
+    arguments = ["qwen3_moe", str(tmp_path / "m"), "num_experts=4", "--shard-gb=5e-5"]
+    if in_subprocess:
+        subprocess.run([sys.executable, "-m", "winnow", "synth", *arguments], check=True)
+    else:
+        main(arguments)
+    printed = capfd.readouterr().out
     model, tokenizer = tiny.load(tmp_path / "m"), AutoTokenizer.from_pretrained(tmp_path / "m")
     assert model.config.num_experts == 4 and f"{model.num_parameters():,} parameters" in printed
     assert len(list(tmp_path.glob("m/*.safetensors"))) > 2
@@ -67,7 +72,7 @@ def test_a_real_models_config_gives_its_shape(checkpoint, tmp_path):
         (["mixtral", "hidden_size=wide"], "refuses these settings"),
         (["mixtral", "num_experts_per_tok=20"], "mixtral"),
         (["mixtral", "vocab_size=10"], "vocab_size=10"),
-        (["mixtral", "hidden_size=1000000", "intermediate_size=1000000"], "Free some disk space"),
+        (["mixtral", "intermediate_size=1000000000000"], "Free some disk space"),
     ],
 )
 def test_bad_arguments_leave_nothing(arguments, fault, tmp_path):

@@ -1,4 +1,5 @@
 import json
+import re
 from collections import Counter
 from random import Random
 from types import SimpleNamespace
@@ -12,7 +13,7 @@ from generating import generation_options, scripted
 from scipy import stats
 
 from winnow.errors import WinnowError
-from winnow.evaluate import prompts
+from winnow.evaluate import generate, prompts
 from winnow.evaluate.benchmarks import parse_tasks, smoke_release
 from winnow.evaluate.extract import extract_solution
 from winnow.evaluate.generate import generate_answers
@@ -21,6 +22,7 @@ from winnow.formats.weights import Weights
 from winnow.inference.decode import attention, schedule
 from winnow.inference.decode.drafts import Draft, Sampler
 from winnow.inference.load import load_model, open_model, placement
+from winnow.progress import progress
 from winnow.runtime.compute import Compute
 
 import tiny
@@ -183,3 +185,25 @@ def test_a_model_is_spread_only_when_one_gpu_is_too_small():
     assert placement(200, compute, "m") == {"device_map": "balanced", "max_memory": {0: 90, 1: 90, 2: 90}}
     with pytest.raises(WinnowError, match="3 devices have"):
         placement(290, compute, "m")
+
+
+@pytest.mark.parametrize("is_fast", [True, False])
+@pytest.mark.parametrize(("resumed", "percentages"), [(0, [55, 60, 65, 70, 100]), (5, [20, 40, 60, 80, 100])])
+def test_the_progress_bar_moves_with_every_token(checkpoint, monkeypatch, is_fast, resumed, percentages):
+    bars, seen = [], []
+
+    def recorded_progress(description, total):
+        bars.append(progress(description, total))
+        return bars[-1]
+
+    monkeypatch.setattr(generate, "progress", recorded_progress)
+    monkeypatch.setattr(schedule, "has_plain_cache", lambda _: is_fast)
+    prompt_set = PromptSet(tiny.tokenizer(None), "humaneval", [TASK], generation_options(max_new_tokens=10))
+    (question,) = prompt_set.questions  # of 10 tokens
+    model, begun = scripted(checkpoint, "pass</s>"), {question.key: [5] * resumed}
+    (answer,) = generate_answers(
+        model, tiny.compute(), prompt_set, [question], begun=begun, tick=lambda: seen.append(str(bars[0]))
+    )
+    assert answer["code"].endswith("pass")
+    assert [int(re.search(r"(\d+)%", line)[1]) for line in seen] == percentages
+    assert all(re.search(r"\d:\d\d left", line) for line in seen)

@@ -2,16 +2,15 @@
 
 import gc
 import logging
+import shutil
 from dataclasses import replace
 
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from winnow.architecture.shape import Shape
 from winnow.evaluate.fidelity import final_states
 from winnow.formats.weights import Weights
 from winnow.inference import load
@@ -21,27 +20,34 @@ from winnow.inference.load import load_model
 from winnow.methods.refit import refit_layers, split_sequences
 from winnow.observe import measure, observer
 from winnow.runtime import backends, compiling, packed
-from winnow.runtime.batching import Shape, bytes_per_token, with_batch
+from winnow.runtime.batching import with_batch
 from winnow.runtime.compute import Compute
-from winnow.runtime.runner import LayerRunner
+from winnow.runtime.forward_pass import bytes_per_token
+from winnow.runtime.layers import LayerLoader
 
 import planning
 import tiny
+from peak_memory import PeakMemory
 
 TOKENS = tiny.tokens([16, 3, 9, 1, 12, 16, 16])
 PROMPTS = [list(range(start, start + length)) for start, length in [(3, 9), (20, 2), (40, 14), (60, 5), (80, 13)]]
 
 
 def observed(runner, tokens=TOKENS, **options):
-    seen = observer.observe(runner, [tokens], 20, 0, int, **options)
-    return {own.layer: (vars(own.statistics), vars(own.probe)) for own in seen}
+    seen = observer.observe(runner, [tokens], 20, 0, **options)
+    return {layer.layer: (vars(layer.statistics), vars(layer.probe)) for layer in seen}
 
 
 @pytest.fixture
 def compiler(monkeypatch):
-    """Counts the graphs that it is given, and runs them as they are."""
-    graphs = []
-    monkeypatch.setattr(compiling, "BACKEND", lambda graph, _: graphs.append(graph) or graph.forward)
+    """Return the graphs that are compiled. They go through all of torch's compiler but its code generation."""
+    graphs, backend = [], torch._dynamo.lookup_backend("aot_eager")
+
+    def counted(graph, inputs):
+        graphs.append(graph)
+        return backend(graph, inputs)
+
+    monkeypatch.setattr(compiling, "BACKEND", counted)
     compiling.compiled.cache_clear()
     torch.compiler.reset()
     yield graphs
@@ -49,34 +55,52 @@ def compiler(monkeypatch):
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss", "llama4_text", "nemotron_h"])
-def test_grouped_statistics_equal_those_taken_expert_by_expert(tmp_path, model_type, monkeypatch):
-    runner = tiny.runner(tiny.synthetic(model_type, tmp_path))
+def test_grouped_statistics_equal_those_taken_expert_by_expert(model_type, monkeypatch):
+    runner = tiny.runner(tiny.shared(model_type))
     expected = observed(runner)
     monkeypatch.setattr(observer, "fastest_measure", lambda *_: measure.grouped_measure)
+    monkeypatch.delattr(measure, "measure_by_expert")  # a fallback to it would agree whatever the grouped code does
     assert_close(observed(runner), expected, rtol=1e-4, atol=1e-4)
 
 
-def test_experts_that_no_grouped_kernel_takes_run_one_by_one(tmp_path, monkeypatch, caplog):
-    runner = tiny.runner(tiny.synthetic("qwen3_moe", tmp_path, moe_intermediate_size=20), dtype=torch.bfloat16)
+def test_experts_that_no_grouped_kernel_takes_run_one_by_one(monkeypatch, caplog):
+    folder = tiny.shared("qwen3_moe", moe_intermediate_size=20)
+    runner = tiny.runner(folder, dtype=torch.bfloat16)
     expected, experts = observed(runner), runner.experts_of(runner.layer(0))
     monkeypatch.setattr(observer, "fastest_measure", lambda *_: measure.grouped_measure)
     assert_close(observed(runner), expected, rtol=0, atol=0)
-    routed = torch.ones(1, runner.weights.layout.width).bfloat16(), torch.tensor([[1, 2]]), torch.ones(1, 2)
-    assert_close(backends._grouped(experts, *routed), backends.run_experts(experts, *routed))
+    hidden = torch.randn(2, runner.weights.layout.width, generator=torch.Generator().manual_seed(0)).bfloat16()
+    routing = torch.tensor([[1, 2], [5, 1]]), torch.tensor([[0.75, 0.25], [0.5, 1.0]])
+    stock = tiny.load(folder).model.layers[0].mlp.experts(hidden.float(), *routing)
+    assert (backends._grouped(experts, hidden, *routing) - stock).norm() < 0.02 * stock.norm()  # bfloat16's rounding
     assert caplog.text.count("run one by one") == 1
 
 
-def test_compiled_layers_give_the_same_statistics_and_share_their_graphs(tmp_path, compiler, caplog):
-    tokens, counts = tiny.tokens([16] * 8), []
+def assert_compiling_changes_no_statistics(depth):
+    runner, tokens = (
+        tiny.runner(tiny.shared("qwen3_moe", num_hidden_layers=depth), dtype=torch.bfloat16),
+        tiny.tokens([16] * 8),
+    )
+    expected, found = observed(runner, tokens), observed(runner, tokens, compiles=True)
+    assert_close(found[0], expected[0], rtol=0.03, atol=0.03)
+    assert torch.equal(found[0][0]["count"], expected[0][0]["count"])
+
+
+def test_compiled_layers_give_the_same_statistics_and_share_their_graphs(compiler, caplog):
+    counts = []
     for depth in (2, 6):
-        runner = tiny.runner(
-            tiny.synthetic("qwen3_moe", tmp_path / str(depth), num_hidden_layers=depth), dtype=torch.bfloat16
-        )
-        expected, found = observed(runner, tokens), observed(runner, tokens, compiles=True)
-        assert_close(found[0], expected[0], rtol=0.03, atol=0.03)
-        assert torch.equal(found[0][0]["count"], expected[0][0]["count"])
+        assert_compiling_changes_no_statistics(depth)
         counts.append(len(compiler))
     assert 3 <= counts[0] == counts[1] and "can't be compiled" not in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch's compiler needs a C++ compiler")
+def test_generated_kernels_give_the_same_statistics(compiler, monkeypatch, caplog):
+    monkeypatch.setattr(compiling, "BACKEND", "inductor")
+    runner, tokens = tiny.runner(tiny.shared("qwen3_moe", num_hidden_layers=2)), tiny.tokens([16] * 8)
+    assert_close(observed(runner, tokens), observed(runner, tokens, compiles=True), rtol=1e-4, atol=1e-4)
+    assert "can't be compiled" not in caplog.text
 
 
 def test_a_compiler_that_fails_leaves_the_plain_path_and_a_warning(checkpoint, compiler, monkeypatch, caplog):
@@ -87,8 +111,8 @@ def test_a_compiler_that_fails_leaves_the_plain_path_and_a_warning(checkpoint, c
 
 
 def run_out_of_memory(monkeypatch, most_sequences):
-    """In the middle of a batch: the second layer has run its experts."""
-    build, failures = LayerRunner.build_layer, []
+    """Make larger batches fail in their middle, when the second layer has run its experts."""
+    build, failures = LayerLoader.build, []
 
     def fail(_, __, output):
         if len(output[0] if isinstance(output, tuple) else output) > most_sequences:
@@ -100,16 +124,14 @@ def run_out_of_memory(monkeypatch, most_sequences):
         layer.register_forward_hook(fail if index == 1 else lambda *_: None)
         return layer
 
-    monkeypatch.setattr(LayerRunner, "build_layer", built)
+    monkeypatch.setattr(LayerLoader, "build", built)
     return failures
 
 
 @pytest.mark.parametrize("is_resident", [True, False])
 @pytest.mark.parametrize("model_type", ["granitemoe", "glm_moe_dsa"])
-def test_running_out_of_memory_halves_the_batch_and_counts_no_token_twice(
-    tmp_path, model_type, is_resident, monkeypatch
-):
-    folder = tiny.synthetic(model_type, tmp_path)
+def test_running_out_of_memory_halves_the_batch_and_counts_no_token_twice(model_type, is_resident, monkeypatch):
+    folder = tiny.shared(model_type)
     machine = {"batch_tokens": 1000} | ({} if is_resident else {"memory_bytes": tiny.too_little_memory(folder)})
     planned = planning.plan(folder, planning.evidence(folder, TOKENS), "reap", 4)
     sequences = split_sequences([(tiny.tokens([40, 64] * 4), 1)], 10**6, 0)
@@ -117,7 +139,7 @@ def test_running_out_of_memory_halves_the_batch_and_counts_no_token_twice(
     def work():
         refits = refit_layers(tiny.runner(folder, **machine), planned.layer, *sequences)
         states = final_states(tiny.runner(folder, **machine), {"text": TOKENS}, "test")
-        return observed(tiny.runner(folder, **machine)), states, {index: own for index, own, _ in refits}
+        return observed(tiny.runner(folder, **machine)), states, {index: tensors for index, tensors, _ in refits}
 
     expected, failures = work(), run_out_of_memory(monkeypatch, 2)
     assert_close(work(), expected, rtol=1e-3, atol=1e-4)
@@ -150,6 +172,12 @@ def test_generation_goes_on_after_running_out_of_memory(checkpoint, caplog):
     assert decoded(model, temperature=1) == expected and "Out of memory" in caplog.text
 
 
+def can_pack(dtype):
+    return torch.backends.mkldnn.is_available() and (
+        dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
+
+
 @pytest.mark.parametrize("tokens", [3, 400], ids=["decoding", "prompts"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_packed_experts_compute_what_stock_ones_do(any_checkpoint, tokens, dtype):
@@ -158,6 +186,8 @@ def test_packed_experts_compute_what_stock_ones_do(any_checkpoint, tokens, dtype
     errors = (model(ids).logits - stock(ids).logits).float().norm(dim=-1) / stock(ids).logits.float().norm(dim=-1)
     assert errors.max() < 1e-5 if dtype == torch.float32 else errors.median() < 0.03  # rounding may reroute a token
     assert model.num_parameters() == stock.num_parameters()
+    is_packed = {packed.is_packed(experts) for _, experts in tiny.moe_blocks(model).values()}
+    assert is_packed == {can_pack(dtype)}  # else this compares the plain path
 
 
 def test_a_cpu_without_those_kernels_leaves_the_weights_as_they_are(checkpoint, monkeypatch):
@@ -167,7 +197,7 @@ def test_a_cpu_without_those_kernels_leaves_the_weights_as_they_are(checkpoint, 
     packed_model = load_model(Weights(checkpoint("qwen3")), tiny.compute())
     monkeypatch.setattr(packed, "_packed", refuse)
     model = load_model(Weights(checkpoint("qwen3")), tiny.compute())
-    is_packed = [packed.is_packed(own.model.layers[0].mlp.experts) for own in (packed_model, model)]
+    is_packed = [packed.is_packed(loaded.model.layers[0].mlp.experts) for loaded in (packed_model, model)]
     assert is_packed == [torch.backends.mkldnn.is_available(), False] and decoded(model) == decoded(packed_model)
 
 
@@ -183,19 +213,22 @@ def as_on_an_accelerator(folder, monkeypatch, capture):
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "mixtral", "gpt_oss", "deepseek_v3"])
-def test_replayed_steps_give_the_same_answers(tmp_path, model_type, monkeypatch, caplog):
+def test_replayed_steps_give_the_same_answers(model_type, monkeypatch, caplog):
     """A traced graph stands in for a device's: it too holds no Python, and can't ask for a tensor's value."""
     replays = []
 
     def capture(step):
         graph = make_fx(lambda: step())()
         replays.append(0)
-        return lambda: replays.append(1) or graph()
+
+        def replay_graph():
+            replays.append(1)
+            return graph()
+
+        return replay_graph
 
     with torch.no_grad():
-        found, expected = as_on_an_accelerator(
-            tiny.synthetic(model_type, tmp_path, num_hidden_layers=2), monkeypatch, capture
-        )
+        found, expected = as_on_an_accelerator(tiny.shared(model_type, num_hidden_layers=2), monkeypatch, capture)
     assert found == expected and "can't be replayed" not in caplog.text
     assert replays.count(1) == 13 and 2 <= replays.count(0) <= 5
 
@@ -210,18 +243,19 @@ def test_graphs_are_tried_again_with_fewer_rows_after_running_out_of_memory(chec
     captures = []
 
     def capture(step):
-        captures.append(step)
+        captures.append(len(step()))
         if len(captures) == 1:
             raise torch.OutOfMemoryError
         return step
 
     found, expected = as_on_an_accelerator(checkpoint("qwen3"), monkeypatch, capture)
     assert found == expected and len(captures) > 1 and "can't be replayed" not in caplog.text
+    assert max(captures[1:]) < captures[0]
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "deepseek_v3", "gemma4_text"])
-def test_the_cache_is_planned_at_the_size_that_transformers_gives_it(tmp_path, model_type):
-    folder = tiny.synthetic(model_type, tmp_path)
+def test_the_cache_is_planned_at_the_size_that_transformers_gives_it(model_type):
+    folder = tiny.shared(model_type)
     layers = tiny.load(folder)(torch.tensor([[5]]), use_cache=True).past_key_values.layers
     planned = schedule.cache_bytes_per_token(load_model(Weights(folder), tiny.compute()))
     assert planned == sum(layer.keys.nbytes + layer.values.nbytes for layer in layers)
@@ -231,25 +265,6 @@ def test_idle_devices_do_not_enlarge_the_batch_of_a_model_that_fits_on_one():
     qwen = load.Stored("bfloat16", 30 * 10**9, 0, None, Shape(2048, 32, 4, 128, 0, 128, 8, 768, 151936, True), None)
     gpu = Compute(torch.device("cuda"), torch.bfloat16, 0, 80 * 10**9)
     assert qwen.with_batch(replace(gpu, peers=(1, 2, 3))).batch_tokens == qwen.with_batch(gpu).batch_tokens
-
-
-class PeakMemory(TorchDispatchMode):
-    """Of the tensors that operations make."""
-
-    def __init__(self):
-        super().__init__()
-        self.alive, self.peak = {}, 0
-
-    def __torch_dispatch__(self, operation, _, arguments=(), options=None):
-        output = operation(*arguments, **(options or {}))
-        given, made = (
-            [t.untyped_storage() for t in tree_leaves(own) if torch.is_tensor(t)] for own in (arguments, output)
-        )
-        self.alive = {storage: size for storage, size in self.alive.items() if not storage.expired()}
-        old = set(map(StorageWeakRef, given))
-        self.alive |= {StorageWeakRef(own): own.nbytes() for own in made if StorageWeakRef(own) not in old}
-        self.peak = max(self.peak, sum(self.alive.values()))
-        return output
 
 
 HEADS = {"num_attention_heads": 8, "num_key_value_heads": 2}
@@ -265,9 +280,9 @@ SHAPES = {
 
 @pytest.mark.parametrize("is_grouped", [False, True], ids=["cpu", "accelerator"])
 @pytest.mark.parametrize("name", SHAPES)
-def test_the_memory_estimate_is_within_a_quarter_of_the_peak(tmp_path, name, is_grouped, monkeypatch):
+def test_the_memory_estimate_is_within_a_quarter_of_the_peak(name, is_grouped, monkeypatch):
     model_type, changes = SHAPES[name]
-    folder = tiny.synthetic(model_type, tmp_path, hidden_size=128, num_hidden_layers=2, **HEADS, **changes)
+    folder = tiny.shared(model_type, hidden_size=128, num_hidden_layers=2, **HEADS, **changes)
     runner, tokens = tiny.runner(folder, batch_tokens=2048), tiny.tokens([256] * 8)
     runner.layers(runner.layer_groups[0])
     if is_grouped:

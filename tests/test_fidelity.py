@@ -1,3 +1,5 @@
+"""Fidelity equals what the stock models give."""
+
 import pytest
 import torch
 

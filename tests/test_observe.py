@@ -1,3 +1,5 @@
+"""Observation equals a token-by-token computation, however the tokens are batched."""
+
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -20,7 +22,7 @@ PADDED, PACKED = [16, 3, 9, 1, 12], [16] * 5
 
 
 def observed(folder, tokens, probe_size=20, **machine):
-    layers = observe(tiny.runner(folder, **machine), [tokens], probe_size, 0, lambda _: None)
+    layers = observe(tiny.runner(folder, **machine), [tokens], probe_size, 0)
     return {seen.layer: (seen.statistics, seen.probe) for seen in layers}
 
 

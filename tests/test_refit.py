@@ -24,14 +24,14 @@ OFFLOAD = OffloadStore(10**9, None)
 
 
 def equations(tokens, change, noise, seed):
-    """Each token uses two of three experts. Also returns the features as one dense matrix."""
+    """Return equations in which each token uses two of three experts, and their features as one dense matrix."""
     generator = torch.Generator().manual_seed(seed)
     dense = torch.randn(tokens, EXPERTS, WIDTH, generator=generator)
     rows = [(torch.arange(tokens) % EXPERTS != expert).nonzero()[:, 0] for expert in range(EXPERTS)]
     dense[torch.arange(tokens), torch.arange(tokens) % EXPERTS] = 0
     error = torch.einsum("tei,edi->td", dense, change) + noise * torch.randn(tokens, STREAM, generator=generator)
     return Equations(
-        OFFLOAD.put(error), {e: (own, OFFLOAD.put(dense[own, e])) for e, own in enumerate(rows)}
+        OFFLOAD.put(error), {e: (used, OFFLOAD.put(dense[used, e])) for e, used in enumerate(rows)}
     ), dense.flatten(1)
 
 
@@ -52,14 +52,14 @@ def test_sweeps_converge_to_the_joint_ridge_solution():
 
 def test_a_real_change_is_found_with_little_ridge():
     fitting, checking = (equations(300, true_change(), 0.01, seed)[0] for seed in (1, 2))
-    fit = fit_down_projections(torch.zeros_like(true_change()), fitting, checking, OFFLOAD)
+    change, fit = fit_down_projections(torch.zeros_like(true_change()), fitting, checking, OFFLOAD)
     assert fit.strength == min(ridge.STRENGTHS)
-    assert (fit.change / ridge.DAMPING - true_change()).norm() < 0.1 * true_change().norm()
+    assert (change / ridge.DAMPING - true_change()).norm() < 0.1 * true_change().norm()
 
 
 def test_a_fit_that_does_not_carry_over_to_unseen_tokens_changes_nothing():
     fitting, checking = equations(30, true_change(), 0, seed=1)[0], equations(300, 0 * true_change(), 1, seed=2)[0]
-    assert fit_down_projections(true_change(), fitting, checking, OFFLOAD) == ridge.Fit(None, None, 1.0)
+    assert fit_down_projections(true_change(), fitting, checking, OFFLOAD) == (None, ridge.Fit(None, 1.0))
 
 
 def test_checking_sequences_are_apart_and_the_budget_holds():
@@ -70,8 +70,8 @@ def test_checking_sequences_are_apart_and_the_budget_holds():
 
 
 def refitted(source, planned, folder):
-    fits = {}
-    for index, tensors, fit in refit_layers(tiny.runner(source), planned.layer, *split_sequences(WEIGHTED, 10**6, 0)):
+    fits, runner = {}, tiny.runner(source, batch_tokens=3072)  # three batches to fit on
+    for index, tensors, fit in refit_layers(runner, planned.layer, *split_sequences(WEIGHTED, 10**6, 0)):
         write_tensors(refit_file(folder, index), tensors)
         fits[index] = fit
     return replace(planned, refit_folder=folder), fits
@@ -86,7 +86,7 @@ def test_a_refit_changes_only_down_projections_and_lowers_kl_on_unseen_text(any_
     assert {name.split(".")[-1] for name in before if not torch.equal(before[name], after[name])} == {"down_proj"}
 
     unseen = {"text": tiny.tokens([64] * 8, seed=1)}
-    runners = [tiny.runner(folder) for folder in (any_checkpoint, plain, refit)]
+    runners = [tiny.runner(folder, batch_tokens=512) for folder in (any_checkpoint, plain, refit)]
     original, *smaller = (final_states(runner, unseen, "test")["text"] for runner in runners)
     plain_kl, refit_kl = (divergence(runners[1], original, states)["kl"] for states in smaller)
     assert refit_kl < plain_kl
@@ -111,8 +111,8 @@ def test_the_last_layers_reported_gain_is_that_of_the_written_model(model_type, 
     """It holds only if every earlier layer's change was carried forward exactly."""
     changes = dict(changes) if "layers_block_type" in changes else {"num_hidden_layers": 3, **changes}
     quantise = changes.pop("quantise", None)
-    source = tiny.synthetic(model_type, tmp_path / "source", **changes)
-    source = quantise(source) if quantise else source
+    source = tiny.shared(model_type, **changes)
+    source = quantise(tiny.copy(source, tmp_path / "source")) if quantise else source
     planned = planning.plan(source, planning.evidence(source, CALIBRATION[:4]), "reap", 4)
     planned, fits = refitted(source, planned, tmp_path / "layers")
     whole = planning.write(planned, tmp_path / "whole")

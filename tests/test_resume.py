@@ -1,6 +1,9 @@
 """Each long stage goes on from its last save, and ends as if it had never stopped."""
 
+import json
+
 import pytest
+import torch
 from torch.testing import assert_close
 
 from winnow.checkpoint.write import write_checkpoint
@@ -12,7 +15,8 @@ from winnow.inference.load import open_model
 from winnow.methods.refit import refit_layers, split_sequences
 from winnow.observe.observer import observe
 from winnow.saves import Saves
-from winnow.tensors import shards
+from winnow.tensors import shards, snapshot
+from winnow.tensors.files import write_tensors
 
 import planning
 import tiny
@@ -27,13 +31,13 @@ class Killed(BaseException):
 
 
 class DyingSaves(Saves):
-    def offer(self, save):
-        super().offer(save)
+    def offer(self, save, size_bytes=0):
+        super().offer(save, size_bytes)
         raise Killed
 
 
 def one_unit_at_a_time(work, folder):
-    """Kills `work` after every save. Returns all that it yielded, and how many attempts that took."""
+    """Kill `work` after every save. Return all that it yielded, and how many attempts that took."""
     found = []
     for attempt in range(1, 30):
         try:
@@ -48,42 +52,102 @@ def one_unit_at_a_time(work, folder):
 @pytest.mark.parametrize("is_resident", [True, False])
 @pytest.mark.parametrize("model_type", ["deepseek_v3", "glm_moe_dsa"])
 def test_observation(tmp_path, model_type, is_resident):
-    folder = tiny.synthetic(model_type, tmp_path / "model")
+    folder = tiny.shared(model_type)
     memory = {} if is_resident else {"memory_bytes": tiny.too_little_memory(folder)}
 
     def work(saves, attempt):
         runner = tiny.runner(folder, batch_tokens=32 if attempt == 1 else 64, **memory)  # as on a larger machine
-        for own in observe(runner, SOURCES, 20, 0, int, saves=saves):
-            yield own.source, own.layer, vars(own.statistics), vars(own.probe)
+        for seen in observe(runner, SOURCES, 20, 0, saves=saves):
+            yield seen.source, seen.layer, vars(seen.statistics), vars(seen.probe)
 
     found, attempts = one_unit_at_a_time(work, tmp_path / "saves")
     assert_close(found, list(work(None, 1)), **EXACT)
     assert attempts == 1 + (5 if is_resident else tiny.runner(folder).depth)
 
 
-def test_a_save_that_is_damaged_or_of_another_mode_is_not_used(checkpoint, tmp_path):
-    def work(saves, **machine):
-        seen = observe(tiny.runner(checkpoint("glm"), batch_tokens=32, **machine), SOURCES, 20, 0, int, saves=saves)
-        return {(own.source, own.layer): own.statistics.count for own in seen}
+def streamed_observation(saves, **machine):
+    folder = tiny.shared("qwen3_moe")
+    runner = tiny.runner(folder, **{"batch_tokens": 32, "memory_bytes": tiny.too_little_memory(folder)} | machine)
+    return {(seen.source, seen.layer): vars(seen.statistics) for seen in observe(runner, SOURCES, 20, 0, saves=saves)}
 
+
+@pytest.fixture(scope="module")
+def uninterrupted():
+    return streamed_observation(None)
+
+
+@pytest.fixture
+def pieces(tmp_path, monkeypatch):
+    """Return the files of a save after the first layer, with room for one batch in each."""
+    monkeypatch.setattr(snapshot, "PIECE_BYTES", 32 * 32 * 4)
     with pytest.raises(Killed):
-        work(DyingSaves(tmp_path, 0), memory_bytes=tiny.too_little_memory(checkpoint("glm")))
-    assert_close(work(Saves(tmp_path)), work(None))
-    (saved,) = tmp_path.iterdir()
-    saved.write_bytes(saved.read_bytes()[:-9])
-    assert_close(work(Saves(tmp_path), memory_bytes=tiny.too_little_memory(checkpoint("glm"))), work(None))
+        streamed_observation(DyingSaves(tmp_path, 0))
+    return sorted(tmp_path.glob("*.safetensors"))
+
+
+def test_a_save_comes_in_bounded_pieces_and_replaces_the_last(pieces, uninterrupted, tmp_path):
+    assert len(pieces) == 5 and max(piece.stat().st_size for piece in pieces) < snapshot.PIECE_BYTES + 300  # a header
+    with pytest.raises(Killed):
+        streamed_observation(DyingSaves(tmp_path, 0))
+    assert len(list(tmp_path.glob("*.safetensors"))) == 5 and not any(piece.exists() for piece in pieces)
+    later = {key: statistics for key, statistics in uninterrupted.items() if key[1] >= 2}
+    assert_close(streamed_observation(Saves(tmp_path)), later, **EXACT)
+
+
+def test_a_kill_during_a_save_leaves_the_one_before(pieces, uninterrupted, tmp_path, monkeypatch):
+    def dying(*_):
+        raise Killed
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(snapshot, "write_record", dying)
+        streamed_observation(Saves(tmp_path, 0))
+    later = {key: statistics for key, statistics in uninterrupted.items() if key[1] >= 1}
+    assert_close(streamed_observation(Saves(tmp_path)), later, **EXACT)
+    assert sorted(tmp_path.glob("*.safetensors")) == pieces
+
+
+def skip_a_layer(piece):
+    index = json.loads(piece.with_name("snapshot.json").read_text())
+    tiny.edit_json(piece.with_name("snapshot.json"), record=index["record"] | {"reached": [0, 2]})
+
+
+def save_as_one_file(piece):
+    Saves(piece.parent).clear()
+    record = {"mode": "float32, a layer at a time", "batch_tokens": 32, "reached": [0, 1], "unfinished": []}
+    write_tensors(piece.with_name("runner.safetensors"), {"stream.0.0": torch.ones(2, 16, 32)}, **record)
+
+
+DAMAGE = {
+    "a piece cut short": lambda piece: piece.write_bytes(piece.read_bytes()[:-9]),
+    "a changed number": lambda piece: piece.write_bytes(piece.read_bytes()[:-4] + b"\0\0\0\x40"),
+    "a missing piece": lambda piece: piece.unlink(),
+    "an index cut short": lambda piece: piece.with_name("snapshot.json").write_text("{"),
+    "a changed index": skip_a_layer,
+    "an earlier form": save_as_one_file,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+def test_a_damaged_save_is_deleted_and_its_work_done_again(pieces, uninterrupted, tmp_path, caplog, damage):
+    damage(pieces[-1])
+    assert_close(streamed_observation(Saves(tmp_path)), uninterrupted, **EXACT)
+    assert caplog.text.count("saved progress can't be used") == 1 and not list(tmp_path.iterdir())
+
+
+def test_a_save_of_another_mode_is_not_used(pieces, uninterrupted, tmp_path, caplog):
+    assert_close(streamed_observation(Saves(tmp_path), memory_bytes=10**9), uninterrupted)
+    assert "that attempt ran in float32, a layer at a time" in caplog.text
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "gemma4_text"])
 def test_refit(tmp_path, model_type):
-    folder = tiny.synthetic(model_type, tmp_path / "model")
+    folder = tiny.shared(model_type)
     planned = planning.plan(folder, planning.evidence(folder, SOURCES[0]), "reap", 4)
     sequences = split_sequences([(tiny.tokens([64, 50] * 6), 1)], 10**6, 0)
 
     def work(saves, _):
-        return (
-            own[:2] for own in refit_layers(tiny.runner(folder, batch_tokens=256), planned.layer, *sequences, saves)
-        )
+        layers = refit_layers(tiny.runner(folder, batch_tokens=256), planned.layer, *sequences, saves)
+        return ((index, tensors) for index, tensors, _ in layers)
 
     found, attempts = one_unit_at_a_time(work, tmp_path / "saves")
     assert_close(found, list(work(None, 1)), **EXACT)
@@ -108,7 +172,7 @@ def test_writing(checkpoint, tmp_path, monkeypatch):
     (tmp_path / "draft/half.safetensors.7.partial").touch()
     write_checkpoint(planned, tmp_path / "resumed", {"settings": {}}, tmp_path / "draft")
     whole, resumed = (
-        {path.name: path.read_bytes() for path in (tmp_path / own).iterdir()} for own in ("whole", "resumed")
+        {path.name: path.read_bytes() for path in (tmp_path / name).iterdir()} for name in ("whole", "resumed")
     )
     assert resumed == whole and len(written) == 1 + sum(name.endswith(".safetensors") for name in whole)
 

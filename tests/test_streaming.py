@@ -1,6 +1,7 @@
 """A model that does not fit gives what one that fits does."""
 
-import gc
+import logging
+import threading
 import weakref
 
 import psutil
@@ -13,6 +14,7 @@ from winnow.evaluate.fidelity import final_states
 from winnow.methods.refit import refit_layers, split_sequences
 from winnow.observe.observer import observe
 from winnow.runtime.host_memory import free_host_memory
+from winnow.runtime.layers import LayerLoader
 from winnow.runtime.offload import OffloadStore
 
 import planning
@@ -28,26 +30,26 @@ MIXED_LAYERS = {
 
 
 @pytest.fixture(scope="module", params=MIXED_LAYERS)
-def source(request, tmp_path_factory):
-    return tiny.synthetic(MIXED_LAYERS[request.param], tmp_path_factory.mktemp("mixed"))
+def source(request):
+    return tiny.shared(MIXED_LAYERS[request.param])
 
 
-def compare(source, work):
+def compare(source, work, stays_loaded=True):
     whole = tiny.runner(source, batch_tokens=512)
     streamed = tiny.runner(source, batch_tokens=512, memory_bytes=tiny.too_little_memory(source))
     assert_close(work(streamed), work(whole), rtol=1e-5, atol=1e-6)
-    assert whole.is_resident and not whole.offload.files_written
+    assert whole.is_resident == stays_loaded and not whole.offload.files_written
     assert streamed.offload.files_written and not streamed.is_resident
-    gc.collect()
     assert not list(streamed.scratch.iterdir())
 
 
-def test_statistics_and_probes_agree(source):
-    def work(runner):
-        seen = observe(runner, SOURCES, 100, 0, int)
-        return {(own.source, own.layer): (vars(own.statistics), vars(own.probe)) for own in seen}
+def observed(runner, sources=SOURCES):
+    seen = observe(runner, sources, 100, 0)
+    return {(layer.source, layer.layer): (vars(layer.statistics), vars(layer.probe)) for layer in seen}
 
-    compare(source, work)
+
+def test_statistics_and_probes_agree(source):
+    compare(source, observed)
 
 
 def test_fidelity_agrees(source):
@@ -63,22 +65,82 @@ def test_a_refit_agrees(source):
         assert changed
         return changed
 
-    compare(source, work)
+    compare(source, work, stays_loaded=False)  # a refit visits each layer once
+
+
+def watch_loads(monkeypatch):
+    """Return a list that gets, for each layer that is read, its index, the layers still alive, and its thread."""
+    build, weights, loads = LayerLoader.build, [], []
+
+    def watched(self, index):
+        loads.append((index, sum(weight() is not None for weight in weights), threading.current_thread()))
+        layer = build(self, index)
+        weights.append(weakref.ref(max(layer.parameters(), key=torch.numel)))
+        return layer
+
+    monkeypatch.setattr(LayerLoader, "build", watched)
+    return loads
 
 
 def test_each_layer_is_read_once_and_let_go_before_the_next(source, monkeypatch):
-    runner, weights_read = tiny.runner(source, memory_bytes=tiny.too_little_memory(source)), []
-    build = runner.build_layer
+    runner = tiny.runner(source, batch_tokens=512, memory_bytes=tiny.too_little_memory(source))
+    loads = watch_loads(monkeypatch)
+    assert observed(runner)
+    assert [load[:2] for load in loads] == [(index, 0) for index in range(runner.depth)]
 
-    def watched(index):
-        assert not any(weight() is not None for weight in weights_read)
-        layer = build(index)
-        weights_read.append(weakref.ref(max(layer.parameters(), key=torch.numel)))
-        return layer
 
-    monkeypatch.setattr(runner, "build_layer", watched)
-    assert list(observe(runner, SOURCES, 100, 0, int))
-    assert len(weights_read) == runner.depth
+# A machine that has room for two of this model's layers and a part of its activations, but not for all its layers.
+WIDE = {"moe_intermediate_size": 128, "num_hidden_layers": 5}
+SCALED_DOWN = {"batch_tokens": 64, "memory_bytes": 1_200_000}
+MANY = [tiny.tokens([32] * 64)]
+
+
+def test_the_next_layer_is_read_while_one_runs_and_no_more(monkeypatch):
+    runner, loads = tiny.runner(tiny.shared("qwen3_moe", **WIDE), **SCALED_DOWN), watch_loads(monkeypatch)
+    assert observed(runner, [MANY[0][:4]])
+    assert [load[:2] for load in loads] == [(0, 0), *((index, 1) for index in range(1, runner.depth))]
+    assert threading.current_thread() not in [thread for *_, thread in loads[1:]]
+
+
+def test_a_layer_that_does_not_fit_beside_another_is_read_after_it(monkeypatch):
+    folder, sources, build = tiny.shared("qwen3_moe", **WIDE), [MANY[0][:4]], LayerLoader.build
+    expected, main, failures = observed(tiny.runner(folder), sources), threading.current_thread(), []
+
+    def failing(self, index):
+        if threading.current_thread() is not main:
+            failures.append(index)
+            raise torch.OutOfMemoryError
+        return build(self, index)
+
+    monkeypatch.setattr(LayerLoader, "build", failing)
+    assert_close(observed(tiny.runner(folder, **SCALED_DOWN), sources), expected, rtol=0, atol=0)
+    assert failures
+
+
+def test_activations_fill_the_device_then_host_memory_then_the_disk(caplog):
+    folder = tiny.shared("qwen3_moe", **WIDE)
+    runner = tiny.runner(folder, **SCALED_DOWN, host_bytes=280_000)
+    with caplog.at_level(logging.INFO, "winnow"):
+        assert_close(observed(runner, MANY), observed(tiny.runner(folder), MANY), rtol=0, atol=0)
+    peaks, budget, batch_bytes = runner.offload.peak_bytes, runner.budget, 64 * 32 * 4
+    assert 0 < budget.device_room - peaks["device"] < batch_bytes < peaks["device"]
+    assert 0 < budget.host_room - peaks["host"] < batch_bytes < peaks["host"]
+    assert peaks["disk"] > batch_bytes
+    assert runner.offload.peak_total_bytes == budget.activation_bytes == MANY[0].count * 32 * 4 + batch_bytes
+    assert "{device} bytes on the device, {host} in host memory and {disk} on disk".format(**peaks) in caplog.text
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "gemma4_text"])
+def test_a_refit_in_host_memory_agrees_and_needs_no_disk(model_type):
+    folder, sequences = tiny.shared(model_type), split_sequences([(SOURCES[0], 1)], 10**6, 0)
+    planned = planning.plan(folder, planning.evidence(folder, SOURCES[1]), "reap", 4)
+    whole = tiny.runner(folder, batch_tokens=512)
+    hosted = tiny.runner(folder, batch_tokens=512, memory_bytes=tiny.too_little_memory(folder), host_bytes=10**9)
+    found, expected = (
+        [fit[:2] for fit in refit_layers(runner, planned.layer, *sequences)] for runner in (hosted, whole)
+    )
+    assert_close(found, expected, rtol=0, atol=0)
+    assert hosted.offload.peak_bytes["host"] and not hosted.offload.files_written
 
 
 def test_a_layer_larger_than_the_memory_is_refused(source):
@@ -86,10 +148,20 @@ def test_a_layer_larger_than_the_memory_is_refused(source):
         tiny.runner(source, memory_bytes=1000).layer(0)
 
 
-def test_a_shelf_that_cannot_write_names_the_file(tmp_path):
+def test_a_store_that_cannot_write_names_the_file(tmp_path):
     (tmp_path / "scratch").touch()
     with pytest.raises(WinnowError, match=r"scratch/.*\.bin can't be written"):
         OffloadStore(0, tmp_path / "scratch").put(torch.ones(2))
+
+
+def test_a_write_that_fails_in_the_background_stops_the_stage(checkpoint):
+    runner = tiny.runner(
+        checkpoint("granite"), batch_tokens=512, memory_bytes=tiny.too_little_memory(checkpoint("granite"))
+    )
+    runner.scratch.rmdir()
+    runner.scratch.touch()
+    with pytest.raises(WinnowError, match=r"\.bin can't be written"):
+        observed(runner, SOURCES[1:])
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 import tempfile
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -52,14 +53,26 @@ def tokenizer(template=TEMPLATE):
 
 
 def synthetic(model_type, folder, dtype="float32", shard_bytes=1e9, **changes):
-    """With weights large enough that every expert matters to the logits."""
+    """Write a model whose weights are large enough that every expert matters to the logits."""
     synthesise(tiny_config(model_type, changes), folder, dtype, std=0.2, shard_bytes=shard_bytes)
     return folder
 
 
+def shared(model_type, **changes):
+    """Return the folder of a `synthetic` model that is made once for all tests. Copy it before changing it."""
+    return _shared(model_type, json.dumps(changes, sort_keys=True))
+
+
+@cache
+def _shared(model_type, changes):
+    return synthetic(model_type, Path(tempfile.mkdtemp(dir=_SCRATCH.name)), **json.loads(changes))
+
+
 def save(name, folder, dtype="float32", favoured_bias=10, **changes):
-    model_type, own = PRESETS[name]
-    synthetic(model_type, folder, dtype, 1e9 if name == "granite" else 4e4, **{"num_hidden_layers": 3} | own | changes)
+    model_type, preset = PRESETS[name]
+    synthetic(
+        model_type, folder, dtype, 1e9 if name == "granite" else 4e4, **{"num_hidden_layers": 3} | preset | changes
+    )
     tokenizer().save_pretrained(folder)
 
     def favour(name, tensor):
@@ -70,7 +83,7 @@ def save(name, folder, dtype="float32", favoured_bias=10, **changes):
 
 
 def save_minicpm3(folder, pickled=False):
-    """A dense model with latent attention. The published one has only PyTorch's format."""
+    """Write a dense model with latent attention. The published one has only PyTorch's format."""
     torch.manual_seed(0)
     widths = {"hidden_size": 32, "intermediate_size": 48, "q_lora_rank": 16, "kv_lora_rank": 8}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 4, "qk_nope_head_dim": 8, "qk_rope_head_dim": 4}
@@ -86,11 +99,11 @@ def save_minicpm3(folder, pickled=False):
 
 
 def rewrite(folder, change):
-    """`change` gives the tensors that take one's place, by name."""
+    """Replace each stored tensor by those that `change` returns for it, by name."""
     weight_map = {}
     for shard in folder.glob("*.safetensors"):
         old = load_file(shard).items()
-        tensors = {new: own.contiguous().clone() for entry in old for new, own in change(*entry).items()}
+        tensors = {new: tensor.contiguous().clone() for entry in old for new, tensor in change(*entry).items()}
         shard.unlink()
         save_file(tensors, shard, {"format": "pt"})
         weight_map |= dict.fromkeys(tensors, shard.name)
@@ -119,7 +132,7 @@ def add_shard(folder, name, tensors):
 
 
 def load(folder, model_class=None, **options):
-    """In stock transformers, with the experts' plain reference code."""
+    """Load the model in stock transformers, with the experts' plain reference code."""
     model_class = model_class or getattr(
         transformers, json.loads((folder / "config.json").read_text())["architectures"][0]
     )
@@ -131,7 +144,7 @@ def load(folder, model_class=None, **options):
 
 
 def moe_blocks(model):
-    """By decoder layer index: the router and the experts."""
+    """Return the router and the experts, by decoder layer index."""
     blocks = {i: getattr(layer, "mlp", None) or layer.block_sparse_moe for i, layer in enumerate(model.model.layers)}
     return {
         index: (getattr(block, "gate", None) or block.router, block.experts)
@@ -144,8 +157,8 @@ def settings(**config):
     return load_settings({"model": "unused", "dataset": "unused:1"} | config)
 
 
-def compute(batch_tokens=64, memory_bytes=10**9, dtype=torch.float32):
-    return Compute(torch.device("cpu"), dtype, batch_tokens, memory_bytes)
+def compute(batch_tokens=64, memory_bytes=10**9, dtype=torch.float32, host_bytes=0):
+    return Compute(torch.device("cpu"), dtype, batch_tokens, memory_bytes, host_bytes=host_bytes)
 
 
 def runner(folder, **machine):
@@ -153,12 +166,12 @@ def runner(folder, **machine):
 
 
 def too_little_memory(folder):
-    """Enough for a layer, but not to keep the model loaded."""
+    """Return enough bytes for a layer, but not to keep the model loaded."""
     return 4 * Weights(folder).layout.parameters
 
 
 def tokens(lengths, width=None, seed=0):
-    """Random sequences that hold the padding id as a real token too."""
+    """Return random sequences that hold the padding id as a real token too."""
     generator = random.Random(seed)
     sequences = [[generator.choice([EOS, *range(3, 60)]) for _ in range(length)] for length in lengths]
     return Tokens.padded(sequences, width or max(lengths), EOS)
@@ -176,12 +189,12 @@ def write_rows(path, count=60, seed=0):
 
 
 def write_harness_tasks(folder):
-    """Two definitions for lm-eval, whose rows lie beside the folder: `sifting` has choices, and `sayings` generates."""
+    """Write two tasks for lm-eval, with their rows beside the folder: `sifting` has choices, `sayings` generates."""
     folder.mkdir()
     generator, rows = random.Random(0), folder.with_name("sifting.jsonl")
     choices = (generator.sample(["sift", "grain", "chaff", "wind", "toss it"], 3) for _ in range(12))
     rows.write_text(
-        "".join(json.dumps({"q": f"Row {n}?", "a": own, "n": n % 3}) + "\n" for n, own in enumerate(choices))
+        "".join(json.dumps({"q": f"Row {n}?", "a": words, "n": n % 3}) + "\n" for n, words in enumerate(choices))
     )
     source = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(rows)}}, "test_split": "test"}
     kinds = {

@@ -3,45 +3,87 @@
 import logging
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from winnow.errors import WinnowError
+from winnow.errors import WinnowError, first_line
 from winnow.storage import read_record, write_record
 
 log = logging.getLogger(__name__)
 
-_MOST_TIME_SHARE = 0.15  # that goes into saving; a stream of millions of tokens is gigabytes
+_MOST_TIME_SHARE = 0.05  # that goes into saving; a stream of millions of tokens is gigabytes
+_ASSUMED_BYTES_PER_SECOND = 2e8  # a slow shared file system's, until a save has shown this one's
+_TELLING_BYTES = 2**26  # a smaller save shows the file system's latency, and not its speed
+_RECORD = "progress.json"
 
 
 @dataclass
 class Saves:
-    folder: Path | None = None  # without one, nothing is saved
-    seconds: float = 60
-    _last: float = field(default_factory=time.monotonic)
-    _cost: float = 0.0
+    """This decides when a job saves: at most every `seconds`, and for at most 5% of its time so far.
 
-    def offer(self, save: Callable[[Path], object]) -> None:
-        """Call `save` with the folder, if it is time."""
-        started = time.monotonic()
-        wait = self.seconds and max(self.seconds, self._cost / _MOST_TIME_SHARE)
-        if self.folder and started - self._last >= wait:
-            save(self.folder)
-            log.info("Saved progress")
-            self._last = time.monotonic()
-            self._cost = self._last - started
+    With `seconds=0` every offer is taken, whatever it costs. Without a folder nothing is saved.
+    """
+
+    folder: Path | None = None
+    seconds: float = 60
+    clock: Callable[[], float] = time.monotonic
+
+    def __post_init__(self) -> None:
+        self._started = self._last_ended = self.clock()
+        self._spent = self._latency = 0.0
+        self._bytes_per_second = _ASSUMED_BYTES_PER_SECOND
+
+    def offer(self, save: Callable[[Path], object], size_bytes: int = 0) -> None:
+        """Call `save` with the folder, if it is time. The size foretells the cost, even of the first save."""
+        if self.folder is None or not self.is_due(size_bytes):
+            return
+        started = self.clock()
+        save(self.folder)
+        self._last_ended = self.clock()
+        cost = self._last_ended - started
+        self._spent += cost
+        if size_bytes >= _TELLING_BYTES and cost > 0:
+            self._bytes_per_second = size_bytes / cost
+        else:
+            self._latency = cost
+        log.info("Saved progress in %.1f s", cost)
 
     def offer_record(self, record: Callable[[], dict[str, Any]]) -> None:
+        """Save the record that the function returns, if it is time."""
         self.offer(lambda _: self.save_record(record()))
 
     def save_record(self, record: dict[str, Any]) -> None:
+        """Save the record now."""
         if self.folder:
-            write_record(self.folder / "progress.json", record)
+            write_record(self.folder / _RECORD, record)
 
     def record(self) -> dict[str, Any]:
-        """Empty if there is none to go on from."""
-        with suppress(OSError, WinnowError):
-            return read_record(self.folder / "progress.json") if self.folder else {}
-        return {}
+        """Return the saved record, which is empty if there is none to go on from."""
+        if self.folder is None or not (self.folder / _RECORD).exists():
+            return {}
+        try:
+            return read_record(self.folder / _RECORD)
+        except (OSError, WinnowError) as error:
+            log_unusable(error)
+            return {}
+
+    def clear(self) -> None:
+        """Delete every file in the folder, so that the job starts anew. Folders within it stay."""
+        for path in self.folder.glob("*") if self.folder else ():
+            if not path.is_dir():
+                path.unlink()
+
+    def is_due(self, size_bytes: int = 0) -> bool:
+        """Return whether a save of that size would be taken now."""
+        if self.folder is None or not self.seconds:
+            return self.folder is not None
+        now, cost = self.clock(), max(self._latency, size_bytes / self._bytes_per_second)
+        is_affordable = self._spent + cost <= _MOST_TIME_SHARE * (now - self._started + cost)
+        return is_affordable and now - self._last_ended >= self.seconds
+
+
+def log_unusable(reason: Exception | str) -> None:
+    """Say why saved progress is not used."""
+    text = reason if isinstance(reason, str) else first_line(reason).removesuffix(". Delete it and run again.")
+    log.warning("The saved progress can't be used, so that work is done again: %s", text)

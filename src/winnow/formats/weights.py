@@ -23,6 +23,8 @@ _CPU = torch.device("cpu")
 
 
 class Weights:
+    """This reads a checkpoint's tensors as they are asked for."""
+
     def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
         self.folder = folder
         self.config = read_json(folder / CONFIG)
@@ -37,7 +39,7 @@ class Weights:
             return read_layout(self.map)
 
     def stored(self, name: str) -> Tensor:
-        """Just as it is in its shard. It maps the file, so it takes memory only while it is in use."""
+        """Return a tensor as it is in its shard. It maps the file, so it takes memory only while it is in use."""
         shard = self.folder / self.headers[name].shard
         try:
             with safe_open(shard, "pt") as file:
@@ -52,30 +54,33 @@ class Weights:
         dtype: torch.dtype | None = None,
         cut: Callable[[Tensor], Tensor] = lambda whole: whole,
     ) -> Tensor:
-        """By default in its stored type, or float32 if it is quantised. `cut` picks experts before they are decoded."""
+        """Return a tensor, by default in its stored type, or in float32 if it is quantised.
+
+        `cut` picks experts before they are decoded.
+        """
         packed = self.map.tensors[name]
-        parts = [cut(self.stored(own)).to(device) for own in packed.stored]
+        parts = [cut(self.stored(part)).to(device) for part in packed.stored]
         if packed.format is None:
             return parts[0].to(dtype)
         if len(packed.shape) == 2:
             return packed.format.decode(*parts).to(dtype)
         decoded = torch.empty(len(parts[0]), *packed.shape[1:], dtype=dtype, device=device)
-        for matrix, *own in zip(decoded, *parts, strict=True):
-            matrix.copy_(packed.format.decode(*own))
+        for matrix, *matrix_parts in zip(decoded, *parts, strict=True):
+            matrix.copy_(packed.format.decode(*matrix_parts))
         return decoded
 
     def encoded(self, name: str, values: Tensor) -> list[Tensor]:
-        """The stored tensors that would hold `values` in the format of the tensor `name`."""
+        """Return the stored tensors that would hold `values` in the format of the tensor `name`."""
         packed = self.map.tensors[name]
         dtype = self.stored_dtype(packed.stored[-1])
         if not isinstance(packed.format, BlockFP8):
             return [values.to(dtype)]
         if values.ndim == 2:
             return list(packed.format.encode(values, dtype))
-        return [torch.stack(parts) for parts in zip(*(packed.format.encode(own, dtype) for own in values), strict=True)]
+        return [torch.stack(parts) for parts in zip(*(packed.format.encode(m, dtype) for m in values), strict=True)]
 
     def rounded(self, layer: int, role: str, values: Tensor) -> Tensor:
-        """One of `ExpertWeights`, as it would be read back after it was written."""
+        """Return one of `ExpertWeights`, as it would be read back after it was written."""
         loaded = self.architecture.loaded_form(role, values).clone()
         for name, view in self.map.experts[layer][role].views(loaded).items():
             quantised = self.map.tensors[name].format
@@ -92,7 +97,7 @@ class Weights:
         dtype: torch.dtype | None = None,
         only: Sequence[int] | None = None,
     ) -> Tensor:
-        """A tensor with an expert axis, in the class's form: all its experts, or `only` some. Read part by part."""
+        """Return a tensor with an expert axis, in the class's form, with all its experts or `only` some."""
         stored = self.map.experts[layer][role]
 
         def part(name: str, dtype: torch.dtype | None) -> Tensor:
@@ -105,9 +110,9 @@ class Weights:
         first = stored.names[0]
         if not stored.operations:
             return part(first, dtype)
-        own_dtype = torch.float32 if self.map.tensors[first].format else self.stored_dtype(first)
+        default_dtype = torch.float32 if self.map.tensors[first].format else self.stored_dtype(first)
         shape = stored.tensor.shape if only is None else stored.tensor.meta(len(only)).shape
-        loaded = torch.empty(shape, dtype=dtype or own_dtype, device=device)
+        loaded = torch.empty(shape, dtype=dtype or default_dtype, device=device)
         for name, view in stored.views(loaded).items():
             view.copy_(part(name, loaded.dtype))
         return loaded
@@ -119,7 +124,7 @@ class Weights:
         }
 
     def others(self, wanted: Callable[[str], bool]) -> Iterator[tuple[str, Tensor]]:
-        """The tensors without an expert axis, by their names in the stock model."""
+        """Yield the tensors without an expert axis, by their names in the stock model."""
         return self.map.convert(wanted, self.read)
 
     def stored_dtype(self, name: str) -> torch.dtype:

@@ -4,12 +4,10 @@ Both models run side by side, a layer at a time, so each layer also mends the er
 stream is not linear in the experts' output, as when a norm follows them, that output is fitted instead.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
-from pathlib import Path
+from itertools import accumulate, islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,38 +18,75 @@ from winnow.architecture.expert_weights import ExpertWeights
 from winnow.data.tokens import Tokens
 from winnow.methods.ridge import Equations, Fit, fit_down_projections
 from winnow.runtime.backends import intercept, routed_rows, run_experts
+from winnow.runtime.background import BackgroundWorker
 from winnow.runtime.batch import Batch, stored_streams, with_streams
+from winnow.runtime.devices import CPU
 from winnow.runtime.experts import inner_activation, ungated
-from winnow.runtime.offload import Offloaded
+from winnow.runtime.memory import CHECKING_SHARE, refit_demand
+from winnow.runtime.offload import Offloaded, OffloadStore
 from winnow.runtime.runner import LayerRunner
 from winnow.saves import Saves
 
-_CHECKING_SHARE = 1 / 8  # of the sequences; they choose the ridge strength, and the fit never sees them
 _LINEAR_WITHIN = 0.05  # well above rounding in bfloat16, and well below the effect of a norm
 
 
 class Weighted(NamedTuple):
+    """These are sequences, and how many times each counts."""
+
     tokens: Tokens
-    weights: Tensor  # [sequences], how many times each counts
+    weights: Tensor  # [sequences]
+
+
+class _Routed(NamedTuple):
+    """This is what a layer's experts got and gave, for the tokens of a batch that are not padding."""
+
+    inputs: Tensor
+    chosen: Tensor
+    gates: Tensor
+    output: Tensor
 
 
 @dataclass
 class _Streams:
-    """The same sequences in both models."""
+    """These are the same sequences in both models."""
 
     original: list[Batch]
     smaller: list[Batch]
     weights: Tensor  # [sequences]
-    targets: list[Offloaded] = field(default_factory=list)  # per batch, the original's side of the equations
+
+    def __post_init__(self) -> None:
+        ends = list(accumulate((int(batch.mask.sum()) for batch in self.original), initial=0))
+        self.rows = [slice(*pair) for pair in pairwise(ends)]  # each batch's, among the tokens that are not padding
+
+
+class _Table:
+    """A table has a row for each token of some streams. It is filled in place, so that it is never stored twice."""
+
+    def __init__(self, offload: OffloadStore, streams: _Streams) -> None:
+        self._offload, self._rows = offload, streams.rows
+        self._stored: Offloaded | None = None
+
+    @property
+    def stored(self) -> Offloaded:
+        assert self._stored is not None
+        return self._stored
+
+    def __getitem__(self, place: int) -> Tensor:
+        return self.stored.get()[self._rows[place]]
+
+    def __setitem__(self, place: int, values: Tensor) -> None:
+        if self._stored is None:
+            self._stored = self._offload.zeros((self._rows[-1].stop, values.shape[1]), values.dtype)
+        self[place].copy_(values)
 
 
 def split_sequences(sources: Sequence[tuple[Tokens, float]], most_tokens: int, seed: int) -> tuple[Weighted, Weighted]:
-    """A seeded draw of sequences within the budget: those to fit on, and those to check the fit on."""
-    tokens = Tokens.join([own for own, _ in sources])
-    weights = torch.cat([torch.full((len(own),), float(weight)) for own, weight in sources])
+    """Return a seeded draw of sequences within the budget: those to fit on, and those to check the fit on."""
+    tokens = Tokens.join([source for source, _ in sources])
+    weights = torch.cat([torch.full((len(source),), float(weight)) for source, weight in sources])
     order = torch.from_numpy(np.random.RandomState(seed).permutation(len(tokens)))
     order = order[tokens.attention_mask.sum(1)[order].cumsum(0) <= most_tokens]
-    checking, fitting = order.tensor_split([max(1, int(len(order) * _CHECKING_SHARE))])
+    checking, fitting = order.tensor_split([max(1, int(len(order) * CHECKING_SHARE))])
     return Weighted(tokens[fitting], weights[fitting]), Weighted(tokens[checking], weights[checking])
 
 
@@ -62,57 +97,118 @@ def refit_layers(
     checking: Weighted,
     saves: Saves | None = None,
 ) -> Iterator[tuple[int, ExpertWeights, Fit]]:
-    """For each MoE layer since the last save: its index, the tensors that replace the planned ones, and its fit."""
-    saves = saves or Saves()
+    """Yield each MoE layer since the last save: its index, the tensors that replace the planned ones, and its fit."""
+    saves, layout = saves or Saves(), runner.weights.layout
+    kept = len(planned(layout.moe_layers[0])["router"])
+    count, length = (
+        fitting.tokens.input_ids.numel() + checking.tokens.input_ids.numel(),
+        fitting.tokens.input_ids.shape[1],
+    )
+    runner.prepare(demand := refit_demand(layout, runner.compute.dtype.itemsize, kept, count, length))
     saved, record = runner.resume(saves)
     parts = [
-        _Streams(list(runner.batches(own)), list(runner.batches(own)), weights) for own, weights in (fitting, checking)
+        _Streams(list(runner.batches(tokens)), list(runner.batches(tokens)), weights)
+        for tokens, weights in (fitting, checking)
     ]
     streams = [batches for part in parts for batches in (part.original, part.smaller)]
-    restored = iter(with_streams([batch for batches in streams for batch in batches], saved, runner.offload))
+    restored = iter(with_streams([batch for batches in streams for batch in batches], saved))
     for batches in streams:
         batches[:] = islice(restored, len(batches))
-    del saved, restored
+    del restored
 
-    def save(reached: int, folder: Path) -> None:
-        runner.save(folder, stored_streams([batch for batches in streams for batch in batches]), reached=reached)
+    def to_save(reached: int) -> dict[str, Offloaded | Tensor]:
+        return stored_streams([batch for batches in streams for batch in batches] if reached < runner.depth else [])
 
-    for index in range(record.get("reached", 0), runner.depth):
-        if index in runner.weights.architecture.moe_layers:
-            scale = _advance_original(runner, index, parts)
-            yield index, *_refit_layer(runner, index, planned(index), parts, scale)
+    first = record.get("reached", 0)
+    indices = [index for index in layout.moe_layers if index >= first]
+    upcoming = (
+        _read_ahead(planned, indices) if runner.compute.host_bytes >= demand.host_bytes else map(planned, indices)
+    )
+    for index in range(first, runner.depth):
+        if index in layout.moe_layers:
+            yield index, *_refit_layer(runner, index, upcoming, parts)
         else:
-            _advance(runner, index, None, streams)
-        saves.offer(partial(save, index + 1))
+            _advance(runner, runner.layers(range(index, index + 1)), streams)
+        runner.offer_save(saves, partial(to_save, index + 1), reached=index + 1)
+    runner.log_peaks()
 
 
-def _advance(runner: LayerRunner, index: int, weights: ExpertWeights | None, streams: list[list[Batch]]) -> None:
-    layers = {index: runner.build_layer(index, weights)}
+def _read_ahead(planned: Callable[[int], ExpertWeights], indices: list[int]) -> Iterator[ExpertWeights]:
+    """Yield each layer's planned experts, while the next layer's are read into host memory."""
+    worker = BackgroundWorker(CPU)
+    reads = [worker.submit(partial(planned, index)) for index in indices[:1]]
+    for place in range(len(indices)):
+        reads += [worker.submit(partial(planned, index)) for index in indices[place + 1 : place + 2]]
+        yield reads.pop(0).result()
+
+
+def _advance(runner: LayerRunner, layers: dict[int, nn.Module], streams: list[list[Batch]]) -> None:
     for batches in streams:
         runner.advance(layers, batches)
 
 
-def _advance_original(runner: LayerRunner, index: int, parts: list[_Streams]) -> float | None:
-    """Returns the factor by which the experts' output enters the stream, or None if it is not that simple."""
-    layer = runner.build_layer(index)
-    scale = _output_scale(runner, index, layer, parts[-1].original[-1])
-    for part in parts:
-        part.targets.clear()
-        for _, (*_, output) in _traced(runner, index, layer, part.original):
-            if not scale:
-                part.targets.append(runner.offload.put(output))
+def _refit_layer(
+    runner: LayerRunner, index: int, upcoming: Iterator[ExpertWeights], parts: list[_Streams]
+) -> tuple[ExpertWeights, Fit]:
+    """Fit one layer, and take both models' streams through it."""
+    errors = [_Table(runner.offload, part) for part in parts]
+    scale = _advance_original(runner, index, parts, errors)
+    weights = next(upcoming)
+    layer = runner.build_layer(index, weights)
+    features = [_features(runner, index, layer, *pair, scale) for pair in zip(parts, errors, strict=True)]
+    del layer
+    if scale:  # only now, when the experts' inputs have been dropped
+        for part, error in zip(parts, errors, strict=True):
+            _fill_stream_error(part, error, scale)
+    fitting, checking = (Equations(error.stored, table) for error, table in zip(errors, features, strict=True))
+    down = weights["down"].to(runner.compute.device)
+    change, fit = fit_down_projections(down, fitting, checking, runner.offload)
+    replaced: ExpertWeights = {}
+    if change is not None:
+        summed, change = down + change, None  # each is as large as the solver's state
+        replaced["down"] = runner.weights.rounded(index, "down", summed.to(down.dtype))
+        del summed
+    if not scale:
+        del down, fitting, checking, features, errors
+        _advance(runner, {index: runner.build_layer(index, weights | replaced)}, [part.smaller for part in parts])
+    elif replaced:
+        for part, equations in zip(parts, (fitting, checking), strict=True):
+            _add_change(runner, part, equations, replaced["down"], down, scale)
+    return {role: tensor.cpu() for role, tensor in replaced.items()}, fit
+
+
+def _advance_original(runner: LayerRunner, index: int, parts: list[_Streams], targets: list[_Table]) -> float | None:
+    """Take the original's streams through the layer, and return its `_output_scale`.
+
+    Where there is none, the experts' output is what must be matched, and it is left in `targets`.
+    """
+    layers = runner.layers(range(index, index + 1))
+    scale = _output_scale(runner, index, layers[index], parts[-1].original[-1])
+
+    def keep(target: _Table, place: int, routed: _Routed) -> None:
+        target[place] = routed.output.float()
+
+    for part, target in zip(parts, targets, strict=True):
+        if scale:
+            runner.advance(layers, part.original)
+        else:
+            _trace(runner, index, layers[index], part.original, partial(keep, target))
     return scale
 
 
 def _output_scale(runner: LayerRunner, index: int, layer: nn.Module, batch: Batch) -> float | None:
-    """Found by trial: the experts give nothing, and then a push as large as the stream."""
+    """Return the factor by which the experts' output enters the stream, or None if it is not that simple.
+
+    It is found by trial: the experts give nothing, and then a push as large as the stream.
+    """
 
     def stream(push: Callable[[Tensor], Tensor]) -> Tensor:
         with intercept(runner.experts_of(layer), lambda _, hidden, *routing: push(hidden)):
             return runner.in_pieces(partial(runner.through, {index: layer}), batch).hidden[batch.mask].float()
 
     still = stream(torch.zeros_like)
-    if still.shape[1:] != runner.weights.architecture.weights_of(layer)["down"].shape[1:2]:
+    architecture = runner.weights.architecture
+    if still.shape[1:] != architecture.common_form("down", architecture.tensors["down"].meta(1)).shape[1:2]:
         return None
     signs = torch.randint(2, still.shape[1:], generator=torch.Generator().manual_seed(0)).to(still.device) * 2 - 1
     push = (signs * still.square().mean().sqrt()).to(runner.compute.dtype)
@@ -121,11 +217,12 @@ def _output_scale(runner: LayerRunner, index: int, layer: nn.Module, batch: Batc
     return float(scale) if (moved - scale * push).norm() < _LINEAR_WITHIN * moved.norm() else None
 
 
-def _traced(
-    runner: LayerRunner, index: int, layer: nn.Module, batches: list[Batch]
-) -> Iterator[tuple[int, list[Tensor]]]:
-    """Take each batch through the layer. Yields its place, and its real tokens' inputs, ids, gates and output."""
+def _trace(
+    runner: LayerRunner, index: int, layer: nn.Module, batches: list[Batch], visit: Callable[[int, _Routed], None]
+) -> None:
+    """Take each batch through the layer, in place, and then give `visit` its place and what its experts saw."""
     pieces: list[list[Tensor]] = []
+    places = iter(range(len(batches)))
 
     def step(batch: Batch) -> Batch:
         seen: list[Tensor] = []
@@ -140,79 +237,67 @@ def _traced(
         pieces.append(seen)
         return passed
 
-    for place in range(len(batches)):
-        runner.advance({index: layer}, passed := [batches[place]], step=step)
-        batches[place] = passed[0]
-        yield place, [torch.cat(own) for own in zip(*pieces, strict=True)]
+    def done(_: int) -> None:
+        routed = _Routed(*(pieces[0] if len(pieces) == 1 else map(torch.cat, zip(*pieces, strict=True))))
         pieces.clear()
+        visit(next(places), routed)
+
+    runner.advance({index: layer}, batches, done, step)
 
 
-def _refit_layer(
-    runner: LayerRunner, index: int, weights: ExpertWeights, parts: list[_Streams], scale: float | None
-) -> tuple[ExpertWeights, Fit]:
-    """Also takes the smaller model's streams through the refitted layer."""
-    before = [] if scale else [list(part.smaller) for part in parts]
-    layer = runner.build_layer(index, weights)
-    equations = [_state_equations(runner, index, layer, part, scale) for part in parts]
-    del layer
-    down = weights["down"].to(runner.compute.device)
-    fit = fit_down_projections(down, equations[0], equations[1], runner.offload)
-    if fit.change is None:
-        return {}, fit
-    refitted = runner.weights.rounded(index, "down", (down + fit.change).to(down.dtype))
-    if scale:
-        for part, own in zip(parts, equations, strict=True):
-            _add_change(runner, part, own, refitted, down, scale)
-    else:
-        _advance(runner, index, weights | {"down": refitted}, before)
-        for part, batches in zip(parts, before, strict=True):
-            part.smaller[:] = batches
-    return {"down": refitted}, fit
+def _features(
+    runner: LayerRunner, index: int, layer: nn.Module, part: _Streams, error: _Table, scale: float | None
+) -> dict[int, tuple[Tensor, Offloaded]]:
+    """Run the smaller model's layer as planned, and return the features of its `Equations`.
 
+    With a scale, its streams are advanced. Without, they stay, and the targets in `error` become the errors.
+    """
+    inputs, routing = _Table(runner.offload, part), []
+    batches = part.smaller if scale else list(part.smaller)
 
-def _state_equations(
-    runner: LayerRunner, index: int, layer: nn.Module, part: _Streams, scale: float | None
-) -> Equations:
-    """Run the smaller model's layer as planned, and state what its experts would have to add."""
-    offload, device = runner.offload, runner.compute.device
-    pieces: dict[str, list[Any]] = defaultdict(list)
-    for place, (inputs, chosen, gates, output) in _traced(runner, index, layer, part.smaller):
-        if scale:
-            target, reached = _tokens(part.original[place]), _tokens(part.smaller[place])
-        else:
-            target, reached = part.targets[place].get().to(device).float(), output.float()
-        importance = _importance(target, part.smaller[place], part.weights)
-        pieces["error"].append(offload.put((target - reached) * (importance / (scale or 1))))
-        pieces["inputs"].append(offload.put(inputs))
-        pieces["routing"].append((chosen, gates, importance))
-    error, held_inputs = (offload.join(pieces.pop(name), device) for name in ("error", "inputs"))
-    chosen, gates, importance = (torch.cat(own) for own in zip(*pieces["routing"], strict=True))
+    def keep(place: int, routed: _Routed) -> None:
+        target = _tokens(part.original[place]) if scale else error[place].to(runner.compute.device)
+        importance = _importance(target, batches[place], part.weights)
+        inputs[place] = routed.inputs
+        routing.append((routed.chosen, routed.gates, importance))
+        if not scale:
+            error[place] = (target - routed.output.float()) * importance
+            batches[place] = replace(batches[place], outputs=())
 
+    _trace(runner, index, layer, batches, keep)
+    chosen, gates, importance = map(torch.cat, zip(*routing, strict=True))
     experts, features = runner.experts_of(layer), {}
     # float16 has too little range for sums over tokens.
-    dtype = torch.bfloat16 if held_inputs.dtype == torch.bfloat16 else torch.float32
+    dtype = torch.bfloat16 if inputs.stored.dtype == torch.bfloat16 else torch.float32
     for expert, rows, gate in routed_rows(chosen, gates, experts.num_experts):
-        inner = ungated(experts, partial(inner_activation, experts, expert), held_inputs.rows(rows), gate)
-        features[expert] = rows, offload.put((inner * (gate[:, None] * importance[rows])).to(dtype))
-    return Equations(error, features)
+        inner = ungated(experts, partial(inner_activation, experts, expert), inputs.stored.rows(rows), gate)
+        features[expert] = rows, runner.offload.put((inner * (gate[:, None] * importance[rows])).to(dtype))
+    return features
+
+
+def _fill_stream_error(part: _Streams, error: _Table, scale: float) -> None:
+    """State what the smaller model's experts would have to add for its stream to equal the original's."""
+    for place, (original, smaller) in enumerate(zip(part.original, part.smaller, strict=True)):
+        target = _tokens(original)
+        error[place] = (target - _tokens(smaller)) * (_importance(target, smaller, part.weights) / scale)
 
 
 def _add_change(
     runner: LayerRunner, part: _Streams, equations: Equations, refitted: Tensor, down: Tensor, scale: float
 ) -> None:
-    """The stream is linear in the change, so the layer need not run again."""
+    """Add the change's effect to the smaller model's streams. They are linear in it, so no layer runs again."""
     added = equations.error  # its room, now that the fit is done
     added.get().zero_()
-    for expert, (rows, held) in equations.features.items():
-        features, change = held.get().to(rows.device), refitted[expert].float() - down[expert].float()
+    for expert, (rows, stored) in equations.features.items():
+        features, change = stored.get().to(rows.device), refitted[expert].float() - down[expert].float()
         added.add_to_rows(rows, features @ change.T.to(features.dtype))
-    end = 0
     for place, batch in enumerate(part.smaller):
         importance = _importance(_tokens(part.original[place]), batch, part.weights)
-        start, end = end, end + len(importance)
-        piece = added.get()[start:end].to(importance.device) * (scale / importance)
-        hidden = batch.hidden.index_put((batch.mask,), piece.to(batch.hidden.dtype), accumulate=True)
-        part.smaller[place] = replace(batch, outputs=(runner.offload.put(hidden), *batch.outputs[1:]))
+        piece = added.get()[part.rows[place]].to(importance.device) * (scale / importance)
+        hidden = batch.hidden
+        hidden = hidden.index_put((batch.mask,), piece.to(hidden.dtype), accumulate=True)
+        part.smaller[place] = replace(batch, outputs=(runner.offload.put_later(hidden), *batch.outputs[1:]))
+    runner.offload.wait()
 
 
 def _tokens(batch: Batch) -> Tensor:
@@ -220,6 +305,6 @@ def _tokens(batch: Batch) -> Tensor:
 
 
 def _importance(target: Tensor, batch: Batch, weights: Tensor) -> Tensor:
-    """[T, 1]. Whatever reads the target does so through a norm, so an error counts relative to its size."""
-    own = weights[batch.first : batch.first + len(batch.ids), None].to(target.device).expand_as(batch.mask)
-    return own[batch.mask, None].sqrt() / target.norm(dim=1, keepdim=True).clamp(min=1e-6)
+    """Return each token's factor, [T, 1]. A norm follows the target, so an error counts relative to its size."""
+    counts = weights[batch.first : batch.first + len(batch.ids), None].to(target.device).expand_as(batch.mask)
+    return counts[batch.mask, None].sqrt() / target.norm(dim=1, keepdim=True).clamp(min=1e-6)

@@ -23,7 +23,7 @@ _ROWS = 4096  # of an error, summed at once
 
 @dataclass(frozen=True)
 class Equations:
-    """Per token, Σ features ΔWᵀ over its experts should equal `error`."""
+    """These state that, for each token, Σ features ΔWᵀ over its experts should equal `error`."""
 
     error: Offloaded  # [T, D], float32
     features: dict[int, tuple[Tensor, Offloaded]]  # by expert: its rows [n], and g h at those rows [n, I]
@@ -31,44 +31,48 @@ class Equations:
 
 @dataclass(frozen=True)
 class Fit:
-    change: Tensor | None  # [E, D, I], or None where no change did best
-    strength: float | None
+    """A fit says how strong a ridge was chosen, and what it gained."""
+
+    strength: float | None  # None where no change did best
     error_share: float  # the checking tokens' squared error, as a share of that with no change
 
 
-def fit_down_projections(down: Tensor, fitting: Equations, checking: Equations, offload: OffloadStore) -> Fit:
+def fit_down_projections(
+    down: Tensor, fitting: Equations, checking: Equations, offload: OffloadStore
+) -> tuple[Tensor | None, Fit]:
     """Fit on `fitting` with ever less ridge, each from the last solution, while the error on `checking` falls.
 
-    Uses up `fitting.error`.
+    Returns the change [E, D, I], or None where no change did best, and the fit. It uses up `fitting.error`.
     """
-    left = Equations(offload.join([checking.error], down.device), checking.features)
+    left = Equations(offload.join([checking.error]), checking.features)
     solver = _Solver(down, fitting, left)
 
     def error_after(share: float) -> float:
-        """If that share of the change so far were applied."""
+        """Return the checking error if that share of the change so far were applied."""
         pairs = zip(checking.error.get().split(_ROWS), left.error.get().split(_ROWS), strict=True)
         return sum(float(old.to(down.device).lerp(new.to(down.device), share).square().sum()) for old, new in pairs)
 
     unchanged = least = error_after(0)
-    best = Fit(None, None, 1.0)
+    change, fit = None, Fit(None, 1.0)
     for strength in STRENGTHS:
         solver.sweep(strength)
         error = error_after(1)
         if not error < least:
             break
-        best = Fit(DAMPING * solver.change.mT, strength, error_after(DAMPING) / unchanged)
+        change = torch.mul(solver.change, DAMPING, out=change)  # in the room of the one before
+        fit = Fit(strength, error_after(DAMPING) / unchanged)
         if error > least * (1 - _LEAST_GAIN):
             break
         least = error
-    return best
+    return None if change is None else change.mT, fit
 
 
 class _Solver:
-    """Takes what it has fitted out of the errors of both sets of equations."""
+    """A solver takes what it has fitted out of the errors of both sets of equations."""
 
     def __init__(self, down: Tensor, fitting: Equations, checking: Equations) -> None:
         self._fitting, self._checking, self._device = fitting, checking, down.device
-        features = ((expert, held.get().to(down.device).float()) for expert, (_, held) in fitting.features.items())
+        features = ((expert, stored.get().to(down.device).float()) for expert, (_, stored) in fitting.features.items())
         self._grams = {expert: h.T @ h for expert, h in features}
         # Midway between one ridge for all neurons, which freezes the quiet ones, and one each, which overfits them.
         mean = torch.stack([gram.diagonal().mean() for gram in self._grams.values()]).mean().clamp(min=1e-30)
@@ -76,8 +80,8 @@ class _Solver:
         self.change = torch.zeros(down.mT.shape, device=down.device)  # [E, I, D]
 
     def sweep(self, strength: float) -> None:
-        for expert, (rows, held) in self._fitting.features.items():
-            ridge, features = strength * self._ridges[expert], held.get().to(self._device)
+        for expert, (rows, stored) in self._fitting.features.items():
+            ridge, features = strength * self._ridges[expert], stored.get().to(self._device)
             pull = features.T @ self._fitting.error.rows(rows).to(features.dtype)
             factor = torch.linalg.cholesky(self._grams[expert] + ridge.diag())
             step = torch.cholesky_solve(pull.float() - ridge[:, None] * self.change[expert], factor)
@@ -87,5 +91,5 @@ class _Solver:
         self.change[expert] += step
         for equations in (self._fitting, self._checking):
             if expert in equations.features:
-                rows, held = equations.features[expert]
-                equations.error.add_to_rows(rows, held.get().to(self._device) @ -step)
+                rows, stored = equations.features[expert]
+                equations.error.add_to_rows(rows, stored.get().to(self._device) @ -step)

@@ -26,15 +26,15 @@ def fastest_measure(device: torch.device, compiles: bool = False) -> Measure:
 def measure_by_expert(
     experts: Any, hidden: Tensor, index: Tensor, gates: Tensor, mask: Tensor
 ) -> tuple[Tensor, Statistics]:
-    """For a CPU: one expert's outputs are measured while they are in the cache, and padding is not computed."""
+    """Measure each expert's outputs while they are in a CPU's cache. Padding is not computed."""
     count, real = experts.num_experts, mask.nonzero()[:, 0]
     output = torch.zeros_like(hidden, dtype=torch.float32)
     sums, pairs = output.new_zeros(count, hidden.shape[1]), []
-    for expert, rows, row_gates, own in outputs_by_expert(experts, hidden, index, gates, real):
-        own = own.float()
-        sums[expert] = own.sum(0)
-        pairs.append((torch.full_like(rows, expert), row_gates, own.norm(dim=-1), _largest(own)))
-        output.index_add_(0, rows, own.mul_(row_gates[:, None]))
+    for expert, rows, row_gates, outputs in outputs_by_expert(experts, hidden, index, gates, real):
+        outputs = outputs.float()
+        sums[expert] = outputs.sum(0)
+        pairs.append((torch.full_like(rows, expert), row_gates, outputs.norm(dim=-1), _largest(outputs)))
+        output.index_add_(0, rows, outputs.mul_(row_gates[:, None]))
     bucket, gate, norm, largest = map(torch.cat, zip(*pairs, strict=True))
     return output.to(hidden.dtype), Statistics.of_pairs(bucket, gate, norm, largest, sums)
 
@@ -42,7 +42,7 @@ def measure_by_expert(
 def grouped_measure(
     experts: Any, hidden: Tensor, *routing: Tensor, compiles: bool = False
 ) -> tuple[Tensor, Statistics]:
-    """For an accelerator: all experts at once, and nothing that makes the host wait."""
+    """Measure all experts at once, with nothing that makes the host wait for an accelerator."""
     if not can_group(experts, hidden):
         return measure_by_expert(experts, hidden, *routing)
     output, *pairs = (compiled(_grouped) if compiles else _grouped)(experts, hidden, *routing)

@@ -13,6 +13,8 @@ _MOST_STARTS = 1 / 32  # of the probe
 
 @dataclass(frozen=True)
 class Probe:
+    """A probe holds the sampled tokens of one layer."""
+
     inputs: Tensor  # [T, D], as the experts get them
     logits: Tensor  # [T, E], the router's
     stream_norm: Tensor  # [T], of the residual stream after the layer

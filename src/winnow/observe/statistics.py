@@ -11,7 +11,7 @@ from winnow.runtime.devices import float64_device
 
 @dataclass(frozen=True)
 class Statistics:
-    """Over the tokens routed to each expert, with f its output and g its gate. Each is [E] unless noted."""
+    """These are sums over each expert's routed tokens, with f its output and g its gate. Each is [E] unless noted."""
 
     count: Tensor
     gate_sum: Tensor  # Σ g
@@ -23,7 +23,7 @@ class Statistics:
 
     @classmethod
     def of_pairs(cls, bucket: Tensor, gate: Tensor, norm: Tensor, largest: Tensor, output_sum: Tensor) -> Self:
-        """From each routed pair's expert, which is E for padding, g, ‖f‖ and max |f|; and the sums [E, D]."""
+        """Add up the routed pairs, given each one's expert (E for padding), g, ‖f‖ and max |f|, and Σ f [E, D]."""
         experts, device = len(output_sum), float64_device(bucket.device)
         bucket, largest, gate, norm = (
             bucket.to(device),
@@ -39,10 +39,10 @@ class Statistics:
         return cls(*(count.long(), *sums, output_sum.to(device).double(), maxima))
 
     def cpu(self) -> Self:
-        return type(self)(**{name: own.cpu() for name, own in vars(self).items()})
+        return type(self)(**{name: tensor.cpu() for name, tensor in vars(self).items()})
 
     def times(self, weight: float) -> Self:
-        """As if each token had been seen `weight` times."""
+        """Return the statistics as if each token had been seen `weight` times."""
         sums = {field.name: getattr(self, field.name).double() * weight for field in fields(self)}
         return type(self)(**sums | {"max_activation": self.max_activation})
 

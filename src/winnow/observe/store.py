@@ -25,20 +25,20 @@ def stored_form(layer: int, statistics: Statistics, probe: Probe, prefix: str = 
 def parsed_form(
     tensors: Mapping[str, Tensor], layer: int, prefix: str, device: torch.device
 ) -> tuple[Statistics, Probe]:
-    """The inverse of `stored_form`, with each tensor where observing on `device` leaves it."""
-    sums = {own.name: tensors[f"{prefix}statistics.{layer}.{own.name}"] for own in fields(Statistics)}
-    probe = Probe(*(tensors[f"{prefix}probe.{layer}.{own.name}"] for own in fields(Probe)))
-    statistics = Statistics(**{name: own.to(float64_device(device)) for name, own in sums.items()})
+    """Return what `stored_form` was given, with each tensor where observing on `device` leaves it."""
+    sums = {field.name: tensors[f"{prefix}statistics.{layer}.{field.name}"] for field in fields(Statistics)}
+    probe = Probe(*(tensors[f"{prefix}probe.{layer}.{field.name}"] for field in fields(Probe)))
+    statistics = Statistics(**{name: tensor.to(float64_device(device)) for name, tensor in sums.items()})
     return statistics, replace(probe.to(device), weight=probe.weight)
 
 
 def read_statistics(sources: SourceFiles, layer: int) -> Statistics:
-    """Their weighted sum."""
+    """Return the weighted sum of the sources' statistics."""
     return reduce(operator.add, (_statistics(path, layer).times(weight) for path, weight in sources.items()))
 
 
 def read_routed(sources: SourceFiles, layer: int) -> list[int]:
-    """The tokens that each expert really saw, whatever they count for."""
+    """Return the tokens that each expert really saw, whatever they count for."""
     return torch.stack([_statistics(path, layer).count for path in sources]).sum(0).tolist()
 
 

@@ -17,7 +17,7 @@ from winnow.runtime.backends import intercept
 
 @dataclass(frozen=True)
 class Seen:
-    """What one layer has seen of some tokens."""
+    """This is what one layer has seen of some tokens."""
 
     statistics: Statistics
     probes: tuple[Probe, ...]
@@ -34,7 +34,7 @@ class Seen:
 def watching(
     architecture: Architecture, layers: Mapping[int, nn.Module], mask: Tensor, chosen: Tensor, measure: Measure
 ) -> Iterator[dict[int, Seen]]:
-    """Yields what each layer with experts sees of one batch, filled in as they run.
+    """Yield what each layer with experts sees of one batch, filled in as they run.
 
     `mask` is the batch's attention mask, and `chosen`, on the host, holds each token's weight in the probe.
     """
@@ -53,7 +53,7 @@ def watching(
 
     def after_layer(layer: nn.Module, _: object, output: Any) -> None:
         roles = (architecture.tensors.get(role) for role in ("router", "router_bias"))
-        logits = linear(latest.pop("routed").float(), *(layer.get_parameter(own.name).float() for own in roles if own))
+        logits = linear(latest.pop("routed").float(), *(layer.get_parameter(t.name).float() for t in roles if t))
         stream = output[0] if isinstance(output, tuple) else output
         stream_norm = stream.flatten(0, 1)[rows.to(stream.device)].flatten(1).float().norm(dim=-1)
         seen[indices[layer]] = Seen(

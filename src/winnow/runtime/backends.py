@@ -1,4 +1,4 @@
-"""Our implementations behind transformers' experts seam.
+"""Winnow's implementations of transformers' experts interface.
 
 Letters: T tokens, K experts per token, E experts, D stream width, I expert width.
 """
@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from winnow.architecture.llama4 import is_llama4
 from winnow.errors import first_line
-from winnow.runtime.devices import is_out_of_memory
+from winnow.runtime.devices import grouped_loop_reason, is_device_fault
 from winnow.runtime.experts import expert_output, sorted_outputs, ungated
 from winnow.runtime.packed import is_packed
 
@@ -42,7 +42,7 @@ def run_experts(experts: Any, hidden: Tensor, index: Tensor, gates: Tensor) -> T
 
 
 def ungated_outputs(experts: Any, hidden: Tensor, index: Tensor, gates: Tensor) -> Tensor:
-    """Each routed expert's output before its gate: [T, K, D]."""
+    """Return each routed expert's output before its gate: [T, K, D]."""
     pairs = index.reshape(-1, 1)
 
     def run(inputs: Tensor) -> Tensor:
@@ -54,23 +54,38 @@ def ungated_outputs(experts: Any, hidden: Tensor, index: Tensor, gates: Tensor) 
 
 
 def can_group(experts: Any, hidden: Tensor) -> bool:
-    """Whether the device has a grouped product for these shapes and this type. It is tried once, with a warning."""
+    """Return whether the device has a grouped product for these shapes and this type. It is tried once."""
     kind = (type(experts), experts.down_proj.shape, hidden.dtype, hidden.device)
     if kind not in _can_group:
         index = hidden.new_zeros(1, 1, dtype=torch.long)
         try:
-            _can_group[kind] = ungated_outputs(experts, hidden[:1], index, hidden.new_ones(1, 1)) is not None
+            ungated_outputs(experts, hidden[:1], index, hidden.new_ones(1, 1))
         except RuntimeError as error:
-            if is_out_of_memory(error):
+            if is_device_fault(error):
                 raise
             log.warning("The experts can't run together, and run one by one (%s)", first_line(error))
             _can_group[kind] = False
+        else:
+            _can_group[kind] = True
+            _warn_of_hidden_loop(hidden.device, hidden.dtype)
     return _can_group[kind]
+
+
+@cache
+def _warn_of_hidden_loop(device: torch.device, dtype: torch.dtype) -> None:
+    if device.type != "cuda":
+        return
+    if reason := grouped_loop_reason(torch.cuda.get_device_capability(device), dtype, bool(torch.version.hip)):
+        log.warning(
+            "torch runs the experts one by one %s, and waits for the GPU each time. Results are the same, but slower "
+            "than with its grouped kernel, which needs bfloat16 and compute capability 9 or 10 (H100, H200, B200)",
+            reason,
+        )
 
 
 @contextmanager
 def intercept(experts: Any, listener: ExpertsFunction) -> Iterator[None]:
-    """Within the block, `listener` computes the experts' output, given the routing that the model chose."""
+    """Let `listener` compute the experts' output within the block, given the routing that the model chose."""
     usual = experts.config._experts_implementation
     token = _listener.set(listener)
     experts.config._experts_implementation = "winnow_intercept"
@@ -82,7 +97,7 @@ def intercept(experts: Any, listener: ExpertsFunction) -> Iterator[None]:
 
 
 def routed_rows(index: Tensor, gates: Tensor, experts: int) -> Iterator[tuple[int, Tensor, Tensor]]:
-    """For each expert that has any: its id, the rows routed to it, and their gates."""
+    """Yield the id, the routed rows and their gates for each expert that has any."""
     order = index.flatten().argsort(stable=True)
     counts = index.flatten().bincount(minlength=experts).tolist()
     rows, row_gates = (order // index.shape[1]).split(counts), gates.flatten()[order].split(counts)
@@ -92,20 +107,20 @@ def routed_rows(index: Tensor, gates: Tensor, experts: int) -> Iterator[tuple[in
 def outputs_by_expert(
     experts: Any, hidden: Tensor, index: Tensor, gates: Tensor, only: Tensor | None = None
 ) -> Iterator[tuple[int, Tensor, Tensor, Tensor]]:
-    """As `routed_rows`, with the expert's ungated outputs too. `only` names the rows to compute."""
+    """Yield what `routed_rows` does, with the expert's ungated outputs too. `only` names the rows to compute."""
     index, gates = (index, gates) if only is None else (index[only], gates[only])
     for expert, places, row_gates in routed_rows(index, gates.float(), len(experts.down_proj)):
         rows = places if only is None else only[places]
         spare = (0, -len(rows) % _ROW_MULTIPLE if hidden.dtype != torch.float32 or is_packed(experts) else 0)
         inputs = hidden.index_select(0, pad(rows, spare))
-        own = ungated(experts, partial(expert_output, experts, expert), inputs, pad(row_gates, spare))
-        yield expert, rows, row_gates, own[: len(rows)]
+        outputs = ungated(experts, partial(expert_output, experts, expert), inputs, pad(row_gates, spare))
+        yield expert, rows, row_gates, outputs[: len(rows)]
 
 
 def _expert_by_expert(experts: Any, hidden: Tensor, index: Tensor, gates: Tensor) -> Tensor:
     output = torch.zeros_like(hidden, dtype=torch.float32)
-    for _, rows, row_gates, own in outputs_by_expert(experts, hidden, index, gates):
-        output.index_add_(0, rows, own * row_gates[:, None])
+    for _, rows, row_gates, outputs in outputs_by_expert(experts, hidden, index, gates):
+        output.index_add_(0, rows, outputs * row_gates[:, None])
     return output.to(hidden.dtype)
 
 

@@ -1,6 +1,6 @@
 """Sequences on their way through a model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -12,7 +12,7 @@ from winnow.runtime.offload import Offloaded, OffloadStore
 
 @dataclass(frozen=True)
 class Batch:
-    """Some sequences of one source, between two layers."""
+    """A batch holds some sequences of one source, between two layers."""
 
     source: int
     first: int  # of the source's sequences
@@ -24,42 +24,44 @@ class Batch:
 
     @property
     def hidden(self) -> Tensor:
-        """The residual stream: [sequences, length, D]."""
+        """Return the residual stream: [sequences, length, D]."""
         assert self.outputs[0] is not None
         return self.outputs[0].get().to(self.ids.device)
 
     def piece(self, start: int, count: int) -> Self:
+        """Return a batch of some of the sequences, which shares this one's memory."""
         rows = slice(start, start + count)
 
-        def cut(held: Offloaded) -> Offloaded:
-            tensor = held.get().unflatten(0, (len(self.ids), -1))[rows].flatten(0, 1)
-            return Offloaded(tensor.shape, tensor.dtype, tensor)
+        def cut(stored: Offloaded) -> Offloaded:
+            tensor = stored.get().unflatten(0, (len(self.ids), -1))[rows].flatten(0, 1)
+            return Offloaded(tensor.shape, tensor.dtype, stored.tier, tensor)
 
-        outputs = tuple(held and cut(held) for held in self.outputs)
+        outputs = tuple(None if stored is None else cut(stored) for stored in self.outputs)
         return replace(self, first=self.first + start, ids=self.ids[rows], mask=self.mask[rows], outputs=outputs)
 
     def from_pieces(self, pieces: Sequence[Self], offload: OffloadStore) -> Self:
-        """This batch, with what its pieces have become."""
+        """Return this batch, with what its pieces have become."""
         outputs = zip(*(piece.outputs for piece in pieces), strict=True)
-        joined = tuple(own[0] and offload.join(own, self.ids.device) for own in outputs)
+        joined = tuple(None if parts[0] is None else offload.join(parts) for parts in outputs)
         finite = [piece.is_finite for piece in pieces if piece.is_finite is not None]
         return replace(self, outputs=joined, is_finite=torch.stack(finite).all(0))
 
 
-def stored_streams(batches: Sequence[Batch]) -> dict[str, Offloaded]:
-    absent = Offloaded((), torch.bool, torch.tensor(False))
+def stored_streams(batches: Sequence[Batch]) -> dict[str, Offloaded | Tensor]:
+    """Return the batches' outputs by name, for a save. A scalar stands for an output that is None."""
     return {
-        f"stream.{n}.{place}": held or absent for n, own in enumerate(batches) for place, held in enumerate(own.outputs)
+        f"stream.{number}.{place}": torch.tensor(False) if stored is None else stored
+        for number, batch in enumerate(batches)
+        for place, stored in enumerate(batch.outputs)
     }
 
 
-def with_streams(batches: Sequence[Batch], tensors: Mapping[str, Tensor], offload: OffloadStore) -> list[Batch]:
-    """The inverse of `stored_streams`."""
-    places = range(sum(name.startswith("stream.0.") for name in tensors))
+def with_streams(batches: Sequence[Batch], saved: MutableMapping[str, Offloaded]) -> list[Batch]:
+    """Return the batches with the outputs that `stored_streams` named, which are taken out of `saved`."""
+    places = range(sum(name.startswith("stream.0.") for name in saved))
 
     def restored(number: int, batch: Batch) -> Batch:
-        stored = (tensors[f"stream.{number}.{place}"] for place in places)
-        outputs = (offload.put(own.to(batch.ids.device, copy=True)) if own.ndim else None for own in stored)
-        return replace(batch, outputs=tuple(outputs))
+        outputs = (saved.pop(f"stream.{number}.{place}") for place in places)
+        return replace(batch, outputs=tuple(stored if stored.shape else None for stored in outputs))
 
-    return [restored(*pair) for pair in enumerate(batches)]
+    return [restored(number, batch) for number, batch in enumerate(batches)]

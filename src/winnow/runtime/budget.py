@@ -74,6 +74,7 @@ class Budget:
     device_room: int  # for stored activations, in bytes
     host_room: int
     activation_bytes: int  # stored at the peak, in all tiers together
+    save_bytes: int  # of the largest save
 
 
 def stream_bytes(layout: Layout, itemsize: int) -> int:
@@ -135,4 +136,5 @@ def make_budget(layout: Layout, machine: Machine, demand: Demand) -> Budget:
         is_resident=is_resident,
         output_bytes=math.ceil(demand.output_bytes),
     )
-    return Budget(needs, batch_tokens, prefetches_layers, int(device_room), int(host_room), math.ceil(activations))
+    rooms, sizes = (int(device_room), int(host_room)), (math.ceil(activations), math.ceil(footprint.save))
+    return Budget(needs, batch_tokens, prefetches_layers, *rooms, *sizes)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from winnow.errors import first_line
-from winnow.runtime.devices import is_out_of_memory
+from winnow.runtime.devices import is_device_fault
 
 log = logging.getLogger(__name__)
 
@@ -22,13 +22,13 @@ _WORK_THAT_REPAYS = 1.6e11
 
 
 def repays_compiling(device: torch.device, tokens: int, depth: int, width: int) -> bool:
-    """A CPU's time goes into matrix products, which compiling leaves as they are."""
+    """Return whether compiling saves time. A CPU's goes into matrix products, which it leaves as they are."""
     return device.type != "cpu" and tokens * depth * width >= _WORK_THAT_REPAYS
 
 
 @cache
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` must change nothing but what it returns."""
+    """Return the function compiled, or plain once compiling has failed. It must have no side effects."""
     fast: Callable[..., Any] | None = torch.compile(function, backend=BACKEND)
 
     def run(*arguments: Any, **options: Any) -> Any:
@@ -37,7 +37,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
             if fast:
                 return fast(*arguments, **options)
         except Exception as error:  # a missing compiler, an unknown operation, a kernel that won't launch
-            if is_out_of_memory(error):
+            if is_device_fault(error):
                 raise
             log.warning("%s can't be compiled, and runs as it is (%s)", function.__qualname__, first_line(error))
             fast = None
@@ -47,12 +47,12 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def compile_parts(layer: nn.Module, but: set[str]) -> None:
-    """Its attention, norms and so on. All layers share one compilation of each."""
+    """Compile a layer's attention, norms and so on. All layers share one compilation of each."""
     for name, part in layer.named_children():
         if name not in but and "forward" not in vars(part):
             part.forward = _bound(compiled(type(part).forward), weakref.ref(part))
 
 
 def _bound(forward: Callable[..., Any], part: Callable[[], nn.Module | None]) -> Callable[..., Any]:
-    """Weakly, since a cycle would keep the layer's weights until the collector runs."""
+    """Bind `forward` weakly, since a cycle would keep the layer's weights until the collector runs."""
     return lambda *arguments, **options: forward(part(), *arguments, **options)

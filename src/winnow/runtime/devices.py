@@ -1,30 +1,57 @@
 """What differs from one kind of device to the next. All else goes through `torch.accelerator`."""
 
 import importlib
+import logging
 from functools import cache
 
 import torch
 
+from winnow.errors import first_line
+
+log = logging.getLogger(__name__)
+
 CPU = torch.device("cpu")
+
+_GROUPED_KERNEL_MAJORS = (9, 10)  # compute capabilities: H100 and H200, and B200
 
 
 @cache
 def float64_device(device: torch.device) -> torch.device:
-    """The device itself, or the host for one that has no float64, such as Apple's."""
+    """Return the device itself, or the host for one that has no float64, such as Apple's. Other faults are raised."""
     try:
         torch.ones(1, dtype=torch.float64, device=device).sum().item()
-    except (RuntimeError, TypeError):
+    except (RuntimeError, TypeError) as error:
+        if not any(word in str(error).lower() for word in ("float64", "fp64", "double")):
+            raise
+        log.info("%s has no float64, so sums in that type are taken on the CPU (%s)", device, first_line(error))
         return CPU
     return device
 
 
+def grouped_loop_reason(capability: tuple[int, int], dtype: torch.dtype, is_rocm: bool) -> str | None:
+    """Return why torch's `grouped_mm` is a loop over the experts on such a GPU, or None where it is one kernel.
+
+    The rule is that of `_grouped_mm_cuda` in torch's aten/src/ATen/native/cuda/GroupedBlas.cpp.
+    """
+    if is_rocm:
+        return "on ROCm, unless its optional grouped kernel is turned on"
+    if capability[0] not in _GROUPED_KERNEL_MAJORS:
+        return f"at compute capability {capability[0]}.{capability[1]}"
+    return None if dtype == torch.bfloat16 else f"in {str(dtype).removeprefix('torch.')}"
+
+
 def mark_step(device: torch.device) -> None:
-    """Gaudi's lazy mode runs what has been queued only when it is told to."""
+    """Run what has been queued on a Gaudi, whose lazy mode waits until it is told to."""
     if device.type == "hpu":
         importlib.import_module("habana_frameworks.torch.core").mark_step()
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """The allocators of the host and of some devices raise a plain RuntimeError."""
+    """Return whether memory ran out. The allocators of the host and of some devices raise a plain RuntimeError."""
     phrases = ("out of memory", "can't allocate memory")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(own in str(error) for own in phrases)
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(phrase in str(error) for phrase in phrases)
+
+
+def is_device_fault(error: BaseException) -> bool:
+    """Return whether the device failed or ran out of memory, which no slower path would mend."""
+    return isinstance(error, torch.AcceleratorError) or is_out_of_memory(error)

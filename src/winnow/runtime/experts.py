@@ -17,28 +17,28 @@ _FEW_ROWS = 256
 
 
 def inner_activation(experts: Any, expert: int, inputs: Tensor) -> Tensor:
-    """What the expert's down projection reads: [T, D] -> [T, I]."""
+    """Return what the expert's down projection reads: [T, D] -> [T, I]."""
     return _inner(experts, partial(_project, experts, expert), inputs).contiguous()
 
 
 def expert_output(experts: Any, expert: int, inputs: Tensor) -> Tensor:
-    """[T, D] -> [T, D]."""
+    """Return one expert's output: [T, D] -> [T, D]."""
     ids = torch.full((len(inputs),), expert, device=inputs.device)
     return _output(experts, partial(_project, experts, expert), ids, inputs)
 
 
 def sorted_outputs(experts: Any, ids: Tensor, inputs: Tensor) -> Tensor:
-    """Each row [T, D] through the expert that `ids` [T] names, which ascend. Only the products go expert by expert."""
-    used, counts = (own.tolist() for own in ids.unique_consecutive(return_counts=True))
+    """Run each row [T, D] through the expert that the ascending `ids` [T] name. Only products go expert by expert."""
+    used, counts = (tensor.tolist() for tensor in ids.unique_consecutive(return_counts=True))
 
     def project(name: str, rows: Tensor) -> Tensor:
-        return torch.cat([_project(experts, e, name, own) for e, own in zip(used, rows.split(counts), strict=True)])
+        return torch.cat([_project(experts, e, name, part) for e, part in zip(used, rows.split(counts), strict=True)])
 
     return _output(experts, project, ids, inputs)
 
 
 def ungated(experts: Any, function: Callable[[Tensor], Tensor], inputs: Tensor, gates: Tensor) -> Tensor:
-    """The result of `function`, a part of an expert, such that times the gates [T] it is what the model computes."""
+    """Run `function`, a part of an expert, so that its result times the gates [T] is what the model computes."""
     if not is_llama4(experts):
         return function(inputs)
     gates = gates[:, None]
@@ -46,10 +46,12 @@ def ungated(experts: Any, function: Callable[[Tensor], Tensor], inputs: Tensor, 
 
 
 def all_outputs(experts: Any, inputs: Tensor, logits: Tensor) -> Tensor:
-    """Every expert's ungated output, from inputs [T, D] and the router's logits [T, E]: [E, T, D]."""
+    """Return every expert's ungated output, from inputs [T, D] and the router's logits [T, E]: [E, T, D]."""
     inputs = inputs.to(experts.down_proj.dtype)
-    own_gates = enumerate(logits.T.sigmoid())  # which only Llama-4 reads
-    return torch.stack([ungated(experts, partial(expert_output, experts, e), inputs, gates) for e, gates in own_gates])
+    expert_gates = enumerate(logits.T.sigmoid())  # which only Llama-4 reads
+    return torch.stack(
+        [ungated(experts, partial(expert_output, experts, e), inputs, gates) for e, gates in expert_gates]
+    )
 
 
 def _inner(experts: Any, project: Project, inputs: Tensor) -> Tensor:
@@ -70,7 +72,7 @@ def _project(experts: Any, expert: int, name: str, inputs: Tensor) -> Tensor:
     elif experts.is_transposed:
         output = inputs @ matrix
     elif matrix.dtype != torch.float32 and len(inputs) <= _FEW_ROWS and name != "down_proj":
-        output = (matrix @ inputs.T).T  # the down projection reads this in place; its own output would need a copy
+        output = (matrix @ inputs.T).T  # the down projection reads this in place; its output would need a copy
     else:
         output = inputs @ matrix.T
     return output + getattr(experts, f"{name}_bias")[expert] if experts.has_bias else output

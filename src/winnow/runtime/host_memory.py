@@ -14,13 +14,13 @@ _LIMITS = {"": ("", "memory.max"), "memory": ("memory", "memory.limit_in_bytes")
 
 
 def free_host_memory(root: Path = Path("/")) -> int:
-    """SLURM and containers allow a job less than the host has free, and kill one that takes more."""
+    """Return the bytes that this process may still take. SLURM and containers allow less than the host has free."""
     used = psutil.Process().memory_info().rss
     return min([psutil.virtual_memory().available, *(limit - used for limit in _cgroup_limits(root))])
 
 
 def reuse_freed_memory() -> None:
-    """glibc hands every large tensor back to the kernel, and faulting in the next can cost more than computing it."""
+    """Make glibc keep freed memory, since faulting in a large tensor can cost more than computing it."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
@@ -32,7 +32,7 @@ def _cgroup_limits(root: Path) -> Iterator[int]:
     for line in listing.read_text(encoding="utf-8").splitlines() if listing.exists() else []:
         _, controllers, group = line.split(":", 2)
         if controllers in _LIMITS:
-            (folder, name), own = _LIMITS[controllers], Path(group.lstrip("/"))
-            files = (root / "sys/fs/cgroup" / folder / level / name for level in (own, *own.parents))
+            (folder, name), path = _LIMITS[controllers], Path(group.lstrip("/"))
+            files = (root / "sys/fs/cgroup" / folder / level / name for level in (path, *path.parents))
             limits = (file.read_text(encoding="utf-8").strip() for file in files if file.exists())
             yield from (int(limit) for limit in limits if limit != "max")

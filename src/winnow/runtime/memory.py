@@ -129,7 +129,7 @@ def refit_demand(layout: Layout, itemsize: int, kept: int, tokens: int, seq_len:
         seq_len,
         streamed=Footprint(beside_layer, tokens * (streams + error + inputs + features), save=tokens * streams),
         resident=None,
-        host_bytes=2 * planned,  # this layer's and the next one's
+        host_bytes=2 * planned + 4 * down,  # this layer's experts, the next one's, and the last one's result
         output_bytes=len(layout.moe_layers) * down * (4 if layout.quantisation else itemsize),
     )
 

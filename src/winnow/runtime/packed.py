@@ -1,7 +1,7 @@
 """Experts' weights in the layout of a CPU's kernels, for decoding.
 
 A product with a few rows spends most of its time reordering the weights, unless that was done beforehand. These are
-the operations that torch's own compiler uses for it.
+the operations that torch's compiler uses for it.
 """
 
 import logging
@@ -18,7 +18,7 @@ _USUAL_ROWS = 16
 
 
 def pack_experts(model: Any, experts_class: type[Any]) -> None:
-    """In place, so that it takes no more memory. Only Winnow's implementation for CPUs can run the result."""
+    """Reorder the experts' weights in place. Only Winnow's implementation for CPUs can run the result."""
     try:
         trial = torch.ones(2, 2, dtype=model.dtype)
         packed_linear(trial, _packed(trial))
@@ -30,7 +30,7 @@ def pack_experts(model: Any, experts_class: type[Any]) -> None:
             stacked = getattr(experts, name).detach()
             matrices = stacked.mT if experts.is_transposed else stacked
             delattr(experts, name)
-            setattr(experts, name, nn.ParameterList(nn.Parameter(_packed(own), False) for own in matrices))
+            setattr(experts, name, nn.ParameterList(nn.Parameter(_packed(m), False) for m in matrices))
 
 
 def is_packed(experts: Any) -> bool:

@@ -1,5 +1,6 @@
-"""The stock model without its decoder layers. It does all but their work, so no architecture's embeddings, masks or
-head are rewritten here.
+"""The stock model without its decoder layers.
+
+It does all but their work, so no architecture's embeddings, masks or head are rewritten here.
 
 To run some layers, the model's forward pass is begun again. Stand-ins hand on what the layer before gave last time,
 the real layers get whatever the model passes them, and the pass is then abandoned.
@@ -30,7 +31,7 @@ class _Abandoned(Exception):
 
 
 def weightless_model(weights: Weights, compute: Compute, experts: int | None = None) -> Any:
-    """The stock model with its computed buffers, and with every stored tensor still on the meta device."""
+    """Return the stock model with its computed buffers, and with every stored tensor still on the meta device."""
     model = weights.architecture.build(compute.dtype, experts)
     for path in weights.architecture.towers:
         model.set_submodule(path, nn.Identity())
@@ -40,19 +41,21 @@ def weightless_model(weights: Weights, compute: Compute, experts: int | None = N
 
 
 def loaded_dtype(model: Any, name: str, built: torch.dtype) -> torch.dtype:
-    """As in `from_pretrained`: rounding a router's bias would change its choices."""
+    """Return the type that `from_pretrained` gives a tensor. Rounding a router's bias would change its choices."""
     precise = set(model._keep_in_fp32_modules_strict or ())
     precise |= set(model._keep_in_fp32_modules or ()) if built == torch.float16 else set()
     return torch.float32 if built.is_floating_point and any(part in name for part in precise) else built
 
 
 def assign(module: nn.Module, state: Mapping[str, Tensor], device: torch.device) -> None:
-    """Whatever `state` lacks stays without weights."""
+    """Give the module its weights, on the device. Whatever `state` lacks stays without weights."""
     module.load_state_dict(state, strict=False, assign=True)
     module._apply(lambda tensor: tensor if tensor.is_meta else tensor.to(device)).requires_grad_(False)
 
 
 class PartialModel:
+    """A partial model runs whichever decoder layers it is given, and its head."""
+
     def __init__(self, weights: Weights, compute: Compute) -> None:
         self._weights, self._compute = weights, compute
         self.model = weightless_model(weights, compute)
@@ -67,7 +70,7 @@ class PartialModel:
     def run_layers(
         self, layers: Mapping[int, nn.Module], ids: Tensor, mask: Tensor | None, before: Outputs, after: _After
     ) -> Outputs:
-        """Consecutive layers. `before` is what the one before them gave on the same tokens, and `after` sees each's."""
+        """Run consecutive layers on `before`, the output of the one before them. `after` sees each one's outputs."""
         first, last, latest = min(layers), max(layers), before
         self._extra_outputs = max(0, len(before) - 1)
 
@@ -87,7 +90,7 @@ class PartialModel:
         return latest
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """The head's output for the last layer's, [T, D] -> [T, vocabulary]. A layer must have been run before."""
+        """Return the head's output for the last layer's, [T, D] -> [T, vocabulary]. A layer must have run before."""
         if self._head.weight.is_meta:
             self._load(lambda name: name.startswith(self._head_prefix))
         outputs = (hidden[None].to(self._compute.device), *[None] * self._extra_outputs)
@@ -117,7 +120,7 @@ class PartialModel:
         sizes = [(value, len(value)) for value in given if isinstance(value, MutableMapping | MutableSequence)]
         result = layer(*args, **kwargs)
         outputs = result if isinstance(result, tuple) else (result,)
-        is_plain = all(own is None or isinstance(own, Tensor) for own in outputs)
+        is_plain = all(output is None or isinstance(output, Tensor) for output in outputs)
         if not is_plain or any(len(value) != size for value, size in sizes):
             self._refuse("its layers share a store of earlier results, so they can't be run one at a time")
         self._extra_outputs = len(outputs) - 1
@@ -154,5 +157,5 @@ class _StandIn(nn.Module):
         vars(self).update(_layer=layer, forward=visit)  # not as a submodule: it has no weights
 
     def __getattr__(self, name: str) -> Any:
-        """Models ask a layer for its kind."""
+        """Return the real layer's attribute, since models read a layer's kind from it."""
         return getattr(vars(self)["_layer"], name)

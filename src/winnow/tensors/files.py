@@ -1,4 +1,4 @@
-"""Winnow's own safetensors files, with a versioned JSON record in the header."""
+"""Winnow's safetensors files, with a versioned JSON record in the header."""
 
 import json
 from collections.abc import Mapping
@@ -8,25 +8,19 @@ from typing import Any
 from safetensors import safe_open
 from torch import Tensor
 
-from winnow.runtime.offload import Offloaded
 from winnow.storage import read_tensor_record, stamp, whole_file
 from winnow.tensors.shards import Pending, write_shard
 
 
-def write_tensors(path: Path, tensors: Mapping[Any, Tensor | Offloaded], **record: Any) -> None:
-    def pending(tensor: Tensor | Offloaded) -> Pending:
-        return Pending(
-            tensor.dtype, tuple(tensor.shape), lambda: [tensor.get() if isinstance(tensor, Offloaded) else tensor]
-        )
-
+def write_tensors(path: Path, tensors: Mapping[Any, Tensor | Pending], **record: Any) -> None:
+    """Write the tensors and the record to a file that is whole or absent."""
+    pending = {name: Pending.of(tensor) if isinstance(tensor, Tensor) else tensor for name, tensor in tensors.items()}
     with whole_file(path) as partial:
-        write_shard(
-            partial, {name: pending(own) for name, own in tensors.items()}, {"winnow": json.dumps(stamp(record))}
-        )
+        write_shard(partial, pending, {"winnow": json.dumps(stamp(record))})
 
 
 def read_tensors(path: Path, prefix: str = "") -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors whose names start with `prefix`, named without it, and the file's record."""
+    """Return the tensors whose names start with `prefix`, named without it, and the file's record."""
     record = read_tensor_record(path)
     with safe_open(path, "pt") as file:
         names = [name for name in list(file.keys()) if name.startswith(prefix)]

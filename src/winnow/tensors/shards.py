@@ -1,12 +1,12 @@
-"""Write safetensors a piece at a time. The library's own writer needs a whole file's tensors in memory."""
+"""Write safetensors a piece at a time. The library's writer needs a whole file's tensors in memory."""
 
 import json
 import logging
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Self
 
 import torch
 from torch import Tensor
@@ -22,11 +22,16 @@ _NAMES = {getattr(torch, torch_name): name for name, (torch_name, _) in DTYPES.i
 
 @dataclass(frozen=True)
 class Pending:
-    """A tensor that is made only when its turn comes."""
+    """A pending tensor is made only when its turn comes."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
     pieces: Callable[[], Iterable[Tensor]]  # its elements, in order
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Self:
+        """Return the pending form of a tensor that exists already."""
+        return cls(tensor.dtype, tuple(tensor.shape), lambda: [tensor])
 
     @property
     def size_bytes(self) -> int:
@@ -40,8 +45,21 @@ def shards_size(shards: Shards) -> int:
     return sum(tensor.size_bytes for tensors in shards.values() for tensor in tensors.values())
 
 
+def split_by_size(tensors: Mapping[str, Pending], most_bytes: float) -> Iterator[dict[str, Pending]]:
+    """Yield the tensors in order, in groups of at most `most_bytes`. A larger tensor is a group by itself."""
+    group: dict[str, Pending] = {}
+    size = 0
+    for name, tensor in tensors.items():
+        if group and size + tensor.size_bytes > most_bytes:
+            yield group
+            group, size = {}, 0
+        group[name], size = tensor, size + tensor.size_bytes
+    if group:
+        yield group
+
+
 def write_shards(folder: Path, shards: Shards, description: str) -> None:
-    """A checkpoint's weights, with their index if there are several files."""
+    """Write a checkpoint's weights, with their index if there are several files."""
     total = shards_size(shards)
     with progress(description, total) as bar:
         for shard, tensors in sorted(shards.items()):
@@ -58,9 +76,9 @@ def write_shards(folder: Path, shards: Shards, description: str) -> None:
 
 
 def write_shard(
-    path: Path, tensors: Mapping[str, Pending], metadata: dict[str, str], advance: Callable[[int], object] = int
+    path: Path, tensors: Mapping[str, Pending], metadata: dict[str, str], advance: Callable[[int], object] | None = None
 ) -> None:
-    """Tensors are made in the order given, and placed widest type first, which keeps each aligned."""
+    """Write one file. Tensors are made in the order given, and placed widest type first, which keeps each aligned."""
     header: dict[str, object] = {"__metadata__": metadata}
     starts, end = {}, 0
     for name, tensor in sorted(tensors.items(), key=lambda item: (-item[1].dtype.itemsize, item[0])):
@@ -74,8 +92,15 @@ def write_shard(
             file.seek(data_start + starts[name])
             if sum(write_bytes(file, piece) for piece in tensor.pieces()) != tensor.size_bytes:
                 raise ValueError(f"{name} does not have the size that its header gives")
-            advance(tensor.size_bytes)
+            if advance:
+                advance(tensor.size_bytes)
 
 
 def write_bytes(file: BinaryIO, tensor: Tensor) -> int:
-    return file.write(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    """Write the tensor's elements in order, and return how many bytes that was."""
+    return file.write(as_bytes(tensor))
+
+
+def as_bytes(tensor: Tensor) -> memoryview:
+    """Return the tensor's elements in order, in host memory."""
+    return tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data

@@ -1,0 +1,86 @@
+"""Decoder layers in transformers' stock classes, read from safetensors when they are needed."""
+
+import copy
+import logging
+from concurrent.futures import Future
+
+from torch import Tensor, nn
+
+from winnow.architecture.expert_weights import ExpertWeights
+from winnow.errors import WinnowError
+from winnow.formats.weights import Weights
+from winnow.runtime.background import BackgroundWorker, adopt
+from winnow.runtime.compute import Compute
+from winnow.runtime.devices import is_out_of_memory
+from winnow.runtime.partial_model import PartialModel, assign, loaded_dtype, weightless_model
+
+log = logging.getLogger(__name__)
+
+
+class LayerLoader:
+    """A loader builds decoder layers, and may read one in the background while another runs."""
+
+    def __init__(self, weights: Weights, compute: Compute, partial_model: PartialModel) -> None:
+        self._weights, self._compute, self._model = weights, compute, partial_model.model
+        self._templates = {weights.architecture.experts: partial_model.templates}
+        self._worker = BackgroundWorker(compute.device)
+        self._prefetched: dict[int, Future[nn.Module]] = {}
+
+    def build(self, index: int, experts: ExpertWeights | None = None) -> nn.Module:
+        """Return a new decoder layer, with `experts` in place of the stored ones if given."""
+        weights, architecture, device = self._weights, self._weights.architecture, self._compute.device
+        count = len(experts["router"]) if experts else architecture.experts
+        if count not in self._templates:
+            self._templates[count] = weightless_model(weights, self._compute, count).get_submodule(architecture.stack)
+        layer = copy.deepcopy(self._templates[count][index])
+        self._check_room(index, layer)
+        prefix = f"{architecture.stack}.{index}."
+        dtypes = {name: loaded_dtype(self._model, prefix + name, t.dtype) for name, t in layer.state_dict().items()}
+        others = (
+            (name.removeprefix(prefix), tensor) for name, tensor in weights.others(lambda n: n.startswith(prefix))
+        )
+        state = {name: tensor.to(device, dtypes[name]) for name, tensor in others}
+        for role, tensor in architecture.tensors.items() if index in architecture.moe_layers else ():
+            dtype = dtypes[tensor.name]
+            if experts:
+                state[tensor.name] = architecture.loaded_form(role, experts[role]).to(device, dtype).contiguous()
+            else:
+                state[tensor.name] = weights.loaded(index, role, device, dtype)
+        assign(layer, state, device)
+        return layer
+
+    def prefetch(self, index: int) -> None:
+        """Begin to build the layer that `take` will return."""
+        self._prefetched = {index: self._worker.submit(lambda: self.build(index))}
+
+    def take(self, index: int) -> nn.Module:
+        """Return the prefetched layer if it is this one, and else a new one."""
+        if index not in self._prefetched:
+            self.drop_prefetched()
+            return self.build(index)
+        try:
+            layer = self._prefetched.pop(index).result()
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            log.info("Layer %d did not fit beside the one before it, and is read again", index)
+        else:
+            adopt([*layer.parameters(), *layer.buffers()])
+            return layer
+        return self.build(index)  # here, where the failed attempt's tensors are gone
+
+    def drop_prefetched(self) -> bool:
+        """Free the prefetched layer, and return whether there was one. A fault in it recurs when it is built again."""
+        prefetched, self._prefetched = self._prefetched, {}
+        for future in prefetched.values():
+            future.exception()  # waits for it
+        return bool(prefetched)
+
+    def _check_room(self, index: int, layer: nn.Module) -> None:
+        compute = self._compute
+        needed = sum(map(Tensor.numel, layer.parameters())) * compute.dtype.itemsize
+        if needed > compute.memory_bytes:
+            raise WinnowError(
+                f"max_memory_gb={compute.memory_bytes / 1e9:.3g}: layer {index} alone takes {needed / 1e9:.3g} GB in "
+                f"{compute.dtype_name}. Raise it, or choose a `device` with more memory."
+            )

@@ -6,6 +6,9 @@ LOCAL_CONFIG = "winnow.yaml"  # in the working folder; its keys go before the bu
 
 
 def workflow_folder() -> Path:
-    """In an editable install the checkout is the workflow; a wheel carries a copy."""
+    """Return the folder of the Snakefile.
+
+    In an editable install the checkout is the workflow; a wheel carries a copy.
+    """
     package = Path(__file__).parent
     return package / "bundle" if (package / "bundle").is_dir() else package.parents[1]

@@ -22,7 +22,7 @@ class NewerFormat(WinnowError):
 
 
 def fingerprint(*parts: object) -> str:
-    """A short digest of JSON values."""
+    """Return a short digest of JSON values."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:12]
 
 
@@ -123,7 +123,7 @@ def read_record(path: Path) -> dict[str, Any]:
 
 
 def write_records(path: Path, records: list[dict[str, Any]]) -> None:
-    """As JSON Lines."""
+    """Write the records as JSON Lines."""
     write_text(path, "".join(json.dumps(stamp(record)) + "\n" for record in records))
 
 
@@ -132,7 +132,7 @@ def read_records(path: Path) -> list[dict[str, Any]]:
 
 
 def read_tensor_record(path: Path) -> dict[str, Any]:
-    """The record in a safetensors file's header. It needs no torch."""
+    """Return the record in a safetensors file's header. It needs no torch."""
     try:
         with safe_open(path, "numpy") as file:
             return _parse_record((file.metadata() or {}).get("winnow", "{}").encode(), path)

@@ -70,8 +70,9 @@ def observe_sources(
         layout, count = runner.weights.layout, sum(tokens.count for tokens in shares)
         compiles = repays_compiling(runner.compute.device, count, layout.depth, layout.width)
     with progress("observe", sum(map(len, shares)) * runner.depth) as bar:
-        options = {"shard": shard, "compiles": compiles, "saves": saves}
-        for seen in observe(runner, sources, probe_tokens, seed, bar.update, **options):
+        for seen in observe(
+            runner, sources, probe_tokens, seed, bar.update, shard=shard, compiles=compiles, saves=saves
+        ):
             tensors = stored_form(seen.layer, seen.statistics, seen.probe)
             write_tensors(files.path(names[seen.source], seen.layer), tensors, dtype=runner.compute.dtype_name)
             if seen.layer == files.layers[-1]:

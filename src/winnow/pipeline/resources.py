@@ -46,11 +46,13 @@ def expected_hardware(settings: Settings, run: Run, on_cluster: bool) -> Hardwar
     on_cpu = settings.device == "cpu" or not (on_cluster or settings.device or devices.ids)
     host_bytes = _NODE_BYTES if on_cluster else psutil.virtual_memory().total
     host_bytes = 1e9 * settings.max_host_memory_gb if settings.max_host_memory_gb else host_bytes
-    found_bytes = 0 if on_cluster else psutil.virtual_memory().total if on_cpu else devices.memory_bytes
+    found_bytes = host_bytes if on_cpu else 0 if on_cluster else devices.memory_bytes
     device_bytes = 1e9 * settings.max_memory_gb if settings.max_memory_gb else found_bytes
+    if on_cpu and not (settings.max_memory_gb and settings.max_host_memory_gb):
+        host_bytes = 0  # as in the jobs, a CPU's one memory is split only if both shares are given
     dtype = run.model.layout.dtype if settings.dtype == "auto" else settings.dtype
     machine = Machine(
-        device_bytes=int(device_bytes or (host_bytes if on_cpu else _GPU_BYTES)),
+        device_bytes=int(device_bytes or _GPU_BYTES),
         host_bytes=int(host_bytes),
         itemsize=4 if dtype == "float32" else 2,
         on_cpu=on_cpu,

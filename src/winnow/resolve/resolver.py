@@ -13,15 +13,16 @@ from winnow.resolve.devices import host_devices
 from winnow.resolve.harness_files import harness_digests
 from winnow.resolve.models import resolve_compared, resolve_original
 from winnow.resolve.pins import Pins
-from winnow.resolve.run import Run, Variant, results_folder
+from winnow.resolve.run import Original, Run, Variant, results_folder
 from winnow.resolve.sources import resolve_sources
 from winnow.resolve.task_files import TaskFiles
 
 
-def resolve(settings: Settings) -> Run:
+def resolve(settings: Settings, original: Original | None = None) -> Run:
+    """Return the run that the settings describe. `original` is for a caller that has opened the model already."""
     pins = Pins(results_folder(settings))
     sources, heldout = resolve_sources(settings, pins)
-    model = resolve_original(settings, pins)
+    model = original or resolve_original(settings, pins)
 
     task_files = TaskFiles(settings, pins)
     benchmarks = task_files.to_score()

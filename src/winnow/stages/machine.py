@@ -24,7 +24,7 @@ def compute_for(stage: Stage, job: Job, model: "Layout | Stored", dtype: str) ->
 
     torch.set_num_threads(job.threads)
     reuse_freed_memory()
-    limits = stage.setting_values("device", "batch_tokens", "max_memory_gb")
+    limits = stage.setting_values("device", "batch_tokens", "max_memory_gb", "max_host_memory_gb")
     return choose_compute(model.dtype, model.parameters, dtype, **limits)
 
 

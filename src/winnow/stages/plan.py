@@ -78,6 +78,7 @@ class PlanVariant(Step):
         from winnow.methods.evidence import ProbedLayer
         from winnow.methods.planner import PlanOptions, plan_model
         from winnow.observe.store import read_probe, read_routed, read_statistics
+        from winnow.runtime.device_memory import free_device_bytes
         from winnow.runtime.experts import all_outputs
         from winnow.tensors.files import write_tensors
 
@@ -89,9 +90,11 @@ class PlanVariant(Step):
         source = cache(lambda: open_weights(model.folder(), model.trust_remote_code))  # needs no device
 
         def probed(index: int) -> ProbedLayer:
-            layer, probe = runner().build_layer(index), read_probe(observations, index).to(runner().compute.device)
+            compute = runner().compute
+            layer, probe = runner().build_layer(index), read_probe(observations, index).to(compute.device)
             weights = runner().weights.architecture.weights_of(layer)
-            return ProbedLayer(probe, weights, partial(all_outputs, runner().experts_of(layer)))
+            free_bytes = free_device_bytes(compute.device, compute.memory_bytes)
+            return ProbedLayer(probe, weights, partial(all_outputs, runner().experts_of(layer)), free_bytes)
 
         plan, alignments = plan_model(
             self.variant.method,

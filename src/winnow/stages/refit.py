@@ -1,25 +1,21 @@
 """The refit stage fits the kept experts' down projections to the original's outputs, a layer at a time."""
 
-import logging
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from winnow.pipeline.artifact import Inputs
 from winnow.pipeline.job import Job
 from winnow.pipeline.resources import Hardware, Resources, forward_minutes, on_device
-from winnow.progress import progress
 from winnow.runtime.memory import Needs, refit_needs
 from winnow.stages.fetch import FetchWeights
 from winnow.stages.machine import runner_for
 from winnow.stages.sample import SampleCalibration, weighted_samples
 from winnow.stages.step import Step
-from winnow.storage import read_record, read_tensor_record, whole_folder, write_record
+from winnow.storage import read_record, whole_folder, write_record
 
 if TYPE_CHECKING:
     from winnow.checkpoint.apply import PlannedExperts
     from winnow.formats.weights import Weights
-
-log = logging.getLogger(__name__)
 
 _PASSES = 10  # a refit costs about this many forward passes
 
@@ -57,31 +53,15 @@ class Refit(Step):
         return replace(self.previous.experts(original), refit_folder=self.location)
 
     def make(self, job: Job) -> None:
-        from winnow.checkpoint.apply import refit_file
         from winnow.data.tokens import Tokens
-        from winnow.methods.refit import refit_layers, split_sequences
-        from winnow.tensors.files import write_tensors
+        from winnow.methods.refit_folder import write_refit
 
-        settings = self.settings
-        runner = runner_for(self, job, settings.dtype)
+        runner = runner_for(self, job, self.settings.dtype)
         planned = self.previous.experts(runner.weights)
         sources = [(Tokens.load(sample.path), weight) for sample, weight in weighted_samples(self).items()]
-        fitting, checking = split_sequences(sources, settings.refit_tokens, settings.seed)
-        layers = sorted(planned.plan.layers)
-        with (
-            whole_folder(self.location, job.progress / "layers") as draft,
-            progress(f"refit {self.title}", len(layers)) as bar,
-        ):
-            if not refit_file(draft, layers[0]).exists():  # saved activations are useless without the layers before
-                for path in job.progress.glob("*.*"):
-                    path.unlink()
-            for index, tensors, fit in refit_layers(runner, planned.layer, fitting, checking, job.saves()):
-                write_tensors(refit_file(draft, index), tensors, ridge=fit.strength, error_share=fit.error_share)
-                log.info("Layer %d: ridge %s leaves %s of the error", index, fit.strength, fit.error_share)
-                bar.update(layers.index(index) + 1 - bar.n)
-            fits = {index: read_tensor_record(refit_file(draft, index)) for index in layers}
-            counts = {"fitting_tokens": fitting.tokens.count, "checking_tokens": checking.tokens.count}
-            write_record(draft / self.path.name, {**counts, "dtype": runner.compute.dtype_name, "layers": fits})
+        options = self.setting_values("refit_tokens", "seed") | {"description": f"refit {self.title}"}
+        with whole_folder(self.location, job.progress / "layers") as draft:
+            write_record(draft / self.path.name, write_refit(runner, planned, sources, draft, job.saves(), **options))
 
     @property
     def _tokens(self) -> int:

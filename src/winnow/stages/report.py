@@ -61,8 +61,8 @@ class Report(Stage):
         return {"notices": self.run.notices}
 
     def is_stale(self) -> bool:
-        tables = (self.pipeline.results / name for name in TABLES)
-        return not all(item.exists() for item in (*tables, *self.inputs()["results"]))
+        tables = [self.pipeline.results / name for name in TABLES]
+        return not all(path.exists() for path in tables + [job.path for job in self.inputs()["results"]])
 
     def make(self, job: Job) -> None:
         self.write_tables(is_finished=True)

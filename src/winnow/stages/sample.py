@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Self
 
 from winnow.errors import WinnowError
-from winnow.evaluate.benchmarks import read_tasks
+from winnow.evaluate.benchmarks import Task, read_tasks
 from winnow.pipeline.artifact import Artifact, Inputs, Stage
 from winnow.pipeline.graph import Pipeline
 from winnow.pipeline.job import Job
@@ -62,7 +62,7 @@ class Sampling(Stage):
     def resources(self, hardware: Hardware) -> Resources:
         return Resources(host_bytes=1e9 + 100 * self.most_tokens, minutes=self.most_tokens * 1e-6, cores=4)
 
-    def _draw(self, job: Job, count_setting: str | None, kept_out: list[dict], used_rows: Set[str] | None) -> None:
+    def _draw(self, job: Job, count_setting: str | None, kept_out: list[Task], used_rows: Set[str] | None) -> None:
         """Write the token file. `count_setting` is the key that gave the count; without one, fewer will do."""
         os.environ["RAYON_NUM_THREADS"] = str(job.threads)  # the tokenizer's
         from winnow.data.decontaminate import BenchmarkOverlap

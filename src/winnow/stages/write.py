@@ -45,7 +45,7 @@ class WriteCheckpoint(VariantStage):
             return []
         return [
             f"ratio={self.variant.ratio} keeps {self.variant.experts} experts, and some of vLLM's kernels on B200 GPUs "
-            f"need a count that {_KERNEL_MULTIPLE} divides. To serve the model there, set multiple_of={_KERNEL_MULTIPLE}."
+            f"need a count that {_KERNEL_MULTIPLE} divides. To serve it there, set multiple_of={_KERNEL_MULTIPLE}."
         ]
 
     def make(self, job: Job) -> None:

@@ -29,10 +29,8 @@ def damage(results: Path, artifact: Path) -> str | None:
         recorded = read_record(checksum_path(results, artifact))["files"]
     except NewerFormat:
         raise
-    except (
-        OSError,
-        WinnowError,
-    ):  # its job was killed just before recording them, or was of a release without checksums
+    except (OSError, WinnowError):
+        # Its job was killed just before recording them, or was of a release without checksums.
         if not (fault := _unreadable(artifact)):
             record_checksums(results, artifact)
         return fault

@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from winnow.config import MACHINE_KEYS
 from winnow.pipeline.graph import Pipeline
@@ -56,7 +57,7 @@ def adopt_unrecorded(stored: StoredArtifacts) -> None:
         write_record(stored.results / "runs" / "earlier.needs.json", {"started": 0, "keys": sorted(keys)})
 
 
-def run_records(results: Path) -> dict[Path, dict]:
+def run_records(results: Path) -> dict[Path, dict[str, Any]]:
     return {path: read_record(path) for path in results.glob("runs/*.needs.json")}
 
 

@@ -1,0 +1,116 @@
+"""Observe the experts of a model that is already loaded."""
+
+import operator
+import tempfile
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from winnow.api.arguments import checked_batches, model_folder, require_known
+from winnow.architecture.llama4 import use_experts_interface
+from winnow.config import Settings, load_settings
+from winnow.data.tokens import Tokens
+from winnow.errors import WinnowError
+from winnow.formats.weights import Weights
+from winnow.jobs.sampling import draw_calibration
+from winnow.observe.measure import fastest_measure
+from winnow.observe.probe import probe_weights
+from winnow.observe.watch import Seen, watching
+from winnow.storage import read_tensor_record
+
+_DATASET_OPTIONS = (
+    *("seq_len", "batch_size", "packing", "columns", "text_rows", "max_download_gb"),
+    *("decontaminate", "benchmark_data", "batch_tokens"),
+)
+_BATCH_TOKENS = 4096  # a loaded model has little memory to spare
+
+
+@dataclass(frozen=True)
+class Observation:
+    """What `observe` saw. Only `routed_tokens` is public."""
+
+    _model: Any
+    _source: Weights
+    _layers: dict[int, Seen]
+    _batches: list[Tokens]
+    _settings: dict[str, Any]
+
+    @property
+    def routed_tokens(self) -> dict[int, list[int]]:
+        """By decoder layer index, the tokens that each expert saw."""
+        return {index: seen.statistics.count.tolist() for index, seen in self._layers.items()}
+
+
+def observe(
+    model: Any,
+    batches: str | Iterable[Mapping[str, Tensor]],
+    *,
+    probe_tokens: int = 4096,
+    seed: int = 42,
+    **options: Any,
+) -> Observation:
+    """Run a model from `from_pretrained` on calibration data, and record what its experts do.
+
+    `batches` is a dataset spec such as "chats.jsonl:256", whose `options` are config keys such as `seq_len`.
+    Or it holds mappings with `input_ids` and, if they are padded, `attention_mask`.
+    """
+    require_known("observe", options, _DATASET_OPTIONS)
+    folder, has_code = model_folder(model), not type(model).__module__.startswith("transformers.")
+    original = Weights(folder, trust_remote_code=has_code)
+    recorded = {"seed": seed, **options}
+    given = {"model": str(folder), "trust_remote_code": has_code, **recorded}
+    if not isinstance(probe_tokens, int) or probe_tokens < 1:
+        raise WinnowError(f"probe_tokens={probe_tokens}: give a whole number above 0.")
+    if isinstance(batches, str):
+        settings, recorded = load_settings(given | {"dataset": batches}), recorded | {"dataset": batches}
+        sources = [list(tokens.split(settings.batch_tokens or _BATCH_TOKENS)) for tokens in _drawn(settings, original)]
+    elif options:
+        raise WinnowError(f"{min(options)} applies only to a dataset spec. Leave it out, or give one for `batches`.")
+    else:
+        settings = load_settings(given | {"dataset": "batches:1"})
+        sources = [checked_batches(batches, original.layout.vocabulary)]
+    use_experts_interface(model)
+    seen = reduce(_added, (_watch(model, original, source, probe_tokens, settings.seed) for source in sources))
+    return Observation(model, original, seen, reduce(operator.add, sources), recorded)
+
+
+def decoder_layers(model: Any, original: Weights) -> dict[int, Any]:
+    try:
+        return dict(enumerate(model.get_submodule(original.architecture.stack)))
+    except AttributeError as error:
+        raise WinnowError(f"Load the model as {type(original.architecture.model).__name__}.") from error
+
+
+def _drawn(settings: Settings, original: Weights) -> list[Tokens]:
+    with tempfile.TemporaryDirectory(prefix="winnow-") as results:
+        token_files = draw_calibration(settings, original.layout, Path(results))
+        for source, path in token_files.items():
+            for text in read_tensor_record(path)["warnings"]:
+                warnings.warn(f"{source}: {text}.", stacklevel=3)
+        return [Tokens.load(path) for path in token_files.values()]
+
+
+def _watch(model: Any, original: Weights, batches: list[Tokens], probe_tokens: int, seed: int) -> dict[int, Seen]:
+    """Return what each layer sees of one source."""
+    masks = torch.nn.utils.rnn.pad_sequence([row for batch in batches for row in batch.attention_mask], True)
+    in_probe = probe_weights(masks, probe_tokens, seed).split([len(batch) for batch in batches])
+    layers, measure = decoder_layers(model, original), fastest_measure(model.device)
+
+    def watch(batch: Tokens, weights: Tensor) -> dict[int, Seen]:
+        ids, mask = batch.input_ids.to(model.device), batch.attention_mask.to(model.device)
+        chosen = weights[:, : ids.shape[1]]
+        with torch.no_grad(), watching(original.architecture, layers, mask, chosen, measure) as seen:
+            model.base_model(input_ids=ids, attention_mask=mask, use_cache=False)
+        return seen
+
+    return reduce(_added, map(watch, batches, in_probe))
+
+
+def _added(first: dict[int, Seen], second: dict[int, Seen]) -> dict[int, Seen]:
+    return {index: first[index] + second[index] for index in first}

@@ -1,0 +1,133 @@
+"""Plan a smaller model from an observation, refit it if the method says so, and write it."""
+
+import os
+import tempfile
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from winnow.api.arguments import require_known, require_type
+from winnow.api.observing import Observation, decoder_layers
+from winnow.architecture.feasibility import kept_experts
+from winnow.checkpoint.apply import PlannedExperts
+from winnow.checkpoint.write import library_versions, write_checkpoint
+from winnow.config import Settings, load_settings
+from winnow.data.tokens import Tokens
+from winnow.errors import WinnowError
+from winnow.methods.catalog import check_method, split_method
+from winnow.methods.evidence import ProbedLayer
+from winnow.methods.planner import PlanOptions, plan_model
+from winnow.methods.refit_folder import write_refit
+from winnow.runtime.compute import choose_compute
+from winnow.runtime.device_memory import free_device_bytes
+from winnow.runtime.experts import all_outputs
+from winnow.runtime.runner import LayerRunner
+from winnow.saves import Saves
+
+_OPTIONS = (
+    *("protect", "multiple_of", "merge_keep_router", "mtp", "seed"),
+    *("refit_tokens", "device", "max_memory_gb", "max_host_memory_gb"),
+)
+
+
+@dataclass(frozen=True)
+class Planned:
+    """What `plan` decided. Only `keep` is public."""
+
+    _experts: PlannedExperts
+    _record: dict[str, Any]  # for winnow.json
+    _refit_files: tempfile.TemporaryDirectory[str] | None = field(default=None, repr=False)  # deleted with this
+
+    @property
+    def keep(self) -> dict[int, list[int]]:
+        """By decoder layer index, the original ids of the experts that stay."""
+        return {index: layer.keep for index, layer in self._experts.plan.layers.items()}
+
+
+def plan(observation: Observation, ratio: float = 0.25, method: str = "reap", **options: Any) -> Planned:
+    """Decide which experts stay, and refit them if `method` ends in +refit. `options` are config keys."""
+    require_type("observation", observation, Observation, "Give what `observe` returned")
+    require_known("plan", options, _OPTIONS)
+    given = {"model": observation._model.name_or_path, "ratio": ratio, "method": method, **options}
+    # The data is drawn already, so these two only pass the config's checks.
+    settings = load_settings(given | {"dataset": "batches:2", "seq_len": 2})
+    if len(settings.ratio) > 1 or len(settings.method) > 1:
+        raise WinnowError(f"ratio={ratio}, method={method}: `plan` takes one of each. Call it once for each pair.")
+    (ratio,), (method,) = settings.ratio, settings.method
+    check_method(observation._source.layout, method)
+    planner, later_steps = split_method(method)
+    tokens = _refit_tokens(observation, settings) if "refit" in later_steps else None
+    experts = _planned_experts(observation, planner, ratio, settings)
+    record = {"settings": observation._settings | given, "versions": library_versions(), "token_files": []}
+    return Planned(experts, record) if tokens is None else _refitted(observation, experts, tokens, settings, record)
+
+
+def write(planned: Planned, folder: str | Path) -> Path:
+    """Write the smaller checkpoint from the original's files. Changes to the loaded model's weights are not in it."""
+    require_type("planned", planned, Planned, "Give what `plan` returned")
+    require_type("folder", folder, str | os.PathLike, "Give the path of a new or empty folder")
+    folder = Path(folder).expanduser().absolute()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise WinnowError(f"{folder} is not empty. Choose another folder.")
+    write_checkpoint(planned._experts, folder, planned._record)
+    return folder
+
+
+def _planned_experts(observation: Observation, method: str, ratio: float, settings: Settings) -> PlannedExperts:
+    original = observation._source
+
+    def probed(index: int) -> ProbedLayer:
+        layer = decoder_layers(observation._model, original)[index]
+        experts = layer.get_submodule(original.architecture.experts_path)
+        probe = observation._layers[index].probe.to(device := experts.down_proj.device)
+        weights = original.architecture.weights_of(layer)
+        return ProbedLayer(probe, weights, partial(all_outputs, experts), free_device_bytes(device))
+
+    with torch.no_grad():
+        decided, alignments = plan_model(
+            method,
+            kept_experts(original.layout, ratio, settings.multiple_of),
+            original.layout,
+            PlanOptions(settings.protect, settings.merge_keep_router, settings.mtp, settings.seed),
+            statistics=lambda index: observation._layers[index].statistics.cpu(),
+            routed=observation.routed_tokens.__getitem__,
+            probed=probed,
+            source=lambda: original,
+        )
+    return PlannedExperts(original, decided, alignments)
+
+
+def _refit_tokens(observation: Observation, settings: Settings) -> Tokens:
+    """Return the observed sequences, padded on the right to one length."""
+    rows = (row for batch in observation._batches for row in zip(batch.input_ids, batch.attention_mask, strict=True))
+    sequences = [ids[mask.bool()].tolist() for ids, mask in rows if mask.any()]
+    length, need = max(map(len, sequences)), "+refit needs two sequences, one to fit on and one to check the fit"
+    if len(sequences) < 2:
+        raise WinnowError(f"method={settings.method[0]}: {need}. Observe more.")
+    if settings.refit_tokens < 2 * length:
+        raise WinnowError(f"refit_tokens={settings.refit_tokens}: {need}. Raise it to {2 * length} or more.")
+    return Tokens.padded(sequences, length, pad_id=0)
+
+
+def _refitted(
+    observation: Observation, experts: PlannedExperts, tokens: Tokens, settings: Settings, record: dict[str, Any]
+) -> Planned:
+    """Run the refit on layers that are read from the original's files, so that the loaded model stays as it is."""
+    model, layout = observation._model, observation._source.layout
+    compute = choose_compute(
+        layout.dtype,
+        layout.parameters,
+        str(model.dtype).removeprefix("torch."),
+        settings.device or str(model.device),
+        max_memory_gb=settings.max_memory_gb,
+        max_host_memory_gb=settings.max_host_memory_gb,
+    )
+    files = tempfile.TemporaryDirectory(prefix="winnow-refit-")
+    folder, options = Path(files.name), {"refit_tokens": settings.refit_tokens, "seed": settings.seed}
+    with tempfile.TemporaryDirectory(prefix="winnow-") as scratch, torch.no_grad():
+        runner = LayerRunner(observation._source, compute, Path(scratch), tokens.input_ids.shape[1])
+        fit = write_refit(runner, experts, [(tokens, 1.0)], folder, Saves(), description="refit", **options)
+    return Planned(replace(experts, refit_folder=folder), record | {"refit": fit}, files)

@@ -1,0 +1,45 @@
+"""Run a whole refit into a folder, going on from the layers that are already there."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from winnow.checkpoint.apply import PlannedExperts
+from winnow.checkpoint.refit_files import has_refit_layer, read_refit_record, write_refit_layer
+from winnow.data.tokens import Tokens
+from winnow.methods.refit import refit_layers, split_sequences
+from winnow.progress import progress
+from winnow.runtime.runner import LayerRunner
+from winnow.saves import Saves
+
+log = logging.getLogger(__name__)
+
+
+def write_refit(
+    runner: LayerRunner,
+    planned: PlannedExperts,
+    sources: Sequence[tuple[Tokens, float]],
+    folder: Path,
+    saves: Saves,
+    *,
+    refit_tokens: int,
+    seed: int,
+    description: str = "refit",
+) -> dict[str, Any]:
+    """Write each layer's replacement tensors, and return the record of the fit. `sources` are tokens with weights."""
+    fitting, checking = split_sequences(sources, refit_tokens, seed)
+    layers = sorted(planned.plan.layers)
+    if not has_refit_layer(folder, layers[0]):  # saved activations are useless without the layers before them
+        saves.clear()
+    with progress(description, len(layers)) as bar:
+        for index, tensors, fit in refit_layers(runner, planned.layer, fitting, checking, saves):
+            write_refit_layer(planned, folder, index, tensors, ridge=fit.strength, error_share=fit.error_share)
+            log.info("Layer %d: ridge %s leaves %s of the error", index, fit.strength, fit.error_share)
+            bar.update(layers.index(index) + 1 - bar.n)
+    return {
+        "fitting_tokens": fitting.tokens.count,
+        "checking_tokens": checking.tokens.count,
+        "dtype": runner.compute.dtype_name,
+        "layers": {index: read_refit_record(folder, index) for index in layers},
+    }

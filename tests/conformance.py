@@ -13,7 +13,6 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from generating import generation_options
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from transformers.models.auto import configuration_auto, modeling_auto
@@ -30,6 +29,7 @@ from winnow.inference.load import load_model
 
 import planning
 import tiny
+from generating import generation_options
 
 TABLE = Path(__file__).parents[1] / "docs" / "support.md"
 TOKENS = tiny.tokens([13, 7, 13])

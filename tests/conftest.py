@@ -16,14 +16,14 @@ torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
-    """The grader remembers its checks in the user's cache."""
+def empty_user_cache(tmp_path, monkeypatch):
+    """Give each test an empty cache, since the grader remembers its checks there."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
-    """A tiny model's folder, by its name in `tiny.PRESETS`. Shared: copy it before changing it."""
+    """Return a tiny model's folder, by its name in `tiny.PRESETS`. It is shared, so copy it before changing it."""
     root = tmp_path_factory.mktemp("models")
 
     def get(name):

@@ -79,7 +79,7 @@ def test_the_config_file_shows_every_key_with_its_default():
         ({"top_p": 95}, "top_p=95"),
     ],
 )
-def test_a_way_of_asking_that_cannot_work_is_refused(config, remedy):
+def test_generation_settings_that_cannot_work_are_refused(config, remedy):
     with pytest.raises(WinnowError, match=remedy):
         load_settings({"model": "m", "dataset": "d:1"} | config)
 
@@ -112,7 +112,7 @@ def test_a_malformed_spec_names_the_source_at_fault(spec):
 
 
 words = st.text("ab/._-1@*é:", min_size=1, max_size=6)
-names = st.lists(words | st.just(" (1) ") | st.just("[0-9]"), max_size=2).map(lambda own: "a" + "".join(own) + "z")
+names = st.lists(words | st.just(" (1) ") | st.just("[0-9]"), max_size=2).map(lambda parts: "a" + "".join(parts) + "z")
 sources = st.builds(SourceSpec, names, st.none() | words, st.none() | words, st.integers(1, 10**6))
 specs = st.lists(sources, min_size=1, max_size=4, unique_by=lambda source: source.label)
 
@@ -139,14 +139,14 @@ def test_any_other_string_gets_an_error_that_points_at_the_place(start, rest):
 @pytest.mark.parametrize(
     ("imported", "barred"),
     [
-        ("winnow.snakefile", {"torch", "transformers", "datasets", "pandas"}),
+        ("winnow.workflow.lifecycle, winnow.cli", {"torch", "transformers", "datasets", "pandas"}),
         (
             "winnow.observe.observer, winnow.methods.planner, winnow.checkpoint.write, winnow.evaluate.generate",
             {"snakemake", "datasets", "evalplus"},
         ),
     ],
 )
-def test_imports_point_one_way(imported, barred):
+def test_heavy_libraries_are_imported_only_where_they_are_needed(imported, barred):
     code = f"import sys, {imported}; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not barred & set(loaded.split())

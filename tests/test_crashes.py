@@ -8,6 +8,8 @@ import time
 from collections import Counter
 from contextlib import suppress
 
+import pytest
+
 import tiny
 from project import Project
 
@@ -34,7 +36,10 @@ def logged(project, rule, *marks):
 
 
 def run_with_kills(project, reference):
-    """A tiny model's jobs are mostly start-up, so each kill follows a random unit of one stage's work."""
+    """Run until the end, and return the kills per rule.
+
+    A tiny model's jobs are mostly start-up, so each kill follows a random unit of one stage's work.
+    """
     generator, moments = random.Random(0), []
     for number in range(KILLS):
         rule = RULES[number % len(RULES)]
@@ -47,7 +52,12 @@ def run_with_kills(project, reference):
             time.sleep(0.003)
             running = [rule for rule in RULES if logged(project, rule, "started as") > starts[rule]]
             if due := next(
-                (own for own in moments if own[0] in running and logged(project, own[0], *UNITS) >= own[1]), None
+                (
+                    (rule, units)
+                    for rule, units in moments
+                    if rule in running and logged(project, rule, *UNITS) >= units
+                ),
+                None,
             ):
                 time.sleep(generator.uniform(0, 0.02 if due[1] else 1))
                 with suppress(ProcessLookupError):
@@ -60,6 +70,7 @@ def run_with_kills(project, reference):
             return kills
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_at_random_ends_with_the_same_bytes(tmp_path, checkpoint):
     reference, killed = (new_project(tmp_path / name, checkpoint("glm")) for name in ("reference", "killed"))
     reference.run()

@@ -9,7 +9,6 @@ import torch
 from evalplus.gen.util import openai_request
 from evalplus.provider.openai import OpenAIChatDecoder
 from evalplus.provider.utility import make_raw_chat_prompt
-from generating import generation_options, scripted
 from scipy import stats
 
 from winnow.errors import WinnowError
@@ -26,6 +25,7 @@ from winnow.progress import progress
 from winnow.runtime.compute import Compute
 
 import tiny
+from generating import generation_options, scripted
 
 PROMPTS = [list(range(start, start + length)) for start, length in [(3, 9), (20, 2), (40, 14), (60, 5), (80, 13)]]
 TASK = {"task_id": "T/0", "prompt": "def f():\n"}

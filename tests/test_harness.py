@@ -4,7 +4,6 @@ import random
 import lm_eval
 import pytest
 import torch
-from generating import server_options
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
@@ -19,6 +18,7 @@ from winnow.resolve.harness_files import harness_digests
 from winnow.resolve.pins import Pins
 
 import tiny
+from generating import server_options
 from server_stand_in import command
 
 

@@ -76,7 +76,7 @@ def test_a_method_that_the_model_rules_out_is_refused(tmp_path):
 @pytest.mark.parametrize("name", ["mlp.gate.bias", "mlp.e_score_correction_bias", "self_attn.sinks"])
 def test_a_tensor_that_would_go_uncut_or_unused_is_refused(checkpoint, tmp_path, name):
     folder = tiny.copy(checkpoint("qwen3"), tmp_path / "model")
-    for_others = {f"model.layers.0.self_attn.{own}": torch.ones(1) for own in ("k_scale", "rotary_emb.inv_freq")}
+    for_others = {f"model.layers.0.self_attn.{ending}": torch.ones(1) for ending in ("k_scale", "rotary_emb.inv_freq")}
     tiny.add_shard(folder, "harmless.safetensors", for_others)
     Weights(folder)
     tiny.add_shard(folder, "extra.safetensors", {f"model.layers.0.{name}": torch.zeros(8)})

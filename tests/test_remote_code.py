@@ -1,4 +1,4 @@
-"""Checkpoints that bring their own model code."""
+"""Checkpoints that bring model code."""
 
 import pytest
 
@@ -57,13 +57,13 @@ def test_it_does_not_run_unless_trusted(novel, tmp_path):
 
 
 def test_trusted_code_whose_experts_cannot_be_observed_is_refused(novel, tmp_path):
-    printed = Project(tmp_path, novel("Unobservable")).run(succeeds=False, trust_remote_code=True)
-    assert "where they can't be observed" in printed
+    with pytest.raises(WinnowError, match="where they can't be observed"):
+        Project(tmp_path, novel("Unobservable")).make(trust_remote_code=True)
 
 
 def test_trusted_code_is_pruned_a_layer_at_a_time_and_keeps_its_files(novel, tmp_path):
     project = Project(tmp_path, novel("Novel"))
-    project.run("write", trust_remote_code=True, max_memory_gb=2e-4)
+    project.make("write_checkpoint", trust_remote_code=True, max_memory_gb=2e-4)
     (folder,) = project.results.glob("checkpoints/*")
     assert (folder / "novel.py").read_text() == CODE
     assert len(tiny.stored_tensors(folder)["model.layers.2.mlp.experts.down_proj"]) == 6

@@ -34,12 +34,12 @@ def test_a_newer_or_damaged_record_is_refused_by_name(tmp_path, content, cause):
 
 def test_the_advice_names_the_smallest_model_that_holds_up_and_what_was_not_tested():
     def result(name, size, passed):
-        own = ModelResult(SimpleNamespace(label=name), size_gb=size)
-        own.scores = {"code": Score.of_tasks([1] * passed + [0] * (20 - passed)), "wikitext": Score(900 / size)}
-        own.changes = {"code": paired_change(Score.of_tasks([1] * 20), own.scores["code"])}
-        return own
+        model = ModelResult(SimpleNamespace(label=name), size_gb=size)
+        model.scores = {"code": Score.of_tasks([1] * passed + [0] * (20 - passed)), "wikitext": Score(900 / size)}
+        model.changes = {"code": paired_change(Score.of_tasks([1] * 20), model.scores["code"])}
+        return model
 
-    original, *others = (result(*own) for own in [("original", 4, 20), ("a", 3, 20), ("b", 2, 18), ("c", 1, 5)])
+    original, *others = (result(*row) for row in [("original", 4, 20), ("a", 3, 20), ("b", 2, 18), ("c", 1, 5)])
     assert re.search(r"noise is b, at 2 GB.* points on code\. Check wikitext", advice([original, *others]))
     assert re.match(r"Every smaller model is worse.* is c,", advice([original, others[2]]))
 

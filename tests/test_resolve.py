@@ -3,12 +3,15 @@ import time
 
 import pytest
 
+from winnow import hub
 from winnow.config import load_settings
 from winnow.errors import WinnowError
 from winnow.evaluate.benchmarks import RELEASES, Release, smoke_release
-from winnow.pipeline.artifacts import Artifacts
 from winnow.resolve import task_files
+from winnow.resolve.devices import host_devices
 from winnow.resolve.resolver import resolve
+from winnow.stages.catalog import build_pipeline
+from winnow.storage import write_record
 
 import hub_stand_in
 import tiny
@@ -20,26 +23,37 @@ def resolved(checkpoint, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     tiny.copy(checkpoint("granite"), tmp_path / "model")
     tiny.write_rows(tmp_path / "a.jsonl")
-    return lambda **config: Artifacts(resolve(load_settings({"model": "model", "dataset": "a.jsonl:4"} | config)))
+
+    def pipeline(**config):
+        settings = load_settings({"model": "model", "dataset": "a.jsonl:4"} | config)
+        return build_pipeline(settings, resolve(settings))
+
+    return pipeline
 
 
 @pytest.fixture
 def releases(tmp_path):
-    """A folder with files named as EvalPlus's are."""
+    """Return a folder with files named as EvalPlus's are."""
     (tmp_path / "releases").mkdir()
     for release in RELEASES.values():
         (tmp_path / "releases" / release.file_names[0]).write_bytes(gzip.compress(smoke_release()))
     return tmp_path / "releases"
 
 
-def keys(artifacts):
-    (variant,) = artifacts.variants
+def keys_of(pipeline, name):
+    return [artifact.key for artifact in pipeline.artifacts if artifact.name == name]
+
+
+def keys(pipeline):
+    original_answers, answers, *_ = keys_of(pipeline, "generate")
     return {
-        "tokens": list(artifacts.tokens),
-        "statistics": artifacts.statistics.popitem()[1],
-        **{kind: getattr(variant, kind) for kind in ("plan", "checkpoint", "fidelity")},
-        "original's answers": artifacts.evaluations[0].answers,
-        "answers": artifacts.evaluations[1].answers,
+        "tokens": keys_of(pipeline, "sample_calibration"),
+        "statistics": keys_of(pipeline, "statistics"),
+        "plan": keys_of(pipeline, "plan_variant"),
+        "checkpoint": keys_of(pipeline, "write_checkpoint"),
+        "fidelity": keys_of(pipeline, "fidelity"),
+        "original's answers": original_answers,
+        "answers": answers,
     }
 
 
@@ -94,14 +108,13 @@ def test_a_models_file_redoes_just_what_depends_on_it(resolved, tmp_path, file, 
 def test_getting_the_benchmarks_later_redoes_no_checkpoint_and_says_so(resolved, releases):
     before, after = resolved(), resolved(benchmark_data=str(releases))
     assert (list(before.run.benchmarks), list(after.run.benchmarks)) == (["smoke"], ["humaneval", "mbpp"])
-    assert before.variants == after.variants
+    assert keys_of(before, "write_checkpoint") == keys_of(after, "write_checkpoint")
     assert "decontaminate=[humaneval,mbpp]" in after.run.notices[0]
     assert list(resolved(dataset="python-stdlib:1").run.sources[0].decontaminate) == ["humaneval", "mbpp"]
 
 
 def test_a_task_file_that_was_cut_short_is_written_again(resolved):
-    artifacts = resolved()
-    path = artifacts.task_file(artifacts.run.benchmarks["smoke"])
+    path = resolved().jobs("generate")[0].task_file
     path.write_bytes(smoke_release().splitlines()[0])
     resolved()
     assert path.read_bytes() == smoke_release()
@@ -140,12 +153,51 @@ def test_columns_and_weights_redo_only_what_they_touch(resolved, tmp_path):
     tiny.write_rows(tmp_path / "b.jsonl", seed=1)
     both = {"dataset": "a.jsonl:4,b.jsonl:4"}
     usual, weighted = resolved(**both), resolved(**both, source_weights={"a.jsonl": 2})
-    assert usual.statistics == weighted.statistics and usual.variants[0].plan != weighted.variants[0].plan
-    assert resolved(**both, source_weights="a.jsonl:1").variants == usual.variants
+    assert changed(keys(usual), keys(weighted)) == FROM_PLAN
+    assert keys(resolved(**both, source_weights="a.jsonl:1")) == keys(usual)
     renamed = resolved(**both, columns={"b.jsonl": {"text": "output"}})
-    assert [source.spec.name for key, source in renamed.tokens.items() if key in usual.tokens] == ["a.jsonl"]
+    assert [job.title for job in renamed.jobs("sample_calibration") if job.key in keys(usual)["tokens"]] == ["a.jsonl"]
 
 
 def test_one_file_under_two_names_is_refused(resolved):
     with pytest.raises(WinnowError, match="hold the same rows"):
         resolved(dataset="a.jsonl:1,./a.jsonl:2")
+
+
+def test_trust_remote_code_decides_the_tokens_only_where_the_tokenizer_has_code(resolved, tmp_path):
+    assert changed(keys(resolved()), keys(resolved(trust_remote_code=True))) == set()
+    tiny.edit_json(tmp_path / "model/tokenizer_config.json", auto_map={"AutoTokenizer": ["novel.Novel", None]})
+    assert "tokens" in changed(keys(resolved()), keys(resolved(trust_remote_code=True)))
+
+
+def test_max_download_gb_redoes_nothing_while_a_source_is_still_fetched_whole(resolved, monkeypatch):
+    monkeypatch.setattr(hub, "dataset_commit", lambda *_: "c0ffee")
+    first = resolved(dataset="org/rows:4")
+    fetched = {"source": "org/rows", "commit": "c0ffee", "is_whole": True, "size_bytes": 10**8, "max_download_gb": 0.5}
+    write_record(first.jobs("fetch_rows")[0].path, fetched)
+    for limit_gb, is_redone in ((9, False), (0.2, False), (0.05, True)):
+        assert (keys(resolved(dataset="org/rows:4", max_download_gb=limit_gb)) != keys(first)) == is_redone
+
+
+@pytest.fixture
+def gpu_host(tmp_path, monkeypatch):
+    """Return a function that lists the devices of a host with an NVIDIA GPU's file, whose torch runs `code`."""
+    (tmp_path / "nvidia0").touch()
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+
+    def devices(code):
+        (tmp_path / "torch.py").write_text(code)
+        return host_devices(None, tmp_path)
+
+    return devices
+
+
+def test_a_failed_device_probe_stops_the_run_and_names_the_cause(gpu_host):
+    with pytest.raises(WinnowError, match=r"libcuda\.so is missing.*device=cpu"):
+        gpu_host("raise ImportError('libcuda.so is missing')")
+
+
+def test_a_gpu_that_torch_cannot_use_gives_a_notice(gpu_host):
+    devices, (notice,) = gpu_host("class accelerator: current_accelerator = lambda check_available: None")
+    assert not devices.ids and "torch can't use" in notice

@@ -1,54 +1,144 @@
-"""What a large model would ask of a cluster."""
+"""What models of real sizes need: the requests to a scheduler, the forecast, and the early warnings."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
+import real_configs
 from snakemake.resources import Resources
+from test_memory import QWEN
 
-from winnow.pipeline.artifacts import Artifacts
-from winnow.pipeline.resources import JobRequests
+from winnow.errors import WinnowError
+from winnow.formats.weights import Weights
+from winnow.pipeline.forecast import needs_table, run_warnings
 from winnow.resolve.resolver import resolve
+from winnow.resolve.run import Devices, Original
+from winnow.stages.catalog import build_pipeline
+from winnow.workflow.rules import stage_rules
 
 import tiny
 
+GB = 10**9
+LARGE = QWEN.model_copy(update={"size_bytes": 220 * GB, "parameters": 110 * GB, "expert_bytes": 1.6 * GB})
+
 
 @pytest.fixture
-def asked(checkpoint, tmp_path):
-    def ask(stage, attempt=1, **config):
-        settings = tiny.settings(
-            model=str(checkpoint("glm")), dataset="python-stdlib:512", results=str(tmp_path), **config
-        )
-        run = resolve(settings)
-        layout = run.model.layout.model_copy(
-            update={"size_bytes": 220 * 10**9, "parameters": 110 * 10**9, "moe_layers": range(45)}
-        )
-        artifacts = Artifacts(run.model_copy(update={"model": run.model.model_copy(update={"layout": layout})}))
-        defaults = SimpleNamespace(default_resources=Resources.from_mapping({"gpu_model": "h100"}))
-        requests = JobRequests(artifacts, SimpleNamespace(non_local_exec=True, resource_settings=defaults))
-        key = SimpleNamespace(
-            key=artifacts.evaluations[0].answers if stage == "generate" else artifacts.variants[0].plan
-        )
+def pipeline(tmp_path):
+    """Return a function that gives the pipeline of a layout, on a host with that many 80 GB GPUs."""
+
+    def build(layout, gpus=0, **config):
+        usual = {"dataset": "python-stdlib:1024", "benchmarks": "smoke", "decontaminate": [], "results": str(tmp_path)}
+        settings = tiny.settings(**usual | config)
+        digests = dict.fromkeys(("weights", "tokenizer", "generation", "companions"), "digest")
+        model = Original(name="model", commit=None, trust_remote_code=False, file_bytes=None, layout=layout, **digests)
+        devices = Devices(variable="CUDA_VISIBLE_DEVICES", ids=list("01234567"[:gpus]), memory_bytes=80 * GB)
+        return build_pipeline(settings, resolve(settings, model).model_copy(update={"devices": devices}))
+
+    return build
+
+
+def rules(pipeline, on_cluster, gpu_model="h100"):
+    defaults = SimpleNamespace(default_resources=Resources.from_mapping({"gpu_model": gpu_model}))
+    workflow = SimpleNamespace(non_local_exec=on_cluster, remote_exec=False, resource_settings=defaults, cores=64)
+    return stage_rules(pipeline, workflow)
+
+
+@pytest.fixture
+def request_of(pipeline):
+    """Return a function that gives what a stage's first job requests of a cluster."""
+
+    def request(stage, attempt=1, layout=LARGE, **config):
+        built = pipeline(layout, **config)
+        wildcards = SimpleNamespace(key=built.jobs(stage)[0].key)
         return {
-            name: own(key, attempt) if name in ("mem_mb", "runtime") else own(key)
-            for name, own in requests.of(stage).items()
+            name: value(wildcards, attempt) if name in ("mem_mb", "runtime") else value(wildcards)
+            for name, value in rules(built, on_cluster=True)[stage].resources.items()
         }
 
-    return ask
+    return request
 
 
-def test_only_stages_that_use_a_gpu_ask_for_one_or_its_type(asked):
+def test_only_stages_that_use_a_gpu_request_one_or_its_type(request_of):
     def gpus(stage, **config):
-        return tuple(map(asked(stage, **config).get, ("gpu", "gpu_model")))
+        return tuple(map(request_of(stage, **config).get, ("gpu", "gpu_model")))
 
-    assert {gpus(stage) for stage in ("sample", "plan", "write", "grade")} == {(0, "")}
-    assert gpus("observe") == gpus("refit") == gpus("plan", method="reconstruct") == (1, "h100")
+    assert {gpus(stage) for stage in ("sample_calibration", "plan_variant", "write_checkpoint", "grade")} == {(0, "")}
+    assert gpus("observe_sources") == gpus("refit", method="reap+refit") == (1, "h100")
+    assert gpus("plan_variant", method="reconstruct") == (1, "h100")
     assert (gpus("generate"), gpus("generate", max_memory_gb=140)) == ((4, "h100"), (2, "h100"))
-    assert (gpus("observe", gpus_per_job=2), gpus("observe", device="cpu")) == ((2, "h100"), (0, ""))
-    assert asked("generate")["cpus_per_task"] == 16
-    assert gpus("observe", shards=2) == (0, "")  # that job only joins them
+    assert (gpus("generate", gpus_per_job=8), gpus("observe_sources", gpus_per_job=8)) == ((8, "h100"), (1, "h100"))
+    assert gpus("observe_sources", device="cpu") == (0, "")
+    assert (request_of("generate")["cpus_per_task"], request_of("generate")["nodes"]) == (16, 1)
+    assert gpus("observe_sources", shards=2) == (0, "")  # that job only joins them
 
 
-def test_a_layer_at_a_time_needs_little_memory_and_a_retry_gets_more(asked):
-    first, second = asked("observe"), asked("observe", attempt=2)
-    assert 10_000 < first["mem_mb"] < 50_000
+def test_a_request_follows_the_model_and_the_tokens_and_a_retry_gets_more(request_of, checkpoint):
+    streamed = {"max_memory_gb": 16, "dataset": "python-stdlib:4096"}
+    first, second = (request_of("observe_sources", attempt, **streamed) for attempt in (1, 2))
+    activations_mb = 4096 * 2048 * QWEN.width * 2 / 1e6
+    assert activations_mb - 16_000 < first["mem_mb"] < activations_mb + 16_000
     assert second["mem_mb"] == pytest.approx(2 * first["mem_mb"], abs=2) and second["runtime"] > first["runtime"]
+    assert request_of("observe_sources", max_host_memory_gb=8, **streamed)["mem_mb"] < 12_000
+    assert request_of("observe_sources", layout=Weights(checkpoint("glm")).layout)["mem_mb"] < 4_000
+
+
+def test_by_default_all_of_a_hosts_gpus_work(pipeline):
+    built = pipeline(QWEN, gpus=8)
+    stages = rules(built, on_cluster=False)
+    for name in ("observe_shard", "generate_shard"):
+        jobs = [job for job in built.jobs(name) if job.whole == built.jobs(name)[0].whole]
+        assert [job.resources(built.hardware()).gpus for job in jobs] == [1] * 8
+        assert stages[name].threads(SimpleNamespace(key=jobs[0].key)) == 64 // 8  # so all eight run at once
+    large = pipeline(LARGE, gpus=8)
+    assert [job.resources(large.hardware()).gpus for job in large.jobs("generate_shard")[:2]] == [4, 4]
+    assert not pipeline(QWEN, gpus=1).jobs("observe_shard", "generate_shard")
+
+
+def test_a_server_gets_a_number_of_gpus_that_divides_the_heads(pipeline):
+    built = pipeline(LARGE, gpus=3, server_command="env {checkpoint} {port} {gpus}")
+    assert built.jobs("generate")[0].gpus(built.hardware()) == 2
+
+
+@pytest.mark.parametrize(("config", "is_warned"), [({"ratio": 0.3}, True), ({"ratio": 0.3, "multiple_of": 4}, False)])
+def test_an_expert_count_that_four_does_not_divide_is_warned_of(pipeline, config, is_warned):
+    built = pipeline(QWEN, gpus=1, **config)
+    assert any("multiple_of=4" in text for text in run_warnings(built.jobs(), built.hardware())) == is_warned
+
+
+# In billions, from the models' names and cards. A config that is missing here must be added.
+PARAMETERS = {
+    **{"MiniMax-M2.7": 229, "Qwen3-235B-A22B": 235, "Qwen3-235B-A22B-NVFP4": 235, "Qwen3-30B-A3B": 30.5},
+    **{"Qwen3-30B-A3B-FP8": 30.5, "Qwen3-Next-80B-A3B-Instruct": 80, "Qwen3.6-35B-A3B": 35, "DeepSeek-V3": 671},
+    **{"DeepSeek-V3.2": 671, "DeepSeek-V4-Flash": 284, "gemma-4-26B-A4B": 26, "Kimi-K2-Thinking": 1000},
+    **{"Kimi-K2.6": 1000, "NVIDIA-Nemotron-3-Super-120B-A12B-FP8": 120, "gpt-oss-20b": 21, "GLM-4.7": 355},
+    "GLM-5.2-FP8": 744,
+}
+UNSUPPORTED = {"Qwen3.5-35B-A3B-GPTQ-Int4", "Qwen3.6-35B-A3B-NVFP4"}
+QUICK = {"gpt-oss-20b", "gemma-4-26B-A4B", *UNSUPPORTED}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow)
+        for name in sorted({*real_configs.NAMES, *PARAMETERS, *UNSUPPORTED})
+    ],
+)
+def test_a_real_model_gets_its_needs_and_is_warned_at_once_if_it_cannot_be_scored(pipeline, name):
+    if name in UNSUPPORTED:
+        with pytest.raises(WinnowError, match="Choose a checkpoint that is unquantised"):
+            real_configs.layout(name)
+        return
+    layout = real_configs.layout(name)
+    assert layout.parameters == pytest.approx(PARAMETERS[name] * GB, rel=0.05)
+    built = pipeline(layout, gpus=1, ratio=0.5, max_host_memory_gb=256)
+    lines = needs_table(built, built.hardware()).splitlines()[3:]
+    rows = {stage: [float(cell.replace(",", "")) for cell in cells] for stage, *cells in map(str.split, lines)}
+    assert {"observe_sources", "write_checkpoint", "generate", "fidelity"} <= rows.keys()
+    gpus, device_gb, host_gb, _, _ = rows["observe_sources"]
+    assert gpus == 1 and 0 < device_gb <= 80 and 0 < host_gb <= 256
+    assert 0.5 < rows["write_checkpoint"][-1] * GB / layout.size_bytes < 0.65
+    weights_gb = 2 * layout.parameters / GB
+    assert rows["generate"][1] >= 0.99 * weights_gb
+    warnings = "\n".join(run_warnings(built.jobs(), built.hardware()))
+    assert bool(re.search(r"The original can't be scored.*baseline=false", warnings)) == (weights_gb > 80)

@@ -1,4 +1,4 @@
-"""Scores, statistics and the page, through the real command."""
+"""Scores, statistics and the page, from a whole run."""
 
 import csv
 import json
@@ -7,6 +7,10 @@ import shutil
 import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
+
+from winnow.formats.weights import Weights
+from winnow.runtime import compute
+from winnow.storage import read_records
 
 import tiny
 from project import Project
@@ -22,12 +26,13 @@ def table(project, name):
 
 @pytest.fixture(scope="module")
 def scored(tmp_path_factory, checkpoint):
-    """A server stands in for the models, so that their answers are known."""
+    """Return a finished run. A server stands in for the models, so that their answers are known."""
     project = Project(tmp_path_factory.mktemp("scored"), checkpoint("granite"))
     tiny.save_minicpm3(project.folder / NAME, pickled=True)
     project.config |= {"dataset": "a.jsonl:6,b.jsonl:4", "ratio": "[0.25,0.5]", "compare": NAME}
     project.config |= {"benchmarks": "smoke", "allow_unsandboxed": True, "server_command": command("plain")}
-    project.printed = project.run()
+    project.make()
+    project.printed = (project.results / "summary.md").read_text()
     return project
 
 
@@ -79,10 +84,13 @@ def test_the_page_opens_offline_and_text_stays_text(scored):
         for number, row in enumerate(scored.summary()[1:3]):
             page.check(f"#plan-{number}")
             shown = page.locator("[id^=removed-]:visible")
-            assert [own.get_attribute("id") for own in shown.all()] == [f"removed-{number}-0", f"removed-{number}-1"]
+            assert [image.get_attribute("id") for image in shown.all()] == [
+                f"removed-{number}-0",
+                f"removed-{number}-1",
+            ]
             plan = json.loads((scored.results / row["checkpoint"] / "winnow.json").read_text())["plan"]["layers"]
             crossed = np.array(shown.first.evaluate(OPACITY)).reshape(len(plan), 9, 8, 9).any((1, 3))
-            assert [np.flatnonzero(~layer).tolist() for layer in crossed] == [own["keep"] for own in plan.values()]
+            assert [np.flatnonzero(~layer).tolist() for layer in crossed] == [entry["keep"] for entry in plan.values()]
 
         page.get_by_text("reap 0.25, smoke: 8 lost").click()
         page.get_by_text("Smoke/0: wrong answer").first.click()
@@ -102,6 +110,7 @@ OPACITY = """async (element) => {
 }"""
 
 
+@pytest.mark.slow
 def test_a_dead_server_fails_one_cell_and_runs_csv_holds_the_finished_runs(project):
     printed = project.run(succeeds=False, server_command=command("original-dies"), compare="[]", limit=3)
     assert "CUDA out of memory" in printed
@@ -109,7 +118,7 @@ def test_a_dead_server_fails_one_cell_and_runs_csv_holds_the_finished_runs(proje
     assert len(table(project, "runs.csv")) == 4
 
     sampled = {"temperature": 1, "samples": 2, "limit": 2, "server_command": command("original-dies")}
-    project.run(baseline="false", compare="[]", **sampled)
+    project.make(baseline="false", compare="[]", **sampled)
     original, smaller = project.summary()
     assert (original["smoke"], smaller["smoke"], smaller["smoke_pass@2"], smaller["smoke_p"]) == ("", "0.0", "0.0", "")
     assert "`temperature` had no effect" in smaller["notes"]
@@ -120,10 +129,24 @@ def test_a_dead_server_fails_one_cell_and_runs_csv_holds_the_finished_runs(proje
 def test_lm_eval_scores_every_model_and_keeps_each_task(project):
     tiny.write_harness_tasks(project.folder / "tasks")
     project.config |= {"benchmarks": "[]", "server_command": "null", "lm_eval_folder": "tasks", "baseline": "false"}
-    project.run(lm_eval_tasks="sifting")
+    project.make(lm_eval_tasks="sifting")
     assert all(0 < float(row["sifting_low"]) < float(row["sifting"]) for row in project.summary()[1:])
     before = project.times("lm-eval")
-    printed = project.run(lm_eval_tasks="sifting,sayings", compare="[]")
+    project.make(lm_eval_tasks="sifting,sayings", compare="[]")
+    printed = (project.results / "summary.md").read_text()
     smaller = project.summary()[1]
     assert float(smaller["lm_eval_mean"]) == (float(smaller["sifting"]) + float(smaller["sayings"])) / 2
     assert before.items() <= project.times("lm-eval").items() and "sifting is acc_norm, 0-shot" in printed
+
+
+def test_the_original_and_a_smaller_model_are_scored_in_one_dtype(tmp_path, monkeypatch):
+    monkeypatch.setattr(compute, "_float32_is_faster", lambda _: True)
+    project = Project(tmp_path, tiny.save("granite", tmp_path / "model", "bfloat16", intermediate_size=256))
+    project.config |= {"ratio": 0.75, "benchmarks": "smoke", "limit": 1, "max_new_tokens": 2}
+    project.make("write_checkpoint")
+    layouts = [Weights(folder).layout for folder in (tmp_path / "model", *project.results.glob("checkpoints/*"))]
+    limit_gb = 4 * layouts[0].parameters / 1e9
+    alone = [compute.choose_compute(item.dtype, item.parameters, max_memory_gb=limit_gb) for item in layouts]
+    assert [choice.dtype_name for choice in alone] == ["bfloat16", "float32"]
+    project.make("generate", max_memory_gb=limit_gb)
+    assert [read_records(path)[0]["dtype"] for path in project.results.glob("answers/*")] == ["bfloat16"] * 2

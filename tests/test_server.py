@@ -7,7 +7,6 @@ from pathlib import Path
 
 import psutil
 import pytest
-from generating import generation_options, server_options
 
 from winnow.errors import WinnowError
 from winnow.evaluate.benchmarks import parse_tasks, smoke_release
@@ -22,6 +21,7 @@ from winnow.inference.server import serving
 from winnow.synth.tokenizer import byte_tokenizer
 
 import tiny
+from generating import generation_options, server_options
 from server_stand_in import command
 
 TASKS = parse_tasks(smoke_release(), "smoke")[:4]

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import yaml
-from generating import generation_options, scripted, server_options
 from hypothesis import example, given
 from hypothesis import strategies as st
 from lm_eval.api.instance import Instance
@@ -28,6 +27,7 @@ from winnow.inference.stops import cut_at_stops, stops_to_send
 
 import server_stand_in
 import tiny
+from generating import generation_options, scripted, server_options
 from server_stand_in import command
 
 TASK = parse_tasks(smoke_release(), "smoke")[0]

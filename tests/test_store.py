@@ -31,14 +31,14 @@ from winnow.storage import read_record, read_records, read_tensor_record, whole_
 from winnow.store import checksums
 
 import tiny
-from project import Project
+from project import Project, planned_jobs
 
 STORED = Path(__file__).with_name("stored")
 READERS = {".json": read_record, ".jsonl": read_records, ".safetensors": read_tensor_record}
 
 
 def stored_project(folder, release):
-    """Made by the code of that release, from the model, rows and config beside it."""
+    """Return a project with the results that a release made from the stored model, rows and config."""
     project = Project(folder, "model")
     shutil.copytree(STORED / "inputs", folder, dirs_exist_ok=True)
     shutil.copytree(STORED / release, project.results)
@@ -53,17 +53,15 @@ def project(tmp_path):
     return project
 
 
-def jobs(printed):
-    return {rule: int(count) for rule, count in re.findall(r"^(\w+) +(\d+)$", printed, re.MULTILINE) if rule != "total"}
-
-
-def ours(folder):
+def winnow_files(folder):
     files = (path for path in folder.rglob("*") if path.suffix in READERS and path.parent.name != "tasks")
     return [path for path in files if path.parent.parent.name != "checkpoints" or path.name == "winnow.json"]
 
 
 @pytest.mark.parametrize(
-    "path", ours(STORED / "0.1") + ours(STORED / "0.2"), ids=lambda path: f"{path.parent.name[:12]}/{path.name[-24:]}"
+    "path",
+    [path for release in ("0.1", "0.2", "5fe4d2b/results") for path in winnow_files(STORED / release)],
+    ids=lambda path: f"{path.parent.name[:12]}/{path.name[-24:]}",
 )
 def test_every_stored_file_opens_and_a_newer_one_is_refused_by_name(path, tmp_path):
     assert READERS[path.suffix](path) is not None
@@ -86,28 +84,47 @@ def test_an_earlier_releases_results_are_used_whole(tmp_path):
     old, before = project.summary(), project.times("tokens", "statistics", "plans", "refits", "checkpoints", "answers")
     (checkpoint,) = project.results.glob("checkpoints/*")
     weights = load_file(checkpoint / "model.safetensors")
-    assert "is damaged" not in project.run()
+    project.make()
+    assert not (project.results / "damaged").exists()
     assert project.times("tokens", "statistics", "plans", "refits", "checkpoints", "answers") == before
     for earlier, now in zip(old, project.summary(), strict=True):
         assert list(now)[: len(earlier)] == list(earlier)
         assert now | {"notes": ""} == now | earlier | {"notes": ""}
     shutil.rmtree(checkpoint)  # from the stored plan and refit
-    project.run("write")
+    project.make("write_checkpoint")
     assert_close(load_file(checkpoint / "model.safetensors"), weights, rtol=0, atol=0)
 
 
-def test_damage_is_noticed_set_aside_and_rebuilt(project):
+def test_the_results_of_commit_5fe4d2b_need_no_work_but_the_tables(tmp_path):
+    project = stored_project(tmp_path, "5fe4d2b/results")
+    project.config = json.loads((STORED / "5fe4d2b/config.json").read_text())
+    stores = ("tokens", "heldout", "statistics", "plans", "refits", "checkpoints", "fidelity", "answers", "grades")
+    table, before = project.summary(), project.times(*stores)
+    assert "is damaged" not in project.run()
+    assert [log.parent.name for log in project.results.glob("logs/*/*.log")] == ["report"]
+    assert (project.summary(), project.times(*stores)) == (table, before)
+    assert len((project.results / "runs.csv").read_text().splitlines()) == 1 + len(table)  # it is the same run
+    assert project.make(method="frequency", benchmarks="[]") == [
+        "plan_variant",
+        "write_checkpoint",
+        "fidelity",
+        "report",
+    ]
+
+
+def test_damage_is_noticed_set_aside_and_rebuilt(project, capsys):
     assert "is damaged" not in project.run("--dry-run")
     (weights,), (tokens,) = project.results.glob("checkpoints/*/model.safetensors"), project.results.glob("tokens/*")
     whole, edited = weights.read_bytes(), weights.with_name("README.md")
     edited.write_text("My own card")
     os.utime(weights)
-    assert "write_checkpoint" not in jobs(project.run("--dry-run"))
+    assert "write_checkpoint" not in planned_jobs(project.run("--dry-run"))
     weights.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
     tokens.write_bytes(tokens.read_bytes()[:50])
     before = project.times("statistics", "refits", "fidelity")
     assert project.run("--dry-run").count("is damaged") == 2 and weights.exists()
-    printed = project.run()
+    project.make()
+    printed = capsys.readouterr().err
     assert "model.safetensors has changed since it was written" in printed and printed.count("is damaged") == 2
     assert weights.read_bytes() == whole and Tokens.load(tokens).count
     assert project.times("statistics", "refits", "fidelity") == before
@@ -118,11 +135,14 @@ def test_a_changed_weight_redoes_all_but_the_tokens_and_a_dry_run_says_the_disk(
     path = project.folder / "model/model.safetensors"
     save_file({name: tensor + (name == "model.norm.weight") for name, tensor in load_file(path).items()}, path)
     printed = project.run("--dry-run")
-    assert {"observe_sources", "refit", "fidelity"} <= set(jobs(printed)) and "sample_calibration" not in jobs(printed)
+    assert {"observe_sources", "refit", "fidelity"} <= set(
+        planned_jobs(printed)
+    ) and "sample_calibration" not in planned_jobs(printed)
     forecast = float(re.search(r"Disk: about .*checkpoints ([\d.e-]+)", printed)[1])
     assert forecast == pytest.approx(float(project.summary()[1]["size_gb"]), rel=0.01)
 
 
+@pytest.mark.slow
 def test_what_an_orphaned_job_finishes_is_not_done_again(project):
     project.config |= {"method": "ream", "fidelity": "false"}
     first = project.start("write", stdout=subprocess.DEVNULL, start_new_session=True)
@@ -141,14 +161,15 @@ def test_what_an_orphaned_job_finishes_is_not_done_again(project):
     assert tiny.load(next(project.results.glob("checkpoints/*ream-*"))).config.num_local_experts == 6
 
 
-def test_shards_run_at_once_on_their_own_devices_and_change_nothing(tmp_path):
+@pytest.mark.slow
+def test_shards_run_at_once_on_separate_devices_and_change_nothing(tmp_path):
     project = stored_project(tmp_path, "0.1")
-    project.environment |= {"CUDA_VISIBLE_DEVICES": "4,5,6,7", "TMPDIR": str(tmp_path)}
+    project.environment |= {"CUDA_VISIBLE_DEVICES": "4,6", "TMPDIR": str(tmp_path)}
     paths = [next(project.results.glob(pattern)) for pattern in ("statistics/*.safetensors", "answers/*original*")]
     expected = [load_file(paths[0]), [answer["code"] for answer in read_records(paths[1])]]
     for path in paths:
         path.unlink()
-    project.run("observe", *(str(path.relative_to(tmp_path)) for path in paths[1:]), shards=3, gpus_per_job=2)
+    project.run("observe", *(str(path.relative_to(tmp_path)) for path in paths[1:]), shards=3)
     assert_close(load_file(paths[0]), expected[0], rtol=1e-4, atol=1e-5)
     assert [answer["code"] for answer in read_records(paths[1])] == expected[1]
     assert not list(project.results.glob("shards/*"))
@@ -160,27 +181,42 @@ def test_shards_run_at_once_on_their_own_devices_and_change_nothing(tmp_path):
     overlapping = [
         {a[0], b[0]} for a, b in combinations(spans, 2) if (min(a[2], b[2]) - max(a[1], b[1])).total_seconds() > 0.5
     ]
-    assert len(spans) == 6 and overlapping and all(pair == {"4,5", "6,7"} for pair in overlapping)
+    assert len(spans) == 6 and overlapping and all(pair == {"4", "6"} for pair in overlapping)
+
+
+def test_joined_shards_give_the_statistics_and_answers_of_one_job(tmp_path):
+    project = stored_project(tmp_path, "0.1")
+    paths = [next(project.results.glob(pattern)) for pattern in ("statistics/*.safetensors", "answers/*original*")]
+    expected = [load_file(paths[0]), [answer["code"] for answer in read_records(paths[1])]]
+    for path in paths:
+        path.unlink()
+    assert project.make("observe_sources", shards=3) == [*["observe_shard"] * 3, "observe_sources"]
+    assert project.make("generate", shards=3) == [*["generate_shard"] * 3, "generate"]
+    assert_close(load_file(paths[0]), expected[0], rtol=1e-4, atol=1e-5)
+    assert [answer["code"] for answer in read_records(paths[1])] == expected[1]
 
 
 def test_gc_lists_and_then_removes_only_what_no_kept_run_needs(project, capsys):
     project.config |= {"fidelity": "false"}
-    project.run("write", method="reap")
-    project.run("inspect", method="reap", ratio=0.5)  # which writes no checkpoint, and so displaces none
+    project.make("write_checkpoint", method="reap")
+    project.make("describe_layout", method="reap", ratio=0.5)  # which writes no checkpoint, and so displaces none
     (old,) = project.results.glob("checkpoints/*refit*")
-    own = [
+    users_folders = [
         "checkpoints/tuned-202612261200",
         f"checkpoints/{old.name}.edited",
         "scratch/thesis",
         f"damaged/1-{old.name}",
     ]
-    for name in (*own, "scratch/refit-killed-0123456789ab"):
+    for name in (*users_folders, "scratch/refit-killed-0123456789ab"):
         (project.results / name).mkdir(parents=True)
 
     def listed(*arguments):
         gc.main([str(project.results), *arguments])
-        return {Path(line.split("GB  ")[1]).parent.name for line in capsys.readouterr().out.splitlines()[:-1]}
+        *lines, last_line = capsys.readouterr().out.splitlines()
+        assert re.match(r"Looked at [1-9]\d* artifacts in .*, for [1-9] of [1-9] runs", last_line)
+        return {Path(line.split("GB  ")[1]).parent.name for line in lines}
 
+    capsys.readouterr()
     assert listed() == {"scratch"}
     before = project.times("checkpoints")
     assert listed("--keep", "1") == {
@@ -195,13 +231,13 @@ def test_gc_lists_and_then_removes_only_what_no_kept_run_needs(project, capsys):
     }
     assert project.times("checkpoints") == before
     listed("--keep", "1", "--delete")
-    assert all((project.results / name).exists() for name in own) and not old.exists()
+    assert all((project.results / name).exists() for name in users_folders) and not old.exists()
     assert listed() == set() and "Nothing to be done" in project.run("write", "observe", "--dry-run", method="reap")
 
 
 def test_gc_keeps_a_checkpoint_that_a_kept_run_compares_and_refuses_another_folder(project, capsys):
     (old,) = project.results.glob("checkpoints/*")
-    project.run("write", method="reap", compare=old)
+    project.make("write_checkpoint", method="reap", compare=old)
     gc.main([str(project.results), "--keep", "1", "--delete"])
     assert (old / "model.safetensors").exists() and not any(project.results.glob("refits/*"))
     (project.folder / "runs").mkdir()
@@ -216,15 +252,15 @@ def test_a_job_gets_the_run_that_submitted_it_unless_a_later_one_took_over(proje
     run = resolve(load_settings(config))
     variable = handover.hand_over(run, config)
     queued = os.environ[variable]
-    assert handover.received({"seed": "edited since"}, if_latest=True) == run
+    assert handover.received({"seed": "edited since"}, if_latest=True) == (load_settings(config), run)
     handover.hand_over(run, config)
     os.environ[variable] = queued
-    assert handover.received(config) == run
+    assert handover.received(config) == (load_settings(config), run)
     with pytest.raises(WinnowError, match="later run has taken over"):
         handover.received(config, if_latest=True)
 
 
-def test_an_unsealed_checkpoint_without_its_weights_is_damaged(project):
+def test_a_checkpoint_without_checksums_or_weights_is_damaged(project):
     (weights,) = project.results.glob("checkpoints/*/model.safetensors")
     weights.unlink()
     assert "can't be read" in checksums.damage(project.results, weights.parent)
@@ -255,6 +291,7 @@ def test_init_writes_a_config_that_is_read_and_overwrites_nothing(project, capsy
     assert "keeps 4 experts" in project.run("inspect")
 
 
+@pytest.mark.slow
 def test_the_workflow_is_a_module_and_passes_the_linter(project):
     snakefile = f"""
 module winnow:

@@ -1,4 +1,4 @@
-"""The whole workflow, through the real command."""
+"""The whole workflow. One run goes through the real command, and most tests go on from a copy of its results."""
 
 import json
 import os
@@ -12,12 +12,13 @@ import pandas as pd
 import pytest
 from safetensors.torch import load_file
 
+from winnow.errors import WinnowError
 from winnow.evaluate.sandbox import sandbox_fault
 from winnow.methods.catalog import METHODS
 
 import hub_stand_in
 import tiny
-from project import Project
+from project import Project, planned_jobs
 
 STORES = ("tokens", "statistics", "plans", "checkpoints", "answers")
 SMOKE = {"benchmarks": "[smoke]", "limit": 2, "max_new_tokens": 4}
@@ -33,7 +34,7 @@ def finished(tmp_path_factory, checkpoint):
 
 @pytest.fixture
 def project(finished, tmp_path):
-    """A copy of the finished run, in another place."""
+    """Return a copy of the finished run, in another place."""
     copy = Project(tmp_path, finished.config["model"])
     copy.config = dict(finished.config)
     shutil.copytree(finished.results, copy.results)
@@ -70,6 +71,30 @@ def test_one_command_leaves_a_checkpoint_and_a_table(finished):
     assert {name: tuple(t.shape) for name, t in tokens.items()} == {"input_ids": (6, 64), "attention_mask": (6, 64)}
 
 
+def test_a_run_shows_a_line_per_job_and_ends_with_what_to_open(finished):
+    before, _, ending = finished.printed.partition((finished.results / "summary.md").read_text())
+    lines = re.findall(r"^ *(\d+)/(\d+) +[\d:]+  (\w+) ", before, re.MULTILINE)
+    assert sorted(rule for _, _, rule in lines) == sorted(
+        log.parent.name for log in finished.results.glob("logs/*/*.log")
+    )
+    assert [(int(done), int(total)) for done, total, _ in lines] == [(n + 1, len(lines)) for n in range(len(lines))]
+    assert len(before.splitlines()) <= len(lines) + 6, before
+    assert re.findall(r"^(\w+): results/", ending, re.MULTILINE) == ["Report", "Table", "Checkpoint"]
+    assert "winnow chat results/checkpoints/" in ending
+
+
+def test_write_prints_the_checkpoint_and_verbose_shows_snakemakes_output(project):
+    path = f"Checkpoint: results/{project.summary()[1]['checkpoint']}"
+    assert path in (quiet := project.run("run", "write")) and "Building DAG" not in quiet
+    assert "Building DAG" in project.run("write", "--verbose")
+
+
+def test_renaming_a_data_file_redoes_only_the_tables(project):
+    (project.folder / "a.jsonl").rename(project.folder / "chats.jsonl")
+    assert project.make(dataset="chats.jsonl:6") == ["describe_samples", "report"]
+    assert "chats.jsonl" in (project.results / "data.md").read_text()
+
+
 def test_moving_touching_and_machine_settings_redo_nothing(project):
     for path in (project.folder / "a.jsonl", *project.times("tokens", "fetched")):
         os.utime(path)
@@ -79,7 +104,7 @@ def test_moving_touching_and_machine_settings_redo_nothing(project):
 def test_every_method_and_ratio_shares_the_one_observation(project):
     names = [*METHODS, *(f"{name}+refit" for name in METHODS)]
     planned = project.run("--dry-run", method=f"[{','.join(names)}]", ratio="[0.25,0.5]")
-    jobs = {rule: int(count) for rule, count in re.findall(r"^(\w+) +(\d+)$", planned, re.MULTILINE)}
+    jobs = planned_jobs(planned)
     assert not {"sample_calibration", "observe_sources", "fidelity_reference"} & set(jobs)
     # reap at 0.25 is done already, and a method shares its plan with its +refit.
     assert (jobs["plan_variant"], jobs["refit"]) == (2 * len(METHODS) - 1, 2 * len(METHODS))
@@ -88,7 +113,8 @@ def test_every_method_and_ratio_shares_the_one_observation(project):
 def test_other_methods_run_and_the_tables_follow_the_latest_run(project):
     before, first_table = project.times(*STORES), project.summary()
     methods = {"method": "[reconstruct,ream+refit]", "merge_keep_router": "true"}
-    printed = project.run(ratio=0.25, multiple_of=4, benchmarks="[]", fidelity="false", **methods)
+    project.make(ratio=0.25, multiple_of=4, benchmarks="[]", fidelity="false", **methods)
+    printed = (project.results / "summary.md").read_text()
     original, pruned, merged = project.summary()
     assert [(row["method"], row["experts"]) for row in (pruned, merged)] == [("reconstruct", "4"), ("ream+refit", "8")]
     assert (pruned["ratio"], pruned["ratio_reached"]) == ("0.25", "0.5")
@@ -100,26 +126,27 @@ def test_other_methods_run_and_the_tables_follow_the_latest_run(project):
     assert fates["reconstruct"].to_dict() == {"kept": 12, "removed": 12}
     assert set(fates["ream+refit"].index) == {"kept", "merged"}
 
-    project.run()
+    project.make()
     assert project.summary() == first_table
     assert before.items() <= project.times(*STORES).items()
 
 
-def test_a_new_source_is_observed_alone_and_order_changes_nothing(project):
+def test_a_new_source_is_observed_alone_and_order_changes_nothing(project, caplog):
+    caplog.set_level("INFO", "winnow")
     before = project.times(*STORES)
-    project.run(dataset="a.jsonl:6,b.jsonl:3", fidelity="false")
-    log = max(project.results.glob("logs/observe_sources/*.log"), key=os.path.getmtime).read_text()
-    assert re.findall(r"Observed \d+ tokens of (.*)", log) == ["b.jsonl"]
+    project.make(dataset="a.jsonl:6,b.jsonl:3", fidelity="false")
+    assert re.findall(r"Observed \d+ tokens of (.*)", caplog.text) == ["b.jsonl"]
     assert before.items() <= project.times(*STORES).items()
     assert "Nothing to be done" in project.run("write", dataset="b.jsonl:3,a.jsonl:6")
 
     before, plans = project.times("statistics"), set(project.results.glob("plans/*/plan.json"))
-    project.run("plan", dataset="a.jsonl:6,b.jsonl:3", fidelity="false", source_weights="{a.jsonl: 0.5, b.jsonl: 0}")
+    project.make("plan_variant", dataset="a.jsonl:6,b.jsonl:3", source_weights="{a.jsonl: 0.5, b.jsonl: 0}")
     (weighted,) = set(project.results.glob("plans/*/plan.json")) - plans
     alone = min(plans, key=os.path.getmtime)
     assert weighted.read_text() == alone.read_text() and project.times("statistics") == before
 
 
+@pytest.mark.slow
 def test_a_deleted_checkpoint_is_written_again_and_keeps_its_scores(project):
     table, before = project.summary(), project.times("fidelity", "answers", "plans")
     weights = project.results / table[1]["checkpoint"] / "model.safetensors"
@@ -131,6 +158,7 @@ def test_a_deleted_checkpoint_is_written_again_and_keeps_its_scores(project):
     assert project.times("fidelity", "answers", "plans") == before
 
 
+@pytest.mark.slow
 def test_a_killed_run_goes_on_and_a_second_run_is_refused(project):
     project.config |= {"method": "frequency", "benchmarks": "[]", "fidelity": "false"}
     first = project.start(stdout=subprocess.DEVNULL, start_new_session=True)
@@ -166,7 +194,7 @@ def test_without_a_sandbox_grading_waits_and_all_else_is_kept(project, tmp_path)
 
     before = project.times(*STORES)
     project.environment["PATH"] = os.environ["PATH"]
-    project.run(allow_unsandboxed=sandbox_fault() is not None)
+    project.make(allow_unsandboxed=sandbox_fault() is not None)
     assert [row["smoke"] for row in project.summary()] == ["0.0"] * 2
     assert project.times(*STORES) == before
 
@@ -177,6 +205,8 @@ def test_a_failed_evaluation_is_marked_and_the_rest_stays(project):
     assert [row["smoke"] for row in project.summary()] == ["failed", "0.0"]
     assert (project.results / project.summary()[1]["checkpoint"] / "config.json").exists()
     assert "baseline=false" in "".join(printed.splitlines()[-3:])
+    assert printed.count("generate failed") == 1
+    assert printed.index("The original can't be scored here") < printed.index(" generate ")
 
 
 def test_too_little_data_stops_before_any_model_runs(project):
@@ -191,10 +221,8 @@ def test_a_token_outside_the_vocabulary_is_named_by_source_sequence_and_position
     tokenizer.add_tokens([f"<extra {number}>" for number in range(999)])
     tokenizer.save_pretrained(model)
     (tmp_path / "my rows.csv").write_text("Title;Words\nx;ab<extra 998>\n")
-    printed = Project(tmp_path, model).run(
-        "sample", succeeds=False, dataset="my rows.csv:1", columns="{text: words}", packing="false", fidelity="false"
-    )
-    assert "my rows.csv, sequence 0, position 3: the token id 1257 is outside" in printed
+    with pytest.raises(WinnowError, match=r"my rows\.csv, sequence 0, position 3: the token id 1257 is outside"):
+        Project(tmp_path, model).make(dataset="my rows.csv:1", columns="{text: words}", packing="false")
 
 
 @pytest.mark.parametrize(
@@ -206,14 +234,16 @@ def test_a_token_outside_the_vocabulary_is_named_by_source_sequence_and_position
         ({"raito": 0.25}, "`ratio`"),
         ({"dataset": "a.jsonl"}, "name[subset](split):N"),
         ({"dataset": "absent.jsonl:4"}, "no such file"),
-        ({"model": "dense"}, "Choose a Mixture-of-Experts model"),
+        pytest.param({"model": "dense"}, "Choose a Mixture-of-Experts model", marks=pytest.mark.slow),
         ({"benchmarks": "humaneval"}, "set benchmark_data"),
     ],
 )
-def test_bad_input_is_refused_in_a_line_before_any_job(tmp_path, checkpoint, config, remedy):
+def test_bad_input_is_refused_in_a_line_before_any_job(tmp_path, finished, config, remedy):
     (tmp_path / "dense").mkdir()
     (tmp_path / "dense/config.json").write_text('{"model_type": "llama"}')
-    project = Project(tmp_path, checkpoint("granite"))
+    project = Project(tmp_path, finished.config["model"])
+    project.results.mkdir()
+    shutil.copy(finished.results / "pins.json", project.results)  # the layout, which takes seconds to derive
     last_line = project.run(succeeds=False, **config).strip().splitlines()[-1]
     assert last_line.startswith("Error: ") and next(iter(config)) in last_line and remedy in last_line
     assert not (project.results / "logs").exists()
@@ -221,11 +251,12 @@ def test_bad_input_is_refused_in_a_line_before_any_job(tmp_path, checkpoint, con
 
 def test_a_model_with_a_nested_config_is_sampled_for(tmp_path):
     project = Project(tmp_path, tiny.synthetic("qwen3_vl_moe", tmp_path / "model"))
-    project.run("sample", fidelity="false")
+    project.make("sample_calibration")
     (tokens,) = project.results.glob("tokens/*")
     assert load_file(tokens)["input_ids"].shape == (6, 64)
 
 
+@pytest.mark.slow
 def test_a_hub_model_and_dataset(tmp_path, checkpoint):
     model = tiny.copy(checkpoint("glm"), tmp_path / "served model")
     (model / "consolidated.safetensors").write_text("a second copy")

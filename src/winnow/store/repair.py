@@ -10,6 +10,15 @@ from filelock import FileLock, Timeout
 from winnow.pipeline.graph import Pipeline
 from winnow.progress import tell
 from winnow.store import checksums
+from winnow.store.garbage import record_needs
+
+
+def prepare_results(pipeline: Pipeline) -> None:
+    """Record what a run needs, and clear away what only seems finished. The results folder must be locked."""
+    wait_for_orphans(pipeline.results)
+    record_needs(pipeline)
+    set_aside_damage(pipeline)
+    remove_stale_outputs(pipeline)
 
 
 def wait_for_orphans(results: Path) -> None:

@@ -17,7 +17,6 @@ from winnow.resolve.resolver import resolve
 from winnow.stages.catalog import build_pipeline
 from winnow.stages.report import Report
 from winnow.store import repair
-from winnow.store.garbage import record_needs
 from winnow.store.locks import InUse, claim_results
 from winnow.workflow.console import shorten_output
 from winnow.workflow.ending import print_ending, print_report
@@ -36,7 +35,8 @@ def start(config: Mapping[str, Any], workflow: Any) -> Pipeline:
         if workflow.output_settings.dryrun:
             _look(pipeline)
         else:
-            prepare_results(pipeline)
+            claim_results(pipeline.results)
+            repair.prepare_results(pipeline)
             workflow.register_envvars(hand_over(pipeline.run, config))
     except WinnowError as error:
         _stop(str(error))
@@ -50,15 +50,6 @@ def start(config: Mapping[str, Any], workflow: Any) -> Pipeline:
         _forecast(pipeline)
     shorten_output(pipeline, workflow)
     return pipeline
-
-
-def prepare_results(pipeline: Pipeline) -> None:
-    """Lock the results folder, and make it tell the truth about what is finished."""
-    claim_results(pipeline.results)
-    repair.wait_for_orphans(pipeline.results)
-    record_needs(pipeline)
-    repair.set_aside_damage(pipeline)
-    repair.remove_stale_outputs(pipeline)
 
 
 def on_start(pipeline: Pipeline, workflow: Any) -> None:

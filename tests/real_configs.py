@@ -1,0 +1,52 @@
+"""Derive real models' tensor headers from their configs, so that their needs can be estimated without their weights."""
+
+import json
+import os
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+
+from winnow.architecture.derive import Architecture
+from winnow.formats.headers import Header
+from winnow.formats.inspection import read_layout
+from winnow.formats.quantised import MXFP4, BlockFP8, PackedINT4, find_format
+from winnow.formats.tensor_map import TensorMap
+from winnow.synth.draw import random_tensors
+from winnow.tensors.names import DTYPES
+
+FOLDER = Path(os.environ.get("WINNOW_MODEL_CONFIGS", Path(__file__).parents[2] / "shared/data/configs"))
+NAMES = sorted(path.stem.partition("--")[2] for path in FOLDER.glob("*.json"))
+
+_SPELLINGS = {name: spelling for spelling, (name, _) in DTYPES.items()}
+
+
+@cache
+def layout(name):
+    """Return a model's layout. If it is quantised, only its experts are taken to be."""
+    if name not in NAMES:
+        pytest.skip(f"set WINNOW_MODEL_CONFIGS to a folder with OWNER--{name}.json")
+    config = json.loads(next(FOLDER.glob(f"*--{name}.json")).read_text())
+    architecture, quantised = Architecture(config), find_format(config)
+    headers = {}
+    for tensor, pending in random_tensors(architecture, torch.bfloat16, 0, 0.02).items():
+        is_matrix = ".experts." in tensor and len(pending.shape) > 1 and not tensor.endswith("bias")
+        plain = {tensor: (_SPELLINGS[str(pending.dtype).removeprefix("torch.")], pending.shape)}
+        stored = _stored_form(quantised, tensor, pending.shape) if quantised and is_matrix else plain
+        headers |= {key: Header("model.safetensors", *entry) for key, entry in stored.items()}
+    return read_layout(TensorMap(architecture, headers))
+
+
+def _stored_form(quantised, name, shape):
+    *stack, rows, columns = shape
+    match quantised:
+        case BlockFP8():
+            scales = (*stack, -(-rows // 128), -(-columns // 128))
+            return {name: ("F8_E4M3", shape), f"{name}_scale_inv": ("F32", scales)}
+        case MXFP4():
+            blocks = (*stack, columns, rows // 32)
+            return {f"{name}_blocks": ("U8", (*blocks, 16)), f"{name}_scales": ("U8", blocks)}
+        case PackedINT4():
+            parts = {"packed": ("I32", (rows, columns // 8)), "scale": ("BF16", (rows, columns // 32))}
+            return {f"{name}_{part}": entry for part, entry in (parts | {"shape": ("I32", (2,))}).items()}

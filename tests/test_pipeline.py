@@ -1,0 +1,179 @@
+"""Fingerprints, rules and the manual all follow from the stages' descriptions."""
+
+import json
+import re
+import runpy
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from winnow import hub
+from winnow.bundled import workflow_folder
+from winnow.config import MACHINE_KEYS, Settings, load_settings
+from winnow.evaluate.benchmarks import RELEASES, smoke_release
+from winnow.jobs.runner import make_in_process
+from winnow.pipeline.artifact import UndeclaredSetting
+from winnow.pipeline.graph import Pipeline
+from winnow.resolve import harness_files
+from winnow.resolve.resolver import resolve
+from winnow.stages.catalog import artifact_kinds, build_pipeline
+from winnow.stages.format_1 import RECIPES
+from winnow.stages.report import History, Report
+from winnow.stages.step import VariantStage
+from winnow.stages.write import WriteCheckpoint
+from winnow.storage import read_record, write_record
+from winnow.store.garbage import StoredArtifacts
+
+import tiny
+
+STORED = Path(__file__).with_name("stored")
+
+
+@pytest.fixture
+def pipeline(tmp_path, monkeypatch):
+    """Return a function that resolves a config among the stored inputs, with the Hub's and lm-eval's versions fixed."""
+    shutil.copytree(STORED / "inputs", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(hub, "dataset_commit", lambda *_: "c0ffee")
+    monkeypatch.setattr(harness_files, "version", lambda _: "0.4.13")
+
+    def build(config):
+        settings = load_settings(config)
+        return build_pipeline(settings, resolve(settings))
+
+    return build
+
+
+def stored_paths(pipeline):
+    return sorted(path.relative_to(pipeline.results).as_posix() for path in pipeline.stored_results())
+
+
+@pytest.mark.parametrize("case", json.loads((STORED / "5fe4d2b/keys.json").read_text()), ids=lambda case: case["run"])
+def test_every_artifact_has_the_path_that_commit_5fe4d2b_gave_it(pipeline, case):
+    built = pipeline(case["config"])
+    assert (stored_paths(built), History(built).key) == (case["artifacts"], case["run"])
+
+
+# A run in which every key applies, and another value for each.
+EVERYTHING = {
+    "model": "with-mtp",
+    "dataset": "a.jsonl:4,c.txt:2,org/rows:2",
+    "method": "ream+refit",
+    "benchmarks": "humaneval",
+    "benchmark_data": "tasks",
+    "decontaminate": [],
+    "temperature": 0.5,
+    "lm_eval_tasks": "piqa",
+}
+OTHER_VALUES = {
+    **{"model": "model", "trust_remote_code": True, "dtype": "float16"},
+    **{"dataset": "a.jsonl:5", "columns": {"a.jsonl": {"text": "output"}}, "text_rows": "file", "max_download_gb": 2},
+    **{"batch_size": 2, "seq_len": 64, "packing": False, "seed": 1, "decontaminate": "humaneval", "probe_tokens": 64},
+    **{"ratio": 0.5, "method": "reap", "source_weights": {"a.jsonl": 2}, "multiple_of": 4, "protect": "super"},
+    **{"merge_keep_router": True, "refit_tokens": 9000, "mtp": "drop", "fidelity": False, "heldout": "b.jsonl:1"},
+    **{"benchmarks": "smoke", "benchmark_data": "other-tasks", "limit": 1, "lm_eval_tasks": "arc_easy"},
+    **{"lm_eval_folder": "other-tasks", "baseline": False, "compare": "model", "prefill": False, "thinking": True},
+    **{"max_new_tokens": 9, "temperature": 1, "top_p": 0.5, "samples": 2, "server_command": "env {checkpoint} {port}"},
+}
+MACHINE_VALUES = {
+    **{"results": "elsewhere", "device": "cpu", "gpus_per_job": 2, "shards": 2, "batch_tokens": 9, "max_memory_gb": 1},
+    **{"max_host_memory_gb": 1, "compile": True, "save_seconds": 1, "server_requests": 1, "server_timeout": 1},
+    "allow_unsandboxed": True,
+}
+
+
+@pytest.fixture
+def everything(pipeline, tmp_path):
+    """Return a function that resolves EVERYTHING with changes."""
+    model = tiny.copy(tmp_path / "model", tmp_path / "with-mtp")
+    tiny.edit_json(model / "config.json", num_nextn_predict_layers=1)
+    tiny.edit_json(model / "tokenizer_config.json", auto_map={"AutoTokenizer": ["novel.Novel", None]})
+    for folder, first in (("tasks", 0), ("other-tasks", 1)):
+        (tmp_path / folder).mkdir()
+        name = RELEASES["humaneval"].file_names[0].removesuffix(".gz")
+        (tmp_path / folder / name).write_bytes(b"\n".join(smoke_release().splitlines()[first:]))
+    return lambda **changes: pipeline(EVERYTHING | {"allow_unsandboxed": False} | changes)
+
+
+@pytest.mark.parametrize("key", [key for key in Settings.model_fields if key != "revision"])
+def test_a_key_changes_a_stored_results_fingerprint_unless_it_is_a_machine_setting(everything, key):
+    value = (MACHINE_VALUES if key in MACHINE_KEYS else OTHER_VALUES)[key]
+    usual, changed = everything(), everything(**{key: value})
+    assert getattr(usual.unrestricted_settings, key) != getattr(changed.unrestricted_settings, key)
+    assert (stored_paths(usual) == stored_paths(changed)) == (key in MACHINE_KEYS)
+
+
+def test_a_revision_changes_every_fingerprint(pipeline, tmp_path, monkeypatch):
+    monkeypatch.setattr(hub, "model_commit", lambda name, revision, key: f"commit of {revision}")
+    monkeypatch.setattr(hub, "model_folder", lambda *_: tmp_path / "model")
+    monkeypatch.setattr(hub, "is_fetched", lambda *_: True)
+    config = {"model": "org/model", "dataset": "a.jsonl:4", "benchmarks": "smoke", "decontaminate": []}
+    first, second = (set(stored_paths(pipeline(config | {"revision": name}))) for name in ("v1", "v2"))
+    assert first and first.isdisjoint(second)
+
+
+def test_each_rule_has_the_inputs_of_its_stage(everything):
+    text = "".join(path.read_text() for path in workflow_folder().glob("workflow/rules/*.smk"))
+    rules = {}
+    for stage, rule, body in re.findall(r'stage = stages\["(\w+)"\]\s+rule (\w+):(.*?)script:', text, re.DOTALL):
+        assert stage == rule
+        rules[rule] = set(re.findall(r'(\w+)=stage\.input\("\1"\)', body))
+    built = everything(shards=2, compare="model")
+    assert rules == {job.name: set(job.prerequisites()) for job in built.jobs()}
+    assert rules.keys() == built.stages.keys()
+
+
+def test_the_manuals_diagram_is_up_to_date(everything):
+    docs = workflow_folder() / "docs"
+    diagram = runpy.run_path(str(docs / "make_diagram.py"))["diagram"](everything(compare="model"))
+    assert diagram in (docs / "architecture.md").read_text(), diagram
+
+
+@dataclass(frozen=True)
+class CountFiles(VariantStage):
+    """This is the new stage of CONTRIBUTING.md."""
+
+    name = "count_files"
+    output = "counts/{key}.json"
+    setting_names = ("limit",)
+
+    @classmethod
+    def wanted(cls, pipeline):
+        return [cls(pipeline, variant) for variant in pipeline.run.variants]
+
+    def inputs(self):
+        return {"checkpoint": [WriteCheckpoint(self.pipeline, self.variant)]}
+
+    def make(self, job):
+        (checkpoint,) = self.inputs()["checkpoint"]
+        write_record(self.path, {"files": len(list(checkpoint.location.iterdir())[: self.settings.limit])})
+
+
+def test_a_new_stage_needs_only_its_description(pipeline):
+    def with_new_stage(**changes):
+        config = {"model": "model", "dataset": "a.jsonl:4", "seq_len": 32, "benchmarks": [], "decontaminate": []}
+        usual = pipeline(config | changes)
+        return Pipeline(usual.unrestricted_settings, usual.run, [*artifact_kinds(), CountFiles], RECIPES)
+
+    built = with_new_stage(limit=2)
+    (job,) = built.jobs("count_files")
+    assert make_in_process([job])[-2:] == [*built.jobs("write_checkpoint"), job]
+    assert read_record(job.path) == {"files": 2}
+    assert job in Report(built).inputs()["results"] and job.path in built.stored_results()
+    assert job.path in StoredArtifacts(built.results, (kind.output for kind in built.kinds)).paths()
+    for changes, is_same in (({"thinking": True}, True), ({"limit": 3}, False), ({"seed": 1}, False)):
+        assert (with_new_stage(**{"limit": 2} | changes).jobs("count_files")[0].key == job.key) == is_same
+    with pytest.raises(UndeclaredSetting, match="CountFiles reads `thinking`"):
+        _ = job.settings.thinking
+
+
+def test_a_setting_that_an_old_stage_gains_changes_its_key_only_when_it_is_set(everything, monkeypatch):
+    def checkpoint_keys():
+        return [everything(**changes).jobs("write_checkpoint")[0].key for changes in ({}, {"limit": 1})]
+
+    before = checkpoint_keys()
+    monkeypatch.setattr(WriteCheckpoint, "setting_names", (*WriteCheckpoint.setting_names, "limit"))
+    at_default, when_set = checkpoint_keys()
+    assert before == [at_default, at_default] and when_set != at_default

@@ -51,14 +51,8 @@ def run_with_kills(project, reference):
         while run.poll() is None:
             time.sleep(0.003)
             running = [rule for rule in RULES if logged(project, rule, "started as") > starts[rule]]
-            if due := next(
-                (
-                    (rule, units)
-                    for rule, units in moments
-                    if rule in running and logged(project, rule, *UNITS) >= units
-                ),
-                None,
-            ):
+            reached = {rule: logged(project, rule, *UNITS) for rule in running}
+            if due := next(((rule, units) for rule, units in moments if reached.get(rule, -1) >= units), None):
                 time.sleep(generator.uniform(0, 0.02 if due[1] else 1))
                 with suppress(ProcessLookupError):
                     os.killpg(run.pid, signal.SIGKILL)

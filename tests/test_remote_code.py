@@ -42,7 +42,7 @@ def novel(checkpoint, tmp_path, monkeypatch):
         folder = tmp_path / "novel"
         tiny.load(checkpoint("qwen3")).save_pretrained(folder, save_original_format=False)
         tiny.tokenizer().save_pretrained(folder)
-        (folder / "novel.py").write_text(CODE)
+        (folder / "novel.py").write_text(f"{CODE}# {model_class}\n")  # transformers remembers classes by their code
         classes = {"AutoConfig": "novel.NovelConfig", "AutoModelForCausalLM": f"novel.{model_class}"}
         tiny.edit_json(folder / "config.json", model_type="novel_moe", auto_map=classes)
         return folder
@@ -65,6 +65,6 @@ def test_trusted_code_is_pruned_a_layer_at_a_time_and_keeps_its_files(novel, tmp
     project = Project(tmp_path, novel("Novel"))
     project.make("write_checkpoint", trust_remote_code=True, max_memory_gb=2e-4)
     (folder,) = project.results.glob("checkpoints/*")
-    assert (folder / "novel.py").read_text() == CODE
+    assert (folder / "novel.py").read_text() == f"{CODE}# Novel\n"
     assert len(tiny.stored_tensors(folder)["model.layers.2.mlp.experts.down_proj"]) == 6
     assert not list(project.results.glob("scratch/*"))

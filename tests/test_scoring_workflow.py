@@ -84,7 +84,7 @@ def test_the_page_opens_offline_and_text_stays_text(scored):
         for number, row in enumerate(scored.summary()[1:3]):
             page.check(f"#plan-{number}")
             shown = page.locator("[id^=removed-]:visible")
-            assert [image.get_attribute("id") for image in shown.all()] == [
+            assert [mark.get_attribute("id") for mark in shown.all()] == [
                 f"removed-{number}-0",
                 f"removed-{number}-1",
             ]

@@ -1,4 +1,5 @@
 import os
+from unittest.mock import patch
 
 # Tests use no network. This must be set before the Hub's client is imported.
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -19,6 +20,13 @@ torch.set_num_threads(1)
 def empty_user_cache(tmp_path, monkeypatch):
     """Give each test an empty cache, since the grader remembers its checks there."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def restored_environment():
+    """Undo what a stage that ran in this process has set."""
+    with patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture(scope="session")

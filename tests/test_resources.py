@@ -5,7 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 import real_configs
+from snakemake.iocontainers import Namedlist
 from snakemake.resources import Resources
+from snakemake_executor_plugin_slurm.utils import set_gres_string
+from snakemake_executor_plugin_slurm.validation import validate_slurm_extra
 from test_memory import QWEN
 
 from winnow.errors import WinnowError
@@ -37,8 +40,8 @@ def pipeline(tmp_path):
     return build
 
 
-def rules(pipeline, on_cluster, gpu_model="h100"):
-    defaults = SimpleNamespace(default_resources=Resources.from_mapping({"gpu_model": gpu_model}))
+def rules(pipeline, on_cluster, profile=("gpu_model=h100",)):
+    defaults = SimpleNamespace(default_resources=Resources.parse(profile, allow_expressions=True))
     workflow = SimpleNamespace(non_local_exec=on_cluster, remote_exec=False, resource_settings=defaults, cores=64)
     return stage_rules(pipeline, workflow)
 
@@ -47,12 +50,12 @@ def rules(pipeline, on_cluster, gpu_model="h100"):
 def request_of(pipeline):
     """Return a function that gives what a stage's first job requests of a cluster."""
 
-    def request(stage, attempt=1, layout=LARGE, **config):
+    def request(stage, attempt=1, layout=LARGE, profile=("gpu_model=h100",), **config):
         built = pipeline(layout, **config)
         wildcards = SimpleNamespace(key=built.jobs(stage)[0].key)
         return {
             name: value(wildcards, attempt) if name in ("mem_mb", "runtime") else value(wildcards)
-            for name, value in rules(built, on_cluster=True)[stage].resources.items()
+            for name, value in rules(built, True, profile)[stage].resources.items()
         }
 
     return request
@@ -70,6 +73,17 @@ def test_only_stages_that_use_a_gpu_request_one_or_its_type(request_of):
     assert gpus("observe_sources", device="cpu") == (0, "")
     assert (request_of("generate")["cpus_per_task"], request_of("generate")["nodes"]) == (16, 1)
     assert gpus("observe_sources", shards=2) == (0, "")  # that job only joins them
+
+
+def test_a_gpu_type_with_a_hyphen_passes_the_plugins_checks(request_of):
+    def sbatch_options(stage):
+        resources = request_of(stage, profile=["gpu_model=a100-80gb", "slurm_extra='--nice=5'"])
+        job = SimpleNamespace(resources=Namedlist(fromdict=resources))
+        validate_slurm_extra(job)
+        return f"{set_gres_string(job)} {resources['slurm_extra']}".split()
+
+    assert sbatch_options("generate") == ["--gpus=4", "--nice=5", "-G", "a100-80gb:4"]
+    assert sbatch_options("grade") == ["--nice=5"]
 
 
 def test_a_request_follows_the_model_and_the_tokens_and_a_retry_gets_more(request_of, checkpoint):

@@ -104,7 +104,8 @@ def test_the_results_of_commit_5fe4d2b_need_no_work_but_the_tables(tmp_path):
     assert [log.parent.name for log in project.results.glob("logs/*/*.log")] == ["report"]
     assert (project.summary(), project.times(*stores)) == (table, before)
     assert len((project.results / "runs.csv").read_text().splitlines()) == 1 + len(table)  # it is the same run
-    assert project.make(method="frequency", benchmarks="[]") == [
+    jobs = project.make(method="frequency", benchmarks="[]")
+    assert jobs == [
         "plan_variant",
         "write_checkpoint",
         "fidelity",

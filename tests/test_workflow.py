@@ -74,9 +74,8 @@ def test_one_command_leaves_a_checkpoint_and_a_table(finished):
 def test_a_run_shows_a_line_per_job_and_ends_with_what_to_open(finished):
     before, _, ending = finished.printed.partition((finished.results / "summary.md").read_text())
     lines = re.findall(r"^ *(\d+)/(\d+) +[\d:]+  (\w+) ", before, re.MULTILINE)
-    assert sorted(rule for _, _, rule in lines) == sorted(
-        log.parent.name for log in finished.results.glob("logs/*/*.log")
-    )
+    logs = finished.results.glob("logs/*/*.log")
+    assert sorted(rule for _, _, rule in lines) == sorted(log.parent.name for log in logs)
     assert [(int(done), int(total)) for done, total, _ in lines] == [(n + 1, len(lines)) for n in range(len(lines))]
     assert len(before.splitlines()) <= len(lines) + 6, before
     assert re.findall(r"^(\w+): results/", ending, re.MULTILINE) == ["Report", "Table", "Checkpoint"]

@@ -76,19 +76,24 @@ def _digests(folder: Path, pins: Pins) -> dict[str, str]:
 
 def _with_trust(digest: str, trust_remote_code: bool, has_code: Callable[[], bool], pins: Pins) -> str:
     """Return a tokenizer's digest, changed where `trust_remote_code` could give another tokenizer."""
-    plain_trust = pins.once(f"trust_remote_code {digest}", lambda: _was_trusted(digest, pins.path.parent))
+    plain_trust = pins.once(
+        f"trust_remote_code {digest}", lambda: _was_trusted(digest, pins.path.parent, trust_remote_code)
+    )
     if trust_remote_code == plain_trust or not pins.once(f"tokenizer code {digest}", has_code):
         return digest
     return fingerprint(digest, trust_remote_code)
 
 
-def _was_trusted(digest: str, results: Path) -> bool:
-    """Return the setting under which a release that left it out of the digest first ran this tokenizer."""
+def _was_trusted(digest: str, results: Path, is_trusted: bool) -> bool:
+    """Return the setting under which a release that left it out of the digest first ran this tokenizer.
+
+    The first release did not record it, so there it is taken to be what it is now.
+    """
     for path in sorted(results.glob(f"runs/{'[0-9a-f]' * 12}.json"), key=lambda path: path.stat().st_mtime):
         record = read_record(path)
         if any(model["tokenizer"] == digest for model in (record["model"], *record.get("compared", {}).values())):
-            given = (record.get("config") or record["settings"]).get("trust_remote_code", False)
-            return TypeAdapter(bool).validate_python(given)
+            config = record.get("config") or record.get("settings") or {"trust_remote_code": is_trusted}
+            return TypeAdapter(bool).validate_python(config.get("trust_remote_code", False))
     return False
 
 

@@ -1,5 +1,6 @@
 """Give each Snakemake rule its inputs, output, log and resources, from the description of its stage."""
 
+import asyncio
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from winnow.pipeline.artifact import Stage
 from winnow.pipeline.graph import Pipeline
 from winnow.pipeline.resources import Resources
 from winnow.progress import tell
+from winnow.workflow.slurm import gpu_type_resources
 
 _BASE_BYTES, _BASE_MINUTES = 3e9, 15  # Python with torch, and its start from a shared file system
 
@@ -76,13 +78,19 @@ class StageRule:
             "cpus_per_task": lambda wildcards: needs(wildcards).cores if is_on_cluster(self.workflow) else 0,
             "nodes": lambda wildcards: 1,  # or SLURM may spread a job's GPUs over several
             "gpu": lambda wildcards: needs(wildcards).gpus,
-            # SLURM's plugin would turn a profile's type into a GPU for every job.
-            "gpu_model": lambda wildcards: self._default("gpu_model") if needs(wildcards).gpus else "",
+            "gpu_model": lambda wildcards: self._gpu_type(wildcards)["gpu_model"],
+            "slurm_extra": lambda wildcards: self._gpu_type(wildcards)["slurm_extra"],
         }
 
-    def _default(self, resource: str) -> str:
+    def _gpu_type(self, wildcards: Any) -> dict[str, str]:
+        gpu_type, slurm_extra = (self._default(resource, wildcards) for resource in ("gpu_model", "slurm_extra"))
+        return gpu_type_resources(gpu_type, self._needs(wildcards).gpus, slurm_extra)
+
+    def _default(self, resource: str, wildcards: Any) -> str:
+        """Return a resource's value in `default-resources`, which Snakemake keeps as an expression."""
         default = (self.workflow.resource_settings.default_resources or {}).get(resource)
-        return str(default.value or "") if default else ""
+        context = {"input": [], "attempt": 1, "threads": 1, "rulename": self.name, "async_run": asyncio.run}
+        return str(default.evaluate(wildcards, **context).value or "") if default else ""
 
     def _needs(self, wildcards: Any) -> Resources:
         return self._job(wildcards).resources(self.pipeline.hardware(is_on_cluster(self.workflow)))

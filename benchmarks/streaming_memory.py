@@ -1,4 +1,4 @@
-"""Peak memory of observe, plan and write on a 12 GB random model with max_memory_gb=3, and on a tenth of its layers.
+"""Measure the peak memory of observe, plan and write with max_memory_gb=3, on a 12 GB random model and a tenth of it.
 
 Arguments are passed on to `--config`. It needs 25 GB of disk, and Linux.
 """
@@ -19,7 +19,7 @@ SETTINGS = ["dataset=python-stdlib:2", "seq_len=1024", "max_memory_gb=3", "bench
 
 
 def measured(*arguments: object) -> tuple[float, float]:
-    """The seconds that `winnow` took, and the peak resident GB of its largest process."""
+    """Return the seconds that `winnow` took, and the peak resident GB of its largest process."""
     started = time.monotonic()
     process = subprocess.Popen([sys.executable, "-m", "winnow", *map(str, arguments)])
     _, status, usage = os.wait4(process.pid, 0)

@@ -1,4 +1,4 @@
-"""A measure of the memory that tensors take, which is independent of Winnow's accounts."""
+"""Measure the memory that tensors take, independently of Winnow's accounts."""
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 
 class PeakMemory(TorchDispatchMode):
-    """This records the peak bytes of the tensors that operations make on this thread."""
+    """Records the peak bytes of the tensors that operations make on this thread."""
 
     def __init__(self):
         super().__init__()

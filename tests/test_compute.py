@@ -1,4 +1,4 @@
-"""The choice of device and memory. No GPU is at hand, so torch's answers about one are stood in for."""
+"""The device and its memory are chosen from the machine. Torch's answers about a GPU are simulated."""
 
 import warnings
 

@@ -1,3 +1,5 @@
+"""Quantised models are read as their dequantised selves, and written in the same format."""
+
 import json
 import re
 from functools import partial

@@ -1,3 +1,5 @@
+"""A refit solves its ridge regression, lowers the error, and takes the memory that was estimated."""
+
 from dataclasses import replace
 
 import pytest

@@ -32,7 +32,7 @@ def test_a_disk_slower_than_assumed_is_misjudged_only_once(tmp_path):
     assert first > 0.05 and later and max(later) <= 0.05
 
 
-def test_cheap_saves_come_as_often_as_was_asked(tmp_path):
+def test_cheap_saves_come_as_often_as_the_setting_says(tmp_path):
     assert [round(end) for end, _ in simulate(tmp_path, 1000, 1e6, 7, 20)] == [63, 126]
 
 

@@ -1,4 +1,4 @@
-"""Tiny random models of the real transformers classes, and data to go with them."""
+"""Make tiny random models of the real transformers classes, and data to go with them."""
 
 import json
 import random

@@ -1,4 +1,4 @@
-"""Every tensor stage on the device, against float32 on the CPU. It takes seconds, so run it before a long job."""
+"""Compare every tensor stage on the device with float32 on the CPU. It takes seconds, so run it before a long job."""
 
 from dataclasses import replace
 from functools import partial

@@ -1,4 +1,4 @@
-"""How fast observation is, and in how much memory."""
+"""Measure observation's speed and memory."""
 
 import subprocess
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The models, tokens and clock that the tables share."""
+"""Provide the models, tokens and clock that the tables share."""
 
 import argparse
 import time

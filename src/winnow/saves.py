@@ -1,4 +1,4 @@
-"""A long job's progress, saved now and then so that a kill costs little."""
+"""Save a long job's progress now and then, so that a kill costs little."""
 
 import logging
 import time
@@ -20,7 +20,7 @@ _RECORD = "progress.json"
 
 @dataclass
 class Saves:
-    """This decides when a job saves: at most every `seconds`, and for at most 5% of its time so far.
+    """Decides when a job saves: at most every `seconds`, and for at most 5% of its time so far.
 
     With `seconds=0` every offer is taken, whatever it costs. Without a folder nothing is saved.
     """

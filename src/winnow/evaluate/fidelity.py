@@ -1,4 +1,4 @@
-"""How far a smaller model's next-token distribution is from the original's."""
+"""Measure how far a smaller model's next-token distribution is from the original's."""
 
 from collections.abc import Mapping
 

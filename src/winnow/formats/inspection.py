@@ -1,4 +1,4 @@
-"""A model's layout, from its config and tensor headers."""
+"""Derive a model's layout from its config and tensor headers."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, read lazily by name and dequantised."""
+"""Read a checkpoint's tensors lazily by name, and dequantise them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
@@ -23,7 +23,7 @@ _CPU = torch.device("cpu")
 
 
 class Weights:
-    """This reads a checkpoint's tensors as they are asked for."""
+    """Reads a checkpoint's tensors as they are needed."""
 
     def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
         self.folder = folder

@@ -1,4 +1,4 @@
-"""`+refit`: adjust the survivors' down projections so that the smaller model's stream returns to the original's.
+"""Adjust the kept experts' down projections so that the smaller model's residual stream matches the original's.
 
 Both models run side by side, a layer at a time, so each layer also mends the errors of those before it. Where the
 stream is not linear in the experts' output, as when a norm follows them, that output is fitted instead.
@@ -31,14 +31,14 @@ _LINEAR_WITHIN = 0.05  # well above rounding in bfloat16, and well below the eff
 
 
 class Weighted(NamedTuple):
-    """These are sequences, and how many times each counts."""
+    """Holds sequences, and how many times each counts."""
 
     tokens: Tokens
     weights: Tensor  # [sequences]
 
 
 class _Routed(NamedTuple):
-    """This is what a layer's experts got and gave, for the tokens of a batch that are not padding."""
+    """Holds the inputs, routing and output of a layer's experts, for the tokens of a batch that are not padding."""
 
     inputs: Tensor
     chosen: Tensor
@@ -48,7 +48,7 @@ class _Routed(NamedTuple):
 
 @dataclass
 class _Streams:
-    """These are the same sequences in both models."""
+    """Holds the residual streams of the same sequences in both models."""
 
     original: list[Batch]
     smaller: list[Batch]
@@ -276,7 +276,7 @@ def _features(
 
 
 def _fill_stream_error(part: _Streams, error: _Table, scale: float) -> None:
-    """State what the smaller model's experts would have to add for its stream to equal the original's."""
+    """Fill `error` with what the smaller model's experts must add for its stream to equal the original's."""
     for place, (original, smaller) in enumerate(zip(part.original, part.smaller, strict=True)):
         target = _tokens(original)
         error[place] = (target - _tokens(smaller)) * (_importance(target, smaller, part.weights) / scale)

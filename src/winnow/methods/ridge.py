@@ -1,4 +1,4 @@
-"""Ridge regression on the change in a layer's down projections.
+"""Fit the change in a layer's down projections by ridge regression.
 
 A token's output is Σ g h Wᵀ over its experts, with h an expert's inner activation and g its gate. That is linear
 in every W, so their changes are fitted together, by sweeps in which each expert solves one I × I system against
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from winnow.runtime.offload import Offloaded, OffloadStore
 
-# Multiples of the features' own energy, from cautious to bold.
+# Multiples of the features' energy, from cautious to bold.
 STRENGTHS = (4.0, 1.0, 0.25, 0.06)
 _LEAST_GAIN = 0.01  # of the error; a step that gains less ends the search
 # Only this share of the fitted change is applied. Later layers make up the rest on text like the calibration set,
@@ -23,7 +23,7 @@ _ROWS = 4096  # of an error, summed at once
 
 @dataclass(frozen=True)
 class Equations:
-    """These state that, for each token, Σ features ΔWᵀ over its experts should equal `error`."""
+    """The equations require that, for each token, Σ features ΔWᵀ over its experts equals `error`."""
 
     error: Offloaded  # [T, D], float32
     features: dict[int, tuple[Tensor, Offloaded]]  # by expert: its rows [n], and g h at those rows [n, I]

@@ -1,1 +1,1 @@
-"""What the experts do on calibration tokens."""
+"""Record what the experts do on calibration tokens."""

@@ -1,4 +1,4 @@
-"""A layer's experts, run and measured in one pass. Each function gives their output [T, D] and its statistics.
+"""Run and measure a layer's experts in one pass. Each function returns their output [T, D] and its statistics.
 
 Letters: T tokens, K experts per token, E experts, D stream width. `mask` [T] is false on padding.
 """

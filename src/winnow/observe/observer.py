@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LayerSeen:
-    """This is all that one layer saw of one source."""
+    """Holds one layer's finished statistics and probe for one source."""
 
     source: int
     layer: int

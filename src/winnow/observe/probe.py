@@ -1,4 +1,4 @@
-"""The probe: a seeded sample of a layer's inputs, for methods that need unrouted experts' outputs."""
+"""Draw the probe: a seeded sample of a layer's inputs, for methods that need unrouted experts' outputs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields

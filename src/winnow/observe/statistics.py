@@ -1,4 +1,4 @@
-"""Per-expert statistics of one layer. They add up, so sources and batches combine in any order."""
+"""Sum one layer's statistics per expert, so that sources and batches combine in any order."""
 
 from dataclasses import dataclass, fields
 from typing import Self
@@ -11,7 +11,7 @@ from winnow.runtime.devices import float64_device
 
 @dataclass(frozen=True)
 class Statistics:
-    """These are sums over each expert's routed tokens, with f its output and g its gate. Each is [E] unless noted."""
+    """Holds sums over each expert's routed tokens, with f its output and g its gate. Each is [E] unless noted."""
 
     count: Tensor
     gate_sum: Tensor  # Σ g

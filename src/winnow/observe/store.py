@@ -1,4 +1,4 @@
-"""One source's observation on disk."""
+"""Name one source's statistics and probe for storage, and read them back."""
 
 import operator
 from collections.abc import Mapping

@@ -17,7 +17,7 @@ from winnow.runtime.backends import intercept
 
 @dataclass(frozen=True)
 class Seen:
-    """This is what one layer has seen of some tokens."""
+    """Holds one layer's statistics and probes for the tokens so far."""
 
     statistics: Statistics
     probes: tuple[Probe, ...]

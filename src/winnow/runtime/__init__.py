@@ -1,1 +1,1 @@
-"""Running a model's layers: devices, memory, batches and the layer runner."""
+"""Run a model's layers on a device, within a memory budget."""

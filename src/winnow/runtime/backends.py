@@ -1,4 +1,4 @@
-"""Winnow's implementations of transformers' experts interface.
+"""Implement transformers' experts interface for CPUs, for accelerators and for observation.
 
 Letters: T tokens, K experts per token, E experts, D stream width, I expert width.
 """

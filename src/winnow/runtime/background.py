@@ -1,4 +1,4 @@
-"""Copies and loads that run beside the computation."""
+"""Run copies and loads beside the computation."""
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor

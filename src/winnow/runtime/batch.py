@@ -1,4 +1,4 @@
-"""Sequences on their way through a model."""
+"""Carry a batch of sequences from one layer to the next."""
 
 from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""How a stage of the layer runner divides a machine's memory. This module imports no torch.
+"""Divide a machine's memory for a stage of the layer runner. This module imports no torch.
 
 The runner follows the budget, and the scheduler's requests are read from it, so the two can't disagree.
 """
@@ -18,7 +18,7 @@ _DEVICE_TOKEN_BYTES, _HOST_TOKEN_BYTES = 9, 32  # ids, masks and the probe's wei
 
 @dataclass(frozen=True)
 class Machine:
-    """A machine is the memory that one job may use. On a CPU, `device_bytes` and `host_bytes` are separate shares."""
+    """Holds the memory that one job may use. On a CPU, `device_bytes` and `host_bytes` are separate shares."""
 
     device_bytes: int
     host_bytes: int
@@ -29,7 +29,7 @@ class Machine:
 
 @dataclass(frozen=True)
 class Needs:
-    """Needs are a stage's peaks on one machine, without the memory of Python and its libraries.
+    """Holds a stage's peaks on one machine, without the memory of Python and its libraries.
 
     On a CPU the device's share is host memory too, so a job takes `device_bytes + host_bytes`.
     """
@@ -44,7 +44,7 @@ class Needs:
 
 @dataclass(frozen=True)
 class Footprint:
-    """A footprint is what a stage keeps beside the weights and one forward pass, in bytes."""
+    """Holds the bytes that a stage keeps beside the weights and one forward pass."""
 
     device: float = 0
     activations: float = 0  # these may be on the device, in host memory or on disk
@@ -53,7 +53,7 @@ class Footprint:
 
 @dataclass(frozen=True)
 class Demand:
-    """A demand is what a stage requires of the layer runner, whatever the machine."""
+    """Holds what a stage requires of the layer runner, whatever the machine."""
 
     tokens: int
     seq_len: int
@@ -66,7 +66,7 @@ class Demand:
 
 @dataclass(frozen=True)
 class Budget:
-    """A budget holds the layer runner's choices for one stage on one machine."""
+    """Holds the layer runner's choices for one stage on one machine."""
 
     needs: Needs
     batch_tokens: int

@@ -1,4 +1,4 @@
-"""Compiled functions that fall back to their plain form."""
+"""Compile functions, and fall back to their plain form if that fails."""
 
 import logging
 import weakref

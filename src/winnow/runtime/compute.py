@@ -1,4 +1,4 @@
-"""Where a model runs, in what type, and with how much memory."""
+"""Choose the device that a model runs on, its dtype and its memory limits."""
 
 import logging
 import os
@@ -22,7 +22,7 @@ _VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVI
 
 @dataclass(frozen=True)
 class Compute:
-    """This is a job's share of a machine."""
+    """Holds the device, the dtype and the memory that one job may use."""
 
     device: torch.device
     dtype: torch.dtype

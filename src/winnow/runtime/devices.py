@@ -1,4 +1,4 @@
-"""What differs from one kind of device to the next. All else goes through `torch.accelerator`."""
+"""Handle what differs from one kind of device to the next. All else goes through `torch.accelerator`."""
 
 import importlib
 import logging

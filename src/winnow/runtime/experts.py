@@ -1,4 +1,4 @@
-"""Single experts of a stock experts module, outside its routing."""
+"""Run single experts of a stock experts module, outside its routing."""
 
 from collections.abc import Callable
 from functools import partial

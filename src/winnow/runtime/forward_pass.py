@@ -1,4 +1,4 @@
-"""The memory of a forward pass, and the batch that it allows. This module imports no torch.
+"""Estimate the memory of a forward pass, and the batch that it allows. This module imports no torch.
 
 Letters: D stream width, H query heads, E experts, K experts per token.
 """

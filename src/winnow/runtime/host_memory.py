@@ -1,4 +1,4 @@
-"""The host's memory that this process may take, and how it takes it."""
+"""Find how much host memory this process may take, and tune its allocator."""
 
 import ctypes
 import platform

@@ -1,4 +1,4 @@
-"""Decoder layers in transformers' stock classes, read from safetensors when they are needed."""
+"""Build decoder layers in transformers' stock classes, reading their weights when they are needed."""
 
 import copy
 import logging

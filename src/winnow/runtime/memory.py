@@ -1,4 +1,4 @@
-"""The device memory, host memory and disk that each stage needs. This module imports no torch.
+"""Estimate the device memory, host memory and disk that each stage needs. This module imports no torch.
 
 Letters: D stream width, E experts, K experts per token, I expert width.
 """

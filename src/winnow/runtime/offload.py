@@ -1,4 +1,4 @@
-"""Stored activations: on the device while they fit, then in host memory, and in files beyond that."""
+"""Store activations on the device while they fit, then in host memory, and in files beyond that."""
 
 import math
 import threading
@@ -23,7 +23,7 @@ _MOST_PINNED_WASTE = 1.25  # torch rounds a pinned allocation up to a power of t
 
 
 class Offloaded:
-    """This is a tensor in an `OffloadStore`. Its room is given back when it is dropped."""
+    """Refers to a tensor in an `OffloadStore`. Its room is given back when it is dropped."""
 
     def __init__(self, shape: Sequence[int], dtype: torch.dtype, tier: Tier, place: Tensor | Path | None) -> None:
         self.shape, self.dtype, self.tier = tuple(shape), dtype, tier

@@ -1,4 +1,4 @@
-"""Experts' weights in the layout of a CPU's kernels, for decoding.
+"""Reorder experts' weights into the layout of a CPU's kernels, for decoding.
 
 A product with a few rows spends most of its time reordering the weights, unless that was done beforehand. These are
 the operations that torch's compiler uses for it.

@@ -1,6 +1,6 @@
-"""The stock model without its decoder layers.
+"""Run the stock model with only some of its decoder layers loaded.
 
-It does all but their work, so no architecture's embeddings, masks or head are rewritten here.
+The model does all but the layers' work, so no architecture's embeddings, masks or head are rewritten here.
 
 To run some layers, the model's forward pass is begun again. Stand-ins hand on what the layer before gave last time,
 the real layers get whatever the model passes them, and the pass is then abandoned.

@@ -1,4 +1,4 @@
-"""The layer runner's saves: activations and partial results, written and read back a piece at a time."""
+"""Save the layer runner's activations and partial results, and read them back a piece at a time."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The layer runner takes tokens through a checkpoint's decoder layers: all loaded at once, or one at a time."""
+"""Take tokens through a checkpoint's decoder layers, which are loaded all at once or one at a time."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -38,7 +38,8 @@ class LayerRunner:
     def __init__(self, weights: Weights, compute: Compute, scratch: Path, sequence_length: int = 2048) -> None:
         self.weights, self.scratch, self.depth = weights, scratch, weights.architecture.depth
         self.offload = OffloadStore(0, scratch, device=compute.device)
-        self._given = compute
+        self._given = self.compute = compute
+        self._most_tokens: int | None = None  # in a forward pass, once memory has run out
         self._partial_model = PartialModel(weights, compute)
         self._loader = LayerLoader(weights, compute, self._partial_model)
         self._resident: dict[int, nn.Module] = {}
@@ -203,7 +204,7 @@ class LayerRunner:
         self.compute = replace(self._given, batch_tokens=self.budget.batch_tokens)
         self.offload.set_limits(self.budget.device_room, self.budget.host_room)
         self._prefetches_layers = self.budget.prefetches_layers
-        self._most_tokens: int | None = None  # in a forward pass, once memory has run out
+        self._most_tokens = None
         self._loader.drop_prefetched()
         if not self.is_resident:
             self._resident.clear()

@@ -1,1 +1,1 @@
-"""Tensors on disk, whatever model they belong to."""
+"""Read and write tensors on disk, whatever model they belong to."""

@@ -1,4 +1,4 @@
-"""Winnow's safetensors files, with a versioned JSON record in the header."""
+"""Read and write Winnow's safetensors files, which have a versioned JSON record in the header."""
 
 import json
 from collections.abc import Mapping

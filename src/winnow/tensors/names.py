@@ -1,4 +1,4 @@
-"""What safetensors calls its files and types. This imports no torch."""
+"""List safetensors' names for its files and dtypes. This module imports no torch."""
 
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"

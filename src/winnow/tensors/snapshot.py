@@ -1,4 +1,4 @@
-"""A job's saved tensors, in files of bounded size that are checked as they are read back.
+"""Save a job's tensors in files of bounded size, and check them as they are read back.
 
 The index is written last and names the files, so a kill at any moment leaves the earlier snapshot whole.
 """

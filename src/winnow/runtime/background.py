@@ -1,7 +1,7 @@
 """Run copies and loads beside the computation."""
 
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 import torch
@@ -14,6 +14,7 @@ class BackgroundWorker:
     """A worker runs tasks in order on one thread. On CUDA it has a stream too, so that its copies overlap kernels.
 
     A task sees all that the device was given before it was submitted, and its work is finished when its future is.
+    On other accelerators it is finished when `submit` returns, since some, such as Apple's, are not thread-safe.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -36,7 +37,10 @@ class BackgroundWorker:
                 finally:
                     self._stream.synchronize()
 
-        return self._thread.submit(run)
+        future = self._thread.submit(run)
+        if self._device.type not in ("cpu", "cuda"):
+            wait([future])
+        return future
 
 
 def adopt(tensors: Iterable[Tensor]) -> None:

@@ -11,15 +11,20 @@ class PeakMemory(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.alive, self.peak = {}, 0
+        self.alive, self.at_most, self.peak = {}, 0, 0
 
     def __torch_dispatch__(self, operation, _, arguments=(), options=None):
         output = operation(*arguments, **(options or {}))
         given, made = (
-            [t.untyped_storage() for t in tree_leaves(tree) if torch.is_tensor(t)] for tree in (arguments, output)
+            [t.untyped_storage() for t in tree_leaves(tree) if torch.is_tensor(t) and not t.is_meta]
+            for tree in (arguments, output)
         )
-        self.alive = {storage: size for storage, size in self.alive.items() if not storage.expired()}
         old = set(map(StorageWeakRef, given))
-        self.alive |= {StorageWeakRef(new): new.nbytes() for new in made if StorageWeakRef(new) not in old}
-        self.peak = max(self.peak, sum(self.alive.values()))
+        new = {key: storage.nbytes() for storage in made if (key := StorageWeakRef(storage)) not in old}
+        self.alive |= new
+        self.at_most += sum(new.values())
+        if self.at_most > self.peak:  # only then is it worth finding what has been freed
+            self.alive = {storage: size for storage, size in self.alive.items() if not storage.expired()}
+            self.at_most = sum(self.alive.values())
+            self.peak = max(self.peak, self.at_most)
         return output

@@ -4,11 +4,14 @@ import warnings
 
 import pytest
 import torch
+from torch import nn
 
 from winnow.errors import WinnowError
-from winnow.runtime import compute
+from winnow.runtime import backends, compute
 from winnow.runtime.compute import choose_compute
 from winnow.runtime.devices import CPU, float64_device, grouped_loop_reason
+
+import tiny
 
 
 @pytest.mark.parametrize(
@@ -68,3 +71,21 @@ def test_a_device_that_fails_is_not_taken_for_one_without_float64():
 )
 def test_the_gpus_on_which_grouped_products_are_a_loop(capability, dtype, reason):
     assert grouped_loop_reason(capability, dtype, is_rocm=False) == reason
+
+
+class OnCuda(nn.Parameter):
+    """Claims to be on a GPU, while whatever is computed from it is a plain tensor."""
+
+    device = torch.device("cuda")
+
+
+@pytest.mark.parametrize(("capability", "count"), [((8, 0), 1), ((9, 0), 0)], ids=["A100", "H100"])
+def test_the_user_is_told_once_that_the_experts_run_in_a_loop(capability, count, monkeypatch, caplog):
+    runner = tiny.runner(tiny.shared("qwen3_moe"), dtype=torch.bfloat16)
+    experts = runner.experts_of(runner.layer(0))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _=None: capability)
+    monkeypatch.setattr(backends, "_can_group", {})
+    backends._warn_of_hidden_loop.cache_clear()
+    hidden = OnCuda(torch.ones(4, runner.weights.layout.width, dtype=torch.bfloat16), requires_grad=False)
+    assert backends.can_group(experts, hidden) and backends.can_group(experts, hidden)
+    assert caplog.text.count("one by one at compute capability 8.0") == len(caplog.records) == count

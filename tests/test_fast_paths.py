@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from peak_memory import PeakMemory
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
@@ -27,7 +28,6 @@ from winnow.runtime.layers import LayerLoader
 
 import planning
 import tiny
-from peak_memory import PeakMemory
 
 TOKENS = tiny.tokens([16, 3, 9, 1, 12, 16, 16])
 PROMPTS = [list(range(start, start + length)) for start, length in [(3, 9), (20, 2), (40, 14), (60, 5), (80, 13)]]
@@ -39,9 +39,9 @@ def observed(runner, tokens=TOKENS, **options):
 
 
 @pytest.fixture
-def compiler(monkeypatch):
-    """Return the graphs that are compiled. They go through all of torch's compiler but its code generation."""
-    graphs, backend = [], torch._dynamo.lookup_backend("aot_eager")
+def compiler(request, monkeypatch):
+    """Return the graphs that are compiled. By default they pass all of torch's compiler but its code generation."""
+    graphs, backend = [], torch._dynamo.lookup_backend(getattr(request, "param", "aot_eager"))
 
     def counted(graph, inputs):
         graphs.append(graph)
@@ -96,11 +96,11 @@ def test_compiled_layers_give_the_same_statistics_and_share_their_graphs(compile
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch's compiler needs a C++ compiler")
-def test_generated_kernels_give_the_same_statistics(compiler, monkeypatch, caplog):
-    monkeypatch.setattr(compiling, "BACKEND", "inductor")
+@pytest.mark.parametrize("compiler", [compiling.BACKEND], indirect=True)
+def test_generated_kernels_give_the_same_statistics(compiler, caplog):
     runner, tokens = tiny.runner(tiny.shared("qwen3_moe", num_hidden_layers=2)), tiny.tokens([16] * 8)
     assert_close(observed(runner, tokens), observed(runner, tokens, compiles=True), rtol=1e-4, atol=1e-4)
-    assert "can't be compiled" not in caplog.text
+    assert len(compiler) >= 3 and "can't be compiled" not in caplog.text
 
 
 def test_a_compiler_that_fails_leaves_the_plain_path_and_a_warning(checkpoint, compiler, monkeypatch, caplog):
@@ -129,7 +129,7 @@ def run_out_of_memory(monkeypatch, most_sequences):
 
 
 @pytest.mark.parametrize("is_resident", [True, False])
-@pytest.mark.parametrize("model_type", ["granitemoe", "glm_moe_dsa"])
+@pytest.mark.parametrize("model_type", ["granitemoe", tiny.slow("glm_moe_dsa")])
 def test_running_out_of_memory_halves_the_batch_and_counts_no_token_twice(model_type, is_resident, monkeypatch):
     folder = tiny.shared(model_type)
     machine = {"batch_tokens": 1000} | ({} if is_resident else {"memory_bytes": tiny.too_little_memory(folder)})
@@ -212,7 +212,7 @@ def as_on_an_accelerator(folder, monkeypatch, capture):
     return decoded(model), expected
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_moe", "mixtral", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize("model_type", ["qwen3_moe", *map(tiny.slow, ["mixtral", "gpt_oss", "deepseek_v3"])])
 def test_replayed_steps_give_the_same_answers(model_type, monkeypatch, caplog):
     """A traced graph stands in for a device's: it too holds no Python, and can't ask for a tensor's value."""
     replays = []

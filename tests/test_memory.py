@@ -6,10 +6,12 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
+from peak_memory import PeakMemory
 
 from winnow.architecture.layout import Layout, Routing
 from winnow.architecture.shape import Parts, Shape
 from winnow.formats.weights import Weights
+from winnow.observe.observer import observe
 from winnow.runtime import memory
 from winnow.runtime.memory import Machine
 
@@ -51,6 +53,21 @@ def test_61_gb_of_weights_stay_on_an_80_gb_card_where_that_helps():
     assert not observing(QWEN, replace(H100, batch_tokens=2**17)).is_resident
     refit = memory.refit_needs(QWEN, H100, kept=64, tokens=262144, seq_len=2048)
     assert not refit.is_resident and refit.device_bytes < 30 * GB
+
+
+@pytest.mark.parametrize(("weights_share", "is_resident"), [(61 / 80, True), (0.97, False)])
+def test_the_runner_keeps_the_weights_loaded_if_the_estimate_says_so_and_stays_within_it(weights_share, is_resident):
+    folder, tokens = tiny.shared("qwen3_moe", moe_intermediate_size=128, num_hidden_layers=5), tiny.tokens([32] * 6)
+    weights_bytes = sum(tensor.nbytes for tensor in tiny.stored_tensors(folder).values())
+    limit = int(weights_bytes / weights_share)
+    runner = tiny.runner(folder, batch_tokens=64, memory_bytes=limit)
+    sizes = {"tokens": tokens.count, "seq_len": 32, "probe_tokens": 16, "sources": 1}
+    needs = memory.observation_needs(runner.weights.layout, Machine(limit, 0, 4, True, 64), **sizes)
+    with PeakMemory() as measured:
+        assert len(list(observe(runner, [tokens], 16, 0))) == 5
+    assert needs == runner.budget.needs and runner.is_resident == is_resident
+    assert measured.peak <= needs.device_bytes <= limit
+    assert (measured.peak > 0.95 * weights_bytes) == is_resident
 
 
 def test_activations_fill_host_memory_before_the_disk():

@@ -1,5 +1,7 @@
 """Observation equals a token-by-token computation, however the tokens are batched."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -88,6 +90,19 @@ def test_stored_sources_add_up_to_their_union_in_any_order(checkpoint, tmp_path)
     assert_same(read_statistics(weights, 2), observed(checkpoint("qwen3"), thrice)[2][0].times(1))
     assert read_probe(weights, 2).weight.sum() == pytest.approx(thrice.count)
     assert read_routed(weights, 2) == whole.count.tolist()
+
+
+@pytest.mark.parametrize("source", ["a", "b"])
+def test_an_earlier_releases_statistics_and_probes_open_and_equal_new_ones(source):
+    stored = Path(__file__).with_name("stored")
+    (tokens,), (path,) = (
+        (stored / "5fe4d2b/results" / folder).glob(f"{source}-*.safetensors") for folder in ("tokens", "statistics")
+    )
+    layers = list(observe(tiny.runner(stored / "inputs/model"), [Tokens.load(tokens)], 64, 42))
+    assert len(layers) == 2
+    for seen in layers:
+        assert_same(read_statistics({path: 1}, seen.layer), seen.statistics.times(1))
+        assert_same(read_probe({path: 1}, seen.layer), seen.probe)
 
 
 def test_the_probe_is_a_fixed_number_of_real_inputs_with_a_sequence_start(checkpoint):

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from peak_memory import PeakMemory
 from torch.testing import assert_close
 
 from winnow.checkpoint.apply import refit_file
@@ -11,6 +12,7 @@ from winnow.evaluate.fidelity import divergence, final_states
 from winnow.methods import ridge
 from winnow.methods.refit import refit_layers, split_sequences
 from winnow.methods.ridge import Equations, fit_down_projections
+from winnow.runtime.memory import refit_demand
 from winnow.runtime.offload import OffloadStore
 from winnow.tensors.files import write_tensors
 
@@ -79,7 +81,7 @@ def refitted(source, planned, folder):
     return replace(planned, refit_folder=folder), fits
 
 
-@pytest.mark.parametrize("method", ["reconstruct", "m_smoe"])
+@pytest.mark.parametrize("method", ["reconstruct", tiny.slow("m_smoe")])
 def test_a_refit_changes_only_down_projections_and_lowers_kl_on_unseen_text(any_checkpoint, tmp_path, method):
     planned = planning.plan(any_checkpoint, planning.evidence(any_checkpoint, CALIBRATION[:4]), method, 4)
     plain = planning.write(planned, tmp_path / "plain")
@@ -102,7 +104,7 @@ def test_a_refit_changes_only_down_projections_and_lowers_kl_on_unseen_text(any_
         ("glm4_moe", {}, "layers.2"),
         ("gpt_oss", {}, "layers.2"),
         ("llama4_text", {}, "layers.2"),
-        ("glm_moe_dsa", {}, "layers.2"),
+        tiny.slow("glm_moe_dsa", {}, "layers.2"),
         ("qwen3_moe", {"quantise": quantisers.block_fp8}, "layers.2"),
         # The stream is not linear in these experts' output.
         ("gemma4_text", {}, "layers.2.experts"),
@@ -136,3 +138,43 @@ def test_the_last_layers_reported_gain_is_that_of_the_written_model(model_type, 
     after, before = (((stream(f) - wanted).square().sum(1) / wanted.square().sum(1)) @ times for f in (whole, but_last))
     assert fits[2].error_share < 1
     assert fits[2].error_share == pytest.approx(float(after / before), rel=ROUNDING_OF_FP8 if quantise else 1e-3)
+
+
+def bytes_per_added_token(model_type, dtype, measure):
+    """Return how `measure(runner, refit)` and the estimate grow with the tokens. The weights and the batch drop out."""
+    folder, sizes = tiny.shared(model_type, num_hidden_layers=2), []
+    planned = planning.plan(folder, planning.evidence(folder, CALIBRATION[:1]), "reap", 4)
+    for sequences in (8, 16):
+        runner = tiny.runner(folder, batch_tokens=128, dtype=dtype)
+        split = split_sequences([(tiny.tokens([128] * sequences), 1)], 10**6, 0)
+        measured = measure(runner, refit_layers(runner, planned.layer, *split))
+        estimate = refit_demand(runner.weights.layout, dtype.itemsize, 4, 128 * sequences, 128).streamed
+        sizes.append((measured, estimate.activations, estimate.device))
+    return [(large - small) / (8 * 128) for small, large in zip(*sizes, strict=True)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("model_type", "is_linear"), [("qwen3_moe", True), ("gemma4_text", False)])
+def test_a_refit_stores_the_copies_of_the_activations_that_its_estimate_counts(model_type, is_linear, dtype):
+    def measure(runner, refit):
+        assert len(list(refit)) == 2
+        return runner.offload.peak_total_bytes
+
+    stored, estimated, _ = bytes_per_added_token(model_type, dtype, measure)
+    stream, error, features = 32 * dtype.itemsize, 32 * 4, 2 * 16 * dtype.itemsize  # two experts of width 16 a token
+    if is_linear:  # a layout does not tell which kind a model is, so the estimate is that of the other
+        assert stored == 2 * stream + features + 9 / 8 * error and 0 <= estimated - stored < stream
+    else:
+        assert stored == estimated == 2 * stream + error + 7 / 8 * (stream + features)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "gemma4_text"])
+def test_a_refit_allocates_no_copy_that_its_estimate_leaves_out(model_type):
+    def measure(_, refit):
+        with PeakMemory() as memory:
+            assert len(list(refit)) == 2
+        return memory.peak
+
+    allocated, activations, others = bytes_per_added_token(model_type, torch.float32, measure)
+    assert activations <= allocated <= activations + others

@@ -14,6 +14,7 @@ from winnow.evaluate.prompt_set import PromptSet
 from winnow.inference.load import open_model
 from winnow.methods.refit import refit_layers, split_sequences
 from winnow.observe.observer import observe
+from winnow.observe.probe import probe_weights
 from winnow.saves import Saves
 from winnow.tensors import shards, snapshot
 from winnow.tensors.files import write_tensors
@@ -63,6 +64,15 @@ def test_observation(tmp_path, model_type, is_resident):
     found, attempts = one_unit_at_a_time(work, tmp_path / "saves")
     assert_close(found, list(work(None, 1)), **EXACT)
     assert attempts == 1 + (5 if is_resident else tiny.runner(folder).depth)
+
+
+def test_a_save_may_hold_an_empty_probe(tmp_path):
+    def work(saves, _):
+        runner = tiny.runner(tiny.shared("qwen3_moe"), batch_tokens=32)
+        return (vars(seen.probe) for seen in observe(runner, SOURCES[:1], 1, 1, saves=saves))
+
+    assert not probe_weights(SOURCES[0].attention_mask, 1, 1)[:2].any()  # the first batch
+    assert_close(one_unit_at_a_time(work, tmp_path)[0], list(work(None, 1)), **EXACT)
 
 
 def streamed_observation(saves, **machine):

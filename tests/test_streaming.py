@@ -3,6 +3,8 @@
 import logging
 import threading
 import weakref
+from collections import Counter
+from functools import partial
 
 import psutil
 import pytest
@@ -13,6 +15,8 @@ from winnow.errors import WinnowError
 from winnow.evaluate.fidelity import final_states
 from winnow.methods.refit import refit_layers, split_sequences
 from winnow.observe.observer import observe
+from winnow.runtime import offload
+from winnow.runtime.background import BackgroundWorker
 from winnow.runtime.host_memory import free_host_memory
 from winnow.runtime.layers import LayerLoader
 from winnow.runtime.offload import OffloadStore
@@ -21,23 +25,23 @@ import planning
 import tiny
 
 SOURCES = [tiny.tokens([64, 50] * 12), tiny.tokens([30, 64, 9], seed=1)]
-MIXED_LAYERS = {
-    "dense and sparse": "deepseek_v3",
-    "sliding and full attention": "gpt_oss",
-    "linear and full attention": "qwen3_next",
-    "an index handed from layer to layer": "glm_moe_dsa",
-}
+MIXED_LAYERS = [
+    "deepseek_v3",  # dense and sparse
+    "gpt_oss",  # sliding and full attention
+    tiny.slow("qwen3_next"),  # linear and full attention
+    tiny.slow("glm_moe_dsa"),  # an index handed from layer to layer
+]
 
 
 @pytest.fixture(scope="module", params=MIXED_LAYERS)
 def source(request):
-    return tiny.shared(MIXED_LAYERS[request.param])
+    return tiny.shared(request.param)
 
 
 def compare(source, work, stays_loaded=True):
     whole = tiny.runner(source, batch_tokens=512)
     streamed = tiny.runner(source, batch_tokens=512, memory_bytes=tiny.too_little_memory(source))
-    assert_close(work(streamed), work(whole), rtol=1e-5, atol=1e-6)
+    assert_close(work(streamed), work(whole), rtol=0, atol=0)
     assert whole.is_resident == stays_loaded and not whole.offload.files_written
     assert streamed.offload.files_written and not streamed.is_resident
     assert not list(streamed.scratch.iterdir())
@@ -128,6 +132,39 @@ def test_activations_fill_the_device_then_host_memory_then_the_disk(caplog):
     assert peaks["disk"] > batch_bytes
     assert runner.offload.peak_total_bytes == budget.activation_bytes == MANY[0].count * 32 * 4 + batch_bytes
     assert "{device} bytes on the device, {host} in host memory and {disk} on disk".format(**peaks) in caplog.text
+
+
+def test_the_next_batch_is_fetched_and_the_last_is_stored_while_one_runs(monkeypatch):
+    """Each copy meets the middle batch's forward pass at a barrier, which breaks if they run in turn."""
+    runner = tiny.runner(tiny.shared("qwen3_moe", **WIDE), batch_tokens=32)
+    batches, layers = list(runner.batches(MANY[0][:3])), runner.layers(range(1, 2))
+    runner.offload.set_limits(0, 0)
+    runner.advance(runner.layers(range(1)), batches)
+    expected = [runner.through(layers, batch).hidden.clone() for batch in batches]
+    barrier, last, calls = threading.Barrier(3, timeout=60), batches[2].outputs[0], Counter()
+
+    def meeting(function, at_call):
+        def run(*arguments):
+            calls[function] += 1
+            if calls[function] == at_call:
+                barrier.wait()
+            return function(*arguments)
+
+        return run
+
+    monkeypatch.setattr(offload, "_write_file", meeting(offload._write_file, at_call=1))
+    monkeypatch.setattr(last, "get", meeting(last.get, at_call=1))
+    layers[1].mlp.forward = meeting(layers[1].mlp.forward, at_call=2)
+    runner.advance(layers, batches)
+    assert_close([batch.hidden for batch in batches], expected, rtol=0, atol=0)
+    assert sorted(calls.values()) == [1, 3, 3]
+
+
+def test_an_accelerator_that_is_not_cuda_is_used_by_one_thread_at_a_time():
+    submitted = threading.Event()
+    future = BackgroundWorker(torch.device("mps")).submit(partial(submitted.wait, 0.05))
+    submitted.set()
+    assert future.result() is False
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "gemma4_text"])

@@ -7,6 +7,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -46,6 +47,11 @@ FAVOURED_EXPERT = 5  # GLM's selection bias sends every token to it
 
 
 _SCRATCH = tempfile.TemporaryDirectory()
+
+
+def slow(*values):
+    """Return a test's parameters, marked so that only the full suite runs them."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def tokenizer(template=TEMPLATE):
@@ -161,13 +167,21 @@ def compute(batch_tokens=64, memory_bytes=10**9, dtype=torch.float32, host_bytes
     return Compute(torch.device("cpu"), dtype, batch_tokens, memory_bytes, host_bytes=host_bytes)
 
 
+def weights(folder):
+    """Return a model's `Weights`. Those of a `shared` model are opened only once."""
+    return _shared_weights(folder) if folder.is_relative_to(_SCRATCH.name) else Weights(folder)
+
+
+_shared_weights = cache(Weights)
+
+
 def runner(folder, **machine):
-    return LayerRunner(Weights(folder), compute(**machine), Path(tempfile.mkdtemp(dir=_SCRATCH.name)))
+    return LayerRunner(weights(folder), compute(**machine), Path(tempfile.mkdtemp(dir=_SCRATCH.name)))
 
 
 def too_little_memory(folder):
     """Return enough bytes for a layer, but not to keep the model loaded."""
-    return 4 * Weights(folder).layout.parameters
+    return 4 * weights(folder).layout.parameters
 
 
 def tokens(lengths, width=None, seed=0):

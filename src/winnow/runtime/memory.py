@@ -113,9 +113,11 @@ def refit_demand(layout: Layout, itemsize: int, kept: int, tokens: int, seq_len:
     """Return what a refit requires of the layer runner. It visits each layer once, so none stays loaded."""
     shape, planned = layout.shape, kept * layout.parts.expert * itemsize
     streams = 2 * stream_bytes(layout, itemsize)  # the original's and the smaller model's
-    error = 4 * layout.width * (1 + CHECKING_SHARE)  # in float32; the checking tokens' is kept as it was, too
-    inputs = layout.width * itemsize
+    error, inputs = 4 * layout.width, layout.width * itemsize  # the error is in float32
     features = shape.top_k * shape.expert_width * (2 if itemsize == 2 and layout.dtype != "float16" else 4)
+    # The solver keeps a second copy of the checking tokens' error. The inputs are gone by then, but where the stream is
+    # not linear in the experts' output, the fitting tokens' inputs and features are stored beside the error.
+    stored = streams + error + max(features + CHECKING_SHARE * error, (1 - CHECKING_SHARE) * (inputs + features))
     routing = shape.top_k * (3 * 8 + 2 * 4)  # each pair's expert, place in order and row, and its gate twice
     # The down projections, their change and the best change so far, in float32; and a Gram matrix for each expert.
     down = kept * layout.width * shape.expert_width
@@ -127,7 +129,7 @@ def refit_demand(layout: Layout, itemsize: int, kept: int, tokens: int, seq_len:
     return Demand(
         tokens,
         seq_len,
-        streamed=Footprint(beside_layer, tokens * (streams + error + inputs + features), save=tokens * streams),
+        streamed=Footprint(beside_layer, tokens * stored, save=tokens * streams),
         resident=None,
         host_bytes=2 * planned + 4 * down,  # this layer's experts, the next one's, and the last one's result
         output_bytes=len(layout.moe_layers) * down * (4 if layout.quantisation else itemsize),

@@ -25,7 +25,10 @@ from winnow.runtime.runner import LayerRunner
 
 
 def with_the_cpu(setting: Setting) -> Rows:
-    """Rounding gives under 1% in float32. In bfloat16 it changes routes, plans and answers, so those need only run."""
+    """Yield each stage's difference from the CPU's result.
+
+    Rounding gives under 1% in float32. In bfloat16 it changes routes, plans and answers, so those need only run.
+    """
     folder, cpu = setting.small("qwen3_moe"), Compute(torch.device("cpu"), torch.float32, 512, 10**9)
     expected = _outcomes(folder, cpu, setting.scratch, compiles=False)
     for dtype in (torch.float32, torch.bfloat16):
@@ -35,13 +38,33 @@ def with_the_cpu(setting: Setting) -> Rows:
             yield f"{stage}, {compute.dtype_name}", f"differs by {difference:.2%}"
             if dtype == torch.float32 and not difference < 0.01:
                 raise SystemExit(f"{stage} is wrong on {compute.device}.")
+    yield from _offloaded(setting)
+
+
+def _offloaded(setting: Setting) -> Rows:
+    """Compare observation a layer at a time with the whole model's, which checks the copies that overlap kernels."""
+    folder = setting.small("qwen3_moe", moe_intermediate_size=128, num_hidden_layers=8)
+    machine = {"dtype": torch.float32, "batch_tokens": 64}
+    whole = setting.runner(folder, 64, **machine)
+    # There is room for two layers and some activations, and the host has room for some more.
+    streamed = setting.runner(folder, 64, **machine, memory_bytes=1_500_000, host_bytes=600_000)
+    tokens = random_tokens(whole, 128, 64)
+    expected, found = (
+        torch.stack([seen.statistics.output_sum for seen in observe(runner, [tokens], 64, 0)])
+        for runner in (whole, streamed)
+    )
+    difference = (found - expected).norm() / expected.norm()
+    tiers = ", ".join(tier for tier, size in streamed.offload.peak_bytes.items() if size)
+    yield f"observe, a layer at a time ({tiers})", f"differs by {difference:.2%}"
+    if not (streamed.budget.prefetches_layers and difference < 1e-4):
+        raise SystemExit(f"Offloading is wrong on {setting.device}.")
 
 
 def _outcomes(folder: Path, compute: Compute, scratch: Path, compiles: bool) -> dict[str, Tensor]:
     weights = Weights(folder)
     runner, layout = LayerRunner(weights, compute, scratch / "spill", 64), weights.layout
     tokens = random_tokens(runner, 64, 64)
-    seen = next(observe(runner, [tokens], 512, 0, int, compiles=compiles))
+    seen = next(observe(runner, [tokens], 512, 0, compiles=compiles))
 
     layer = runner.build_layer(seen.layer)
     run_all = partial(all_outputs, runner.experts_of(layer))
@@ -56,7 +79,8 @@ def _outcomes(folder: Path, compute: Compute, scratch: Path, compiles: bool) -> 
 
     drafts = [Draft(row[: 20 + number]) for number, row in enumerate(tokens.input_ids[:5].tolist())]
     sampler = Sampler(lambda _: False, 16)
-    list(complete(load_model(weights, compute), drafts, sampler, cache_tokens=1000, batch_tokens=512))
+    for _ in complete(load_model(weights, compute), drafts, sampler, cache_tokens=1000, batch_tokens=512):
+        pass  # the drafts are filled in place, and come back in the order in which they end
     outcomes = {
         "observe": seen.statistics.gated_norm_sum,
         "plan": kept,
@@ -64,4 +88,4 @@ def _outcomes(folder: Path, compute: Compute, scratch: Path, compiles: bool) -> 
         "fidelity": divergence(runner, states, states.roll(1, 0))["kl"],
         "generate": [draft.tokens for draft in drafts],
     }
-    return {stage: torch.as_tensor(own).cpu().double() for stage, own in outcomes.items()}
+    return {stage: torch.as_tensor(outcome).cpu().double() for stage, outcome in outcomes.items()}

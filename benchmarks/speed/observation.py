@@ -1,8 +1,11 @@
 """Measure observation's speed and memory."""
 
 import subprocess
+from bisect import bisect_left
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from statistics import median
 
@@ -13,7 +16,9 @@ from transformers import AutoModelForCausalLM
 
 from winnow.data.tokens import Tokens
 from winnow.observe.observer import observe
-from winnow.runtime.batching import Shape, bytes_per_token
+from winnow.runtime.forward_pass import bytes_per_token
+from winnow.runtime.host_memory import free_host_memory
+from winnow.runtime.memory import observation_needs
 from winnow.runtime.runner import LayerRunner
 
 _ROUNDS = 3
@@ -22,12 +27,15 @@ _ROUNDS = 3
 def run(
     runner: LayerRunner, tokens: Tokens, compiles: bool = False, probe_tokens: int = 4096
 ) -> dict[int, torch.Tensor]:
-    seen = observe(runner, [tokens], probe_tokens, 0, int, compiles=compiles)
-    return {own.layer: own.statistics.gated_norm_sum for own in seen}
+    seen = observe(runner, [tokens], probe_tokens, 0, compiles=compiles)
+    return {result.layer: result.statistics.gated_norm_sum for result in seen}
 
 
 def beside_peers(setting: Setting) -> Rows:
-    """On an accelerator, four layers stand for 48, so the stock pass is given no head, which would weigh too much."""
+    """Time observation beside the stock forward pass and llm-compressor.
+
+    On an accelerator, four layers stand for 48, so the stock pass is given no head, which would weigh too much.
+    """
     length, sequences = (512, 16) if setting.on_cpu else (2048, 128)
     runner = setting.runner(setting.model, length)
     tokens, *rounds = (random_tokens(runner, sequences, length, seed) for seed in range(1 + _ROUNDS))
@@ -42,8 +50,8 @@ def beside_peers(setting: Setting) -> Rows:
     forward = model if setting.on_cpu else model.model
 
     @torch.no_grad()
-    def stock_pass(own: Tokens, forward: Callable[..., object] = forward) -> None:
-        for batch in own.split(compute.batch_tokens):
+    def stock_pass(sequences: Tokens, forward: Callable[..., object] = forward) -> None:
+        for batch in sequences.split(compute.batch_tokens):
             forward(input_ids=batch.input_ids.to(compute.device), use_cache=False)
 
     stock_pass(tokens[:1])
@@ -51,14 +59,14 @@ def beside_peers(setting: Setting) -> Rows:
         name, work = "Winnow, compiled" if compiles else "Winnow", partial(run, runner, compiles=compiles)
         first = setting.seconds(partial(work, tokens))
         # In turns, so that a shared host's changing load falls on both. New tokens each time, as in a calibration set.
-        turns = [[setting.seconds(partial(own, new)) for own in (stock_pass, work)] for new in rounds]
+        turns = [[setting.seconds(partial(timed, new)) for timed in (stock_pass, work)] for new in rounds]
         stock, steady = map(median, zip(*turns, strict=True))
         yield f"stock forward pass, {compute.dtype_name}, {compute.batch_tokens} tokens a batch", speed(stock)
         yield f"{name}, with start-up", speed(first)
         yield f"{name}, steady", speed(steady)
     if setting.on_cpu:  # whose 16-bit kernels are built for each number of rows that an expert gets
         batch = tokens[: max(1, compute.batch_tokens // length)]
-        theirs, ours = (min(setting.seconds(partial(own, batch)) for _ in range(4)) for own in (stock_pass, work))
+        theirs, ours = (min(setting.seconds(partial(timed, batch)) for _ in range(4)) for timed in (stock_pass, work))
         yield "Winnow on one batch over and over, so that no kernel is built", f"{theirs / ours:.2f} x stock"
     del model, forward, stock_pass
     if not setting.on_cpu:
@@ -83,18 +91,25 @@ def beside_peers(setting: Setting) -> Rows:
 
 
 def layer_at_a_time(setting: Setting) -> Rows:
-    """Two million tokens, with too little memory for the model. On a CPU the stream spills to disk."""
+    """Time two million tokens with too little memory for the model, and the activations in host memory or on disk."""
     whole = setting.runner(setting.model_for_many_tokens, 512)
-    memory = 4 * whole.weights.layout.parameters if setting.on_cpu else whole.compute.memory_bytes
-    streamed = setting.runner(
-        setting.model_for_many_tokens, 512, memory_bytes=memory, batch_tokens=whole.compute.batch_tokens
-    )
-    streamed.is_resident = False
     tokens = random_tokens(whole, 4096, 512)
     run(whole, tokens[:64])
-    first, second = (setting.seconds(partial(run, runner, tokens)) for runner in (whole, streamed))
-    yield "whole model", f"{tokens.count / first:,.0f} tokens/s"
-    yield "a layer at a time", f"{tokens.count / second:,.0f} tokens/s, {first / second:.2f} x whole"
+    seconds = setting.seconds(partial(run, whole, tokens))
+    yield "whole model", f"{tokens.count / seconds:,.0f} tokens/s"
+    # The device is told that it has one byte too few to keep all layers loaded.
+    layout, machine = whole.weights.layout, whole.compute.machine
+    sizes = {"tokens": tokens.count, "seq_len": 512, "probe_tokens": 4096, "sources": 1}
+
+    def is_resident(device_bytes: int) -> bool:
+        return observation_needs(layout, replace(machine, device_bytes=device_bytes), **sizes).is_resident
+
+    memory = bisect_left(range(machine.device_bytes), True, key=is_resident) - 1
+    for place, host_bytes in {"in host memory": free_host_memory(), "on disk": 0}.items():
+        limits = {"memory_bytes": memory, "host_bytes": host_bytes, "batch_tokens": machine.batch_tokens}
+        taken = setting.seconds(partial(run, setting.runner(setting.model_for_many_tokens, 512, **limits), tokens))
+        speed = f"{tokens.count / taken:,.0f} tokens/s, {seconds / taken:.2f} x whole"
+        yield f"a layer at a time, activations {place}", speed
 
 
 def ten_times_the_tokens(setting: Setting) -> Rows:
@@ -120,13 +135,13 @@ def memory_estimate(setting: Setting) -> Rows:
         runner = setting.runner(setting.small(model_type, **common, **changes), 1024, batch_tokens=4096)
         work = partial(run, runner, random_tokens(runner, 4, 1024), probe_tokens=64)
         work()
-        shape = Shape.of(runner.weights.architecture.model, runner.weights.layout.routing.top_k)
+        shape = runner.weights.layout.shape
         estimate = 4096 * bytes_per_token(shape, runner.compute.dtype.itemsize, 1024, not setting.on_cpu)
         yield f"{model_type}: the estimate against the peak", f"{estimate / peak_bytes(setting, work):.2f} x"
 
 
 def peak_bytes(setting: Setting, work: Callable[[], object]) -> int:
-    """Of what torch's allocator hands out during `work`."""
+    """Return the peak of what torch's allocator hands out during `work`."""
     if not setting.on_cpu:
         torch.accelerator.reset_peak_memory_stats()
         before = torch.accelerator.memory_allocated()
@@ -134,5 +149,5 @@ def peak_bytes(setting: Setting, work: Callable[[], object]) -> int:
         return torch.accelerator.max_memory_allocated() - before
     with profile(profile_memory=True) as profiled:
         work()
-    events = (own for own in profiled.profiler.kineto_results.events() if own.name() == "[memory]")
-    return int(torch.tensor([own.nbytes() for own in sorted(events, key=lambda own: own.start_ns())]).cumsum(0).max())
+    events = (event for event in profiled.profiler.kineto_results.events() if event.name() == "[memory]")
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))

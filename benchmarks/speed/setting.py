@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import Qwen3MoeConfig
@@ -60,7 +61,7 @@ class Setting:
 
     @cached_property
     def model_for_many_tokens(self) -> Path:
-        """A CPU would take Granite hours."""
+        """Return a model for millions of tokens, on which Granite would take a CPU hours."""
         return (
             self.small("qwen3_moe", hidden_size=128, moe_intermediate_size=64, num_hidden_layers=4)
             if self.on_cpu
@@ -74,7 +75,7 @@ class Setting:
     def compute(self, weights: Weights) -> Compute:
         return choose_compute(weights.layout.dtype, weights.layout.parameters, device=str(self.device))
 
-    def runner(self, folder: Path, length: int, **machine: int) -> LayerRunner:
+    def runner(self, folder: Path, length: int, **machine: Any) -> LayerRunner:
         weights = Weights(folder)
         return LayerRunner(weights, replace(self.compute(weights), **machine), self.scratch / "spill", length)
 

@@ -22,7 +22,7 @@ STEPS = ["leaders", "others", "seeds", "humaneval"]
 
 
 def run(results: Path, name: str, methods: list[str], config: list[str]) -> None:
-    """One run of the workflow, whose tables are saved under `name`. Its checkpoints are deleted."""
+    """Run the workflow once, save its tables under `name`, and delete its checkpoints."""
     saved = results / "comparison" / name
     if saved.exists():
         return
@@ -36,7 +36,7 @@ def run(results: Path, name: str, methods: list[str], config: list[str]) -> None
 
 
 def seconds(results: Path, method: str) -> float:
-    """The median time of a method's plan jobs, plus that of its refit jobs."""
+    """Return the median time of a method's plan jobs, plus that of its refit jobs."""
     total = 0.0
     for rule, name in (("plan_variant", method.removesuffix("+refit")), ("refit", method)):
         logs = (path.read_text(encoding="utf-8") for path in (results / "logs" / rule).glob(f"*-{name}-0.*.log"))

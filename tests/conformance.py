@@ -1,4 +1,4 @@
-"""What must hold for every Mixture-of-Experts architecture, judged by stock transformers alone.
+"""Check what must hold for every Mixture-of-Experts architecture, against stock transformers alone.
 
 `python tests/conformance.py` runs it on all of them, and writes docs/support.md.
 """
@@ -43,7 +43,10 @@ GENERATORS = {
 
 
 def model_types():
-    """By `model_type`, its folder in transformers: all whose code has experts. Text generators, where it has any."""
+    """Return the folder in transformers of each `model_type` whose code has experts.
+
+    Where a folder has text generators, only those are listed.
+    """
     sources = (Path(transformers.__file__).parent / "models").glob("*/modeling_*.py")
     has_experts = re.compile(r"^@use_experts_implementation|^class \w+(Experts|CDMoE)\(nn", re.MULTILINE)
     folders = {path.parent.name for path in sources if has_experts.search(path.read_text(encoding="utf-8"))}
@@ -54,7 +57,7 @@ def model_types():
 
 
 def outcome(model_type, folder):
-    """The table's cell. Whatever is neither refused nor right raises."""
+    """Return the architecture's cell in the table. One that is neither refused nor right raises."""
     source = folder / "source"
     try:
         if model_type not in GENERATORS:
@@ -74,12 +77,12 @@ def outcome(model_type, folder):
 
 
 def check(source, layers, folder, load=tiny.load):
-    """`layers` is Winnow's evidence on TOKENS."""
+    """Check pruning and merging. `layers` is Winnow's evidence on TOKENS."""
     check_merge(source, layers, check_pruning(source, layers, folder, load), folder, load)
 
 
 def check_pruning(source, layers, folder, load):
-    """Returns the pruned model."""
+    """Check the logits, statistics, pruned checkpoint and its answers, and return the pruned model."""
     layout, original = Weights(source).layout, load(source)
     with recording(original) as seen:
         logits = original(**vars(TOKENS), use_cache=False).logits[REAL]
@@ -109,7 +112,7 @@ def check_pruning(source, layers, folder, load):
 
 @contextmanager
 def recording(model):
-    """By stock experts module, in order: the real tokens' inputs, ids, gates and output."""
+    """Record the real tokens' inputs, ids, gates and output, for each stock experts module in order."""
     seen, real = {}, REAL.flatten()
 
     def record(experts, args, output):
@@ -122,7 +125,9 @@ def recording(model):
 
     modules = list(model.get_decoder().modules())
     hooks = [module.register_forward_hook(record) for module in modules if hasattr(module, "is_concatenated")]
-    hooks += [own.register_forward_hook(record_llama4) for own in modules if type(own).__name__ == "Llama4TextMoe"]
+    hooks += [
+        block.register_forward_hook(record_llama4) for block in modules if type(block).__name__ == "Llama4TextMoe"
+    ]
     yield seen
     for hook in hooks:
         hook.remove()
@@ -156,7 +161,10 @@ class _BarredLogits(TorchFunctionMode):
 
 @contextmanager
 def barring(original, pruned, plan):
-    """The routers are whatever, outside the experts, stock transformers loads smaller from the pruned checkpoint."""
+    """Stop the original's routers from choosing the experts that the plan removes.
+
+    The routers are whatever, outside the experts, stock transformers loads smaller from the pruned checkpoint.
+    """
     smaller, routers = pruned.state_dict(), {}
     for name, tensor in original.state_dict().items():
         if tensor.shape != smaller[name].shape and ".experts." not in name:
@@ -183,8 +191,8 @@ def check_merge(source, layers, pruned, folder, load):
 
     def logits(name, layer_plan, orders):
         plan = planned.plan.model_copy(update={"layers": dict.fromkeys(layers, layer_plan)})
-        own = replace(planned, plan=plan, alignments=dict.fromkeys(layers, orders))
-        return load(planning.write(own, folder / name))(**vars(TOKENS), use_cache=False).logits[REAL]
+        changed = replace(planned, plan=plan, alignments=dict.fromkeys(layers, orders))
+        return load(planning.write(changed, folder / name))(**vars(TOKENS), use_cache=False).logits[REAL]
 
     halves = LayerPlan(keep=keep, groups=groups, weights=shares)
     in_order = logits("in order", halves, None)
@@ -211,7 +219,7 @@ def check_generation(folder, stock):
 
 
 def documented():
-    """By `model_type`, the table's cell."""
+    """Return the table's cells, by `model_type`."""
     return dict(re.findall(r"^\| `(\S+)` \| (.*) \|$", TABLE.read_text(encoding="utf-8"), re.MULTILINE))
 
 

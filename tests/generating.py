@@ -1,4 +1,4 @@
-"""These helpers give options with the config's defaults, and a model that says what it is told to."""
+"""Give options with the config's defaults, and a model that says what it is told to."""
 
 from dataclasses import fields
 

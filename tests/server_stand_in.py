@@ -1,4 +1,4 @@
-"""This OpenAI-compatible server knows the answers to `smoke`. It takes the arguments of `vllm serve`, and a mode.
+"""Serve the answers to `smoke` through OpenAI's API. This program takes the arguments of `vllm serve`, and a mode.
 
 It refuses what vLLM 0.36 refuses. It writes each request to requests.jsonl, and its process and its worker's to pids.
 In the mode `weights` it runs the checkpoint, and echoes log-probabilities as vLLM does.

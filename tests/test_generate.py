@@ -61,7 +61,7 @@ def test_batched_answers_equal_stock_generation_one_by_one(
 
     model = load_model(Weights(any_checkpoint), tiny.compute())
     limits = {"cache_tokens": cache_tokens, "batch_tokens": batch_tokens}
-    model.generation_config.repetition_penalty = 5.0  # a checkpoint's own settings must not count
+    model.generation_config.repetition_penalty = 5.0  # a checkpoint's settings must not count
     for is_fast in (True, False):
         monkeypatch.setattr(schedule, "has_plain_cache", lambda _, is_fast=is_fast: is_fast)
         drafts = list(map(Draft, asked))
@@ -92,7 +92,7 @@ def test_tokens_are_drawn_from_the_tempered_nucleus():
     assert stats.binomtest(counts[1], len(drafts), 0.5 / 0.8).pvalue > 0.01
 
 
-def test_the_chat_prompts_are_evalplus_own(monkeypatch):
+def test_the_chat_prompts_equal_those_of_evalplus(monkeypatch):
     tokenizer, task = tiny.tokenizer(tiny.TEMPLATE.replace("{{ strftime_now('%Y') }}", "")), "\ndef f():\n"
     theirs = make_raw_chat_prompt(task, prompts._INSTRUCTION, prompts._PREFILL, tokenizer)
     (question,) = PromptSet(tokenizer, "humaneval", [TASK | {"prompt": task}], generation_options()).questions

@@ -18,7 +18,7 @@ needs_sandbox = pytest.mark.skipif(sandbox_fault() is not None, reason=f"{sandbo
 
 
 def verdicts(benchmark, tasks, answers, allow_unsandboxed=False, **fields):
-    records = [{"task_id": task["task_id"], "code": own, **fields} for task, own in zip(tasks, answers, strict=True)]
+    records = [{"task_id": task["task_id"], "code": code, **fields} for task, code in zip(tasks, answers, strict=True)]
     return Grader(benchmark, 2, allow_unsandboxed).grade(tasks, records)
 
 
@@ -31,7 +31,7 @@ def canonical(tasks):
 
 
 def right_after(task, statement):
-    """An answer that passes unless `statement` stops it."""
+    """Return an answer that passes unless `statement` stops it."""
     return f"{task['prompt']}    import os, posix, socket\n    {statement}\n{task['canonical_solution']}"
 
 
@@ -72,7 +72,7 @@ def test_a_runaway_answer_fails_alone_and_with_its_reason(tmp_path, monkeypatch)
         cases = {
             "pass": (None, ""),
             "return None": ("wrong answer", "base test 1"),
-            "assert False, 'own'": ("exception", "AssertionError: own"),
+            "assert False, 'mine'": ("exception", "AssertionError: mine"),
             "while True: pass": ("timeout", "too slow"),
             "import signal; signal.setitimer(0, 0); signal.pause()": ("timeout", "stopped by force"),
             "bytearray(5 * 2**30)": ("exception", "MemoryError"),

@@ -54,11 +54,11 @@ def test_shared_starts_give_the_likelihoods_of_each_sequence_alone(checkpoint, m
     assert found[-1][1]
 
 
-def test_a_short_window_takes_lm_evals_own_path(tmp_path):
+def test_a_short_window_is_left_to_lm_eval(tmp_path):
     folder = tiny.save("mixtral", tmp_path, sliding_window=4)
-    requests = [Instance("loglikelihood", {}, ("a long context", own), 0) for own in (" grain", " chaff")]
+    requests = [Instance("loglikelihood", {}, ("a long context", choice), 0) for choice in (" grain", " chaff")]
     theirs = HFLM(tiny.load(folder), tokenizer=tiny.tokenizer()).loglikelihood(requests)
-    assert [own[0] for own in loaded(folder).loglikelihood(requests)] == pytest.approx([own[0] for own in theirs])
+    assert [pair[0] for pair in loaded(folder).loglikelihood(requests)] == pytest.approx([pair[0] for pair in theirs])
 
 
 def test_scores_equal_stock_lm_evals_in_process_and_through_a_server(checkpoint, catalog, tmp_path, monkeypatch):

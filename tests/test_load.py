@@ -1,4 +1,4 @@
-"""A model that Winnow can't compress is loaded by transformers alone. A damaged one is never taken for such a model."""
+"""Test that transformers alone loads a model that Winnow can't compress, and that a damaged one is refused."""
 
 import pytest
 import torch

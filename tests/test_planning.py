@@ -67,7 +67,7 @@ def test_chunks_on_a_cpu_follow_from_the_shape_alone():
 
 
 def test_a_real_sized_layer_takes_few_chunks_and_a_search_step_reads_no_value():
-    """A tensor on the meta device has no values, so anything that would wait for an accelerator raises."""
+    # A tensor on the meta device has no values, so anything that would wait for an accelerator raises.
     chunks = []
 
     def run_all(inputs, logits):

@@ -29,7 +29,7 @@ TRANSFORMERS = f"{Path(sys.executable).with_name('transformers')} serve {{checkp
 
 
 @pytest.fixture(autouse=True)
-def in_own_folder(tmp_path, monkeypatch):
+def in_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
@@ -54,7 +54,9 @@ def requests():
 
 def assert_stopped():
     pids, deadline = set(map(int, Path("pids").read_text().split())), time.monotonic() + 15
-    while any(own.pid in pids and own.info["status"] != "zombie" for own in psutil.process_iter(["status"])):
+    while any(
+        process.pid in pids and process.info["status"] != "zombie" for process in psutil.process_iter(["status"])
+    ):
         assert time.monotonic() < deadline
         time.sleep(0.05)
 
@@ -119,11 +121,11 @@ def test_transformers_serve_gives_the_answers_that_we_do(checkpoint, tmp_path):
     model, compute = open_model(folder, False).load(tiny.compute()), tiny.compute()
     options = generation_options(server_command=f"OMP_NUM_THREADS=1 {TRANSFORMERS}", max_new_tokens=12)
     with serving(server_options(server_command=options.server_command), folder, 1, tmp_path / "server.log") as server:
-        for own in (tokenizer, byte_tokenizer(None)):
-            prompt_set = PromptSet(own, "smoke", TASKS, options)
+        for prompting in (tokenizer, byte_tokenizer(None)):
+            prompt_set = PromptSet(prompting, "smoke", TASKS, options)
             ours, theirs = (
                 by_task(generate_answers(model, compute, prompt_set, prompt_set.questions)),
-                ask(server, own, options),
+                ask(server, prompting, options),
             )
             for field in ("code", "cut_off", "new_tokens"):
                 assert [answer[field] for answer in theirs] == [answer[field] for answer in ours]

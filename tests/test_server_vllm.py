@@ -1,4 +1,4 @@
-"""These tests hold Winnow to the limits of vLLM's server, which the stand-in enforces."""
+"""Test that Winnow keeps to the limits of vLLM's server, which the stand-in enforces."""
 
 import json
 import os

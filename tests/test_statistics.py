@@ -62,7 +62,9 @@ def test_intervals_cover_the_truth_95_times_in_100():
         (a, b), (c, d) = (scores(*generator.multinomial(tasks, [0.3, 0.1, 0.05, 0.55])) for tasks in (164, 60))
         mean = Score.mean_of([a, c])
         found = (paired_change(a, b), mean, paired_change(mean, Score.mean_of([b, d])))
-        covered.append([own.low < truth < own.high for own, truth in zip(found, (-0.05, 0.4, -0.05), strict=True)])
+        covered.append(
+            [interval.low < truth < interval.high for interval, truth in zip(found, (-0.05, 0.4, -0.05), strict=True)]
+        )
     assert np.mean(covered, 0) == pytest.approx([0.95] * 3, abs=0.025)
 
 

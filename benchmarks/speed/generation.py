@@ -1,4 +1,4 @@
-"""How fast generation is, in new tokens per second, the prompts' time included."""
+"""Measure generation in new tokens per second, the prompts' time included."""
 
 import torch
 from setting import QWEN_DEPTH, Rows, Setting, qwen_config
@@ -26,7 +26,7 @@ def beside_peers(setting: Setting) -> Rows:
 
 
 def _real_answers(setting: Setting) -> Rows:
-    """Both stop at the same strings, and at 320 new tokens."""
+    """Yield the speed of Winnow and of one stock batch. Both stop at the same strings, and at 320 new tokens."""
     path = find_release("humaneval", setting.given.benchmark_data)
     if setting.given.benchmark_data and not path:
         raise WinnowError(f"--benchmark-data {setting.given.benchmark_data} has no HumanEvalPlus.jsonl.gz.")
@@ -39,19 +39,19 @@ def _real_answers(setting: Setting) -> Rows:
     fast = setting.seconds(lambda: ours.extend(generate_answers(model, compute, prompt_set, prompt_set.questions)))
     model = AutoModelForCausalLM.from_pretrained(setting.model, dtype=compute.dtype)
     inputs = tokenizer.pad(
-        {"input_ids": [own.ids for own in prompt_set.questions]}, padding_side="left", return_tensors="pt"
+        {"input_ids": [question.ids for question in prompt_set.questions]}, padding_side="left", return_tensors="pt"
     )
     options = {"max_new_tokens": 320, "do_sample": False, "stop_strings": prompt_set.stops, "tokenizer": tokenizer}
     stock = setting.seconds(
         lambda: theirs.extend(model.generate(**inputs, **options)[:, inputs["input_ids"].shape[1] :])
     )
     texts = tokenizer.batch_decode(theirs, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-    codes = {own["task_id"]: own["code"] for own in ours}
+    codes = {answer["task_id"]: answer["code"] for answer in ours}
     same = sum(
         prompt_set.record(q, text, 0, False)["code"] == codes[q.task["task_id"]]
         for q, text in zip(prompt_set.questions, texts, strict=True)
     )
-    count = sum(own["new_tokens"] for own in ours)
+    count = sum(answer["new_tokens"] for answer in ours)
     yield (
         f"one stock batch, {len(tasks)} tasks of {'HumanEval' if path else 'smoke'}, {compute.dtype_name}",
         f"{count / stock:.1f} tokens/s",
@@ -61,16 +61,21 @@ def _real_answers(setting: Setting) -> Rows:
 
 
 def _random_answers(setting: Setting) -> Rows:
-    """Prompts of 160 tokens and 128 new ones. The whole model is drawn on the device, which needs 70 GB."""
+    """Yield the speeds for prompts of 160 tokens and 128 new ones. The random model needs 70 GB on the device."""
     with setting.device:
         model = AutoModelForCausalLM.from_config(qwen_config(QWEN_DEPTH), dtype=torch.bfloat16).eval()
     prompts = torch.randint(model.config.vocab_size, (setting.given.tasks, 160)).tolist()
     config = GenerationConfig(max_new_tokens=128, do_sample=False, eos_token_id=-1, pad_token_id=0)
 
+    def check_count(name: str, count: int) -> None:
+        if count != 128 * len(prompts):
+            raise WinnowError(f"{name} gave only {count} tokens. See its log above.")
+
     def ours() -> None:
         model.config._experts_implementation = fastest_implementation(setting.device)
         drafts, sampler = list(map(Draft, prompts)), Sampler(lambda _: False, 128)
-        list(complete(model, drafts, sampler, cache_tokens=288 * len(prompts), batch_tokens=8192))
+        finished = complete(model, drafts, sampler, cache_tokens=288 * len(prompts), batch_tokens=8192)
+        check_count("Winnow", sum(len(draft.tokens) for draft in finished))
 
     def one_batch() -> None:
         model.config._experts_implementation = "grouped_mm"
@@ -78,8 +83,7 @@ def _random_answers(setting: Setting) -> Rows:
 
     def continuous() -> None:
         outputs = model.generate_batch(prompts, generation_config=config, persistent_manager=True)
-        if (count := sum(len(own.generated_tokens) for own in outputs.values())) != 128 * len(prompts):
-            raise WinnowError(f"generate_batch gave only {count} tokens. See its log above.")
+        check_count("generate_batch", sum(len(output.generated_tokens) for output in outputs.values()))
 
     runs = {
         "Winnow, with start-up": ours,

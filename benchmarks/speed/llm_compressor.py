@@ -1,4 +1,4 @@
-"""Run in llm-compressor's own environment. Prints the seconds that its REAP takes to observe, without loading.
+"""Print the seconds that llm-compressor's REAP takes to observe, without loading. Run this in its environment.
 
 Arguments: the model's folder, the device, the type, and how many sequences, tokens in each, and sequences a batch.
 """

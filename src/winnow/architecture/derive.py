@@ -1,4 +1,4 @@
-"""An architecture's experts, derived from its stock class.
+"""Derive an architecture's experts from its stock class.
 
 The class is built twice, with the config's number of experts and with double that. Whatever doubles is an expert
 axis, so none is ever recognised by its size.
@@ -30,15 +30,20 @@ _IN_A_LAYER = re.compile(r"(.+?)\.(\d+)\.(.+)")
 
 @dataclass(frozen=True)
 class ExpertTensor:
+    """An ExpertTensor describes one of a layer's tensors that have an expert axis."""
+
     name: str  # within the decoder layer
     shape: tuple[int, ...]
     axis: int
 
     def meta(self, experts: int) -> Tensor:
+        """Return a meta tensor of the shape that this one has with so many experts."""
         return torch.empty(*self.shape[: self.axis], experts, *self.shape[self.axis + 1 :], device="meta")
 
 
 class Architecture:
+    """An Architecture says where a model's experts and routers are, and refuses a model that Winnow can't compress."""
+
     def __init__(self, config: Config, code_folder: Path | None = None) -> None:
         self.config, self.code_folder = config, code_folder
         self.model_type = config.get("model_type", "")
@@ -60,7 +65,7 @@ class Architecture:
         raise Unsupported(f"this architecture ({self.model_type}) is not supported: {reason}. See docs/models.md.")
 
     def build(self, dtype: torch.dtype = torch.float32, experts: int | None = None) -> Any:
-        """A new stock model without weights, optionally with another number of experts."""
+        """Return a new stock model without weights, optionally with another number of experts."""
         config = with_count(self.config, self.count_keys, experts or self.experts)
         model = empty_model(config, self.code_folder, dtype)
         llama4.use_experts_interface(model)
@@ -71,16 +76,16 @@ class Architecture:
 
     @cached_property
     def router_owner(self) -> str:
-        """The module that multiplies its input by the router's matrix."""
+        """Return the path of the module that multiplies its input by the router's matrix."""
         return self.tensors["router"].name.rpartition(".")[0]
 
     @cached_property
     def router_path(self) -> str:
-        """The experts' sibling that chooses among them."""
+        """Return the path of the router, which is a sibling of the experts."""
         return ".".join(self.router_owner.split(".")[: self.experts_path.count(".") + 1])
 
     def common_form(self, role: str, loaded: Tensor) -> Tensor:
-        """From the class's form of a tensor to that of `ExpertWeights`."""
+        """Convert a tensor from the class's form to that of `ExpertWeights`."""
         tensor = loaded.movedim(self.tensors[role].axis, 0)
         if role in ("gate_up", "down") and self.experts_module.is_transposed:
             tensor = tensor.mT
@@ -89,6 +94,7 @@ class Architecture:
         return tensor.flatten() if role in _PER_EXPERT_NUMBERS else tensor
 
     def loaded_form(self, role: str, tensor: Tensor) -> Tensor:
+        """Convert a tensor from the form of `ExpertWeights` to the class's."""
         if role in _PER_EXPERT_NUMBERS:
             return tensor.reshape(self.tensors[role].meta(len(tensor)).shape)
         if role in ("gate_up", "gate_up_bias") and not self.experts_module.is_concatenated:
@@ -102,9 +108,9 @@ class Architecture:
         return {role: self.common_form(role, state[tensor.name]) for role, tensor in self.tensors.items()}
 
     def _find_experts(self) -> tuple[str, list[int], str]:
-        """The path of the decoder's layers, those that have experts, and the experts' path within one."""
+        """Return the path of the decoder's layers, the indices of the MoE layers, and the experts' path in one."""
         llama4.use_experts_interface(self.model)
-        # transformers' decorator gives this attribute to every class that it sends through the seam.
+        # transformers' decorator gives this attribute to every class that uses its experts interface.
         modules = (name for name, module in self.model.named_modules() if hasattr(module, "is_concatenated"))
         places = [match for name in modules if not self.is_in_tower(name) and (match := _IN_A_LAYER.match(name))]
         if not places and any(".experts" in name for name, _ in self.model.named_modules()):
@@ -147,13 +153,13 @@ class Architecture:
     def _name_roles(self, tensors: list[ExpertTensor]) -> dict[str, ExpertTensor]:
         roles: dict[str, ExpertTensor] = {}
         for tensor in tensors:
-            owner, _, own_name = tensor.name.rpartition(".")
+            owner, _, leaf = tensor.name.rpartition(".")
             if tensor.name.startswith(f"{self.experts_path}."):
-                role = _EXPERT_ROLES.get(own_name, tensor.name) if owner == self.experts_path else tensor.name
+                role = _EXPERT_ROLES.get(leaf, tensor.name) if owner == self.experts_path else tensor.name
             elif tensor.meta(1).numel() > 1:
                 role = "router"
             else:
-                role = {"bias": "router_bias", "per_expert_scale": "expert_scale"}.get(own_name, "selection_bias")
+                role = {"bias": "router_bias", "per_expert_scale": "expert_scale"}.get(leaf, "selection_bias")
             if roles.setdefault(role, tensor) is not tensor:
                 self.refuse(f"both {roles[role].name} and {tensor.name} take part in routing")
         if missing := {"router", "gate_up", "down"} - set(roles):

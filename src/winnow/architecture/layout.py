@@ -1,4 +1,4 @@
-"""What the workflow must know of a model, in a form that needs no torch. `inspection` derives it."""
+"""Define what the workflow must know of a model, in a form that needs no torch. `inspection` derives it."""
 
 from typing import Literal
 

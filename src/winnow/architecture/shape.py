@@ -1,4 +1,4 @@
-"""The sizes that decide how much memory a model takes. This module imports no torch."""
+"""Define the sizes that decide how much memory a model takes. This module imports no torch."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -46,7 +46,7 @@ class Shape:
 
 @dataclass(frozen=True)
 class Parts:
-    """These are the parameters in each part of the text model. Towers and multi-token prediction are in none."""
+    """Parts counts the text model's parameters by part. Towers and multi-token prediction are left out."""
 
     layers: int  # in all decoder layers together
     largest_layer: int

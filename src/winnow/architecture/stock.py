@@ -1,4 +1,4 @@
-"""transformers' own classes for a config, built without memory for their weights."""
+"""Build transformers' stock classes for a config, with no memory for their weights."""
 
 import json
 import tempfile
@@ -24,9 +24,9 @@ from winnow.errors import ModelFault, Unsupported, first_line
 
 
 def stock_config(config: Config, code_folder: Path | None = None) -> Any:
-    """For the model as Winnow runs it: dequantised. `code_folder` holds the model's own code, if that is trusted."""
+    """Return transformers' config for the dequantised model. `code_folder` holds any trusted remote code."""
     model_type = ALIASES.get(config.get("model_type", ""), config.get("model_type"))
-    own_class = (config.get("auto_map") or {}).get("AutoConfig")
+    remote_class = (config.get("auto_map") or {}).get("AutoConfig")
     plain = json.loads(json.dumps(config)) | {"model_type": model_type}
     for section in sections(plain):
         section.pop("quantization_config", None)
@@ -35,10 +35,10 @@ def stock_config(config: Config, code_folder: Path | None = None) -> Any:
     if model_type in CONFIG_MAPPING:
         config_class = CONFIG_MAPPING[model_type]
         plain.pop("auto_map", None)
-    elif own_class and code_folder:
-        config_class = get_class_from_dynamic_module(own_class, code_folder)
+    elif remote_class and code_folder:
+        config_class = get_class_from_dynamic_module(remote_class, code_folder)
     else:
-        remedy = "If you trust the model's own code, set trust_remote_code=true" if own_class else "Upgrade it"
+        remedy = "If you trust the model's own code, set trust_remote_code=true" if remote_class else "Upgrade it"
         raise Unsupported(f"transformers {transformers_version} does not know the model_type {model_type}. {remedy}.")
     with tempfile.TemporaryDirectory() as folder:  # only the file reader decodes transformers' form of infinity
         (path := Path(folder) / "config.json").write_text(json.dumps(plain), encoding="utf-8")
@@ -48,7 +48,7 @@ def stock_config(config: Config, code_folder: Path | None = None) -> Any:
 
 
 def empty_model(config: Config, code_folder: Path | None = None, dtype: torch.dtype = torch.float32) -> Any:
-    """Every tensor is on the meta device."""
+    """Return the stock model, with every tensor on the meta device."""
     try:
         parsed = stock_config(config, code_folder)
         is_text_only = "text_config" not in config and type(parsed) in MODEL_FOR_CAUSAL_LM_MAPPING
@@ -60,7 +60,7 @@ def empty_model(config: Config, code_folder: Path | None = None, dtype: torch.dt
             return auto_class.from_config(parsed, dtype=dtype, trust_remote_code=code_folder is not None).eval()
     except ModelFault:
         raise
-    except Exception as error:  # each class refuses a config in its own way
+    except Exception as error:  # the classes raise different types of error
         raise ModelFault(
             f"transformers can't build a text generator from this {config.get('model_type')} config "
             f"({type(error).__name__}: {first_line(error.__cause__ or error)}). Check config.json."
@@ -72,13 +72,13 @@ def fill_buffers(model: Any) -> None:
     stored = model.state_dict()
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
         if name not in stored:
-            owner, _, own_name = name.rpartition(".")
-            setattr(model.get_submodule(owner), own_name, torch.empty_like(buffer, device="cpu"))
+            owner, _, leaf = name.rpartition(".")
+            setattr(model.get_submodule(owner), leaf, torch.empty_like(buffer, device="cpu"))
     model.initialize_weights()
 
 
 def towers(model: Any) -> list[str]:
-    """The paths of the vision and audio models, which text never reaches."""
+    """Return the paths of the vision and audio models, which text never reaches."""
     text_config = model.config.get_text_config()
     others = [getattr(model.config, key) for key in model.config.sub_configs]
     kinds = tuple(type(config) for config in others if config is not None and config is not text_config)

@@ -61,7 +61,7 @@ def in_stored_form(
 
 
 class _Maker:
-    """A _Maker makes stored tensors from the source's bytes or from new values. `PlannedExperts` has its functions."""
+    """A _Maker makes stored tensors, from the source's bytes or, where `changes` says so, from `expert`'s values."""
 
     def __init__(
         self, source: Weights, changes: Callable[[int, str, int], bool], expert: Callable[[int, int], ExpertWeights]

@@ -1,4 +1,4 @@
-"""`winnow chat`: try a model by hand."""
+"""Chat with a model, to try it by hand."""
 
 import argparse
 import sys
@@ -55,6 +55,7 @@ def _number(kind: Callable[[str], float], is_valid: Callable[[float], bool], rul
 
 
 def _typed() -> Iterator[str]:
+    """Yield each line of input that is not empty, until /exit or its end."""
     is_terminal = sys.stdin.isatty()
     if is_terminal:
         import readline  # noqa: F401 (it lets `input` edit wide characters)
@@ -69,7 +70,7 @@ def _typed() -> Iterator[str]:
 
 
 def _show(text: str) -> None:
-    """Without control characters, which a terminal would obey."""
+    """Print text without its control characters, which a terminal would obey."""
     print(text.translate(_CONTROLS), end="", flush=True)
 
 

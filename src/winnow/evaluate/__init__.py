@@ -1,1 +1,1 @@
-"""What a smaller model lost: benchmark answers, their grades, and divergence from the original."""
+"""Measure what a smaller model lost: its benchmark answers, their grades, and its divergence from the original."""

@@ -1,4 +1,4 @@
-"""The benchmarks and their task files, in EvalPlus's format."""
+"""Find, download and read the benchmarks' task files, which are in EvalPlus's format."""
 
 import gzip
 import json
@@ -21,7 +21,7 @@ _FIELDS = ("task_id", "prompt", "entry_point", "canonical_solution", "base_input
 
 @dataclass(frozen=True)
 class Release:
-    """One of EvalPlus's published task files."""
+    """A Release names one of EvalPlus's published task files."""
 
     stem: str
     version: str
@@ -33,7 +33,7 @@ class Release:
 
     @property
     def file_names(self) -> list[str]:
-        """As downloaded, unzipped, or in evalplus's cache."""
+        """Return the names that the file may have: as downloaded, unzipped, or in evalplus's cache."""
         return [
             f"{stem}.jsonl{zipped}" for stem in (self.stem, f"{self.stem}-{self.version}") for zipped in (".gz", "")
         ]
@@ -43,12 +43,12 @@ RELEASES = {"humaneval": Release("HumanEvalPlus", "v0.1.10"), "mbpp": Release("M
 
 
 def score_columns(benchmark: str) -> dict[str, str]:
-    """The summary's columns for a benchmark, and the tests that each counts."""
+    """Return the summary's columns for a benchmark, with the set of tests that each counts."""
     return {benchmark: "base", f"{benchmark}_plus": "plus"} if benchmark in RELEASES else {benchmark: "base"}
 
 
 def find_release(benchmark: str, folder: str | None) -> Path | None:
-    """The task file in `folder`, or without one, in evalplus's own cache."""
+    """Return the task file in `folder`, or in evalplus's cache if no folder is given. It is None if absent."""
     home = Path(folder).expanduser() if folder else platformdirs.user_cache_path("evalplus")
     return next((home / name for name in RELEASES[benchmark].file_names if (home / name).is_file()), None)
 
@@ -61,7 +61,7 @@ def read_release(path: Path) -> bytes:
 
 
 def download_release(benchmark: str) -> bytes | None:
-    """None if this host can't."""
+    """Return the downloaded task file's content, or None if this host can't get it."""
     try:
         with urlopen(RELEASES[benchmark].url, timeout=10) as response:
             return gzip.decompress(response.read())
@@ -70,7 +70,7 @@ def download_release(benchmark: str) -> bytes | None:
 
 
 def smoke_release() -> bytes:
-    """Our own tasks, in the format of the others."""
+    """Return Winnow's `smoke` tasks as the content of an EvalPlus task file."""
     tasks = tomllib.loads(resources.files(__package__).joinpath("smoke.toml").read_text(encoding="utf-8"))
     lines = [
         {

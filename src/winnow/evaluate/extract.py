@@ -1,4 +1,4 @@
-"""From an answer to the code that is graded, in time linear in its length. The answer is parsed, never run."""
+"""Extract the code to grade from an answer, in time linear in its length. The answer is parsed, never run."""
 
 import ast
 import re
@@ -14,10 +14,10 @@ _CODE_START = re.compile(r"^(?:def |class |import |from \S+ import |@\w|\w+ = )"
 
 
 def extract_solution(answer: str, entry_point: str, is_chat: bool = False) -> str:
-    """The imports, and the definitions that `entry_point` needs. Empty if it is not defined.
+    """Return the imports and the definitions that `entry_point` needs, or an empty string if it is not defined.
 
     A chat answer is prose with blocks of code; any other begins within its one block. As in EvalPlus, a name's first
-    definition in a block counts, and top-level calls and tests are left out: a model's own mistaken example should
+    definition in a block counts, and top-level calls and tests are left out: a model's mistaken example should
     not fail a correct function.
     """
     text = (final_answer(answer) if is_chat else answer.partition("\n```")[0]).replace("\t", "    ")
@@ -26,7 +26,7 @@ def extract_solution(answer: str, entry_point: str, is_chat: bool = False) -> st
     if is_chat and not any(entry_point in _definitions(block) for block in blocks):
         start = _CODE_START.search(text)
         blocks = [_longest_valid_start(text[start.start() :])] if start else []
-    versions = {number: own for number, block in enumerate(blocks) if (own := _definitions(block).get(entry_point))}
+    versions = {number: node for number, block in enumerate(blocks) if (node := _definitions(block).get(entry_point))}
     if not versions:
         return ""
     # A model that corrects itself means its last version, unless that was cut short or only shows the signature.
@@ -39,7 +39,7 @@ def extract_solution(answer: str, entry_point: str, is_chat: bool = False) -> st
 
 
 def _fenced(text: str) -> tuple[list[str], bool]:
-    """The blocks of code, and whether the last one closes."""
+    """Return the fenced blocks of code, and whether the last one closes."""
     blocks: list[list[str]] = []
     depth = None  # of the open fence. One that is indented further is part of the code.
     for line in text.split("\n"):
@@ -58,21 +58,24 @@ def _fenced(text: str) -> tuple[list[str], bool]:
 
 
 def _needed(blocks: list[list[ast.stmt]], chosen: int, entry_point: str) -> set[ast.stmt]:
-    """Other blocks are mostly examples of use, so they give only what the chosen one lacks."""
+    """Return the statements that `entry_point` needs.
+
+    Blocks other than the chosen one are mostly examples of use, so they give only what it lacks.
+    """
     others: dict[str, ast.stmt] = {}
     for number in (*range(chosen + 1, len(blocks)), *range(chosen)):  # each overrides those before it
         usable = [node for node in blocks[number] if number < chosen or not isinstance(node, _ASSIGNMENT)]
         others |= _imports(usable) | _definitions(usable)
-    own = _imports(blocks[chosen]) | _definitions(blocks[chosen])
+    in_chosen = _imports(blocks[chosen]) | _definitions(blocks[chosen])
     needed: set[ast.stmt] = {node for node in blocks[chosen] if isinstance(node, _IMPORT)}
-    pending = [own[entry_point]]
+    pending = [in_chosen[entry_point]]
     while pending:
         if (definition := pending.pop()) not in needed:
             needed.add(definition)
             names = [node for node in ast.walk(definition) if isinstance(node, ast.Name)]
             local = {node.id for node in names if isinstance(node.ctx, ast.Store)}
             local |= {node.arg for node in ast.walk(definition) if isinstance(node, ast.arg)}
-            found = (own.get(node.id) or (None if node.id in local else others.get(node.id)) for node in names)
+            found = (in_chosen.get(node.id) or (None if node.id in local else others.get(node.id)) for node in names)
             pending += filter(None, found)
     return needed
 
@@ -90,7 +93,7 @@ def _imports(statements: list[ast.stmt]) -> dict[str, ast.stmt]:
 
 
 def _longest_valid_start(code: str) -> list[ast.stmt]:
-    """An answer may be cut off mid-statement or trail into prose, so drop lines from the first error on."""
+    """Parse the lines before the first syntax error, since an answer may be cut off or trail into prose."""
     lines = code.split("\n")
     for _ in range(_MOST_REPAIRS):
         try:

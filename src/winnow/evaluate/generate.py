@@ -1,4 +1,4 @@
-"""This module generates a model's raw answers in this process."""
+"""Generate a model's raw answers in this process."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Grade answers with evalplus, in a process of its own, and say why each failure failed."""
+"""Grade answers with evalplus, in a separate process, and say why each failure failed."""
 
 import json
 import platform
@@ -40,7 +40,7 @@ _NO_CODE = Result("base", "no code", "the answer does not define the task's func
 
 
 class Grader:
-    """The sandbox is used wherever it works."""
+    """A Grader runs answers against their tasks' tests, in the sandbox wherever that works."""
 
     def __init__(self, benchmark: str, workers: int, allow_unsandboxed: bool, saves: Saves | None = None) -> None:
         self._saves = saves or Saves()
@@ -49,7 +49,7 @@ class Grader:
             raise WinnowError(f"Grading waits for the sandbox: {self._fault}. {SANDBOX_REMEDY}")
 
     def check(self, tasks: Sequence[Task]) -> None:
-        """The reference solutions must pass. This machine remembers those that have."""
+        """Raise unless the reference solutions pass. Those that have passed on this machine are not run again."""
         machine = fingerprint(platform.node(), sys.executable, sys.version, self._fault, _GRADER.read_text("utf-8"))
         memo = platformdirs.user_cache_path("winnow") / "graders" / f"{self._benchmark}-{machine}.json"
         passed: set[str] = set()
@@ -73,13 +73,13 @@ class Grader:
             write_record(memo, {"passed": sorted(passed | unchecked.keys())})
 
     def grade(self, tasks: Sequence[Task], answers: Sequence[Answer], description: str = "grade") -> list[Verdict]:
-        """A verdict for each answer, in their order."""
+        """Return a verdict for each answer, in their order."""
         by_id = {task["task_id"]: task for task in tasks}
-        trials = [(own["task_id"], _solution(own, by_id[own["task_id"]])) for own in answers]
+        trials = [(answer["task_id"], _solution(answer, by_id[answer["task_id"]])) for answer in answers]
         known = self._saves.record()  # by trial: its result, and whether that is final
         for is_alone in (False, True):
-            waiting = [own for own in trials if own[1] and not known.get(fingerprint(own), [None, False])[1]]
-            waiting = waiting if is_alone else [own for own in waiting if fingerprint(own) not in known]
+            waiting = [trial for trial in trials if trial[1] and not known.get(fingerprint(trial), [None, False])[1]]
+            waiting = waiting if is_alone else [trial for trial in waiting if fingerprint(trial) not in known]
             title = f"{description}: timeouts again, alone" if is_alone else description
             for trial, result in self._run(by_id, waiting, 1 if is_alone else self._workers, title):
                 known[fingerprint(trial)] = result, is_alone or result.kind not in _MAY_BE_LOAD
@@ -98,7 +98,7 @@ class Grader:
         command = [sys.executable, "-I", str(_GRADER), self._benchmark, str(min(workers, len(solutions)))]
         command = command if self._fault else confined(command, [_GRADER])
         with tempfile.TemporaryFile("w+") as given, tempfile.TemporaryFile("w+") as errors:
-            json.dump([tasks[task_id] | {"solutions": own} for task_id, own in solutions.items()], given)
+            json.dump([tasks[task_id] | {"solutions": codes} for task_id, codes in solutions.items()], given)
             given.seek(0)
             with (
                 subprocess.Popen(
@@ -106,13 +106,13 @@ class Grader:
                 ) as grader,
                 progress(description, len(solutions)) as bar,
             ):
-                for task_id, own in solutions.items():
+                for task_id, codes in solutions.items():
                     if not (grader.stdout and (line := grader.stdout.readline())):
                         status = grader.wait()
                         errors.seek(0)
                         cause = errors.read().strip().rpartition("\n")[2] or f"exit status {status}"
                         raise WinnowError(f"The grader stopped at {task_id}: {cause}.")
-                    for solution, (tests, outcome) in zip(own, json.loads(line), strict=True):
+                    for solution, (tests, outcome) in zip(codes, json.loads(line), strict=True):
                         yield (task_id, solution), Result(tests, *outcome)
                     bar.update()
 
@@ -122,7 +122,7 @@ def _solution(answer: Answer, task: Task) -> str:
 
 
 def _verdict(answer: Answer, result: Result) -> Verdict:
-    """`plus` covers the base tests too, as in EvalPlus's scores."""
+    """Return an answer's verdict. `plus` covers the base tests too, as in EvalPlus's scores."""
     plus = result.kind if result.kind in ("pass", "timeout") else "fail"
     base = "pass" if result.tests == "plus" else plus
     reason = {"pass": None, "killed": "exception"}.get(result.kind, result.kind)

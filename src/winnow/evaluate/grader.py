@@ -1,4 +1,4 @@
-"""The program that runs generated code. It is started in the sandbox, so it imports nothing of Winnow.
+"""Run generated code against its tests. This program starts in the sandbox, so it imports nothing of Winnow.
 
 Arguments: the benchmark's name and the number of workers. Standard input: a JSON list of tasks, each with its
 `solutions`. Standard output: a JSON line per task, with a verdict for each solution.
@@ -50,7 +50,7 @@ class Outcome(NamedTuple):
 
 
 class Tests:
-    """One set of a task's inputs, with the reference solution's outputs and times."""
+    """Tests holds one set of a task's inputs, with the reference solution's outputs and times."""
 
     def __init__(self, benchmark: str, task: dict[str, Any], name: str) -> None:
         self._benchmark, self._name, self._atol = benchmark, name, task["atol"]
@@ -67,13 +67,13 @@ class Tests:
             output_not_none=benchmark == "mbpp" and self._entry_point in evalplus.MBPP_OUTPUT_NOT_NONE_TASKS,
         )
         factor, least = evalplus.DEFAULT_GT_TIME_LIMIT_FACTOR, evalplus.DEFAULT_MIN_TIME_LIMIT
-        self._limits = [max(least, factor * own) for own in seconds]
+        self._limits = [max(least, factor * taken) for taken in seconds]
         if (benchmark, self._entry_point) == ("humaneval", "find_zero"):
             self._suffix = _ROOT_CHECK.format(atol=self._atol)
             self._entry_point, self._expected = "_finds_a_root", [True] * len(self._inputs)
 
     def run(self, solution: str) -> Outcome:
-        """In a process of its own, which reports through shared memory."""
+        """Run a solution in a child process, which reports its outcome through shared memory."""
         with mmap.mmap(-1, 4096) as report:
             if (pid := os.fork()) == 0:
                 try:
@@ -127,7 +127,7 @@ def _described(error: BaseException) -> str:
 
 
 def _confine() -> None:
-    """No new process, no signal, no file's content, and bounded memory."""
+    """Limit this process's memory, and stop it from starting processes, sending signals or writing files."""
     os.closerange(3, 1024)  # the pipes of the pool
     limits = {resource.RLIMIT_AS: _MEMORY_BYTES, resource.RLIMIT_STACK: _MEMORY_BYTES}
     for kind, limit in (limits | {resource.RLIMIT_FSIZE: 0, resource.RLIMIT_NPROC: 0, resource.RLIMIT_CORE: 0}).items():
@@ -145,7 +145,7 @@ def _confine() -> None:
 
 
 def grade(benchmark: str, task: dict[str, Any]) -> list[tuple[str, Outcome]]:
-    """Per solution, the last set of tests that it reached, and how that went."""
+    """Return, for each solution, the last set of tests that it reached and its outcome there."""
     tests = cache(partial(Tests, benchmark, task))
 
     def judge(solution: str) -> tuple[str, Outcome]:
@@ -157,7 +157,7 @@ def grade(benchmark: str, task: dict[str, Any]) -> list[tuple[str, Outcome]]:
 
 
 def _prepare_worker() -> None:
-    os.environ["EVALPLUS_MAX_MEMORY_BYTES"] = "-1"  # its own limit fails every answer where the host's is lower
+    os.environ["EVALPLUS_MAX_MEMORY_BYTES"] = "-1"  # evalplus's limit fails every answer where the host's is lower
     tempfile.gettempdir()  # it finds the folder by writing to it, which an answer's process can't
     for stream in (1, 2):  # answers must not write to the stream that carries the verdicts
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)

@@ -1,4 +1,4 @@
-"""Whether an answer ends in a loop, which is how a damaged model usually fails."""
+"""Detect an answer that ends in a loop, which is how a damaged model usually fails."""
 
 import re
 
@@ -6,7 +6,7 @@ _LEAST_REPEATS, _LEAST_LENGTH, _LONGEST_PERIOD = 3, 120, 2000  # the last two in
 
 
 def ends_in_a_loop(text: str) -> bool:
-    """Numbers count as equal, since a loop often counts."""
+    """Return whether the text ends in repeats. All numbers are treated as equal, since a loop often counts."""
     tail = re.sub(r"\d+", "0", text[-2 * _LEAST_REPEATS * _LONGEST_PERIOD :])
     for period in range(1, min(_LONGEST_PERIOD, len(tail) // _LEAST_REPEATS) + 1):
         length = max(_LEAST_LENGTH, _LEAST_REPEATS * period)

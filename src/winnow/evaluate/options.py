@@ -1,4 +1,4 @@
-"""The options that decide a model's answers to a benchmark. This module does not import torch."""
+"""Define the options that decide a model's answers to a benchmark. This module imports no torch."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ EVALPLUS_CAP = 768  # new tokens
 
 @dataclass(frozen=True)
 class GenerationOptions:
-    """Holds the values of the config keys of the same names. None stands for `auto` or for no value."""
+    """GenerationOptions holds the config keys of the same names. None stands for `auto` or for no value."""
 
     prefill: bool | None
     thinking: bool

@@ -1,4 +1,4 @@
-"""A benchmark as it is put to one model: the prompts, the token cap, and the record of each answer."""
+"""Prepare a benchmark for one model: the prompts, the token cap, and the record of each answer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class Question:
     sample: int
     text: str
     ids: list[int]
-    seed: int  # its own, so that no answer depends on the other tasks
+    seed: int  # per question, so that no answer depends on the other tasks
 
     @property
     def key(self) -> str:
@@ -36,6 +36,8 @@ def answer_key(answer: dict[str, Any]) -> str:
 
 
 class PromptSet:
+    """A PromptSet holds a benchmark's questions in one model's prompt format, with their stops and token cap."""
+
     def __init__(
         self,
         tokenizer: PreTrainedTokenizerBase,
@@ -61,7 +63,7 @@ class PromptSet:
             self.max_new_tokens = min(self.max_new_tokens, context_length - longest)
 
     def record(self, question: Question, text: str, new_tokens: int | None, hit_cap: bool) -> dict[str, Any]:
-        """`code` is the answer, after the task's own text if the model only continued it."""
+        """Return an answer's record. For a base model, `code` begins with the task's text, which it continued."""
         is_cut_off = hit_cap and not any(stop in text for stop in self.stops)
         text = cut_at_stops(text, self.stops)
         if self.form == "base":
@@ -87,7 +89,7 @@ class PromptSet:
         }
 
     def _will_think(self) -> bool:
-        """Some models can't, and some can't be stopped."""
+        """Return whether the model will reason first. Some models can't, and some always do."""
         on, off = (prompt_text(self.tokenizer, "", "chat", thinking) for thinking in (True, False))
         return self.options.thinking if on != off else knows_reasoning(self.tokenizer.get_chat_template())
 

@@ -1,4 +1,4 @@
-"""EvalPlus's prompts and stop strings (evalplus 0.3.1). Scores compare only if these match it exactly."""
+"""Build EvalPlus's prompts and stop strings (evalplus 0.3.1). Scores compare only if these match it exactly."""
 
 from typing import Literal
 
@@ -30,7 +30,7 @@ def task_text(prompt: str) -> str:
 
 
 def chat_messages(prompt: str) -> list[Message]:
-    """As the REAP paper's runs asked: EvalPlus's message for servers, without a system prompt."""
+    """Return EvalPlus's message for servers, without a system prompt, as in the REAP paper's runs."""
     return [{"role": "user", "content": f"{_INSTRUCTION}\n```python\n{task_text(prompt)}```"}]
 
 
@@ -48,7 +48,7 @@ def prompt_text(tokenizer: PreTrainedTokenizerBase, prompt: str, form: Form, thi
 
 
 def stop_strings(form: Form, benchmark: str) -> tuple[str, ...]:
-    """A free answer has none, since its first block of code may be a draft."""
+    """Return the strings that end an answer. A free one has none, since its first block of code may be a draft."""
     if form == "base":
         return _STOPS + (_MBPP_STOPS if benchmark == "mbpp" else _FUNCTION_BODY_STOPS)
     return _STOPS + _PREFILL_STOPS if form == "prefill" else ()

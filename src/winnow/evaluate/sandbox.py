@@ -1,4 +1,4 @@
-"""bubblewrap, set up so that generated code sees no network, no environment and none of the user's files."""
+"""Set up bubblewrap so that generated code sees no network, no environment and none of the user's files."""
 
 import shutil
 import subprocess
@@ -19,7 +19,7 @@ SANDBOX_REMEDY = (
 
 
 def confined(command: Sequence[str], readable: Sequence[Path] = ()) -> list[str]:
-    """`command`, able to read only the system's programs, this Python and `readable`."""
+    """Return `command`, wrapped so that it can read only the system's programs, this Python and `readable`."""
     python = sorted({sys.prefix, sys.base_prefix, str(Path(sys.executable).resolve().parent)} - {"/"})
     arguments = [
         shutil.which("bwrap") or "bwrap",
@@ -37,7 +37,7 @@ def confined(command: Sequence[str], readable: Sequence[Path] = ()) -> list[str]
 
 
 def sandbox_fault() -> str | None:
-    """Why the sandbox can't be used on this host, or None if it can."""
+    """Return why the sandbox can't be used on this host, or None if it can."""
     if shutil.which("bwrap") is None:
         return "bubblewrap (bwrap) is not installed"
     trial = subprocess.run(confined([sys.executable, "-I", "-S", "-c", ""]), capture_output=True, text=True)

@@ -1,4 +1,4 @@
-"""This module gets a model's raw answers from a server."""
+"""Get a model's raw answers from a server."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any

@@ -1,1 +1,1 @@
-"""How a checkpoint stores its tensors: headers, names, quantisation and lazy reading."""
+"""Describe how a checkpoint stores its tensors: headers, names, quantisation and lazy reading."""

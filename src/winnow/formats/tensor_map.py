@@ -1,4 +1,4 @@
-"""Which stored tensors make each tensor of the stock class. transformers' own weight conversions say."""
+"""Map a checkpoint's stored tensors to those of the stock class, using transformers' weight conversions."""
 
 import copy
 import re
@@ -36,7 +36,7 @@ class _Sources:
         self.by_pattern.setdefault(pattern, []).append(name)
         if self.converter:  # parts are joined in the converter's order
             order = self.converter.source_patterns
-            self.by_pattern = {own: self.by_pattern[own] for own in order if own in self.by_pattern}
+            self.by_pattern = {key: self.by_pattern[key] for key in order if key in self.by_pattern}
 
     @property
     def names(self) -> list[str]:
@@ -44,7 +44,11 @@ class _Sources:
 
 
 class TensorMap:
-    """Refuses a checkpoint whose tensors don't fit its config, or in which a tensor of experts would go uncut."""
+    """A TensorMap says which stored tensors make each tensor of the stock class.
+
+    It refuses a checkpoint whose tensors don't fit its config, or in which a tensor with an expert axis would be left
+    unpruned.
+    """
 
     def __init__(self, architecture: Architecture, headers: Mapping[str, Header]) -> None:
         self.architecture, self.headers = architecture, headers
@@ -65,11 +69,12 @@ class TensorMap:
         self._check_other_tensors()
 
     def expert_names(self, layer: int) -> set[str]:
+        """Return the unquantised names of a layer's stored tensors that hold experts or their router."""
         count = self.architecture.experts
-        return {name for own in self.experts[layer].values() for name in own.views(own.tensor.meta(count))}
+        return {name for stored in self.experts[layer].values() for name in stored.views(stored.tensor.meta(count))}
 
     def convert(self, wanted: Callable[[str], bool], read: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
-        """The class's tensors that have no expert axis, by their names in the model."""
+        """Yield the class's tensors that have no expert axis, by their names in the model."""
         model = self.architecture.model
         for target, sources in self._sources.items():
             if not wanted(target):
@@ -85,7 +90,7 @@ class TensorMap:
                 yield name, tensor[0] if isinstance(tensor, list) else tensor
 
     def _match(self, read_as: Mapping[str, str]) -> tuple[dict[str, _Sources], set[str]]:
-        """As `from_pretrained` does: by the class's name, its sources; and the stored names that it would ignore."""
+        """Return the sources of each of the class's tensors, and the stored names that `from_pretrained` ignores."""
         sources: dict[str, _Sources] = {}
         unknown = set()
         by_pattern = {pattern: converter for converter in self._converters for pattern in converter.source_patterns}
@@ -105,12 +110,12 @@ class TensorMap:
         architecture, by_role = self.architecture, {}
         for role, tensor in architecture.tensors.items():
             target = f"{architecture.stack}.{layer}.{tensor.name}"
-            if (own := sources.pop(target, None)) is None:
+            if (found := sources.pop(target, None)) is None:
                 self._refuse(target, "is missing")
             with _as_unsupported():
-                stored = by_role[role] = StoredExperts.of(tensor, own.by_pattern, own.converter, self.tensors)
+                stored = by_role[role] = StoredExperts.of(tensor, found.by_pattern, found.converter, self.tensors)
             views = stored.views(tensor.meta(architecture.experts))
-            for name in sorted(views.keys() ^ set(own.names)):
+            for name in sorted(views.keys() ^ set(found.names)):
                 self._refuse(name, "is missing" if name in views else "is unexpected")
             for name, view in views.items():
                 self._check(name, self.tensors[name].shape, view.shape)
@@ -128,19 +133,25 @@ class TensorMap:
         return int(found[1]) if found else None
 
     def _is_mtp(self, name: str) -> bool:
-        """Users zero the config's field and leave the layer's tensors, so one such layer needs no declaring."""
-        declared = (own.get(key) for own in sections(self.architecture.config) for key in MTP_KEYS)
-        depth, most = self.architecture.depth, max([1, *(own for own in declared if isinstance(own, int))])
+        """Return whether a stored tensor belongs to multi-token prediction.
+
+        Users zero the config's field and leave the layer's tensors, so one such layer is accepted undeclared.
+        """
+        declared = (section.get(key) for section in sections(self.architecture.config) for key in MTP_KEYS)
+        depth, most = self.architecture.depth, max([1, *(count for count in declared if isinstance(count, int))])
         return bool(_MTP.search(name)) or self._place_in_stack(name) in range(depth, depth + most)
 
     def _add_mtp_layers(self) -> list[int]:
-        """The class has no such layers, so each is read as if it were the first of the decoder's with experts."""
+        """Add the experts of the multi-token prediction layers, and return those layers' indices.
+
+        The class has no such layers, so each is read as if it were the decoder's first MoE layer.
+        """
         architecture, first = self.architecture, self.architecture.moe_layers[0]
         router = self.experts[first]["router"].names[0].removeprefix(self._stored_layer(first))
         prefixes = [name.removesuffix(router) for name in self.mtp_names if name.endswith(f".{router}")]
         for layer, prefix in enumerate(sorted(prefixes, key=dot_natural_key), architecture.depth):
-            own = (name for name in self.mtp_names if name.startswith(prefix))
-            sources, _ = self._match({name: self._stored_layer(first) + name.removeprefix(prefix) for name in own})
+            names = (name for name in self.mtp_names if name.startswith(prefix))
+            sources, _ = self._match({name: self._stored_layer(first) + name.removeprefix(prefix) for name in names})
             self.experts[layer] = self._take_experts(sources, first)
         return list(range(architecture.depth, architecture.depth + len(prefixes)))
 

@@ -1,4 +1,4 @@
-"""A conversation with one model, which keeps its key-value cache from turn to turn."""
+"""Chat with one model, keeping its key-value cache from turn to turn."""
 
 import resource
 import sys
@@ -46,7 +46,7 @@ class Conversation:
     def reply(
         self, prompt: str, show: Callable[[str], None], max_new_tokens: int, temperature: float, top_p: float
     ) -> Reply:
-        """`show` gets the text as it comes. A base model continues each prompt alone."""
+        """Generate a reply, and pass its text to `show` as it comes. A base model continues each prompt alone."""
         ids = self._encode(prompt)
         if not 0 < len(ids) < self._context_length:
             raise WinnowError(f"The prompt has {len(ids)} tokens, and the model takes 1 to {self._context_length - 1}.")
@@ -86,7 +86,8 @@ class Conversation:
     def _peak_bytes(self) -> int:
         if self._model.device.type == "cpu":
             return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        return sum(map(torch.accelerator.max_memory_allocated, {own.device for own in self._model.parameters()}))
+        devices = {parameter.device for parameter in self._model.parameters()}
+        return sum(map(torch.accelerator.max_memory_allocated, devices))
 
 
 class _Streamer(TextStreamer):

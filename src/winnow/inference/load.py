@@ -1,4 +1,4 @@
-"""A whole model, loaded to generate: one that Winnow can compress, or any other that transformers knows."""
+"""Load a whole model for generation: one that Winnow can compress, or any other that transformers knows."""
 
 import logging
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from winnow.architecture.llama4 import is_llama4
+from winnow.architecture.shape import Shape
 from winnow.architecture.stock import empty_model, stock_config
 from winnow.errors import Unsupported, WinnowError, first_line, naming_model
 from winnow.formats.headers import CONFIG, any_weight_files, read_json
@@ -20,7 +21,7 @@ from winnow.formats.weights import Weights
 from winnow.inference.decode.attention import SKIPS_PADDING
 from winnow.inference.decode.rows import has_plain_cache
 from winnow.runtime.backends import fastest_implementation
-from winnow.runtime.batching import Shape, with_batch
+from winnow.runtime.batching import with_batch
 from winnow.runtime.compute import Compute
 from winnow.runtime.packed import pack_experts
 
@@ -33,7 +34,7 @@ _USUAL_PROMPT = 512  # tokens
 
 @dataclass(frozen=True)
 class Stored:
-    """What is known of a model before it is loaded."""
+    """Stored holds what is known of a model before it is loaded, and the function that loads it."""
 
     dtype: str
     parameters: int
@@ -43,7 +44,7 @@ class Stored:
     load: Callable[[Compute], Any]
 
     def with_batch(self, compute: Compute, with_logits: bool = False) -> Compute:
-        """Prompts share the memory with their cache, which takes most of what the weights leave."""
+        """Return `compute` with a batch that fits beside the weights and the key-value cache."""
         weights_bytes = self.parameters * compute.dtype.itemsize
         weights_bytes //= 1 if _fits_one_device(weights_bytes, compute) else 1 + len(compute.peers)
         taken = weights_bytes + (0 if with_logits else CACHE_SHARE * (compute.memory_bytes - weights_bytes))
@@ -76,7 +77,7 @@ def open_model(folder: Path, trust_remote_code: bool) -> Stored:
 
 
 def placement(needed_bytes: int, compute: Compute, name: object) -> dict[str, Any]:
-    """`from_pretrained`'s arguments for one device if that holds the weights, and else for all of the job's."""
+    """Return `from_pretrained`'s arguments for one device if the weights fit there, or else for all of the job's."""
     if _fits_one_device(needed_bytes, compute):
         return {"device_map": compute.device}
     together = compute.memory_bytes * (1 + len(compute.peers))
@@ -92,6 +93,7 @@ def placement(needed_bytes: int, compute: Compute, name: object) -> dict[str, An
 
 
 def load_model(weights: Weights, compute: Compute) -> Any:
+    """Load a model that Winnow can compress, with the fastest experts and attention for its device."""
     architecture = weights.architecture
     arguments = placement(weights.layout.parameters * compute.dtype.itemsize, compute, weights.folder)
     arguments |= {"config": stock_config(weights.config, architecture.code_folder), "dtype": compute.dtype}
@@ -110,6 +112,7 @@ def load_model(weights: Weights, compute: Compute) -> Any:
 
 
 def end_tokens(model: Any, tokenizer: PreTrainedTokenizerBase) -> set[int]:
+    """Return the ids of the tokens that end an answer."""
     configured = model.generation_config.eos_token_id
     return {tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])} - {None}
 

@@ -1,4 +1,4 @@
-"""This module says how many GPUs a server can split a model over. It does not import torch."""
+"""Work out how many GPUs a server can split a model over. This module imports no torch."""
 
 
 def usable_gpus(available: int, heads: int, kv_heads: int) -> int:

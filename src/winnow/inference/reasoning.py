@@ -1,4 +1,4 @@
-"""How models mark the reasoning that comes before their answer."""
+"""Recognise the marks around the reasoning that comes before a model's answer."""
 
 import re
 from typing import Any
@@ -20,7 +20,7 @@ _CLOSING = re.compile("|".join(map(re.escape, [*_MARKS.values(), _BARE_CLOSING])
 
 
 def final_answer(text: str) -> str:
-    """What follows the reasoning. Reasoning that never ends has no answer."""
+    """Return the text that follows the reasoning. Reasoning that never ends has no answer."""
     rest = _CLOSING.split(text)[-1]
     if rest == text and text.startswith(_BARE_OPENING):
         return ""
@@ -28,6 +28,7 @@ def final_answer(text: str) -> str:
 
 
 def knows_reasoning(template: str) -> bool:
+    """Return whether a chat template mentions any mark of reasoning."""
     return any(mark in template for pair in _MARKS.items() for mark in pair)
 
 
@@ -42,15 +43,15 @@ def has_special_marks(tokenizer: Any) -> bool:
 
 
 def open_mark(prompt: str) -> str:
-    """The mark with which a template has already begun the reasoning, if it has."""
+    """Return the mark with which the template has already opened the reasoning, or an empty string."""
     return next((mark for mark in _MARKS if prompt.rstrip().endswith(mark)), "")
 
 
 def with_reasoning(reasoning: str, answer: str) -> str:
-    """As one text again, where a server has split them."""
+    """Join the reasoning and the answer, which a server has split, into one text."""
     return f"<think>{reasoning}</think>{answer}" if answer else f"<think>{reasoning}"
 
 
 def thinking_switches(is_on: bool) -> dict[str, bool]:
-    """Templates know the switch by one of two names."""
+    """Return the template arguments that turn reasoning on or off. Templates use either name."""
     return {"enable_thinking": is_on, "thinking": is_on}

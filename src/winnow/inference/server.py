@@ -1,4 +1,4 @@
-"""An OpenAI-compatible server that lives as long as one job."""
+"""Run an OpenAI-compatible server for the length of one job."""
 
 import json
 import os
@@ -30,7 +30,7 @@ _WATCHDOG = f'read _; kill -TERM "-$0" && sleep {_GRACE_SECONDS} && kill -KILL "
 
 @dataclass(frozen=True)
 class ServerOptions:
-    """Says how a server is started and how it is sent requests."""
+    """ServerOptions says how a server is started and how it is sent requests."""
 
     command: str  # with {checkpoint}, {port} and perhaps {gpus}
     requests: int  # in flight at once
@@ -39,6 +39,8 @@ class ServerOptions:
 
 
 class Server:
+    """A Server sends requests to a running server, and retries those that may succeed later."""
+
     def __init__(self, process: subprocess.Popen[bytes], port: int, log: Path, options: ServerOptions) -> None:
         self._process, self._log, self.options = process, log, options
         self._url = f"http://127.0.0.1:{port}/v1"
@@ -60,7 +62,7 @@ class Server:
         try:
             indices = {pool.submit(self._post, route, body): index for index, body in enumerate(bodies)}
             while indices:
-                # Not each request's own time, since a server may answer them one after another.
+                # The timeout is between replies, since a server may answer the requests one after another.
                 if not (replied := wait(indices, self.options.timeout, FIRST_COMPLETED).done):
                     raise self.fault(f"no reply came within server_timeout={self.options.timeout:g} seconds")
                 yield from ((indices.pop(future), future.result()) for future in replied)
@@ -68,6 +70,7 @@ class Server:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def fault(self, cause: str) -> WinnowError:
+        """Return an error that gives the cause and the end of the server's log."""
         if (status := self._process.poll()) is not None:
             cause = f"the server ended with status {status}"
         lines = self._log.read_text(encoding="utf-8", errors="replace").splitlines()[-_LOG_LINES:]
@@ -79,7 +82,7 @@ class Server:
 
     def _post(self, route: str, body: dict[str, Any]) -> dict[str, Any]:
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(lambda error: self._process.poll() is None and _may_pass(error)),
+            retry=tenacity.retry_if_exception(lambda error: self._process.poll() is None and _is_transient(error)),
             stop=tenacity.stop_after_attempt(_ATTEMPTS),
             wait=tenacity.wait_exponential(0.5),
             reraise=True,
@@ -112,7 +115,7 @@ class Server:
         return response.json()
 
 
-def _may_pass(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     if isinstance(error, requests.HTTPError) and error.response is not None:
         return error.response.status_code in (408, 429) or error.response.status_code >= 500
     return isinstance(error, requests.RequestException)
@@ -143,7 +146,7 @@ def serving(options: ServerOptions, checkpoint: Path, gpus: int, log: Path) -> I
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
-    """With its workers, which may have left its process group or outlived it."""
+    """Stop the server and its workers, which may have left its process group or outlived it."""
     workers = []
     with suppress(psutil.Error):
         workers = psutil.Process(process.pid).children(recursive=True)

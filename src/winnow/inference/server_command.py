@@ -1,4 +1,4 @@
-"""This module reads `server_command`, and turns it into a program's arguments. It does not import torch."""
+"""Turn `server_command` into a program's arguments. This module imports no torch."""
 
 import logging
 import re

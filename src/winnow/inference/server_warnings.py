@@ -1,4 +1,4 @@
-"""This module foresees what may stop a server, before any job starts. It does not import torch."""
+"""Warn of what may stop a server, before any job starts. This module imports no torch."""
 
 import hashlib
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Stop strings are applied here, since a server takes only a few and may leave them in its answer."""
+"""Apply stop strings on our side, since a server takes only a few and may leave them in its answer."""
 
 from collections.abc import Sequence
 

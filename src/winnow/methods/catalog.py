@@ -1,4 +1,4 @@
-"""The table of methods. Their functions are named, not imported, so that reading the config needs no torch."""
+"""List the methods. Their functions are named, not imported, so that reading the config needs no torch."""
 
 import difflib
 from dataclasses import dataclass

@@ -1,1 +1,1 @@
-"""Scores from lm-eval."""
+"""Score models with lm-eval."""

@@ -1,4 +1,4 @@
-"""The two kinds of model that lm-eval is given: one in this process, and one behind the job's server."""
+"""Define the two kinds of model that lm-eval is given: one in this process, and one behind the job's server."""
 
 import copy
 from pathlib import Path
@@ -18,6 +18,8 @@ _USUAL_TOKENS = 256  # of a request
 
 
 class LoadedModel(HFLM):
+    """A LoadedModel is lm-eval's model in this process. It computes prefixes that requests share only once."""
+
     def __init__(self, model: Any, tokenizer: PreTrainedTokenizerBase, batch_tokens: int) -> None:
         super().__init__(model, "causal", tokenizer=tokenizer, batch_size=max(1, batch_tokens // _USUAL_TOKENS))
         self._batch_tokens = batch_tokens
@@ -30,12 +32,12 @@ class LoadedModel(HFLM):
             return log_likelihoods(self.model, pairs, self._batch_tokens, bar.update)
 
     def get_model_info(self) -> dict[str, Any]:
-        """lm-eval's own would ask the Hub."""
+        """Return nothing, since lm-eval's method would ask the Hub."""
         return {}
 
 
 class ServedModel(LocalCompletionsAPI):
-    """lm-eval builds the requests and reads the replies. `Server` sends them, so that a lost one scores nothing."""
+    """A ServedModel sends lm-eval's requests through `Server`, so that a lost one raises and is never scored."""
 
     def __init__(self, server: Server, folder: Path, context_length: int | None) -> None:
         super().__init__(
@@ -80,7 +82,7 @@ class ServedModel(LocalCompletionsAPI):
         return [reply["choices"][0] | {"index": index} for index, reply in replies]
 
     def _check_echo(self) -> None:
-        """Without the prompt's log-probabilities, every choice would score 0 and the first would win."""
+        """Raise unless the server gives a prompt's log-probabilities. Without them, every choice would score 0."""
         (choice,) = self.model_call(["Winnow the grain from the chaff"], generate=False)["choices"]
         if len((choice.get("logprobs") or {}).get("token_logprobs") or []) < 3:
             raise self._server.fault(

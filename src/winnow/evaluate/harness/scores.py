@@ -16,7 +16,7 @@ _PREFERRED = ("acc_norm", "acc")  # as in the REAP paper
 
 
 def run_task(model: LM, catalog: Catalog, name: str, limit: int | None) -> dict[str, Any]:
-    """As its definition has it, without a chat template. A tag gives a score for each of its tasks."""
+    """Return a task's scores, run as it is defined, without a chat template. A tag gives a score for each task."""
     loaded = catalog.load(name)
     whole = loaded["groups"].get(name)
     tasks = [whole] if whole else list(loaded["tasks"].values())
@@ -31,7 +31,7 @@ def run_task(model: LM, catalog: Catalog, name: str, limit: int | None) -> dict[
 
 
 def _metrics(results: dict[str, Any]) -> dict[str, float]:
-    """By `metric,filter`."""
+    """Return the finite metrics, by `metric,filter`."""
     return {
         key: float(value)
         for key, value in results.items()
@@ -43,12 +43,12 @@ def _score(report: dict[str, Any], title: str, members: list[str], catalog: Cata
     if not (metrics := _metrics(report["results"][title])):
         raise WinnowError(f"lm_eval_tasks: {title} gives no number. Check the metrics in its definition.")
     key = next((key for name in _PREFERRED for key in metrics if key.startswith(f"{name},")), next(iter(metrics)))
-    metric, _, own_filter = key.partition(",")
-    outcomes = list(_outcomes(report, members, metric, own_filter))
-    is_mean = all(isinstance(own, Real) and 0 <= float(own) <= 1 for own in outcomes) and math.isclose(
+    metric, _, filter_name = key.partition(",")
+    outcomes = list(_outcomes(report, members, metric, filter_name))
+    is_mean = all(isinstance(value, Real) and 0 <= float(value) <= 1 for value in outcomes) and math.isclose(
         math.fsum(outcomes), metrics[key] * len(outcomes), abs_tol=1e-6
     )
-    error = report["results"][title].get(f"{metric}_stderr,{own_filter}")
+    error = report["results"][title].get(f"{metric}_stderr,{filter_name}")
     counts = [report["n-samples"][member] for member in members]
     return {
         "metric": metric,
@@ -63,7 +63,7 @@ def _score(report: dict[str, Any], title: str, members: list[str], catalog: Cata
     }
 
 
-def _outcomes(report: dict[str, Any], members: list[str], metric: str, own_filter: str) -> Iterator[Any]:
+def _outcomes(report: dict[str, Any], members: list[str], metric: str, filter_name: str) -> Iterator[Any]:
     for member in members:
-        samples = (sample for sample in report["samples"][member] if sample["filter"] == own_filter)
+        samples = (sample for sample in report["samples"][member] if sample["filter"] == filter_name)
         yield from (sample.get(metric) for sample in sorted(samples, key=lambda sample: sample["doc_id"]))

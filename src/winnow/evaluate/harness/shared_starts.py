@@ -1,4 +1,4 @@
-"""Log-likelihoods of sequences that begin alike, as a question's choices do, with each shared token computed once.
+"""Compute the log-likelihoods of sequences with shared prefixes, such as a question's choices, each prefix once.
 
 Sorted sequences are packed into rows as trees. A token's position is its depth, and it attends to its ancestors.
 """
@@ -25,7 +25,10 @@ class _Tree:
 
 
 def can_share(model: Any, requests: Sequence[Request], most_tokens: int) -> bool:
-    """The mask must be all that decides what a token sees, so no sequence may outgrow a window."""
+    """Return whether the requests can be packed as trees.
+
+    The mask must be all that decides what a token sees, so no sequence may outgrow an attention window.
+    """
     config = model.config
     windows = (getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size", "index_topk"))
     longest = max((len(context) + len(continuation) for context, continuation in requests), default=0)
@@ -37,7 +40,7 @@ def can_share(model: Any, requests: Sequence[Request], most_tokens: int) -> bool
 def log_likelihoods(
     model: Any, requests: Sequence[Request], batch_tokens: int, advance: Callable[[int], object]
 ) -> list[tuple[float, bool]]:
-    """Per request, its continuation's log-probability, and whether greedy decoding would give it."""
+    """Return each continuation's log-probability, and whether greedy decoding would give it."""
     trees = sorted(_trees(requests), key=lambda tree: -len(tree.tokens))
     results: dict[int, tuple[float, bool]] = {}
     while trees:
@@ -90,4 +93,4 @@ def _logits(model: Any, trees: list[_Tree]) -> torch.Tensor:
             mask[row, 0, path[:, None], path] = path[:, None] >= path
     inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": mask}
     with torch.no_grad():
-        return model(**{name: own.to(model.device) for name, own in inputs.items()}, use_cache=False).logits
+        return model(**{name: tensor.to(model.device) for name, tensor in inputs.items()}, use_cache=False).logits

@@ -1,4 +1,4 @@
-"""lm-eval's tasks, with their data from the Hub or from a folder."""
+"""Load lm-eval's tasks, with their data from the Hub or from a folder."""
 
 import difflib
 from collections.abc import Sequence
@@ -16,12 +16,15 @@ _FORMATS = {".jsonl": "json", ".json": "json", ".parquet": "parquet"}
 
 
 class Catalog:
-    """`folder` may hold definitions of its own, and a stock task's rows as TASK_SPLIT.jsonl."""
+    """A Catalog finds lm-eval's tasks.
+
+    `folder` may hold more definitions, and a stock task's rows as TASK_SPLIT.jsonl.
+    """
 
     def __init__(self, names: Sequence[str], folder: Path | None) -> None:
         self.manager = TaskManager(include_path=folder, include_defaults=False)
-        own = self.manager.task_index
-        if not all(name in own and own[name].kind == Kind.TASK for name in names):
+        in_folder = self.manager.task_index
+        if not all(name in in_folder and in_folder[name].kind == Kind.TASK for name in names):
             self.manager = TaskManager(include_path=folder)  # it reads thousands of files
         for name in names:
             if name not in self.manager.task_index:
@@ -34,10 +37,10 @@ class Catalog:
             self._use_rows_in(folder)
 
     def load(self, name: str) -> dict[str, Any]:
-        """As `TaskManager.load`. It downloads what is not in the `datasets` cache."""
+        """Return what `TaskManager.load` does, after checking it. Data that `datasets` has not cached is downloaded."""
         try:
             loaded = self.manager.load([name])
-        except Exception as error:  # a task's own code runs here
+        except Exception as error:  # a task's code runs here
             cause = error.__cause__ or error  # `datasets` wraps a parser's
             remedy = f"Check its definition and the network, or put its rows in lm_eval_folder as {name}_test.jsonl."
             if name in self._local_rows:
@@ -45,8 +48,8 @@ class Catalog:
             raise WinnowError(
                 f"lm_eval_tasks: {name} can't be loaded ({type(cause).__name__}: {first_line(cause)}). {remedy}"
             ) from error
-        for own in loaded["tasks"].keys() & self._local_rows.keys():
-            _check_rows(loaded["tasks"][own], self._local_rows[own])
+        for task_name in loaded["tasks"].keys() & self._local_rows.keys():
+            _check_rows(loaded["tasks"][task_name], self._local_rows[task_name])
         if any(getattr(task, "UNSAFE_CODE", False) for task in loaded["tasks"].values()):
             raise WinnowError(
                 f"lm_eval_tasks: {name} would run generated code outside the sandbox. Remove it, and use `benchmarks`."
@@ -77,7 +80,7 @@ class Catalog:
 
 
 def _check_rows(task: Any, path: Path) -> None:
-    """lm-eval would ask about "None", and count a question without a right choice as answered wrongly."""
+    """Refuse rows with an empty field or no right choice. lm-eval would prompt with "None", or score them as wrong."""
     if task.OUTPUT_TYPE != "multiple_choice":
         return
     for number, row in enumerate(task.eval_docs, 1):

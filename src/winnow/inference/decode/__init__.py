@@ -1,1 +1,1 @@
-"""Decoding many prompts at once, in this process."""
+"""Decode many prompts at once, in this process."""

@@ -1,4 +1,4 @@
-"""Attention for decoding on a CPU, where the time goes into reading the cache, padding included."""
+"""Register an attention that skips left padding. On a CPU, most of a decode step goes into reading the cache."""
 
 from typing import Any
 
@@ -20,12 +20,10 @@ def _attend(
     if mask is None or query.shape[2] > 1 or len(mask) != len(query):
         return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
     outputs = []
-    for own_query, own_key, own_value, own_mask in zip(
-        *(t.split(_ROWS) for t in (query, key, value, mask)), strict=True
-    ):
-        start = int(own_mask.flatten(0, 2).any(0).byte().argmax())
-        unpadded = (own_key[:, :, start:], own_value[:, :, start:], own_mask[..., start:])
-        outputs.append(sdpa_attention_forward(module, own_query, *unpadded, **kwargs)[0])
+    for queries, keys, values, masks in zip(*(t.split(_ROWS) for t in (query, key, value, mask)), strict=True):
+        start = int(masks.flatten(0, 2).any(0).byte().argmax())
+        unpadded = (keys[:, :, start:], values[:, :, start:], masks[..., start:])
+        outputs.append(sdpa_attention_forward(module, queries, *unpadded, **kwargs)[0])
     return torch.cat(outputs), None
 
 

@@ -1,4 +1,4 @@
-"""An answer in the making, and how its next token is chosen."""
+"""Define an answer that is being generated, and choose its next token."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +13,8 @@ from winnow.runtime.devices import float64_device
 
 @dataclass(eq=False)
 class Draft:
+    """A Draft holds a prompt and the tokens generated for it so far."""
+
     prompt: list[int]
     random: Random = field(default_factory=Random)
     tokens: list[int] = field(default_factory=list)
@@ -25,7 +27,10 @@ class Draft:
 
 @dataclass(frozen=True)
 class Sampler:
-    """Greedy at temperature 0. Otherwise each draft draws its own numbers, so that its batch decides nothing."""
+    """A Sampler chooses next tokens: greedily at temperature 0, and otherwise by sampling.
+
+    Each draft has a separate random generator, so that its answer does not depend on its batch.
+    """
 
     ends: Callable[[list[int]], bool]  # whether these new tokens are a whole answer
     max_new_tokens: int
@@ -36,14 +41,14 @@ class Sampler:
         return draft.has_ended or len(draft.tokens) >= self.max_new_tokens
 
     def begin(self, prompt: list[int], seed: int, tokens: list[int]) -> Draft:
-        """A draft as it was after drawing `tokens`."""
+        """Return a draft in the state that it had after drawing `tokens`."""
         draft = Draft(prompt, Random(seed), tokens, bool(tokens) and self.ends(tokens))
         for _ in tokens:
             draft.random.random()
         return draft
 
     def extend(self, drafts: Sequence[Draft], logits: Tensor) -> None:
-        """By one token each, from logits [drafts, vocabulary]."""
+        """Append one token to each unfinished draft, given the logits [drafts, vocabulary]."""
         chosen = self._draw(drafts, logits) if self.temperature else logits.argmax(-1)
         for draft, token in zip(drafts, chosen.tolist(), strict=True):
             if not self.is_done(draft):

@@ -1,4 +1,4 @@
-"""A preallocated key-value cache whose rows can be filled in groups and retired one by one."""
+"""Define a preallocated key-value cache, whose rows can be filled in groups and retired one by one."""
 
 import inspect
 from typing import Any
@@ -8,12 +8,15 @@ from transformers.cache_utils import Cache, DynamicLayer
 
 
 def cache_argument(model: Any) -> str:
-    """transformers renamed it within the versions that we support."""
+    """Return the name of the model's argument for its cache, which differs between versions of transformers."""
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
 class KeyValueStore:
-    """Per layer, keys and values [rows, heads, columns, head width]. Every row decodes into the same column."""
+    """A KeyValueStore holds each layer's keys and values, [rows, heads, columns, head width].
+
+    Every row decodes into the same column.
+    """
 
     def __init__(self, layers: int, rows: int, columns: int, zeroed_columns: int) -> None:
         self._layers, self.rows, self.columns, self._zeroed_columns = layers, rows, columns, zeroed_columns
@@ -24,11 +27,11 @@ class KeyValueStore:
         return sum(buffer.nbytes for buffer in self._buffers.values())
 
     def fixed(self, rows: int, columns: int, column: Tensor) -> Cache:
-        """The first rows and columns. The model writes one column, which the device alone knows."""
+        """Return a cache of a fixed shape, for a device graph. The model writes at `column`, a tensor on the device."""
         return Cache(layers=[_Fixed(self, layer, rows, columns, column) for layer in range(self._layers)])
 
     def window(self, rows: slice, start: int, end: int) -> Cache:
-        """The cache of `rows`, holding the columns from `start` to `end`. The model appends at `end`."""
+        """Return the cache of `rows`, with the columns from `start` to `end`. The model appends at `end`."""
         return Cache(layers=[_Window(self, layer, rows, start, end) for layer in range(self._layers)])
 
     def move_row(self, source: int, target: int, end: int) -> None:
@@ -36,7 +39,7 @@ class KeyValueStore:
             buffer[target, :, :end] = buffer[source, :, :end]
 
     def copy_first_row(self, columns: int, starts: list[int]) -> None:
-        """Give every other row the first row's opening columns, at its own start."""
+        """Copy the first row's first `columns` into every other row, at that row's start."""
         for buffer in self._buffers.values():
             for row, start in enumerate(starts[1:], 1):
                 buffer[row, :, start : start + columns] = buffer[0, :, :columns]

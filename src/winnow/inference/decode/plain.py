@@ -1,4 +1,4 @@
-"""One batch through transformers' own `generate`, for the architectures that `rows` can't take."""
+"""Decode one batch with transformers' `generate`, for the architectures that `rows` can't take."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,7 +13,7 @@ from winnow.inference.decode.drafts import Draft, Sampler
 def extend_plainly(
     model: Any, drafts: list[Draft], sampler: Sampler, steps: int, batch_tokens: int, tick: Callable[[], object]
 ) -> Iterator[Draft]:
-    """As `extend_rows`. Prompts are computed at once, and finished rows stay to the end."""
+    """Extend and yield drafts as `extend_rows` does, except that finished rows stay in the batch to the end."""
     size = max(1, 4 * batch_tokens // len(drafts[0].ids))
     for start in range(0, len(drafts), size):
         _generate(model, drafts[start : start + size], sampler, steps, tick)
@@ -22,7 +22,7 @@ def extend_plainly(
 
 def _generate(model: Any, drafts: list[Draft], sampler: Sampler, steps: int, tick: Callable[[], object]) -> None:
     padding = [len(drafts[0].ids) - len(draft.ids) for draft in drafts]
-    ids = torch.tensor([[0] * own + draft.ids for own, draft in zip(padding, drafts, strict=True)])
+    ids = torch.tensor([[0] * pad + draft.ids for pad, draft in zip(padding, drafts, strict=True)])
     mask = torch.arange(ids.shape[1]) >= torch.tensor(padding)[:, None]
 
     def choose(so_far: Tensor, scores: Tensor) -> Tensor:
@@ -35,10 +35,10 @@ def _generate(model: Any, drafts: list[Draft], sampler: Sampler, steps: int, tic
     def finished(so_far: Tensor, *_: object, **__: object) -> Tensor:
         return torch.tensor(list(map(sampler.is_done, drafts)), device=so_far.device)
 
-    # The checkpoint's own settings would fill every gap in ours, penalties included.
-    own, model.generation_config = model.generation_config, GenerationConfig(max_new_tokens=steps)
+    # The checkpoint's settings would fill every gap in ours, penalties included.
+    original, model.generation_config = model.generation_config, GenerationConfig(max_new_tokens=steps)
     try:
         inputs = {"input_ids": ids.to(model.device), "attention_mask": mask.long().to(model.device)}
         model.generate(**inputs, logits_processor=[choose], stopping_criteria=[finished])
     finally:
-        model.generation_config = own
+        model.generation_config = original

@@ -1,4 +1,4 @@
-"""Decode steps replayed as device graphs. Launching a step's thousands of kernels takes longer than running them.
+"""Replay decode steps as device graphs. Launching a step's thousands of kernels takes longer than running them.
 
 A graph fixes every shape and address, so it covers a rounded-up number of rows and columns, reads its tokens and
 position from tensors, and masks the rest.
@@ -27,10 +27,10 @@ _MOST_ERROR = 0.1  # between a graph's logits and the plain step's, relative to 
 
 
 def device_capture(model: Any) -> Capture | None:
-    """None where graphs can't be used."""
+    """Return a function that captures a step as a graph, or None where graphs can't be used."""
     device = model.device
     graph_class = torch.cuda.CUDAGraph if device.type == "cuda" else getattr(torch.accelerator, "Graph", None)
-    if device.type == "cpu" or graph_class is None or len({own.device for own in model.parameters()}) > 1:
+    if device.type == "cpu" or graph_class is None or len({weight.device for weight in model.parameters()}) > 1:
         return None
 
     def capture(step: Step) -> Step:
@@ -63,17 +63,19 @@ def _side_stream(device: torch.device) -> torch.Stream:
 
 @contextmanager
 def _refusing_to_wait(device: torch.device) -> Iterator[None]:
-    """A kernel that waits for the host must fail before a capture, since one that it breaks may never end."""
-    set_mode = torch.cuda.set_sync_debug_mode if device.type == "cuda" else str
-    set_mode("error")
+    """Make CUDA kernels that synchronise with the host raise, since a capture that one breaks may never end."""
+    if device.type != "cuda":
+        yield
+        return
+    torch.cuda.set_sync_debug_mode("error")
     try:
         yield
     finally:
-        set_mode("default")
+        torch.cuda.set_sync_debug_mode("default")
 
 
 class Replayer:
-    """After a failure it warns once, and every later step of that model is plain."""
+    """A Replayer runs decode steps as graphs. After a failure it warns once, and that model's steps run eagerly."""
 
     def __init__(self, model: Any, store: KeyValueStore, capture: Capture) -> None:
         self._model, self._store, self._capture = model, store, capture
@@ -82,7 +84,7 @@ class Replayer:
         self._graph: tuple[tuple[int, int], Step] | None = None
 
     def step(self, tokens: list[int], starts: list[int], end: int, plain: Step) -> Tensor:
-        """The logits after `tokens`, which fill the column before `end`. Doing a step twice changes nothing."""
+        """Return the logits after `tokens`, which fill the column before `end`. Repeating a step changes nothing."""
         if getattr(self._model, "winnow_cannot_replay", False):
             return plain()
         spare = [0] * (self._store.rows - len(tokens))

@@ -1,4 +1,4 @@
-"""One batch, decoded into a preallocated cache, from which a finished row leaves at once."""
+"""Decode one batch into a preallocated cache. A finished row leaves the batch at once."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ from winnow.runtime.devices import mark_step
 
 
 def has_plain_cache(model: Any) -> bool:
-    """Whether the model is text alone, and each layer remembers only keys and values, by position."""
+    """Return whether the model is text-only, and each layer caches only keys and values, by position."""
     kinds = set(getattr(model.config, "layer_types", None) or [])
     if model.config.sub_configs or not kinds <= {"full_attention", "sliding_attention"}:
         return False
@@ -56,7 +56,7 @@ def _replace_with_last(items: list[Any], place: int) -> None:
 
 
 class _Rows:
-    """Prompts, longest first, padded on the left so that they share a write position."""
+    """_Rows holds a batch's prompts, longest first, padded on the left so that they share a write position."""
 
     def __init__(self, model: Any, prompts: list[list[int]], new_tokens: int) -> None:
         self._model, self._prompts = model, prompts
@@ -67,20 +67,20 @@ class _Rows:
         self._store = KeyValueStore(
             model.config.num_hidden_layers, len(prompts), columns, columns if capture else self._end
         )
-        self._replayer = capture and Replayer(model, self._store, capture)
+        self._replayer = Replayer(model, self._store, capture) if capture else None
         self._cache_name = cache_argument(model)
 
     def prefill(self, batch_tokens: int) -> Iterator[tuple[slice, Tensor]]:
-        """Rows, with their first logits. Neighbours have similar lengths, so little padding is computed."""
-        shared, rows = self._prefill_shared_start(), slice(0, 0)
+        """Yield groups of rows with their first logits. Neighbours have similar lengths, which saves padding."""
+        shared, rows = self._prefill_shared_prefix(), slice(0, 0)
         while rows.stop < len(self._prompts):
             width = len(self._prompts[rows.stop]) - shared
             rows = slice(rows.stop, rows.stop + max(1, batch_tokens // width))
             ids = [([0] * width + prompt)[-width:] for prompt in self._prompts[rows]]
             yield rows, self._logits(torch.tensor(ids), rows)
 
-    def _prefill_shared_start(self) -> int:
-        """Compute once what all prompts begin with, such as a system prompt. Returns its length."""
+    def _prefill_shared_prefix(self) -> int:
+        """Prefill the prefix that all prompts share, such as a system prompt, once, and return its length."""
         columns = zip(*(prompt[:-1] for prompt in self._prompts), strict=False)
         start = [tokens[0] for tokens in takewhile(lambda tokens: len(set(tokens)) == 1, columns)]
         if not start or len(self._prompts) == 1:
@@ -95,7 +95,7 @@ class _Rows:
         return self._replayer.step(tokens, self._starts, self._end, plain) if self._replayer else plain()
 
     def retire(self, row: int) -> None:
-        """The last row takes this one's place."""
+        """Remove a row, by moving the last row into its place."""
         if row != len(self._starts) - 1:
             self._store.move_row(len(self._starts) - 1, row, self._end)
         _replace_with_last(self._starts, row)

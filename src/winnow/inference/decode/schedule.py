@@ -1,4 +1,4 @@
-"""Which drafts are decoded together, and for how long.
+"""Choose which drafts are decoded together, and for how long.
 
 A decode step of a Mixture-of-Experts model reads nearly every expert whatever the batch, so batches are as large as
 memory allows. Most answers end long before the cap, so a batch gets room for only part of it, and the few that need
@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
+from winnow.architecture.shape import Shape
 from winnow.inference.decode.drafts import Draft, Sampler
 from winnow.inference.decode.kv_cache import KeyValueStore, cache_argument
 from winnow.inference.decode.plain import extend_plainly
 from winnow.inference.decode.rows import extend_rows, has_plain_cache
-from winnow.runtime.batching import Shape
 from winnow.runtime.devices import is_out_of_memory
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,10 @@ _FEWEST_STEPS = 256  # in a round, since the next one computes its prompts again
 
 
 def cache_bytes_per_token(model: Any) -> int:
-    """Measured where it can be, since a model may keep a compressed form, or layers of several shapes."""
+    """Return the bytes of key-value cache that one token takes.
+
+    They are measured where possible, since a model may cache a compressed form, or have layers of several shapes.
+    """
     if has_plain_cache(model):
         store = KeyValueStore(model.config.num_hidden_layers, 1, 1, 0)
         token, cache = torch.zeros(1, 1, dtype=torch.long, device=model.device), store.window(slice(1), 0, 0)
@@ -47,7 +50,7 @@ def complete(
     """Yield each draft when it is done. `tick` is called after every forward pass."""
     extend = extend_rows
     if not has_plain_cache(model):
-        log.info("This architecture keeps more than keys and values, so transformers' own `generate` is used")
+        log.info("This architecture keeps more than keys and values, so transformers' `generate` is used")
         extend = extend_plainly
     yield from (draft for draft in drafts if sampler.is_done(draft))
     waiting = dict.fromkeys(draft for draft in drafts if not sampler.is_done(draft))
@@ -70,7 +73,7 @@ def complete(
 
 
 def _round(drafts: list[Draft], max_new_tokens: int, cache_tokens: int) -> Iterator[tuple[list[Draft], int]]:
-    """Even batches, longest first, and the steps that each has room for."""
+    """Yield batches of even sizes, longest drafts first, each with the steps that it has room for."""
     drafts.sort(key=lambda draft: (-len(draft.ids), draft.ids))
     done = min(len(draft.tokens) for draft in drafts)
     steps = max(cache_tokens // len(drafts) - len(drafts[0].ids), done, _FEWEST_STEPS)

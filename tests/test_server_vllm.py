@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import yaml
-from generating import generation_options, scripted, server_options
 from hypothesis import example, given
 from hypothesis import strategies as st
 from lm_eval.api.instance import Instance
@@ -28,6 +27,7 @@ from winnow.inference.stops import cut_at_stops, stops_to_send
 
 import server_stand_in
 import tiny
+from generating import generation_options, scripted, server_options
 from server_stand_in import command
 
 TASK = parse_tasks(smoke_release(), "smoke")[0]
@@ -84,13 +84,15 @@ def test_lm_evals_stop_strings_end_a_served_answer_as_they_do_in_process(checkpo
                 assert model.generate_until([request], disable_tqdm=True) == ["42"]
 
 
-@given(st.text("abcdef", min_size=1), st.lists(st.text("abcdef", max_size=3), min_size=5, unique=True))
+@given(st.text("abc", min_size=1), st.lists(st.text("abcd", max_size=3), max_size=8))
+@example("baa", ["aa", "ba"])
 @example("xab", ["ab", "b", "c", "d", "e", ""])
 def test_the_stop_strings_that_are_sent_change_no_answer(text, stops):
     sent = stops_to_send(stops)
     reply = server_stand_in.completion(text, {"stop": sent, "max_tokens": len(text)})
     assert server_stand_in.refusal({"stop": sent}) is None
     assert cut_at_stops(reply["choices"][0]["text"], stops) == cut_at_stops(text, stops)
+    assert bool(sent) == any(stops)  # or the server would always generate up to the cap
 
 
 def test_reasoning_that_is_marked_by_special_tokens_is_not_graded():

@@ -15,14 +15,12 @@ def cut_at_stops(text: str, stops: Sequence[str]) -> str:
 def stops_to_send(stops: Sequence[str]) -> list[str]:
     """Return the stop strings to give a server, so that it need not generate up to the cap.
 
-    Of too many, the shortest are chosen, as the likeliest to occur. One that can overlap another is left out, because
-    the server would remove the part that they share, and `cut_at_stops` would then miss the other.
+    Of too many, the shortest are chosen, as the likeliest to occur. One that can overlap an earlier stop string is left
+    out, because the server would remove the part that they share, and `cut_at_stops` would then miss that one.
     """
     distinct = list(dict.fromkeys(filter(None, stops)))  # vLLM refuses an empty one
-    if len(distinct) <= _MOST_SENT:
-        return distinct
-    separate = (stop for stop in distinct if not any(_can_overlap(stop, other) for other in distinct if other != stop))
-    return sorted(separate, key=len)[:_MOST_SENT]
+    safe = (stop for n, stop in enumerate(distinct) if not any(_can_overlap(stop, other) for other in distinct[:n]))
+    return sorted(safe, key=len)[:_MOST_SENT]
 
 
 def _can_overlap(one: str, other: str) -> bool:

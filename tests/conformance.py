@@ -13,7 +13,6 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from generating import generation_options
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from transformers.models.auto import configuration_auto, modeling_auto
@@ -30,16 +29,16 @@ from winnow.inference.load import load_model
 
 import planning
 import tiny
+from generating import generation_options
 
 TABLE = Path(__file__).parents[1] / "docs" / "support.md"
 TOKENS = tiny.tokens([13, 7, 13])
 REAL = TOKENS.attention_mask.bool()
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
 BARRED = -1e4
-GENERATORS = {
-    *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-    *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
-}
+MODELS = Path(transformers.__file__).parent / "models"
+# By `model_type`, the name of the class that generates text.
+GENERATORS = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES | modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 
 def model_types():
@@ -47,11 +46,13 @@ def model_types():
 
     Where a folder has text generators, only those are listed.
     """
-    sources = (Path(transformers.__file__).parent / "models").glob("*/modeling_*.py")
+    sources = MODELS.glob("*/modeling_*.py")
     has_experts = re.compile(r"^@use_experts_implementation|^class \w+(Experts|CDMoE)\(nn", re.MULTILINE)
     folders = {path.parent.name for path in sources if has_experts.search(path.read_text(encoding="utf-8"))}
     homes = {name: configuration_auto.model_type_to_module_name(name) for name in GENERATORS}
     found = {name: folder for name, folder in homes.items() if folder in folders}
+    by_class = {GENERATORS[name]: folder for name, folder in found.items()}  # some have only a config
+    found = {name: by_class[generator] for name, generator in GENERATORS.items() if generator in by_class} | found
     others = {configuration_auto.model_type_to_module_name(name): name for name in transformers.CONFIG_MAPPING}
     return dict(sorted((found | {others[folder]: folder for folder in folders - set(found.values())}).items()))
 
@@ -86,7 +87,8 @@ def check_pruning(source, layers, folder, load):
     layout, original = Weights(source).layout, load(source)
     with recording(original) as seen:
         logits = original(**vars(TOKENS), use_cache=False).logits[REAL]
-    runner = tiny.runner(source, memory_bytes=tiny.too_little_memory(source))
+    text_parameters = layout.parts.layers + layout.parts.head + layout.parts.embeddings  # towers are never loaded
+    runner = tiny.runner(source, memory_bytes=4 * text_parameters)
     assert not runner.is_resident
     assert_close(runner.logits(final_states(runner, {"text": TOKENS}, "test")["text"]), logits, **CLOSE)
     assert len(seen) == len(layers)
@@ -220,19 +222,25 @@ def check_generation(folder, stock):
 
 def documented():
     """Return the table's cells, by `model_type`."""
-    return dict(re.findall(r"^\| `(\S+)` \| (.*) \|$", TABLE.read_text(encoding="utf-8"), re.MULTILINE))
+    rows = TABLE.read_text(encoding="utf-8").partition("|---|---|")[2]
+    return dict(re.findall(r"^\| `(\S+)` \| (.*) \|$", rows, re.MULTILINE))
 
 
 def write_table():
-    folders, cells = model_types(), {}
-    for model_type in folders:
+    cells = {}
+    for model_type in model_types():
         with tempfile.TemporaryDirectory() as folder:
             cells[model_type] = outcome(model_type, Path(folder))
         print(model_type, cells[model_type], file=sys.stderr)
+    TABLE.write_text(page(cells), encoding="utf-8")
+
+
+def page(cells):
+    """Return the text of docs/support.md, from the table's cells by `model_type`."""
+    folders = model_types()
     passed = {folders[model_type] for model_type, cell in cells.items() if cell.startswith("Passes")}
     rows = "".join(f"| `{model_type}` | {cell} |\n" for model_type, cell in cells.items())
-    TABLE.write_text(
-        f"""# Supported architectures
+    return f"""# Supported architectures
 
 `python tests/conformance.py` writes this page. Of the {len(set(folders.values()))} Mixture-of-Experts architectures \
 in transformers {transformers.__version__},
@@ -243,9 +251,7 @@ and the merged checkpoint, and generated answers. [Models](models.md) says what 
 
 | `model_type` | Outcome |
 |---|---|
-{rows}""",
-        encoding="utf-8",
-    )
+{rows}"""
 
 
 if __name__ == "__main__":

@@ -210,7 +210,10 @@ def save(family, folder, width):
     config = json.loads((folder / "config.json").read_text())
     text = config.get("text_config", config)
     for key, value in (dict.fromkeys(COUNT_SPELLINGS) | {family.count_key: 8} | family.config).items():
-        text.pop(key, None) if value is None else text.update({key: value})
+        if value is None:
+            text.pop(key, None)
+        else:
+            text[key] = value
     (folder / "config.json").write_text(json.dumps(config))
     return starts
 

@@ -83,7 +83,12 @@ def test_helpers_come_from_other_blocks():
 @pytest.mark.parametrize("is_chat", [False, True])
 def test_the_work_of_parsing_is_linear_in_a_looping_answer(unit, is_chat, monkeypatch):
     parsed, parse = [], ast.parse
-    monkeypatch.setattr(ast, "parse", lambda text: parsed.append(len(text)) or parse(text))
+
+    def counted(text):
+        parsed.append(len(text))
+        return parse(text)
+
+    monkeypatch.setattr(ast, "parse", counted)
     answer = "def f():\n    return 1\n" + unit * 2000
     extract_solution(answer, "f", is_chat)
     assert 0 < sum(parsed) <= 20 * len(answer)

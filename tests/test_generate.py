@@ -1,6 +1,7 @@
 import json
 import re
 from collections import Counter
+from functools import cache
 from random import Random
 from types import SimpleNamespace
 
@@ -9,7 +10,6 @@ import torch
 from evalplus.gen.util import openai_request
 from evalplus.provider.openai import OpenAIChatDecoder
 from evalplus.provider.utility import make_raw_chat_prompt
-from generating import generation_options, scripted
 from scipy import stats
 
 from winnow.errors import WinnowError
@@ -26,6 +26,7 @@ from winnow.progress import progress
 from winnow.runtime.compute import Compute
 
 import tiny
+from generating import generation_options, scripted
 
 PROMPTS = [list(range(start, start + length)) for start, length in [(3, 9), (20, 2), (40, 14), (60, 5), (80, 13)]]
 TASK = {"task_id": "T/0", "prompt": "def f():\n"}
@@ -40,23 +41,30 @@ def answers_of(model, tasks, template=tiny.TEMPLATE, compute=None, **config):
     return {(answer["task_id"], answer["sample"]): answer for answer in answers}
 
 
-@pytest.mark.parametrize("shared", [[], [7, 8, 9, 10, 11, 12, 13]], ids=["distinct", "one system prompt"])
+def ends(ids):
+    return ids[-1] % 7 == 0
+
+
+@cache
+def stock_answers(folder, prefix):
+    """Return the new tokens that stock transformers gives for each of PROMPTS after `prefix`, one by one."""
+    stock, answers = tiny.load(folder), []
+    for prompt in PROMPTS:
+        ids = stock.generate(torch.tensor([[*prefix, *prompt]]), max_new_tokens=12, min_new_tokens=0, eos_token_id=-1)
+        new = ids[0, len(prefix) + len(prompt) :].tolist()
+        answers.append(next((new[:end] for end in range(1, 13) if ends(new[:end])), new))
+    return answers
+
+
+@pytest.mark.parametrize("shared", [(), (7, 8, 9, 10, 11, 12, 13)], ids=["distinct", "one system prompt"])
 @pytest.mark.parametrize(("cache_tokens", "batch_tokens"), [(1000, 1000), (1000, 20), (50, 20)])
 def test_batched_answers_equal_stock_generation_one_by_one(
     any_checkpoint, cache_tokens, batch_tokens, shared, monkeypatch
 ):
-    asked = [shared + prompt for prompt in PROMPTS]
+    asked = [[*shared, *prompt] for prompt in PROMPTS]
     monkeypatch.setattr(attention, "_ROWS", 2)
     monkeypatch.setattr(schedule, "_FEWEST_STEPS", 2)  # so that little memory takes several rounds
-
-    def ends(ids):
-        return ids[-1] % 7 == 0
-
-    stock, expected = tiny.load(any_checkpoint), []
-    for prompt in asked:
-        ids = stock.generate(torch.tensor([prompt]), max_new_tokens=12, min_new_tokens=0, eos_token_id=-1)
-        new = ids[0, len(prompt) :].tolist()
-        expected.append(next((new[:end] for end in range(1, 13) if ends(new[:end])), new))
+    expected = stock_answers(any_checkpoint, shared)
     assert len(set(map(len, expected))) > 1
 
     model = load_model(Weights(any_checkpoint), tiny.compute())

@@ -144,7 +144,12 @@ def test_without_the_sandbox_nothing_runs_unless_allowed(monkeypatch):
 @needs_sandbox
 def test_every_reference_solution_is_checked_once_per_machine(monkeypatch):
     grader, checked, grade_all = Grader("smoke", 2, False), [], Grader.grade
-    monkeypatch.setattr(Grader, "grade", lambda *given: checked.append(len(given[2])) or grade_all(*given))
+
+    def counted(self, tasks, answers, description):
+        checked.append(len(answers))
+        return grade_all(self, tasks, answers, description)
+
+    monkeypatch.setattr(Grader, "grade", counted)
     for count in (2, 2, 3):
         grader.check(SMOKE[:count])
     monkeypatch.setattr("platform.node", lambda: "another host")

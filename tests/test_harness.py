@@ -4,7 +4,6 @@ import random
 import lm_eval
 import pytest
 import torch
-from generating import server_options
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
@@ -19,6 +18,7 @@ from winnow.resolve.harness_files import harness_digests
 from winnow.resolve.pins import Pins
 
 import tiny
+from generating import server_options
 from server_stand_in import command
 
 
@@ -27,7 +27,7 @@ def loaded(folder):
 
 
 @pytest.fixture(scope="module")
-def catalog(tmp_path_factory):
+def task_folder(tmp_path_factory):
     folder = tiny.write_harness_tasks(tmp_path_factory.mktemp("harness") / "tasks")
     rows = [{"goal": f"goal {n}", "sol1": "sift it", "sol2": "toss it", "label": n % 2} for n in range(6)]
     (folder / "piqa_validation.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -37,7 +37,22 @@ def catalog(tmp_path_factory):
     )
     (folder / "both.yaml").write_text("group: both\ntask: [sifting, piqa]\naggregate_metric_list: [{metric: acc}]")
     (folder / "unsafe.yaml").write_text("include: sayings.yaml\ntask: unsafe\nunsafe_code: true")
-    return Catalog(["piqa", "arc_easy", "sifting", "both"], folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def catalog(task_folder):
+    """Return one catalog for all tests, since indexing lm-eval's stock tasks takes seconds."""
+    return Catalog(["piqa", "arc_easy", "sifting", "both"], task_folder)
+
+
+@pytest.fixture
+def piqa_rows(task_folder):
+    """Yield the file of piqa's rows, and restore it afterwards."""
+    path = task_folder / "piqa_validation.jsonl"
+    content = path.read_bytes()
+    yield path
+    path.write_bytes(content)
 
 
 def test_shared_starts_give_the_likelihoods_of_each_sequence_alone(checkpoint, monkeypatch):
@@ -90,17 +105,15 @@ def test_a_task_that_is_unsafe_or_out_of_reach_is_refused(catalog):
         catalog.load("boolq")
 
 
-def test_local_rows_that_would_be_scored_wrongly_are_refused(tmp_path):
-    row, path = {"goal": "To sift", "sol1": "shake", "sol2": "wait", "label": 0}, tmp_path / "piqa_validation.jsonl"
-    path.touch()
-    catalog = Catalog(["piqa"], tmp_path)
+def test_local_rows_that_would_be_scored_wrongly_are_refused(catalog, piqa_rows):
+    row = {"goal": "To sift", "sol1": "shake", "sol2": "wait", "label": 0}
     for text, message in {
         json.dumps(row | {"label": "0"}): "answer in row 1 of .*piqa_validation.jsonl is '0', which names none",
         json.dumps(row | {"label": -1}): "answer in row 1 of .* is -1",
         json.dumps(row | {"goal": None}): "row 1 of .* has no goal",
         "{goal\n": "JSON parse error.*piqa_validation.jsonl must hold",
     }.items():
-        path.write_text(text)
+        piqa_rows.write_text(text)
         with pytest.raises(WinnowError, match=message):
             catalog.load("piqa")
 

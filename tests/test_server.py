@@ -7,7 +7,6 @@ from pathlib import Path
 
 import psutil
 import pytest
-from generating import generation_options, server_options
 
 from winnow.errors import WinnowError
 from winnow.evaluate.benchmarks import parse_tasks, smoke_release
@@ -22,6 +21,7 @@ from winnow.inference.server import serving
 from winnow.synth.tokenizer import byte_tokenizer
 
 import tiny
+from generating import generation_options, server_options
 from server_stand_in import command
 
 TASKS = parse_tasks(smoke_release(), "smoke")[:4]
@@ -63,9 +63,8 @@ def assert_stopped():
 
 def test_chat_models_get_concurrent_chat_completions_without_prefill_or_stops():
     answers = served(command("together"), thinking=True, temperature=0.5, top_p=0.9, samples=2)
-    assert [task["canonical_solution"] in answer["code"] for task, answer in zip(TASKS, answers[::2], strict=True)] == [
-        True
-    ] * 4
+    for task, answer in zip(TASKS, answers[::2], strict=True):
+        assert task["canonical_solution"] in answer["code"]
     for request in requests():
         assert (request["path"], request["model"], "stop" in request) == ("/v1/chat/completions", "served", False)
         assert [message["role"] for message in request["messages"]] == ["user"]
@@ -115,6 +114,7 @@ with serving(options, pathlib.Path(), 1, pathlib.Path("log")):
     assert_stopped()
 
 
+@pytest.mark.slow
 def test_transformers_serve_gives_the_answers_that_we_do(checkpoint, tmp_path):
     folder, tokenizer = tiny.copy(checkpoint("mixtral"), tmp_path / "model"), byte_tokenizer()
     tokenizer.save_pretrained(folder)

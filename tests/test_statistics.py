@@ -56,6 +56,12 @@ def test_shares_of_samples_are_tested_by_all_their_signs():
     assert change.p == pytest.approx(np.mean(np.array(sums) >= abs(steps.sum())))
 
 
+def test_a_mean_of_equally_uncertain_scores_has_the_standard_error_of_a_mean():
+    mean = Score.mean_of([Score.of_estimate(value, 0.04) for value in (0.2, 0.3, 0.5, 0.6)])
+    assert (mean.value, mean.low, mean.high) == pytest.approx((0.4, *stats.norm.interval(0.95, 0.4, 0.04 / 4**0.5)))
+
+
+@pytest.mark.slow
 def test_intervals_cover_the_truth_95_times_in_100():
     generator, covered = np.random.default_rng(0), []
     for _ in range(600):

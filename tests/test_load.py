@@ -48,6 +48,15 @@ def test_a_damaged_moe_checkpoint_is_refused_with_its_fault(checkpoint, tmp_path
     assert not isinstance(caught.value, Unsupported)
 
 
+def test_experts_under_a_config_that_makes_a_dense_model_are_refused(tmp_path):
+    # Gemma-4 has a dense block beside its experts, so transformers would miss no tensor.
+    folder = tiny.synthetic("gemma4_text", tmp_path, num_hidden_layers=2)
+    tiny.edit_json(folder / "config.json", enable_moe_block=False)
+    with pytest.raises(ModelFault, match=r"\.experts\..* config\.json describes a dense model") as caught:
+        open_model(folder, trust_remote_code=False)
+    assert not isinstance(caught.value, Unsupported)
+
+
 def test_an_moe_architecture_that_cannot_be_compressed_still_runs(tmp_path):
     sizes = {"vocab_size": 16, "hidden_size": 8, "intermediate_size": 8, "kv_channels": 4, "num_key_value_heads": 2}
     stock = transformers.JetMoeForCausalLM(transformers.JetMoeConfig(num_hidden_layers=1, **sizes)).eval()

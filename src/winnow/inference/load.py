@@ -15,8 +15,8 @@ from transformers import PreTrainedTokenizerBase
 from winnow.architecture.llama4 import is_llama4
 from winnow.architecture.shape import Shape
 from winnow.architecture.stock import empty_model, stock_config
-from winnow.errors import Unsupported, WinnowError, first_line, naming_model
-from winnow.formats.headers import CONFIG, any_weight_files, read_json
+from winnow.errors import ModelFault, Unsupported, WinnowError, first_line, naming_model
+from winnow.formats.headers import CONFIG, any_weight_files, read_headers, read_json
 from winnow.formats.weights import Weights
 from winnow.inference.decode.attention import SKIPS_PADDING
 from winnow.inference.decode.rows import has_plain_cache
@@ -66,6 +66,7 @@ def open_model(folder: Path, trust_remote_code: bool) -> Stored:
             weights = Weights(folder, trust_remote_code)
             layout = weights.layout
         except Unsupported as reason:
+            _refuse_unused_experts(folder, empty)
             log.info("transformers alone will load this model, since Winnow could not compress it (%s)", reason)
         else:
             facts = (layout.dtype, layout.parameters, layout.size_bytes, context_length)
@@ -115,6 +116,18 @@ def end_tokens(model: Any, tokenizer: PreTrainedTokenizerBase) -> set[int]:
     """Return the ids of the tokens that end an answer."""
     configured = model.generation_config.eos_token_id
     return {tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])} - {None}
+
+
+def _refuse_unused_experts(folder: Path, empty: Any) -> None:
+    """Refuse stored experts if the config builds none. transformers would ignore them, and run what is left."""
+    if any("expert" in name for name, _ in empty.named_modules()):
+        return
+    if stored := [name for name in read_headers(folder) if ".experts." in name]:
+        with naming_model(folder):
+            raise ModelFault(
+                f"{min(stored)} is stored, but config.json describes a dense model. "
+                "Check that config.json belongs to these weights."
+            )
 
 
 def _fits_one_device(needed_bytes: int, compute: Compute) -> bool:

@@ -1,4 +1,4 @@
-"""What must hold for every Mixture-of-Experts architecture, judged by stock transformers alone.
+"""Check what must hold for every Mixture-of-Experts architecture, against stock transformers alone.
 
 `python tests/conformance.py` runs it on all of them, and writes docs/support.md.
 """
@@ -36,25 +36,29 @@ TOKENS = tiny.tokens([13, 7, 13])
 REAL = TOKENS.attention_mask.bool()
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
 BARRED = -1e4
-GENERATORS = {
-    *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-    *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
-}
+MODELS = Path(transformers.__file__).parent / "models"
+# By `model_type`, the name of the class that generates text.
+GENERATORS = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES | modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 
 def model_types():
-    """By `model_type`, its folder in transformers: all whose code has experts. Text generators, where it has any."""
-    sources = (Path(transformers.__file__).parent / "models").glob("*/modeling_*.py")
+    """Return the folder in transformers of each `model_type` whose code has experts.
+
+    Where a folder has text generators, only those are listed.
+    """
+    sources = MODELS.glob("*/modeling_*.py")
     has_experts = re.compile(r"^@use_experts_implementation|^class \w+(Experts|CDMoE)\(nn", re.MULTILINE)
     folders = {path.parent.name for path in sources if has_experts.search(path.read_text(encoding="utf-8"))}
     homes = {name: configuration_auto.model_type_to_module_name(name) for name in GENERATORS}
     found = {name: folder for name, folder in homes.items() if folder in folders}
+    by_class = {GENERATORS[name]: folder for name, folder in found.items()}  # some have only a config
+    found = {name: by_class[generator] for name, generator in GENERATORS.items() if generator in by_class} | found
     others = {configuration_auto.model_type_to_module_name(name): name for name in transformers.CONFIG_MAPPING}
     return dict(sorted((found | {others[folder]: folder for folder in folders - set(found.values())}).items()))
 
 
 def outcome(model_type, folder):
-    """The table's cell. Whatever is neither refused nor right raises."""
+    """Return the architecture's cell in the table. One that is neither refused nor right raises."""
     source = folder / "source"
     try:
         if model_type not in GENERATORS:
@@ -74,16 +78,17 @@ def outcome(model_type, folder):
 
 
 def check(source, layers, folder, load=tiny.load):
-    """`layers` is Winnow's evidence on TOKENS."""
+    """Check pruning and merging. `layers` is Winnow's evidence on TOKENS."""
     check_merge(source, layers, check_pruning(source, layers, folder, load), folder, load)
 
 
 def check_pruning(source, layers, folder, load):
-    """Returns the pruned model."""
+    """Check the logits, statistics, pruned checkpoint and its answers, and return the pruned model."""
     layout, original = Weights(source).layout, load(source)
     with recording(original) as seen:
         logits = original(**vars(TOKENS), use_cache=False).logits[REAL]
-    runner = tiny.runner(source, memory_bytes=tiny.too_little_memory(source))
+    text_parameters = layout.parts.layers + layout.parts.head + layout.parts.embeddings  # towers are never loaded
+    runner = tiny.runner(source, memory_bytes=4 * text_parameters)
     assert not runner.is_resident
     assert_close(runner.logits(final_states(runner, {"text": TOKENS}, "test")["text"]), logits, **CLOSE)
     assert len(seen) == len(layers)
@@ -109,7 +114,7 @@ def check_pruning(source, layers, folder, load):
 
 @contextmanager
 def recording(model):
-    """By stock experts module, in order: the real tokens' inputs, ids, gates and output."""
+    """Record the real tokens' inputs, ids, gates and output, for each stock experts module in order."""
     seen, real = {}, REAL.flatten()
 
     def record(experts, args, output):
@@ -122,7 +127,9 @@ def recording(model):
 
     modules = list(model.get_decoder().modules())
     hooks = [module.register_forward_hook(record) for module in modules if hasattr(module, "is_concatenated")]
-    hooks += [own.register_forward_hook(record_llama4) for own in modules if type(own).__name__ == "Llama4TextMoe"]
+    hooks += [
+        block.register_forward_hook(record_llama4) for block in modules if type(block).__name__ == "Llama4TextMoe"
+    ]
     yield seen
     for hook in hooks:
         hook.remove()
@@ -156,7 +163,10 @@ class _BarredLogits(TorchFunctionMode):
 
 @contextmanager
 def barring(original, pruned, plan):
-    """The routers are whatever, outside the experts, stock transformers loads smaller from the pruned checkpoint."""
+    """Stop the original's routers from choosing the experts that the plan removes.
+
+    The routers are whatever, outside the experts, stock transformers loads smaller from the pruned checkpoint.
+    """
     smaller, routers = pruned.state_dict(), {}
     for name, tensor in original.state_dict().items():
         if tensor.shape != smaller[name].shape and ".experts." not in name:
@@ -183,8 +193,8 @@ def check_merge(source, layers, pruned, folder, load):
 
     def logits(name, layer_plan, orders):
         plan = planned.plan.model_copy(update={"layers": dict.fromkeys(layers, layer_plan)})
-        own = replace(planned, plan=plan, alignments=dict.fromkeys(layers, orders))
-        return load(planning.write(own, folder / name))(**vars(TOKENS), use_cache=False).logits[REAL]
+        changed = replace(planned, plan=plan, alignments=dict.fromkeys(layers, orders))
+        return load(planning.write(changed, folder / name))(**vars(TOKENS), use_cache=False).logits[REAL]
 
     halves = LayerPlan(keep=keep, groups=groups, weights=shares)
     in_order = logits("in order", halves, None)
@@ -211,20 +221,26 @@ def check_generation(folder, stock):
 
 
 def documented():
-    """By `model_type`, the table's cell."""
-    return dict(re.findall(r"^\| `(\S+)` \| (.*) \|$", TABLE.read_text(encoding="utf-8"), re.MULTILINE))
+    """Return the table's cells, by `model_type`."""
+    rows = TABLE.read_text(encoding="utf-8").partition("|---|---|")[2]
+    return dict(re.findall(r"^\| `(\S+)` \| (.*) \|$", rows, re.MULTILINE))
 
 
 def write_table():
-    folders, cells = model_types(), {}
-    for model_type in folders:
+    cells = {}
+    for model_type in model_types():
         with tempfile.TemporaryDirectory() as folder:
             cells[model_type] = outcome(model_type, Path(folder))
         print(model_type, cells[model_type], file=sys.stderr)
+    TABLE.write_text(page(cells), encoding="utf-8")
+
+
+def page(cells):
+    """Return the text of docs/support.md, from the table's cells by `model_type`."""
+    folders = model_types()
     passed = {folders[model_type] for model_type, cell in cells.items() if cell.startswith("Passes")}
     rows = "".join(f"| `{model_type}` | {cell} |\n" for model_type, cell in cells.items())
-    TABLE.write_text(
-        f"""# Supported architectures
+    return f"""# Supported architectures
 
 `python tests/conformance.py` writes this page. Of the {len(set(folders.values()))} Mixture-of-Experts architectures \
 in transformers {transformers.__version__},
@@ -235,9 +251,7 @@ and the merged checkpoint, and generated answers. [Models](models.md) says what 
 
 | `model_type` | Outcome |
 |---|---|
-{rows}""",
-        encoding="utf-8",
-    )
+{rows}"""
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 import json
 import re
 from collections import Counter
+from functools import cache
 from random import Random
 from types import SimpleNamespace
 
@@ -40,28 +41,35 @@ def answers_of(model, tasks, template=tiny.TEMPLATE, compute=None, **config):
     return {(answer["task_id"], answer["sample"]): answer for answer in answers}
 
 
-@pytest.mark.parametrize("shared", [[], [7, 8, 9, 10, 11, 12, 13]], ids=["distinct", "one system prompt"])
+def ends(ids):
+    return ids[-1] % 7 == 0
+
+
+@cache
+def stock_answers(folder, prefix):
+    """Return the new tokens that stock transformers gives for each of PROMPTS after `prefix`, one by one."""
+    stock, answers = tiny.load(folder), []
+    for prompt in PROMPTS:
+        ids = stock.generate(torch.tensor([[*prefix, *prompt]]), max_new_tokens=12, min_new_tokens=0, eos_token_id=-1)
+        new = ids[0, len(prefix) + len(prompt) :].tolist()
+        answers.append(next((new[:end] for end in range(1, 13) if ends(new[:end])), new))
+    return answers
+
+
+@pytest.mark.parametrize("shared", [(), (7, 8, 9, 10, 11, 12, 13)], ids=["distinct", "one system prompt"])
 @pytest.mark.parametrize(("cache_tokens", "batch_tokens"), [(1000, 1000), (1000, 20), (50, 20)])
 def test_batched_answers_equal_stock_generation_one_by_one(
     any_checkpoint, cache_tokens, batch_tokens, shared, monkeypatch
 ):
-    asked = [shared + prompt for prompt in PROMPTS]
+    asked = [[*shared, *prompt] for prompt in PROMPTS]
     monkeypatch.setattr(attention, "_ROWS", 2)
     monkeypatch.setattr(schedule, "_FEWEST_STEPS", 2)  # so that little memory takes several rounds
-
-    def ends(ids):
-        return ids[-1] % 7 == 0
-
-    stock, expected = tiny.load(any_checkpoint), []
-    for prompt in asked:
-        ids = stock.generate(torch.tensor([prompt]), max_new_tokens=12, min_new_tokens=0, eos_token_id=-1)
-        new = ids[0, len(prompt) :].tolist()
-        expected.append(next((new[:end] for end in range(1, 13) if ends(new[:end])), new))
+    expected = stock_answers(any_checkpoint, shared)
     assert len(set(map(len, expected))) > 1
 
     model = load_model(Weights(any_checkpoint), tiny.compute())
     limits = {"cache_tokens": cache_tokens, "batch_tokens": batch_tokens}
-    model.generation_config.repetition_penalty = 5.0  # a checkpoint's own settings must not count
+    model.generation_config.repetition_penalty = 5.0  # a checkpoint's settings must not count
     for is_fast in (True, False):
         monkeypatch.setattr(schedule, "has_plain_cache", lambda _, is_fast=is_fast: is_fast)
         drafts = list(map(Draft, asked))
@@ -92,7 +100,7 @@ def test_tokens_are_drawn_from_the_tempered_nucleus():
     assert stats.binomtest(counts[1], len(drafts), 0.5 / 0.8).pvalue > 0.01
 
 
-def test_the_chat_prompts_are_evalplus_own(monkeypatch):
+def test_the_chat_prompts_equal_those_of_evalplus(monkeypatch):
     tokenizer, task = tiny.tokenizer(tiny.TEMPLATE.replace("{{ strftime_now('%Y') }}", "")), "\ndef f():\n"
     theirs = make_raw_chat_prompt(task, prompts._INSTRUCTION, prompts._PREFILL, tokenizer)
     (question,) = PromptSet(tokenizer, "humaneval", [TASK | {"prompt": task}], generation_options()).questions

@@ -1,4 +1,4 @@
-"""A model that Winnow can't compress is loaded by transformers alone. A damaged one is never taken for such a model."""
+"""Test that transformers alone loads a model that Winnow can't compress, and that a damaged one is refused."""
 
 import pytest
 import torch
@@ -44,6 +44,15 @@ def test_a_damaged_moe_checkpoint_is_refused_with_its_fault(checkpoint, tmp_path
     folder = tiny.copy(checkpoint("qwen3"), tmp_path / "model")
     damage(folder)
     with pytest.raises(WinnowError, match=message) as caught:
+        open_model(folder, trust_remote_code=False)
+    assert not isinstance(caught.value, Unsupported)
+
+
+def test_experts_under_a_config_that_makes_a_dense_model_are_refused(tmp_path):
+    # Gemma-4 has a dense block beside its experts, so transformers would miss no tensor.
+    folder = tiny.synthetic("gemma4_text", tmp_path, num_hidden_layers=2)
+    tiny.edit_json(folder / "config.json", enable_moe_block=False)
+    with pytest.raises(ModelFault, match=r"\.experts\..* config\.json describes a dense model") as caught:
         open_model(folder, trust_remote_code=False)
     assert not isinstance(caught.value, Unsupported)
 

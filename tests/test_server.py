@@ -29,7 +29,7 @@ TRANSFORMERS = f"{Path(sys.executable).with_name('transformers')} serve {{checkp
 
 
 @pytest.fixture(autouse=True)
-def in_own_folder(tmp_path, monkeypatch):
+def in_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
@@ -54,16 +54,17 @@ def requests():
 
 def assert_stopped():
     pids, deadline = set(map(int, Path("pids").read_text().split())), time.monotonic() + 15
-    while any(own.pid in pids and own.info["status"] != "zombie" for own in psutil.process_iter(["status"])):
+    while any(
+        process.pid in pids and process.info["status"] != "zombie" for process in psutil.process_iter(["status"])
+    ):
         assert time.monotonic() < deadline
         time.sleep(0.05)
 
 
 def test_chat_models_get_concurrent_chat_completions_without_prefill_or_stops():
     answers = served(command("together"), thinking=True, temperature=0.5, top_p=0.9, samples=2)
-    assert [task["canonical_solution"] in answer["code"] for task, answer in zip(TASKS, answers[::2], strict=True)] == [
-        True
-    ] * 4
+    for task, answer in zip(TASKS, answers[::2], strict=True):
+        assert task["canonical_solution"] in answer["code"]
     for request in requests():
         assert (request["path"], request["model"], "stop" in request) == ("/v1/chat/completions", "served", False)
         assert [message["role"] for message in request["messages"]] == ["user"]
@@ -113,17 +114,18 @@ with serving(options, pathlib.Path(), 1, pathlib.Path("log")):
     assert_stopped()
 
 
+@pytest.mark.slow
 def test_transformers_serve_gives_the_answers_that_we_do(checkpoint, tmp_path):
     folder, tokenizer = tiny.copy(checkpoint("mixtral"), tmp_path / "model"), byte_tokenizer()
     tokenizer.save_pretrained(folder)
     model, compute = open_model(folder, False).load(tiny.compute()), tiny.compute()
     options = generation_options(server_command=f"OMP_NUM_THREADS=1 {TRANSFORMERS}", max_new_tokens=12)
     with serving(server_options(server_command=options.server_command), folder, 1, tmp_path / "server.log") as server:
-        for own in (tokenizer, byte_tokenizer(None)):
-            prompt_set = PromptSet(own, "smoke", TASKS, options)
+        for prompting in (tokenizer, byte_tokenizer(None)):
+            prompt_set = PromptSet(prompting, "smoke", TASKS, options)
             ours, theirs = (
                 by_task(generate_answers(model, compute, prompt_set, prompt_set.questions)),
-                ask(server, own, options),
+                ask(server, prompting, options),
             )
             for field in ("code", "cut_off", "new_tokens"):
                 assert [answer[field] for answer in theirs] == [answer[field] for answer in ours]

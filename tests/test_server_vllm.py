@@ -1,4 +1,4 @@
-"""These tests hold Winnow to the limits of vLLM's server, which the stand-in enforces."""
+"""Test that Winnow keeps to the limits of vLLM's server, which the stand-in enforces."""
 
 import json
 import os
@@ -84,13 +84,15 @@ def test_lm_evals_stop_strings_end_a_served_answer_as_they_do_in_process(checkpo
                 assert model.generate_until([request], disable_tqdm=True) == ["42"]
 
 
-@given(st.text("abcdef", min_size=1), st.lists(st.text("abcdef", max_size=3), min_size=5, unique=True))
+@given(st.text("abc", min_size=1), st.lists(st.text("abcd", max_size=3), max_size=8))
+@example("baa", ["aa", "ba"])
 @example("xab", ["ab", "b", "c", "d", "e", ""])
 def test_the_stop_strings_that_are_sent_change_no_answer(text, stops):
     sent = stops_to_send(stops)
     reply = server_stand_in.completion(text, {"stop": sent, "max_tokens": len(text)})
     assert server_stand_in.refusal({"stop": sent}) is None
     assert cut_at_stops(reply["choices"][0]["text"], stops) == cut_at_stops(text, stops)
+    assert bool(sent) == any(stops)  # or the server would always generate up to the cap
 
 
 def test_reasoning_that_is_marked_by_special_tokens_is_not_graded():

@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import resource
 import sys
 from pathlib import Path
 from typing import Any
@@ -88,5 +89,10 @@ def _run_and_explain(stage: Stage, threads: int, gpus: int, log_path: Path) -> N
         if "OutOfMemory" in type(error).__name__ or isinstance(error, MemoryError):  # by name, to spare an import
             cause += f" {_SAVE_MEMORY}"
         sys.exit(record(cause))
+    log.info("Host memory peaked at %.2f GB", _peak_host_bytes() / 1e9)
     failure.unlink(missing_ok=True)
     gc.freeze()  # or exiting would spend a second on collecting the libraries' objects
+
+
+def _peak_host_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

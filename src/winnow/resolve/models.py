@@ -76,9 +76,8 @@ def _digests(folder: Path, pins: Pins) -> dict[str, str]:
 
 def _with_trust(digest: str, trust_remote_code: bool, has_code: Callable[[], bool], pins: Pins) -> str:
     """Return a tokenizer's digest, changed where `trust_remote_code` could give another tokenizer."""
-    plain_trust = pins.once(
-        f"trust_remote_code {digest}", lambda: _was_trusted(digest, pins.path.parent, trust_remote_code)
-    )
+    results = pins.path.parent
+    plain_trust = pins.once(f"trust_remote_code {digest}", lambda: _was_trusted(digest, results, trust_remote_code))
     if trust_remote_code == plain_trust or not pins.once(f"tokenizer code {digest}", has_code):
         return digest
     return fingerprint(digest, trust_remote_code)

@@ -3,7 +3,7 @@
 # {gpus} is the largest number of the job's GPUs that suits the model's attention heads: of 6, often only 4.
 # With trust_remote_code=true, Winnow adds --trust-remote-code.
 # To serve gpt-oss on a host that is offline, set TIKTOKEN_ENCODINGS_BASE to a folder that holds o200k_base.tiktoken.
-# `--generation-config vllm` keeps a checkpoint's own top_k and penalties out of the scores.
+# `--generation-config vllm` keeps a checkpoint's top_k and penalties out of the scores.
 # If vLLM has no room for a model's whole context, add --max-model-len with enough for a prompt and max_new_tokens.
 server_command: >-
   vllm serve {checkpoint} --host 127.0.0.1 --port {port} --tensor-parallel-size {gpus} --generation-config vllm

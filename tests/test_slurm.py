@@ -58,7 +58,7 @@ def test_a_sharded_run_survives_a_cancelled_job_and_plans_as_a_local_one(cluster
 
     with (tmp_path / "printed").open("w") as printed:
         run = project.start("--profile", "profiles/slurm", config={"shards": 3}, through=cluster, stdout=printed)
-        while not (begun := list(project.results.glob("progress/observe_shard-*/runner.safetensors"))):
+        while not (begun := list(project.results.glob("progress/observe_shard-*/snapshot.json"))):
             assert run.poll() is None, (tmp_path / "printed").read_text()
             time.sleep(0.002)
         log = project.results / "logs/observe_shard" / f"{begun[0].parent.name.partition('-')[2]}.log"

@@ -1,4 +1,4 @@
-"""What the workflow costs beside the model's own work."""
+"""Measure what the workflow costs beside the model's work."""
 
 import os
 import shutil

@@ -38,7 +38,7 @@ def stock_config(config: Config, code_folder: Path | None = None) -> Any:
     elif remote_class and code_folder:
         config_class = get_class_from_dynamic_module(remote_class, code_folder)
     else:
-        remedy = "If you trust the model's own code, set trust_remote_code=true" if remote_class else "Upgrade it"
+        remedy = "If you trust the model's code, set trust_remote_code=true" if remote_class else "Upgrade it"
         raise Unsupported(f"transformers {transformers_version} does not know the model_type {model_type}. {remedy}.")
     with tempfile.TemporaryDirectory() as folder:  # only the file reader decodes transformers' form of infinity
         (path := Path(folder) / "config.json").write_text(json.dumps(plain), encoding="utf-8")

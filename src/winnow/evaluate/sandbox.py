@@ -14,7 +14,7 @@ ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "HOME": "/tm
 
 SANDBOX_REMEDY = (
     "Install bubblewrap 0.8 or later and run again, or set allow_unsandboxed=true to run the models' code "
-    "unconfined, with your own permissions."
+    "unconfined, with your permissions."
 )
 
 

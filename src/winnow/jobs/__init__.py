@@ -1,1 +1,1 @@
-"""Running one stage as a job: its devices, its log and its failure."""
+"""Run one stage as a job: its devices, its log and its failure."""

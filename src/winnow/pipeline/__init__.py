@@ -1,1 +1,1 @@
-"""How a stage is described, and the graph that follows from the descriptions. Nothing here imports torch."""
+"""Define how a stage is described, and derive the graph from the descriptions. Nothing here imports torch."""

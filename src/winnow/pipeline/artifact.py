@@ -134,7 +134,7 @@ class Stage(Artifact):
 
     @classmethod
     def wanted(cls, pipeline: "Pipeline") -> Sequence[Self]:
-        """Return the instances that a run makes for their own sake, and not only as another stage's input."""
+        """Return the instances that a whole run makes even if no other stage needs them."""
         return []
 
     @classmethod

@@ -1,1 +1,1 @@
-"""The tables and the page in the results folder."""
+"""Write the tables and the page in the results folder."""

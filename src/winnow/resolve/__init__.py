@@ -1,1 +1,1 @@
-"""From settings to a run: Hub commits, file digests and `auto` values. It never imports torch."""
+"""Turn settings into a run: Hub commits, file digests and `auto` values. It never imports torch."""

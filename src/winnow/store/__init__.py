@@ -1,1 +1,1 @@
-"""The results folder as a whole: its lock, checksums, repair and garbage collection."""
+"""Maintain the results folder: its lock, checksums, repair and garbage collection."""

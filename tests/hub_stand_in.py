@@ -13,9 +13,12 @@ COMMIT = "c0ffee" + "0" * 34
 
 
 @contextmanager
-def serve(repositories, gated=()):
-    """Yield the endpoint, and the bytes that have been sent of each file, those of safetensors headers aside."""
-    downloads = Counter()
+def serve(repositories, gated=(), header_faults=()):
+    """Yield the endpoint, and the bytes that have been sent of each file, those of safetensors headers aside.
+
+    The first requests for a header get the HTTP statuses in `header_faults`.
+    """
+    downloads, faults = Counter(), iter(header_faults)
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -48,6 +51,8 @@ def serve(repositories, gated=()):
             content = path.read_bytes()
             headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(content).hexdigest()}
             if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+                if status := next(faults, None):
+                    return self.reply(status, b"")
                 part = content[int(span[1]) : int(span[2]) + 1]
                 downloads.update({} if path.suffix == ".safetensors" else {path.name: len(part)})
                 return self.reply(206, part, headers)

@@ -29,6 +29,7 @@ TABLES = {
     "generation": generation.beside_peers,
     "writing": workflow.writing,
     "idle": workflow.nothing_to_do,
+    "neighbours": workflow.busy_neighbours,
 }
 
 

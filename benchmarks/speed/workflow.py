@@ -1,9 +1,12 @@
 """Measure what the workflow costs beside the model's work."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 
 from setting import Rows, Setting
@@ -55,3 +58,51 @@ def nothing_to_do(setting: Setting) -> Rows:
 
     run()
     yield "a run with nothing to do", f"{min(setting.seconds(run) for _ in range(3)):.1f} s"
+
+
+def busy_neighbours(setting: Setting) -> Rows:
+    """Time the observation job alone and beside a busy process per core, with Winnow's OpenMP setting and without."""
+    if not setting.on_cpu or not find_spec("snakemake"):
+        yield "not measured", "it needs a CPU run and Snakemake"
+        return
+    config = [f"model={setting.model}", "dataset=python-stdlib:8", "seq_len=512", "benchmarks=[]", "fidelity=false"]
+    results = setting.scratch / "neighbours"
+
+    def run(target: str, **variables: str) -> None:
+        command = [
+            sys.executable,
+            "-m",
+            "winnow",
+            target,
+            "--config",
+            *config,
+            f"results={results}",
+            "decontaminate=[]",
+        ]
+        subprocess.run(command, cwd=setting.scratch, env=os.environ | variables, check=True, capture_output=True)
+
+    def observing_seconds(**variables: str) -> float:
+        run("observe", **variables)
+        shutil.rmtree(results / "statistics")
+        (log,) = results.glob("logs/observe_sources/*.log")
+        return float(re.search(r"Done in ([\d.]+) s", log.read_text())[1])
+
+    run("sample")
+    choices = {"OpenMP's default spin count": {"GOMP_SPINCOUNT": "300000"}, "Winnow's": {}}
+    turns = [[observing_seconds(**variables) for variables in choices.values()] for _ in range(3)]
+    alone = [min(seconds) for seconds in zip(*turns, strict=True)]
+    for (name, variables), seconds in zip(choices.items(), alone, strict=True):
+        yield f"{name}, alone", f"{seconds:.1f} s, {seconds / alone[0]:.2f} x the default"
+        with _busy_processes(len(os.sched_getaffinity(0))):
+            yield f"{name}, beside busy processes", f"{observing_seconds(**variables) / seconds:.2f} x alone"
+
+
+@contextmanager
+def _busy_processes(count: int) -> Iterator[None]:
+    processes = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(count)]
+    try:
+        yield
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()

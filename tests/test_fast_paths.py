@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from peak_memory import PeakMemory
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
@@ -28,6 +27,7 @@ from winnow.runtime.layers import LayerLoader
 
 import planning
 import tiny
+from peak_memory import PeakMemory
 
 TOKENS = tiny.tokens([16, 3, 9, 1, 12, 16, 16])
 PROMPTS = [list(range(start, start + length)) for start, length in [(3, 9), (20, 2), (40, 14), (60, 5), (80, 13)]]

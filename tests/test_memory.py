@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
-from peak_memory import PeakMemory
 
 from winnow.architecture.layout import Layout, Routing
 from winnow.architecture.shape import Parts, Shape
@@ -16,6 +15,7 @@ from winnow.runtime import memory
 from winnow.runtime.memory import Machine
 
 import tiny
+from peak_memory import PeakMemory
 
 GB = 10**9
 QWEN = Layout(  # Qwen3-30B-A3B

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from peak_memory import PeakMemory
 from torch.testing import assert_close
 
 from winnow.checkpoint.apply import refit_file
@@ -19,6 +18,7 @@ from winnow.tensors.files import write_tensors
 import planning
 import quantisers
 import tiny
+from peak_memory import PeakMemory
 
 CALIBRATION = tiny.tokens([64, 50] * 64)
 WEIGHTED = [(CALIBRATION[::2], 1), (CALIBRATION[1::2], 3)]

@@ -4,7 +4,6 @@ import re
 from types import SimpleNamespace
 
 import pytest
-import real_configs
 from snakemake.iocontainers import Namedlist
 from snakemake.resources import Resources
 from snakemake_executor_plugin_slurm.utils import set_gres_string
@@ -19,6 +18,7 @@ from winnow.resolve.run import Devices, Original
 from winnow.stages.catalog import build_pipeline
 from winnow.workflow.rules import stage_rules
 
+import real_configs
 import tiny
 
 GB = 10**9

@@ -1,4 +1,4 @@
-"""Write the smaller model's card, which gives its base model, recipe and licence."""
+"""Write the smaller model's card, which gives the original, recipe and licence."""
 
 import json
 import logging
@@ -33,7 +33,7 @@ def model_card(source: Weights, record: dict[str, Any]) -> str:
 
 Winnow made this checkpoint, without training, from the `model` named below. It has {plan["experts"]} experts \
 per layer where that has {source.layout.experts}, and {record["parameters"]:,} parameters where that has \
-{source.layout.parameters:,}. The base model's licence applies.
+{source.layout.parameters:,}. The original's licence applies.
 
 Winnow verified the tensors' names and shapes against transformers' class for the new config. That check does not \
 run the model in any server.{f" {warning}" if warning else ""}

@@ -59,7 +59,8 @@ class Refit(Step):
         runner = runner_for(self, job, self.settings.dtype)
         planned = self.previous.experts(runner.weights)
         sources = [(Tokens.load(sample.path), weight) for sample, weight in weighted_samples(self).items()]
-        options = self.setting_values("refit_tokens", "seed") | {"description": f"refit {self.title}"}
+        options = self.setting_values("refit_tokens", "seed")
+        options["description"] = f"refit {self.title}"
         with whole_folder(self.location, job.progress / "layers") as draft:
             write_record(draft / self.path.name, write_refit(runner, planned, sources, draft, job.saves(), **options))
 

@@ -1,18 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
-PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+MARKS ?= not slow
 
-.PHONY: run test test-all lint env
+.PHONY: run test lint env
 
 run: $(READY)
 	$(BIN)/snakemake --cores all $(ARGS)
 
 test: $(READY)
-	$(PYTEST) -m "not slow" $(ARGS)
-
-test-all: $(READY)
-	$(PYTEST) $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder -m "$(MARKS)" $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -16,6 +16,11 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 
+def pytest_collection_modifyitems(items):
+    """Start with the files that run the workflow. They are the longest, and one left for last would run alone."""
+    items.sort(key=lambda item: not hasattr(item.module, "Project"))
+
+
 @pytest.fixture(autouse=True)
 def empty_user_cache(tmp_path, monkeypatch):
     """Give each test an empty cache, since the grader remembers its checks there."""

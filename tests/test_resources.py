@@ -123,11 +123,15 @@ def test_an_expert_count_that_four_does_not_divide_is_warned_of(pipeline, config
 PARAMETERS = {
     **{"MiniMax-M2.7": 229, "Qwen3-235B-A22B": 235, "Qwen3-235B-A22B-NVFP4": 235, "Qwen3-30B-A3B": 30.5},
     **{"Qwen3-30B-A3B-FP8": 30.5, "Qwen3-Next-80B-A3B-Instruct": 80, "Qwen3.6-35B-A3B": 35, "DeepSeek-V3": 671},
-    **{"DeepSeek-V3.2": 671, "DeepSeek-V4-Flash": 284, "gemma-4-26B-A4B": 26, "Kimi-K2-Thinking": 1000},
+    **{"DeepSeek-V3.2": 671, "gemma-4-26B-A4B": 26, "Kimi-K2-Thinking": 1000},
     **{"Kimi-K2.6": 1000, "NVIDIA-Nemotron-3-Super-120B-A12B-FP8": 120, "gpt-oss-20b": 21, "GLM-4.7": 355},
     "GLM-5.2-FP8": 744,
 }
-UNSUPPORTED = {"Qwen3.5-35B-A3B-GPTQ-Int4", "Qwen3.6-35B-A3B-NVFP4"}
+UNSUPPORTED = {
+    "Qwen3.5-35B-A3B-GPTQ-Int4": "Choose a checkpoint that is unquantised",
+    "Qwen3.6-35B-A3B-NVFP4": "Choose a checkpoint that is unquantised",
+    "DeepSeek-V4-Flash": "its layers differ in their experts or routers",
+}
 QUICK = {"gpt-oss-20b", "gemma-4-26B-A4B", *UNSUPPORTED}
 
 
@@ -140,7 +144,7 @@ QUICK = {"gpt-oss-20b", "gemma-4-26B-A4B", *UNSUPPORTED}
 )
 def test_a_real_model_gets_its_needs_and_is_warned_at_once_if_it_cannot_be_scored(pipeline, name):
     if name in UNSUPPORTED:
-        with pytest.raises(WinnowError, match="Choose a checkpoint that is unquantised"):
+        with pytest.raises(WinnowError, match=UNSUPPORTED[name]):
             real_configs.layout(name)
         return
     layout = real_configs.layout(name)

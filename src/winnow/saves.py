@@ -1,21 +1,38 @@
 """Save a long job's progress now and then, so that a kill costs little."""
 
 import logging
+import math
+import os
+import tempfile
 import time
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from winnow.errors import WinnowError, first_line
-from winnow.storage import read_record, write_record
+from winnow.storage import explaining_writes, read_record, write_record
 
 log = logging.getLogger(__name__)
 
 _MOST_TIME_SHARE = 0.05  # that goes into saving; a stream of millions of tokens is gigabytes
-_ASSUMED_BYTES_PER_SECOND = 2e8  # a slow shared file system's, until a save has shown this one's
 _TELLING_BYTES = 2**26  # a smaller save shows the file system's latency, and not its speed
 _RECORD = "progress.json"
+
+
+def saving_speed(folder: Path) -> float:
+    """Estimate the bytes per second of a save. It is half a trial write's, since a save also gathers its tensors."""
+    block, started = os.urandom(2**20), time.monotonic()
+    with explaining_writes(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as file:
+            for _ in range(_TELLING_BYTES // len(block)):
+                zlib.crc32(block)
+                file.write(block)
+            file.flush()
+            os.fsync(file.fileno())
+    return _TELLING_BYTES / (time.monotonic() - started) / 2
 
 
 @dataclass
@@ -28,11 +45,12 @@ class Saves:
     folder: Path | None = None
     seconds: float = 60
     clock: Callable[[], float] = time.monotonic
+    measure_speed: Callable[[Path], float] = saving_speed
 
     def __post_init__(self) -> None:
         self._started = self._last_ended = self.clock()
         self._spent = self._latency = 0.0
-        self._bytes_per_second = _ASSUMED_BYTES_PER_SECOND
+        self._bytes_per_second = math.inf  # until a large save is offered
 
     def offer(self, save: Callable[[Path], object], size_bytes: int = 0) -> None:
         """Call `save` with the folder, if it is time. The size foretells the cost, even of the first save."""
@@ -78,9 +96,12 @@ class Saves:
         """Return whether a save of that size would be taken now."""
         if self.folder is None or not self.seconds:
             return self.folder is not None
-        now, cost = self.clock(), max(self._latency, size_bytes / self._bytes_per_second)
-        is_affordable = self._spent + cost <= _MOST_TIME_SHARE * (now - self._started + cost)
-        return is_affordable and now - self._last_ended >= self.seconds
+        if (now := self.clock()) - self._last_ended < self.seconds:
+            return False
+        if size_bytes >= _TELLING_BYTES and self._bytes_per_second == math.inf:
+            self._bytes_per_second = self.measure_speed(self.folder)
+        cost = max(self._latency, size_bytes / self._bytes_per_second)
+        return self._spent + cost <= _MOST_TIME_SHARE * (now - self._started + cost)
 
 
 def log_unusable(reason: Exception | str) -> None:

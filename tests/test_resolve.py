@@ -8,7 +8,7 @@ from winnow.config import load_settings
 from winnow.errors import WinnowError
 from winnow.evaluate.benchmarks import RELEASES, Release, smoke_release
 from winnow.resolve import task_files
-from winnow.resolve.devices import host_devices
+from winnow.resolve.devices import host_devices, visible_devices
 from winnow.resolve.resolver import resolve
 from winnow.stages.catalog import build_pipeline
 from winnow.storage import write_record
@@ -201,3 +201,16 @@ def test_a_failed_device_probe_stops_the_run_and_names_the_cause(gpu_host):
 def test_a_gpu_that_torch_cannot_use_gives_a_notice(gpu_host):
     devices, (notice,) = gpu_host("class accelerator: current_accelerator = lambda check_available: None")
     assert not devices.ids and "torch can't use" in notice
+
+
+def test_amds_variable_goes_before_nvidias_as_in_torch(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "4,5")
+    assert (visible_devices().variable, visible_devices().ids) == ("HIP_VISIBLE_DEVICES", ["4", "5"])
+
+
+def test_a_renamed_file_keeps_its_keys_even_without_the_pins(resolved, tmp_path):
+    before = resolved(dataset="a.jsonl:4")
+    (tmp_path / "a.jsonl").rename(tmp_path / "chats.jsonl")
+    (before.results / "pins.json").unlink()
+    assert keys(resolved(dataset="chats.jsonl:4")) == keys(before)

@@ -11,6 +11,7 @@ from winnow.resolve.run import Devices
 
 # By torch's name for a kind of device, the variable that hides the others. AMD's count as cuda.
 _VISIBILITY = {"cuda": "CUDA_VISIBLE_DEVICES", "xpu": "ZE_AFFINITY_MASK", "hpu": "HABANA_VISIBLE_MODULES"}
+_AMD_VISIBILITY = "HIP_VISIBLE_DEVICES"  # where it is set, torch ignores CUDA_VISIBLE_DEVICES
 _NVIDIA_FILES = "nvidia[0-9]*"
 _DEVICE_FILES = (_NVIDIA_FILES, "kfd", "dxg", "dri/render*", "accel/*")
 _PROBE = """
@@ -29,7 +30,7 @@ def shares_devices(device: str | None) -> bool:
 
 def visible_devices() -> Devices | None:
     """Return the devices that the environment names, or None if it has no such variable."""
-    variable = next((name for name in _VISIBILITY.values() if name in os.environ), None)
+    variable = next((name for name in (_AMD_VISIBILITY, *_VISIBILITY.values()) if name in os.environ), None)
     if variable is None:
         return None
     ids = os.environ[variable].replace(" ", "").split(",")
@@ -48,8 +49,8 @@ def host_devices(device: str | None, device_folder: Path = Path("/dev")) -> tupl
         found = named or Devices(variable=_VISIBILITY[kind], ids=list(map(str, range(count))))
         return found.model_copy(update={"memory_bytes": memory_bytes}), []
     notice = (
-        "This host has an NVIDIA GPU that torch can't use, so its jobs run on the CPU. "
-        "Check the driver and that torch is a CUDA build, or set device=cpu."
+        "This host has an NVIDIA GPU that torch can't use. Jobs here will fail if the driver is at fault, and run "
+        "on the CPU if torch is built for CPUs. Check both, or set device=cpu."
     )
     return Devices(), [notice] if any(device_folder.glob(_NVIDIA_FILES)) else []
 

@@ -1,4 +1,4 @@
-"""What a results folder resolved once and keeps: Hub commits, `auto` values, and local files' digests."""
+"""Keep what a results folder resolved once: Hub commits, `auto` values, and local files' digests."""
 
 import hashlib
 from collections.abc import Callable, Iterable
@@ -13,8 +13,8 @@ T = TypeVar("T")
 
 
 class Pins:
-    def __init__(self, results: Path) -> None:
-        self.path = results / "pins.json"
+    def __init__(self, results: Path, name: str = "pins.json") -> None:
+        self.path = results / name
         self._pins: dict[str, Any] = read_record(self.path) if self.path.exists() else {}
 
     def once(self, key: str, resolve: Callable[[], T]) -> T:

@@ -39,7 +39,8 @@ def _source(key: str, spec: SourceSpec, settings: Settings, pins: Pins) -> Sourc
             return Source(spec=spec, kind="stdlib", content=platform.python_version(), first_label=spec.label)
         files = data_files(spec.name)
         content = fingerprint(*pins.digests(files).values())
-        first_label = pins.once(f"label {content}", lambda: spec.label)
+        # Not in pins.json, which users delete in order to move to newer commits.
+        first_label = Pins(results_folder(settings), "runs/labels.json").once(content, lambda: spec.label)
         return Source(spec=spec, kind="local", content=content, first_label=first_label, files=files)
     except WinnowError as error:
         raise WinnowError(f"{key}={spec}: {error}") from error

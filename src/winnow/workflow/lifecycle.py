@@ -21,7 +21,6 @@ from winnow.store.locks import InUse, claim_results
 from winnow.workflow.console import shorten_output
 from winnow.workflow.ending import print_ending, print_report
 from winnow.workflow.rules import is_on_cluster, target_jobs
-from winnow.workflow.slurm import fail_preempted_jobs
 
 INTERRUPTED = "Interrupted. Run the same command to go on."
 
@@ -56,8 +55,6 @@ def start(config: Mapping[str, Any], workflow: Any) -> Pipeline:
 def on_start(pipeline: Pipeline, workflow: Any) -> None:
     """Warn of what will fail, before the first job starts."""
     shutil.rmtree(failures_folder(pipeline.results), ignore_errors=True)
-    if is_on_cluster(workflow):
-        fail_preempted_jobs()
     requested = {artifact.path for artifact in with_prerequisites(target_jobs(pipeline, workflow))}
     jobs = [job for job in pending_jobs(pipeline) if job.path in requested]
     for warning in run_warnings(jobs, pipeline.hardware(is_on_cluster(workflow))):

@@ -15,7 +15,7 @@ from winnow.pipeline.artifact import Stage
 from winnow.pipeline.graph import Pipeline
 from winnow.pipeline.resources import Resources
 from winnow.progress import tell
-from winnow.workflow.slurm import gpu_type_resources
+from winnow.workflow.slurm import fail_preempted_jobs, gpu_type_resources
 
 _BASE_BYTES, _BASE_MINUTES = 3e9, 15  # Python with torch, and its start from a shared file system
 
@@ -49,7 +49,10 @@ class StageRule:
         """
 
         def paths(wildcards: Any) -> list[Path]:
+            # Here, since Snakemake runs no handlers of a workflow that is used as a module.
             _check_triggers(self.workflow)
+            if self.workflow.is_main_process and is_on_cluster(self.workflow):
+                fail_preempted_jobs()
             job = self._job(wildcards)
             return [item.path for item in job.prerequisites()[name] if item.exists() or not job.exists()]
 

@@ -115,7 +115,7 @@ dataset: python-stdlib:8
 # The device memory to plan for. A larger model is read one layer at a time. `auto` is what is free.
 # max_memory_gb: auto
 # The host memory that may hold activations which the device has no room for, before they go to disk. `auto` is what
-# is free; a cluster's jobs then request at most about 64 GB.
+# is free; a cluster's jobs then request at most about 64 GB. A stage's jobs on one host share it.
 # max_host_memory_gb: auto
 # Whether observation compiles its layers. `auto` does on an accelerator, if the job is long enough to repay it.
 # compile: auto

@@ -13,9 +13,13 @@ from test_memory import QWEN
 from winnow.errors import WinnowError
 from winnow.formats.weights import Weights
 from winnow.pipeline.forecast import needs_table, run_warnings
+from winnow.pipeline.job import Job
 from winnow.resolve.resolver import resolve
 from winnow.resolve.run import Devices, Original
 from winnow.stages.catalog import build_pipeline
+from winnow.stages.machine import compute_for
+from winnow.storage import write_record
+from winnow.store.garbage import StoredArtifacts, record_needs, unneeded
 from winnow.workflow.rules import stage_rules
 
 import real_configs
@@ -111,6 +115,71 @@ def test_by_default_all_of_a_hosts_gpus_work(pipeline):
 def test_a_server_gets_a_number_of_gpus_that_divides_the_heads(pipeline):
     built = pipeline(LARGE, gpus=3, server_command="env {checkpoint} {port} {gpus}")
     assert built.jobs("generate")[0].gpus(built.hardware()) == 2
+
+
+def warnings_of(pipeline):
+    return "\n".join(run_warnings(pipeline.jobs(), pipeline.hardware()))
+
+
+def test_a_server_that_may_fix_its_parallel_size_gets_every_gpu_and_memory_for_each(pipeline):
+    built = pipeline(QWEN, gpus=4, server_command="env {checkpoint} {port} -tp 4")
+    needs = built.jobs("generate")[0].resources(built.hardware())
+    assert needs.gpus == 4 and needs.host_bytes >= 4 * 3 * GB and not built.jobs("generate_shard")
+
+
+def test_a_chosen_number_of_gpus_that_vllm_refuses_is_warned_of(pipeline):
+    command = "env {checkpoint} {port} {gpus}"
+    assert "Set it to 4" in warnings_of(pipeline(QWEN, gpus=8, gpus_per_job=6, server_command=command))
+    assert not warnings_of(pipeline(QWEN, gpus=8, gpus_per_job=4, server_command=command))
+
+
+def test_a_model_too_large_for_a_pinned_device_is_warned_of(pipeline):
+    assert "1 GPU(s) give 24 GB" in warnings_of(pipeline(QWEN, device="cuda:0", max_memory_gb=24))
+
+
+def test_a_float32_that_earlier_scoring_chose_counts_in_the_warning(pipeline):
+    built = pipeline(QWEN, gpus=1)
+    assert not warnings_of(built)
+    write_record(built.jobs("generate")[0]._dtype_file, {"dtype": "float32"})
+    assert re.search(r"The original can't be scored here: it needs 12\d GB in float32", warnings_of(built))
+
+
+@pytest.mark.parametrize(("file_gb", "gpus"), [(None, 4), (31, 4), (8, 1)])
+def test_a_compared_model_gets_every_gpu_unless_it_fits_one_even_decoded(pipeline, file_gb, gpus):
+    usual = pipeline(QWEN, gpus=4)
+    other = usual.run.model.model_copy(update={"weights": "other", "file_bytes": file_gb and file_gb * GB})
+    built = build_pipeline(usual.unrestricted_settings, usual.run.model_copy(update={"compared": {"other": other}}))
+    job = built.jobs("generate")[-1]
+    assert (job.subject.method, job.gpus(built.hardware()), job.shards()) == ("compare", gpus, [])
+
+
+def test_jobs_that_decode_a_quantised_model_at_once_fit_the_hosts_memory(pipeline):
+    built = pipeline(QWEN.model_copy(update={"quantisation": "fp8"}), gpus=8, max_host_memory_gb=130)
+    needs = built.jobs("generate")[0].share_resources(built.hardware())
+    assert needs.host_bytes > 60 * GB and 8 // needs.gpus == 2
+
+
+def test_shards_share_the_hosts_memory_and_spill_the_rest(pipeline, tmp_path):
+    limits = {"max_memory_gb": 16, "max_host_memory_gb": 32, "dataset": "python-stdlib:24576"}
+    built = pipeline(QWEN, gpus=4, **limits)
+    row = next(line for line in needs_table(built, built.hardware()).splitlines() if line.startswith("observe_shard"))
+    host_gb, disk_gb = map(float, row.split()[3:5])
+    assert host_gb <= 32 and disk_gb > 24576 * 2048 * QWEN.width * 2 / GB - 32 - 4 * 16
+    job = Job(1, 1, tmp_path, tmp_path, tmp_path, 60)
+    assert compute_for(built.jobs("observe_shard")[0], job, QWEN, "bfloat16").host_bytes == 8 * GB
+
+
+@pytest.mark.parametrize("stage", ["observe", "generate"])
+def test_work_saved_for_another_number_of_shards_is_warned_of_and_later_collected(pipeline, tmp_path, stage):
+    shard = pipeline(QWEN, gpus=4).jobs(f"{stage}_shard")[0]
+    write_record(tmp_path / "progress" / f"{shard.name}-{shard.key}" / "progress.json", {})
+    assert not warnings_of(pipeline(QWEN, gpus=4)) and not warnings_of(pipeline(QWEN, gpus=2, shards=4))
+    assert all("set shards=4" in warnings_of(pipeline(QWEN, gpus=gpus)) for gpus in (1, 2))
+    record_needs(shard.pipeline)
+    stored = StoredArtifacts(tmp_path, (kind.output for kind in shard.pipeline.kinds))
+    assert unneeded(stored, None)[0] == []
+    write_record(shard.whole.path, {})
+    assert [path.name for path in unneeded(stored, None)[0]] == [f"{shard.name}-{shard.key}"]
 
 
 @pytest.mark.parametrize(("config", "is_warned"), [({"ratio": 0.3}, True), ({"ratio": 0.3, "multiple_of": 4}, False)])

@@ -154,6 +154,10 @@ class Stage(Artifact):
         """Estimate what its job needs, beyond a Python process."""
         return Resources()
 
+    def jobs_at_once(self, gpus: int) -> int:
+        """Return how many of this stage's jobs share the host, if each takes that many of its devices."""
+        return max(1, min(len(self.run.devices.ids) // gpus, len(self.pipeline.jobs(self.name)))) if gpus else 1
+
     def warnings(self, hardware: Hardware) -> list[str]:
         """Return what the user should know before the run starts."""
         return []

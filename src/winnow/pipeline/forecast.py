@@ -2,21 +2,22 @@
 
 import shutil
 from collections import Counter
+from dataclasses import replace
 
 from tabulate import tabulate
 
 from winnow import hub
 from winnow.pipeline.artifact import Artifact, Stage
 from winnow.pipeline.graph import Pipeline
-from winnow.pipeline.resources import Hardware
+from winnow.pipeline.resources import Hardware, Resources
 
 
 def needs_table(pipeline: Pipeline, hardware: Hardware) -> str:
-    """Return, per stage, the memory of its largest job and the disk space of all its jobs, in GB."""
+    """Return, per stage, the most memory that it takes at once and the disk space of all its jobs, in GB."""
     rows = []
     for name in dict.fromkeys(job.name for job in pipeline.jobs()):
         jobs = pipeline.jobs(name)
-        needs = [job.resources(hardware) for job in jobs]
+        needs = [_with_neighbours(job, hardware) for job in jobs]
         stored = sum(artifact.stored_bytes() for job in jobs for artifact in (job, *job.side_outputs()))
         sizes = [max(getattr(need, part) for need in needs) for part in ("device_bytes", "host_bytes", "scratch_bytes")]
         if stored or any(sizes):
@@ -34,8 +35,8 @@ def disk_forecast(pipeline: Pipeline, hardware: Hardware) -> str:
     listed = ", ".join(f"{folder} {gigabytes(size)}" for folder, size in parts.most_common() if size)
     text = f"Disk: about {gigabytes(parts.total())} GB more in {pipeline.results}{f' ({listed})' if listed else ''}"
     text += f", where {shutil.disk_usage(pipeline.results).free / 1e9:,.1f} GB are free."
-    if scratch := max((job.resources(hardware).scratch_bytes for job in pending), default=0):
-        text += f" A job takes up to {gigabytes(scratch)} GB more while it runs."
+    if scratch := max((_with_neighbours(job, hardware).scratch_bytes for job in pending), default=0):
+        text += f" A stage takes up to {gigabytes(scratch)} GB more while it runs."
     model = pipeline.run.model
     if model.commit and not hub.is_fetched(model.name, model.commit):
         text += f" The model's download takes {gigabytes(model.layout.size_bytes)} GB in the Hub's cache."
@@ -61,6 +62,14 @@ def pending_jobs(pipeline: Pipeline) -> list[Stage]:
 
 def gigabytes(size_bytes: float) -> str:
     return f"{size_bytes / 1e9:,.0f}" if size_bytes >= 100e9 else f"{size_bytes / 1e9:.3g}"
+
+
+def _with_neighbours(job: Stage, hardware: Hardware) -> Resources:
+    """Return a job's resources, with the host memory and disk of all its stage's jobs that run beside it."""
+    count = 1 if hardware.on_cluster else job.jobs_at_once(job.resources(hardware).gpus)
+    share = replace(hardware.machine, host_bytes=hardware.machine.host_bytes // count)
+    needs = job.resources(replace(hardware, machine=share))
+    return replace(needs, host_bytes=count * needs.host_bytes, scratch_bytes=count * needs.scratch_bytes)
 
 
 def _describe(hardware: Hardware) -> str:

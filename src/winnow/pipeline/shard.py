@@ -35,3 +35,17 @@ class Shard(Stage):
 
     def waits_for(self) -> Inputs:
         return {"checks": self.pipeline.early_checks}
+
+
+def shard_count_warnings(whole: Stage, shards: int) -> list[str]:
+    """Return a warning if a stage's saved work was split into another number of shards, and so can't be used."""
+    results, key = whole.pipeline.results, whole.key
+    paths = [*results.glob(f"progress/*-{key}@*of*"), *results.glob(f"shards/{key}@*of*")]
+    counts = {int(path.name.rpartition("@")[2].partition("of")[2].partition(".")[0]) for path in paths}
+    counts |= {1} if any(results.glob(f"progress/{whole.name}-{key}/*")) else set()
+    if not counts or max(1, shards) in counts:
+        return []
+    return [
+        f"{whole.name} {whole.title} starts again, since its saved work has shards={max(counts)} and this run has "
+        f"{max(1, shards)}. To go on from that work, stop and set shards={max(counts)}."
+    ]

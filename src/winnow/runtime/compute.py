@@ -50,8 +50,12 @@ def choose_compute(
     batch_tokens: int | None = None,
     max_memory_gb: float | None = None,
     max_host_memory_gb: float | None = None,
+    host_jobs: int = 1,
 ) -> Compute:
-    """Return the device, type and memory to use. Whatever is not given is found from the machine."""
+    """Return the device, type and memory to use. Whatever is not given is found from the machine.
+
+    `host_jobs` jobs, each on another device, share the host's memory equally.
+    """
     chosen = _usable_device(device)
     on_cpu = chosen.type == "cpu"
     memory, host = _memory(chosen, max_memory_gb, max_host_memory_gb)
@@ -60,6 +64,7 @@ def choose_compute(
     if dtype == "auto":
         fits = parameters * 4 <= _FLOAT32_SHARE * memory
         dtype = "float32" if on_cpu and fits and _float32_is_faster(stored_dtype) else stored_dtype
+    host //= host_jobs
     log.info(
         "Computing on %s in %s, with %.3g GB, and %.3g GB more on the host", chosen, dtype, memory / 1e9, host / 1e9
     )

@@ -13,7 +13,7 @@ from winnow.pipeline.artifact import Inputs
 from winnow.pipeline.graph import Pipeline
 from winnow.pipeline.job import Job
 from winnow.pipeline.resources import Hardware, Resources
-from winnow.pipeline.shard import Shard
+from winnow.pipeline.shard import Shard, shard_count_warnings
 from winnow.resolve.task_files import task_folder
 from winnow.stages.scoring import Scoring
 from winnow.storage import read_records, write_records
@@ -60,8 +60,12 @@ class Generate(Scoring):
     def shards(self) -> list["GenerateShard"]:
         """Return the shards. By default there are enough for one model's benchmarks to use all of a host's GPUs."""
         hardware = self.pipeline.hardware()
-        filling = hardware.gpus // (self.gpus(hardware) * len(self.run.benchmarks)) if hardware.gpus else 1
-        return GenerateShard.split(self, self.settings.shards or filling)
+        filling = hardware.gpus // (self.gpus(hardware) * len(self.run.benchmarks))
+        # Another model's size is known only after its download, and a count that changed would lose saved answers.
+        return GenerateShard.split(self, self.settings.shards or (1 if self.subject.method == "compare" else filling))
+
+    def warnings(self, hardware: Hardware) -> list[str]:
+        return super().warnings(hardware) + shard_count_warnings(self, len(self.shards()))
 
     def resources(self, hardware: Hardware) -> Resources:
         return Resources() if self.shards() else self.share_resources(hardware)

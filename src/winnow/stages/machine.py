@@ -25,7 +25,7 @@ def compute_for(stage: Stage, job: Job, model: "Layout | Stored", dtype: str) ->
     torch.set_num_threads(job.threads)
     reuse_freed_memory()
     limits = stage.setting_values("device", "batch_tokens", "max_memory_gb", "max_host_memory_gb")
-    return choose_compute(model.dtype, model.parameters, dtype, **limits)
+    return choose_compute(model.dtype, model.parameters, dtype, **limits, host_jobs=stage.jobs_at_once(job.gpus))
 
 
 def open_weights(folder: Path, trust_remote_code: bool) -> "Weights":

@@ -9,7 +9,7 @@ from winnow.errors import WinnowError
 from winnow.pipeline.artifact import Artifact, Inputs, Stage
 from winnow.pipeline.job import Job
 from winnow.pipeline.resources import Hardware, Resources, forward_minutes, on_device, reading_minutes
-from winnow.pipeline.shard import Shard
+from winnow.pipeline.shard import Shard, shard_count_warnings
 from winnow.runtime.memory import Needs, observation_needs
 from winnow.stages.fetch import FetchWeights
 from winnow.stages.machine import runner_for
@@ -77,6 +77,9 @@ class ObserveSources(Stage):
     def shards(self) -> list["ObserveShard"]:
         sequences = max(statistics.sample.sequences for statistics in self.side_outputs())
         return ObserveShard.split(self, self.settings.shards or min(len(self.run.devices.ids), sequences))
+
+    def warnings(self, hardware: Hardware) -> list[str]:
+        return shard_count_warnings(self, len(self.shards()))
 
     def is_stale(self) -> bool:
         return bool(self.missing())

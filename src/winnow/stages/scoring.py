@@ -3,7 +3,7 @@
 import math
 import os
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
@@ -16,6 +16,7 @@ from winnow.pipeline.forecast import gigabytes
 from winnow.pipeline.graph import Pipeline
 from winnow.pipeline.job import Job
 from winnow.pipeline.resources import Hardware, Resources, on_device, reading_minutes
+from winnow.resolve.devices import shares_devices
 from winnow.resolve.run import Subject
 from winnow.runtime.memory import Machine, Needs, generation_needs
 from winnow.stages.fetch import FetchCompared, FetchWeights
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
 _CACHE_ROOM = 1.2  # a job gets this many times the least that it needs, so that the cache holds many answers
 _MOST_FULL = 0.9  # of each device's memory, where a model spreads over several
+_SERVER_PROCESS_BYTES = 3 * 10**9
 _NODE_GPUS = 8  # the most that a cluster's node is assumed to have
 
 
@@ -66,41 +68,73 @@ class Scoring(Stage):
 
     def gpus(self, hardware: Hardware) -> int:
         """Return how many devices the job gets: those that the model needs, and no more."""
+        command = self.settings.server_command
+        if hardware.machine.on_cpu or not (command or shares_devices(self.settings.device)):
+            return 1
         if self.settings.gpus_per_job:
             return self.settings.gpus_per_job
-        if hardware.gpus and self.subject.method == "compare" and self.subject.model.file_bytes is None:
-            return hardware.gpus  # its size is not known before it is downloaded
+        if hardware.gpus and self._has_unknown_needs(hardware):
+            return hardware.gpus
         needed = math.ceil(_CACHE_ROOM * self._least_bytes(hardware) / hardware.machine.device_bytes)
+        if hardware.gpus and not command:  # so that no more jobs load at once than the host's memory can hold
+            host_share = self._needs(hardware, 1).host_bytes / self.pipeline.hardware().machine.host_bytes
+            needed = max(needed, math.ceil(hardware.gpus * host_share))
         gpus = min(1 << (needed - 1).bit_length(), hardware.gpus or _NODE_GPUS)  # powers of two divide most heads
-        shape = self.run.model.layout.shape
-        is_split_by_heads = self.settings.server_command and self.subject.method != "compare"
-        return usable_gpus(gpus, shape.heads, shape.kv_heads) if is_split_by_heads else gpus
+        return self._usable_gpus(gpus)
 
     def model_resources(self, hardware: Hardware, passes: float) -> Resources:
         """Return the resources of a job that takes as long as reading the weights `passes` times from disk."""
-        gpus = 1 if hardware.machine.on_cpu else self.gpus(hardware)
+        gpus = self.gpus(hardware)
         needs = self._needs(hardware, gpus)
+        if self.settings.server_command:  # a worker for each GPU, its scheduler and its API server
+            needs = replace(needs, host_bytes=(gpus + 2) * _SERVER_PROCESS_BYTES)
         return on_device(hardware, needs, (1 + passes) * reading_minutes(needs.least_device_bytes), gpus)
 
     def warnings(self, hardware: Hardware) -> list[str]:
-        command, model_type = self.settings.server_command, self.run.model.layout.model_type
-        found = server_warnings(command, model_type, os.environ) if command else []
-        gpus = 1 if hardware.machine.on_cpu else self.gpus(hardware)
+        found = self._size_warnings(hardware)
+        if command := self.settings.server_command:
+            found += server_warnings(command, self.run.model.layout.model_type, os.environ)
+            if "{gpus}" in command and (gpus := self.settings.gpus_per_job) and self._usable_gpus(gpus) != gpus:
+                found.append(
+                    f"gpus_per_job={gpus} does not divide the model's attention heads, so vLLM refuses it as a "
+                    f"tensor-parallel size. Set it to {self._usable_gpus(gpus)}, or unset it."
+                )
+        return found
+
+    def _size_warnings(self, hardware: Hardware) -> list[str]:
+        gpus, needed, note = self.gpus(hardware), self._least_bytes(hardware), ""
+        if self._shares_dtype and hardware.machine.itemsize == 2 and self._recorded_dtype() == "float32":
+            needed, note = 2 * needed, " in float32, which earlier scoring in this results folder chose"
         available = gpus * hardware.machine.device_bytes
-        if (needed := self._least_bytes(hardware)) <= available * (_MOST_FULL if gpus > 1 else 1):
-            return found
-        where = "the CPU" if hardware.machine.on_cpu else f"{gpus} GPU(s)"
+        if needed <= available * (_MOST_FULL if gpus > 1 else 1):
+            return []
+        where = "the CPU gives" if hardware.machine.on_cpu else f"{gpus} GPU(s) give"
         remedy = {
             "baseline": "Set baseline=false to score only the smaller models",
             "compare": "Leave it out of `compare`",
         }.get(self.subject.method, "Raise the ratio, or set benchmarks=[] to measure fidelity alone")
         name = "The original" if self.subject.method == "baseline" else self.subject.label
         return [
-            *found,
-            f"{name} can't be scored here: it needs {gigabytes(needed)} GB, and {where} give {gigabytes(available)} GB"
+            f"{name} can't be scored here: it needs {gigabytes(needed)} GB{note}, and {where} {gigabytes(available)} GB"
             f"{'' if hardware.is_measured else ' by assumption'}. {remedy}; or use more or larger GPUs (gpus_per_job, "
             "max_memory_gb, profiles/slurm). Checkpoints and fidelity are not affected.",
         ]
+
+    def _has_unknown_needs(self, hardware: Hardware) -> bool:
+        """Return whether the job may need more devices than the estimate says."""
+        if (command := self.settings.server_command) and "{gpus}" not in command:
+            return True  # the command may fix a parallel size
+        if self.subject.method != "compare":
+            return False
+        file_bytes = self.subject.model.file_bytes  # not known before the download, and 4-bit weights are decoded
+        return (
+            not file_bytes or _CACHE_ROOM * file_bytes * 2 * hardware.machine.itemsize > hardware.machine.device_bytes
+        )
+
+    def _usable_gpus(self, gpus: int) -> int:
+        shape = self.run.model.layout.shape
+        is_split_by_heads = self.settings.server_command and self.subject.method != "compare"
+        return usable_gpus(gpus, shape.heads, shape.kv_heads) if is_split_by_heads else gpus
 
     @property
     def folder(self) -> Path:
@@ -113,8 +147,9 @@ class Scoring(Stage):
         return open_any_model(self.folder, self.subject.model.trust_remote_code)
 
     def compute(self, job: Job, stored: "Stored") -> "Compute":
-        is_chosen = self.settings.dtype != "auto" or self.subject.method == "compare"
-        return compute_for(self, job, stored, self.settings.dtype if is_chosen else self._comparison_dtype(job))
+        return compute_for(
+            self, job, stored, self._comparison_dtype(job) if self._shares_dtype else self.settings.dtype
+        )
 
     def serving(self, job: Job, stored: "Stored") -> AbstractContextManager["Server"]:
         from winnow.inference.server import ServerOptions, serving
@@ -131,14 +166,26 @@ class Scoring(Stage):
 
         It would otherwise depend on each model's size and on each job's host, so the first job records its choice.
         """
-        pin = self.pipeline.results / "runs" / f"{fingerprint(self.run.model.weights)}.dtype.json"
-        with FileLock(pin.with_suffix(".lock")):
-            if not pin.exists():
-                scorings = (other for other in self.pipeline.jobs() if isinstance(other, Scoring))
-                used = (other.stored_dtype() for other in scorings if other.subject.method != "compare")
-                dtype = next(filter(None, used), None)
-                write_record(pin, {"dtype": dtype or compute_for(self, job, self.run.model.layout, "auto").dtype_name})
-        return read_record(pin)["dtype"]
+        with FileLock(self._dtype_file.with_suffix(".lock")):
+            if not self._dtype_file.exists():
+                dtype = self._recorded_dtype() or compute_for(self, job, self.run.model.layout, "auto").dtype_name
+                write_record(self._dtype_file, {"dtype": dtype})
+        return read_record(self._dtype_file)["dtype"]
+
+    @property
+    def _shares_dtype(self) -> bool:
+        return self.settings.dtype == "auto" and self.subject.method != "compare" and not self.settings.server_command
+
+    @property
+    def _dtype_file(self) -> Path:
+        return self.pipeline.results / "runs" / f"{fingerprint(self.run.model.weights)}.dtype.json"
+
+    def _recorded_dtype(self) -> str | None:
+        """Return the type that an earlier job chose, or that this run's stored scores were computed in."""
+        if self._dtype_file.exists():
+            return read_record(self._dtype_file)["dtype"]
+        scorings = (other for other in self.pipeline.jobs() if isinstance(other, Scoring))
+        return next(filter(None, (other.stored_dtype() for other in scorings if other._shares_dtype)), None)
 
     def _needs(self, hardware: Hardware, gpus: int) -> Needs:
         layout, machine = self.run.model.layout, hardware.machine

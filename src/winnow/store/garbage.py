@@ -11,6 +11,7 @@ from winnow.pipeline.graph import Pipeline
 from winnow.storage import fingerprint, read_record, write_record
 
 _ALWAYS_KEPT = {"layouts", "runs"}
+_UNFINISHED = {"progress", "shards"}
 _RATIO_AT_END = re.compile(r".*-0\.\d+")
 
 
@@ -78,7 +79,13 @@ def unneeded(stored: StoredArtifacts, keep: int | None) -> tuple[list[Path], lis
     dropped = [path for path, record in records.items() if record["started"] < since]
     needed = {key for path, record in records.items() if path not in dropped for key in record["keys"]}
 
+    paths = stored.paths()
+    results = (path for path in paths if path.parent.name not in _UNFINISHED and path.suffix != ".partial")
+    finished = {stored.fingerprint(path) for path in results if path.is_file()}
+
     def is_garbage(path: Path) -> bool:
+        if path.parent.name in _UNFINISHED and stored.fingerprint(path) in finished:
+            return True  # another number of shards finished that work
         return stored.fingerprint(path) not in needed or path.suffix == ".partial" or path.parent.name == "scratch"
 
-    return list(filter(is_garbage, stored.paths())), dropped
+    return list(filter(is_garbage, paths)), dropped

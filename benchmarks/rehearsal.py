@@ -143,8 +143,8 @@ def stage_table(logs: dict[str, str]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("changes", nargs="*", metavar="KEY=VALUE", help="config keys, such as method=reap")
-    usual_shrink = 1 if torch.cuda.is_available() else 16
-    parser.add_argument("--shrink", type=int, choices=(1, 4, 8, 16, 32), default=usual_shrink, help="16 on a CPU")
+    usual_shrink = 1 if torch.cuda.is_available() else 32
+    parser.add_argument("--shrink", type=int, choices=(1, 4, 8, 16, 32), default=usual_shrink, help="32 on a CPU")
     parser.add_argument("--device-gb", type=float, default=80, help="of the full-size job's GPU")
     parser.add_argument("--host-gb", type=float, default=128, help="of its host")
     parser.add_argument("--benchmark-data", type=Path, help="a folder with HumanEval's file; otherwise smoke is scored")
@@ -160,10 +160,12 @@ def main() -> None:
         logs: dict[str, str] = defaultdict(str)
         for path in sorted(folder.glob("results/logs/*/*.log"), key=lambda path: path.stat().st_mtime):
             logs[path.parent.name] += path.read_text()
-        checkpoint_bytes = disk_bytes(folder / "results/checkpoints")
+        stored = {path.name: disk_bytes(path) for path in (folder / "results").iterdir() if path.is_dir()}
     peak_bytes = max(writing[1], scoring[1])
     print(f"\n{stage_table(logs)}\n\nTo a verified checkpoint: {writing[0]:.0f} s. Scoring: {scoring[0]:.0f} s more.")
-    print(f"Disk peaked at {peak_bytes / 1e9:.3g} GB, {peak_bytes / checkpoint_bytes:.2f} x the checkpoint.")
+    print(f"Disk peaked at {peak_bytes / 1e9:.3g} GB, {peak_bytes / stored['checkpoints']:.2f} x the checkpoint.")
+    largest = sorted(stored, key=stored.__getitem__, reverse=True)[:5]
+    print("The largest folders, in MB:", ", ".join(f"{name} {stored[name] / 1e6:.1f}" for name in largest))
     for stage in budgets.keys() & logs.keys():
         planned, taken = planned_placement(budgets[stage]), logged_placement(logs[stage])
         print(f"{stage}: {'all layers' if taken[0] else 'one layer'} loaded, activations as far as the {taken[1]}")

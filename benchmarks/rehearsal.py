@@ -29,7 +29,7 @@ from winnow.formats.headers import Header
 from winnow.formats.inspection import read_layout
 from winnow.formats.tensor_map import TensorMap
 from winnow.runtime.budget import Budget, Machine, make_budget
-from winnow.runtime.memory import observation_demand, refit_demand
+from winnow.runtime.memory import generation_needs, observation_demand, refit_demand
 from winnow.synth.draw import random_tensors
 from winnow.synth.write import synthesise
 
@@ -54,9 +54,8 @@ def full_size_layout() -> Layout:
     return read_layout(TensorMap(architecture, {name: Header("", "BF16", t.shape) for name, t in tensors.items()}))
 
 
-def full_size_budgets(device_gb: float, host_gb: float) -> dict[str, Budget]:
+def full_size_budgets(layout: Layout, machine: Machine) -> dict[str, Budget]:
     """Return the layer runner's choices for the full-size job on a GPU, by stage."""
-    layout, machine = full_size_layout(), Machine(int(device_gb * 1e9), int(host_gb * 1e9), 2, on_cpu=False)
     demands = {
         "observe_sources": observation_demand(layout, 2, SEQUENCES * SEQ_LEN, SEQ_LEN, PROBE_TOKENS, 1),
         "refit": refit_demand(layout, 2, layout.experts // 2, REFIT_TOKENS, SEQ_LEN),
@@ -76,13 +75,15 @@ def logged_placement(log: str) -> tuple[bool, str]:
     return "with all layers loaded" in log, (used or TIERS[:1])[-1]
 
 
-def job_config(given: argparse.Namespace, batch_tokens: int) -> list[str]:
+def job_config(given: argparse.Namespace, batch_tokens: int, can_score: bool) -> list[str]:
     shrink = given.shrink
     config = {"model": "model", "dataset": f"rows.jsonl:{SEQUENCES}", "ratio": 0.5, "method": "reconstruct+refit"}
     counts = {"seq_len": SEQ_LEN, "probe_tokens": PROBE_TOKENS, "refit_tokens": REFIT_TOKENS}
     config |= {key: count // shrink for key, count in (counts | {"max_new_tokens": NEW_TOKENS}).items()}
     config |= {"benchmarks": "smoke", "decontaminate": "[]"}
-    if given.benchmark_data:
+    if not can_score:
+        config |= {"benchmarks": "[]"}
+    elif given.benchmark_data:
         config |= {"benchmarks": "humaneval", "benchmark_data": given.benchmark_data.absolute()}
     if shrink > 1:
         # Many CPUs are slow in bfloat16, so the rehearsal computes in float32, with twice the memory.
@@ -149,8 +150,11 @@ def main() -> None:
     parser.add_argument("--host-gb", type=float, default=128, help="of its host")
     parser.add_argument("--benchmark-data", type=Path, help="a folder with HumanEval's file; otherwise smoke is scored")
     given = parser.parse_args()
-    budgets = full_size_budgets(given.device_gb, given.host_gb)
-    config = job_config(given, budgets["observe_sources"].batch_tokens)
+    layout, machine = full_size_layout(), Machine(int(given.device_gb * 1e9), int(given.host_gb * 1e9), 2, on_cpu=False)
+    budgets = full_size_budgets(layout, machine)
+    if not (can_score := generation_needs(layout, machine, experts=layout.experts).is_resident):
+        print(f"The original can't generate in {given.device_gb:g} GB, so only fidelity is measured.")
+    config = job_config(given, budgets["observe_sources"].batch_tokens, can_score)
     print(*config, flush=True)
     with tempfile.TemporaryDirectory(dir=".") as scratch:
         folder = Path(scratch)

@@ -8,6 +8,7 @@ from torch import nn
 
 from winnow.errors import WinnowError
 from winnow.runtime import backends, compute
+from winnow.runtime.background import BackgroundWorker
 from winnow.runtime.compute import choose_compute
 from winnow.runtime.devices import CPU, float64_device, grouped_loop_reason
 
@@ -89,3 +90,11 @@ def test_the_user_is_told_once_that_the_experts_run_in_a_loop(capability, count,
     hidden = OnCuda(torch.ones(4, runner.weights.layout.width, dtype=torch.bfloat16), requires_grad=False)
     assert backends.can_group(experts, hidden) and backends.can_group(experts, hidden)
     assert caplog.text.count("one by one at compute capability 8.0") == len(caplog.records) == count
+
+
+def test_background_work_on_a_cpu_takes_one_thread_and_leaves_the_callers():
+    torch.set_num_threads(2)
+    try:
+        assert (BackgroundWorker(CPU).submit(torch.get_num_threads).result(), torch.get_num_threads()) == (1, 2)
+    finally:
+        torch.set_num_threads(1)

@@ -5,6 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 import torch
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 Result = TypeVar("Result")
@@ -18,7 +19,8 @@ class BackgroundWorker:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._thread = device, ThreadPoolExecutor(1, "winnow")
+        self._device = device
+        self._thread = ThreadPoolExecutor(1, "winnow", _use_one_core if device.type == "cpu" else None)
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def submit(self, task: Callable[[], Result]) -> Future[Result]:
@@ -41,6 +43,12 @@ class BackgroundWorker:
         if self._device.type not in ("cpu", "cuda"):
             wait([future])
         return future
+
+
+def _use_one_core() -> None:
+    """Keep this thread from starting a second team of OpenMP threads, which would halve the speed of the first."""
+    torch.get_num_threads()  # torch sets a thread's limit on its first use, and would undo ours
+    threadpool_limits(1, user_api="openmp")
 
 
 def adopt(tensors: Iterable[Tensor]) -> None:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib.util import find_spec
 
 from setting import Rows, Setting
@@ -44,18 +45,8 @@ def nothing_to_do(setting: Setting) -> Rows:
     if not find_spec("snakemake"):
         yield "not measured", "Snakemake is not installed"
         return
-    config = [
-        f"model={setting.small('qwen3_moe')}",
-        "dataset=python-stdlib:2",
-        "seq_len=64",
-        "benchmarks=[]",
-        "fidelity=false",
-    ]
-
-    def run() -> None:
-        command = [sys.executable, "-m", "winnow", "--config", *config, "decontaminate=[]"]
-        subprocess.run(command, cwd=setting.scratch, check=True, capture_output=True)
-
+    config = [f"model={setting.small('qwen3_moe')}", "dataset=python-stdlib:2", "seq_len=64"]
+    run = partial(_run_workflow, setting, "all", config)
     run()
     yield "a run with nothing to do", f"{min(setting.seconds(run) for _ in range(3)):.1f} s"
 
@@ -65,29 +56,16 @@ def busy_neighbours(setting: Setting) -> Rows:
     if not setting.on_cpu or not find_spec("snakemake"):
         yield "not measured", "it needs a CPU run and Snakemake"
         return
-    config = [f"model={setting.model}", "dataset=python-stdlib:8", "seq_len=512", "benchmarks=[]", "fidelity=false"]
     results = setting.scratch / "neighbours"
-
-    def run(target: str, **variables: str) -> None:
-        command = [
-            sys.executable,
-            "-m",
-            "winnow",
-            target,
-            "--config",
-            *config,
-            f"results={results}",
-            "decontaminate=[]",
-        ]
-        subprocess.run(command, cwd=setting.scratch, env=os.environ | variables, check=True, capture_output=True)
+    config = [f"model={setting.model}", "dataset=python-stdlib:8", "seq_len=512", f"results={results}"]
 
     def observing_seconds(**variables: str) -> float:
-        run("observe", **variables)
+        _run_workflow(setting, "observe", config, **variables)
         shutil.rmtree(results / "statistics")
         (log,) = results.glob("logs/observe_sources/*.log")
         return float(re.search(r"Done in ([\d.]+) s", log.read_text())[1])
 
-    run("sample")
+    _run_workflow(setting, "sample", config)
     choices = {"OpenMP's default spin count": {"GOMP_SPINCOUNT": "300000"}, "Winnow's": {}}
     turns = [[observing_seconds(**variables) for variables in choices.values()] for _ in range(3)]
     alone = [min(seconds) for seconds in zip(*turns, strict=True)]
@@ -95,6 +73,13 @@ def busy_neighbours(setting: Setting) -> Rows:
         yield f"{name}, alone", f"{seconds:.1f} s, {seconds / alone[0]:.2f} x the default"
         with _busy_processes(len(os.sched_getaffinity(0))):
             yield f"{name}, beside busy processes", f"{observing_seconds(**variables) / seconds:.2f} x alone"
+
+
+def _run_workflow(setting: Setting, target: str, config: list[str], **variables: str) -> None:
+    """Run the workflow in the scratch folder, without scoring, and with these environment variables."""
+    unscored = ["benchmarks=[]", "fidelity=false", "decontaminate=[]"]
+    command = [sys.executable, "-m", "winnow", target, "--config", *config, *unscored]
+    subprocess.run(command, cwd=setting.scratch, env=os.environ | variables, check=True, capture_output=True)
 
 
 @contextmanager

@@ -63,8 +63,12 @@ dataset: python-stdlib:8
 
 # Whether to measure KL divergence from the original.
 # fidelity: true
-# A spec of the text to measure it on. By default, four sequences from the unused rows of each source.
+# A spec of the text to measure it on. By default, unused rows of each source: an eighth of its count, from 4 to 128.
 # heldout: null
+# A spec of other kinds of text than the calibration data, measured beside it. A smaller model loses most there.
+# off_calibration: null
+# The loss of score that you accept: 0.05 is five points. The smallest model that provably keeps within it is recommended.
+# tolerance: 0.05
 # A list of humaneval, mbpp and smoke, or [] for none. `auto` is the first two where their files are at hand or
 # can be downloaded, and otherwise smoke.
 # benchmarks: auto
@@ -76,6 +80,15 @@ dataset: python-stdlib:8
 # lm_eval_tasks: []
 # A folder with lm-eval definitions that you wrote, or with a task's rows as TASK_SPLIT.jsonl for a host that is offline.
 # lm_eval_folder: null
+# Whether lm-eval's prompts go in the chat template. This key and the next three take one value, or one per task, such
+# as {gsm8k: true}. config/gsm8k-ifeval.yaml uses all four.
+# lm_eval_chat_template: {}
+# Solved examples before each question. By default, as many as the task defines.
+# lm_eval_shots: {}
+# Changes to a task's generation settings: max_gen_toks, temperature, top_p and until, as in {max_gen_toks: 1024}.
+# lm_eval_generation: {}
+# The metric or filter that fills a task's column, such as flexible-extract. By default acc_norm, acc or the first.
+# lm_eval_metric: {}
 # Whether to run the benchmarks on the original too, which must then fit on the device.
 # baseline: true
 # Other models to score beside these, dense ones too: folders, or Hub ids with an optional @revision.

@@ -1,5 +1,6 @@
 import json
 import random
+from dataclasses import replace
 
 import lm_eval
 import pytest
@@ -10,6 +11,7 @@ from lm_eval.models.huggingface import HFLM
 from winnow.errors import WinnowError
 from winnow.evaluate.harness import shared_starts
 from winnow.evaluate.harness.models import LoadedModel, ServedModel
+from winnow.evaluate.harness.options import TaskOptions
 from winnow.evaluate.harness.scores import run_task
 from winnow.evaluate.harness.tasks import Catalog
 from winnow.inference.load import open_model
@@ -96,6 +98,48 @@ def test_stock_tasks_read_local_rows_and_a_group_pools_its_tasks(checkpoint, cat
     piqa, arc, both = (run_task(model, catalog, name, 4)["scores"][name] for name in ("piqa", "arc_easy", "both"))
     assert (piqa["tasks"], piqa["tasks_in_benchmark"], piqa["split"], arc["split"]) == (4, 6, None, "validation")
     assert (both["metric"], len(both["outcomes"]), sum(both["outcomes"])) == ("acc", 8, 8 * both["value"])
+
+
+def test_chat_template_shots_and_generation_settings_are_those_of_stock_lm_eval(
+    checkpoint, catalog, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    folder, options = checkpoint("glm"), TaskOptions(chat_template=True, shots=2, metric="acc")
+    stock = HFLM(tiny.load(folder), tokenizer=tiny.tokenizer(tiny.TEMPLATE.replace("strftime_now('%Y')", "2025")))
+    theirs = lm_eval.simple_evaluate(
+        stock, tasks=["sifting"], task_manager=catalog.manager, apply_chat_template=True, num_fewshot=2
+    )
+    with serving(server_options(server_command=command("weights")), folder, 1, tmp_path / "log") as server:
+        for model in (loaded(folder), served := ServedModel(server, folder, None)):
+            score = run_task(model, catalog, "sifting", None, options)["scores"]["sifting"]
+            assert score["outcomes"] == [sample["acc"] for sample in theirs["samples"]["sifting"]]
+            assert (score["shots"], score["chance"]) == (2, pytest.approx(1 / 3))
+        run_task(
+            served,
+            catalog,
+            "sayings",
+            1,
+            replace(options, metric=None, generation={"max_gen_toks": 7, "temperature": 0.5}),
+        )
+    *_, choice, saying = map(json.loads, (tmp_path / "requests.jsonl").read_text().splitlines())
+    assert choice["prompt"].count(0) == 1  # BOS
+    assert saying["prompt"].startswith("2025[user]Row") and saying["prompt"].count("[assistant]") == 2
+    assert (saying["max_tokens"], saying["temperature"]) == (7, 0.5)
+
+
+def test_reasoning_is_no_part_of_a_chat_answer(checkpoint, monkeypatch):
+    model, requests = (
+        loaded(checkpoint("glm")),
+        [Instance("generate_until", {}, (prompt, {}), 0) for prompt in ("Q", "Q<think>\n")],
+    )
+    monkeypatch.setattr(HFLM, "generate_until", lambda *_: ["<think>3</think>\n4", "3, or"])
+    with model.chatting(thinking=True):
+        assert model.generate_until(requests) == ["4", ""]
+
+
+def test_an_unknown_metric_is_refused_with_the_known_ones(catalog):
+    with pytest.raises(WinnowError, match=r"sifting has no metric or filter 'f2'. Name one of: acc, acc_norm"):
+        TaskOptions(metric="f2").check("sifting", list(catalog.load("sifting")["tasks"].values()))
 
 
 def test_a_task_that_is_unsafe_or_out_of_reach_is_refused(catalog):

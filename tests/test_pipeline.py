@@ -29,6 +29,7 @@ from winnow.store.garbage import StoredArtifacts
 import tiny
 
 STORED = Path(__file__).with_name("stored")
+REMEASURED = ("heldout/", "fidelity/", "divergence/")
 
 
 @pytest.fixture
@@ -53,7 +54,10 @@ def stored_paths(pipeline):
 @pytest.mark.parametrize("case", json.loads((STORED / "5fe4d2b/keys.json").read_text()), ids=lambda case: case["run"])
 def test_every_artifact_has_the_path_that_commit_5fe4d2b_gave_it(pipeline, case):
     built = pipeline(case["config"])
-    assert (stored_paths(built), History(built).key) == (case["artifacts"], case["run"])
+    # Held-out tokens have labels now, so they and what is measured on them have a later version.
+    changed = set(stored_paths(built)) ^ set(case["artifacts"])
+    assert changed == {path for path in (*stored_paths(built), *case["artifacts"]) if path.startswith(REMEASURED)}
+    assert (History(built).key == case["run"]) == (not changed)
 
 
 # A run in which every key applies, and another value for each.
@@ -76,6 +80,8 @@ OTHER_VALUES = {
     **{"benchmarks": "smoke", "benchmark_data": "other-tasks", "limit": 1, "lm_eval_tasks": "arc_easy"},
     **{"lm_eval_folder": "other-tasks", "baseline": False, "compare": "model", "prefill": False, "thinking": True},
     **{"max_new_tokens": 9, "temperature": 1, "top_p": 0.5, "samples": 2, "server_command": "env {checkpoint} {port}"},
+    **{"off_calibration": "b.jsonl:1", "lm_eval_chat_template": True, "lm_eval_shots": 0, "lm_eval_metric": "acc"},
+    "lm_eval_generation": "max_gen_toks=9",
 }
 MACHINE_VALUES = {
     **{"results": "elsewhere", "device": "cpu", "gpus_per_job": 2, "shards": 2, "batch_tokens": 9, "max_memory_gb": 1},
@@ -97,12 +103,25 @@ def everything(pipeline, tmp_path):
     return lambda **changes: pipeline(EVERYTHING | {"allow_unsandboxed": False} | changes)
 
 
-@pytest.mark.parametrize("key", [key for key in Settings.model_fields if key != "revision"])
+@pytest.mark.parametrize("key", [key for key in Settings.model_fields if key not in ("revision", "tolerance")])
 def test_a_key_changes_a_stored_results_fingerprint_unless_it_is_a_machine_setting(everything, key):
     value = (MACHINE_VALUES if key in MACHINE_KEYS else OTHER_VALUES)[key]
     usual, changed = everything(), everything(**{key: value})
     assert getattr(usual.unrestricted_settings, key) != getattr(changed.unrestricted_settings, key)
     assert (stored_paths(usual) == stored_paths(changed)) == (key in MACHINE_KEYS)
+
+
+def test_the_tolerance_changes_only_the_report(everything):
+    usual, changed = everything(), everything(tolerance=0.1)
+    assert stored_paths(usual) == stored_paths(changed) and Report(usual).key != Report(changed).key
+
+
+def test_an_lm_eval_option_changes_only_the_scores_of_its_task(everything):
+    usual, changed = (
+        set(stored_paths(everything(lm_eval_tasks="piqa,gsm8k", **options)))
+        for options in ({}, {"lm_eval_shots": "gsm8k=8"})
+    )
+    assert {"gsm8k" in path for path in changed - usual if path.endswith(".json")} == {True}
 
 
 def test_a_revision_changes_every_fingerprint(pipeline, tmp_path, monkeypatch):

@@ -92,7 +92,7 @@ def test_a_refit_changes_only_down_projections_and_lowers_kl_on_unseen_text(any_
     unseen = {"text": tiny.tokens([64] * 8, seed=1)}
     runners = [tiny.runner(folder, batch_tokens=512) for folder in (any_checkpoint, plain, refit)]
     original, *smaller = (final_states(runner, unseen, "test")["text"] for runner in runners)
-    plain_kl, refit_kl = (divergence(runners[1], original, states)["kl"] for states in smaller)
+    plain_kl, refit_kl = (divergence(*map(runners[1].logits, (original, states)))["kl"].mean() for states in smaller)
     assert refit_kl < plain_kl
 
 

@@ -1,16 +1,12 @@
 import csv
-import re
-from types import SimpleNamespace
 
 import pytest
 
 from winnow.checkpoint.plan import LayerPlan, Plan
 from winnow.errors import WinnowError
+from winnow.markup import markdown_text
 from winnow.report.experts import coverage_notes
-from winnow.report.findings import advice
-from winnow.report.model_results import ModelResult
-from winnow.report.statistics import Score, paired_change
-from winnow.report.tables import markdown_table, markdown_text, write_csv
+from winnow.report.tables import markdown_table, write_csv
 from winnow.storage import read_record
 
 
@@ -30,18 +26,6 @@ def test_a_newer_or_damaged_record_is_refused_by_name(tmp_path, content, cause):
     (tmp_path / "plan.json").write_text(content)
     with pytest.raises(WinnowError, match=rf"plan\.json .*{cause}"):
         read_record(tmp_path / "plan.json")
-
-
-def test_the_advice_names_the_smallest_model_that_holds_up_and_what_was_not_tested():
-    def result(name, size, passed):
-        model = ModelResult(SimpleNamespace(label=name), size_gb=size)
-        model.scores = {"code": Score.of_tasks([1] * passed + [0] * (20 - passed)), "wikitext": Score(900 / size)}
-        model.changes = {"code": paired_change(Score.of_tasks([1] * 20), model.scores["code"])}
-        return model
-
-    original, *others = (result(*row) for row in [("original", 4, 20), ("a", 3, 20), ("b", 2, 18), ("c", 1, 5)])
-    assert re.search(r"noise is b, at 2 GB.* points on code\. Check wikitext", advice([original, *others]))
-    assert re.match(r"Every smaller model is worse.* is c,", advice([original, others[2]]))
 
 
 def test_unused_experts_are_listed_and_thin_calibration_is_flagged():

@@ -53,14 +53,20 @@ def test_the_tables_give_intervals_changes_reasons_and_settings(scored):
     ]
     assert float(smaller["smoke_p"]) == pytest.approx(20 / 512)
     assert (dense["model"], dense["method"], dense["smoke_verdict"]) == (f"'{NAME}", "compare", "within noise")
-    assert (dense["experts"], dense["kl"], dense["checkpoint"]) == ("", "", "") and int(dense["parameters"]) > 0
+    assert (
+        (dense["experts"], dense["checkpoint"]) == ("", "")
+        and float(dense["answer_kl"]) > 0
+        and int(dense["parameters"]) > 0
+    )
     assert (dense["prompt"], dense["temperature"], dense["max_new_tokens"]) == ("chat", "0.0", "4096")
     assert 1024 < int(smaller["max_new_tokens"]) < 2048  # what its context leaves
     reasons = [row["reason"] for row in table(scored, "answers.csv") if row["ratio"] == "0.25"]
     assert reasons[:9] == [
         *("wrong answer", "exception", "timeout", "no code", "cut off", "cut off", "wrong answer", "wrong answer", "")
     ]
-    assert "2 cut off at max_new_tokens, 1 of them looping" in scored.printed and "within noise" in scored.printed
+    assert "2 cut off at max_new_tokens, 1 of them looping" in scored.printed and "inconclusive" in scored.printed
+    assert [row["smoke_tolerance_verdict"] for row in (original, smaller, dense)] == ["", "worse", "inconclusive"]
+    assert dense["smoke_tasks_needed"] == "73" and {row["recommended"] for row in scored.summary()} == {"False"}
     for path in scored.results.glob("*.csv"):
         assert not [cell for row in table(scored, path.name) for cell in row.values() if cell.startswith("=")]
 
@@ -76,7 +82,7 @@ def test_the_page_opens_offline_and_text_stays_text(scored):
         page.goto(address := (scored.results / "report.html").as_uri())
         assert [url for url in fetched if not url.startswith("data:")] == [address] and not complaints
         assert page.title().startswith("Winnow") and page.locator("script, b").count() == 0
-        assert f"beyond noise is {NAME}" in page.locator(".advice").inner_text()
+        assert f"The closest is {NAME}" in page.locator(".advice").inner_text()
         assert {NAME, "reap", "smoke"} <= set(page.locator("#quality text").all_text_contents())
         assert {"a.jsonl", "b.jsonl"} <= set(page.locator("#divergence text").all_text_contents())
         assert page.locator("#usage figcaption").all_inner_texts() == ["a.jsonl", "b.jsonl"]

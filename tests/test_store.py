@@ -86,24 +86,34 @@ def test_an_earlier_releases_results_are_used_whole(tmp_path):
     weights = load_file(checkpoint / "model.safetensors")
     project.make()
     assert not (project.results / "damaged").exists()
-    assert project.times("tokens", "statistics", "plans", "refits", "checkpoints", "answers") == before
-    for earlier, now in zip(old, project.summary(), strict=True):
-        assert list(now)[: len(earlier)] == list(earlier)
-        assert now | {"notes": ""} == now | earlier | {"notes": ""}
+    after = project.times("tokens", "statistics", "plans", "refits", "checkpoints", "answers")
+    assert {path.name for path, _ in before.items() ^ after.items()} == {"README.md"}
+    assert_same_cells(old, project.summary())
     shutil.rmtree(checkpoint)  # from the stored plan and refit
     project.make("write_checkpoint")
     assert_close(load_file(checkpoint / "model.safetensors"), weights, rtol=0, atol=0)
 
 
-def test_the_results_of_commit_5fe4d2b_need_no_work_but_the_tables(tmp_path):
+def assert_same_cells(earlier_table, table):
+    for earlier, now in zip(earlier_table, table, strict=True):
+        assert list(now)[: len(earlier)] == list(earlier)
+        assert float(now["kl"]) == pytest.approx(float(earlier["kl"]), rel=1e-5)  # summed in another order
+        assert now | {"notes": "", "kl": ""} == now | earlier | {"notes": "", "kl": ""}
+
+
+def test_the_results_of_commit_5fe4d2b_need_no_work_but_fidelity_and_the_tables(tmp_path):
     project = stored_project(tmp_path, "5fe4d2b/results")
     project.config = json.loads((STORED / "5fe4d2b/config.json").read_text())
     stores = ("tokens", "heldout", "statistics", "plans", "refits", "checkpoints", "fidelity", "answers", "grades")
     table, before = project.summary(), project.times(*stores)
     assert "is damaged" not in project.run()
-    assert [log.parent.name for log in project.results.glob("logs/*/*.log")] == ["report"]
-    assert (project.summary(), project.times(*stores)) == (table, before)
-    assert len((project.results / "runs.csv").read_text().splitlines()) == 1 + len(table)  # it is the same run
+    done = {log.parent.name for log in project.results.glob("logs/*/*.log")}
+    assert done == {"sample_heldout", "describe_samples", "fidelity_reference", "fidelity", "report"}
+    assert {path.name for path, _ in before.items() - project.times(*stores).items()} == {"README.md"}
+    assert_same_cells(table, project.summary())
+    assert all(float(row["answer_kl"]) > 0 for row in project.summary()[1:])
+    assert len((project.results / "runs.csv").read_text().splitlines()) == 1 + 2 * len(table)
+    assert all("| Answer KL, a.jsonl" in card.read_text() for card in project.results.glob("checkpoints/*/README.md"))
     jobs = project.make(method="frequency", benchmarks="[]")
     assert jobs == [
         "plan_variant",

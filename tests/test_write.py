@@ -83,7 +83,9 @@ def test_only_the_experts_and_their_count_change(tmp_path):
 @pytest.mark.parametrize(("experts", "has_note", "has_remedy"), [(4, False, False), (6, True, True), (10, True, False)])
 def test_the_card_claims_only_what_was_checked_and_notes_an_awkward_count(experts, has_note, has_remedy, tmp_path):
     source = Weights(tiny.synthetic("mixtral", tmp_path, num_hidden_layers=1, num_local_experts=10))
-    card = model_card(source, RECORD | {"plan": {"experts": experts}, "parameters": 1})
+    card = model_card(
+        tmp_path, source.layout, RECORD | {"plan": {"experts": experts}, "parameters": 1, "size_bytes": 4}
+    )
     assert "names and shapes" in card and "does not run the model in any server" in card and "loads" not in card
     assert ("vLLM" in card, f"divisible by 4, and {experts} is not" in card) == (has_note, has_note)
     assert ("`multiple_of=4`" in card) == has_remedy

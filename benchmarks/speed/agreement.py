@@ -85,7 +85,7 @@ def _outcomes(folder: Path, compute: Compute, scratch: Path, compiles: bool) -> 
         "observe": seen.statistics.gated_norm_sum,
         "plan": kept,
         "refit": [fit.error_share for *_, fit in fits],
-        "fidelity": divergence(runner, states, states.roll(1, 0))["kl"],
+        "fidelity": divergence(runner.logits(states), runner.logits(states.roll(1, 0)))["kl"].mean(),
         "generate": [draft.tokens for draft in drafts],
     }
     return {stage: torch.as_tensor(outcome).cpu().double() for stage, outcome in outcomes.items()}

@@ -10,7 +10,7 @@ from pathlib import Path
 from winnow.bundled import workflow_folder
 from winnow.errors import WinnowError
 
-_COMMANDS = ("chat", "gc", "init", "synth")
+_COMMANDS = ("chat", "export", "gc", "init", "synth")
 
 HELP = """\
 Winnow makes a Mixture-of-Experts language model smaller, and shows what that cost.
@@ -33,6 +33,7 @@ targets, to stop early:
 commands, each with a --help:
   init        write winnow.yaml, which explains every key, and the profiles
   chat        talk to a checkpoint
+  export      copy a checkpoint for `hf upload`
   gc          list or delete what no recent run needs
   synth       write a model with random weights from a config.json
 
@@ -42,6 +43,7 @@ main keys, after --config or in winnow.yaml:
   ratio       the share of experts to remove, or a list (default: 0.25)
   method      reap, reconstruct+refit, ..., or a list (default: reap)
   benchmarks  humaneval, mbpp, smoke or [] (default: those at hand)
+  tolerance   the loss of score that you accept (default: 0.05)
   baseline    false skips the benchmarks on the original, which may not fit
   results     the output folder (default: results)
 

@@ -13,6 +13,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    NonNegativeInt,
     PositiveInt,
     ValidationError,
     field_validator,
@@ -50,6 +51,13 @@ def _share(ratio: float) -> float:
         example = f"For {ratio:g}%, write {ratio / 100:g}" if 1 < ratio < 100 else "Try 0.25"
         raise ValueError(f"it is the share of experts to remove, above 0 and below 1. {example}")
     return ratio
+
+
+def _tolerance(loss: float) -> float:
+    if not 0 <= loss < 1:
+        example = f"For {loss:g} points, write {loss / 100:g}" if 1 <= loss < 100 else "Try 0.05"
+        raise ValueError(f"it is the loss of score that you accept, as a fraction from 0 to below 1. {example}")
+    return loss
 
 
 def _method(name: str) -> str:
@@ -92,6 +100,18 @@ def _by_source(value: Any) -> Any:
     return {ANY_SOURCE: columns} if is_flat else columns
 
 
+def _by_task(value: Any) -> Any:
+    """Return a value for each task. One value alone is for all of them."""
+    is_one = isinstance(value, int | float) or (isinstance(_none_if_unset(value), str) and not re.search("[=:]", value))
+    return {ANY_TASK: value} if is_one else _pairs(value)
+
+
+def _generation_by_task(value: Any) -> Any:
+    settings = _pairs(value)
+    is_flat = isinstance(settings, Mapping) and any(not isinstance(entry, Mapping) for entry in settings.values())
+    return {ANY_TASK: settings} if is_flat else settings
+
+
 def _names(value: Any) -> Any:
     return [] if value is False or _none_if_unset(value) is None else _as_list(value)
 
@@ -103,15 +123,27 @@ def _server_command(command: str) -> str:
     return command.strip()
 
 
-ANY_SOURCE = "*"
+ANY_SOURCE = ANY_TASK = "*"
 _SERVER_EXAMPLE = '"vllm serve {checkpoint} --host 127.0.0.1 --port {port}"'
 
 Unset = BeforeValidator(_none_if_unset)
 Listed = BeforeValidator(_as_list)
 Unique = AfterValidator(_unique)
+ByTask = BeforeValidator(_by_task)
 Spec = Annotated[str, BeforeValidator(_spec)]
 Text = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[Text], BeforeValidator(_names), Unique]
+
+
+class Generation(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True):
+    """What may replace an lm-eval task's `generation_kwargs`, under lm-eval's names."""
+
+    max_gen_toks: PositiveInt | None = None
+    temperature: Annotated[float, Field(ge=0)] | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    until: Annotated[list[Text] | None, BeforeValidator(lambda stops: [stops] if isinstance(stops, str) else stops)] = (
+        None
+    )
 
 
 class Settings(BaseModel):
@@ -146,11 +178,17 @@ class Settings(BaseModel):
 
     fidelity: bool = True
     heldout: Annotated[Spec | None, Unset] = None
+    off_calibration: Annotated[Spec | None, Unset] = None
+    tolerance: Annotated[float, AfterValidator(_tolerance)] = 0.05
     benchmarks: Annotated[list[Literal["humaneval", "mbpp", "smoke"]], Unique] | None = None
     benchmark_data: Annotated[str | None, Unset] = None
     limit: Annotated[PositiveInt | None, Unset] = None
     lm_eval_tasks: Names = []
     lm_eval_folder: Annotated[str | None, Unset] = None
+    lm_eval_chat_template: Annotated[dict[str, bool], ByTask] = {}
+    lm_eval_shots: Annotated[dict[str, NonNegativeInt], ByTask] = {}
+    lm_eval_generation: Annotated[dict[str, Generation], BeforeValidator(_generation_by_task)] = {}
+    lm_eval_metric: Annotated[dict[str, Text], ByTask] = {}
     baseline: bool = True
     compare: Names = []
 
@@ -185,6 +223,8 @@ class Settings(BaseModel):
         return folder
 
 
+HARNESS_OPTIONS = ("lm_eval_chat_template", "lm_eval_shots", "lm_eval_generation", "lm_eval_metric")  # each by task
+
 # The machine settings, which are in no fingerprint: `results` and all that follow it.
 MACHINE_KEYS = set(dropwhile(lambda key: key != "results", Settings.model_fields))
 
@@ -196,6 +236,7 @@ def load_settings(config: Mapping[str, Any]) -> Settings:
     except ValidationError as error:
         raise WinnowError("\n".join(_explain(fault, config) for fault in error.errors())) from None
     _check_source_names(settings, config)
+    _check_task_names(settings, config)
     _check_generation(settings)
     if any(REFIT in method for method in settings.method):
         _check_refit_data(settings)
@@ -204,7 +245,10 @@ def load_settings(config: Mapping[str, Any]) -> Settings:
 
 def _check_source_names(settings: Settings, config: Mapping[str, Any]) -> None:
     labels = [source.label for source in parse_spec(settings.dataset)]
-    heldout = [source.label for source in parse_spec(settings.heldout)] if settings.heldout else []
+    specs = filter(None, (settings.heldout, settings.off_calibration))
+    heldout = [source.label for spec in specs for source in parse_spec(spec)]
+    if settings.off_calibration and not settings.fidelity:
+        raise WinnowError(f"off_calibration={settings.off_calibration}: fidelity=false measures nothing. Unset one.")
     for key, known in (("source_weights", labels), ("columns", labels + heldout)):
         given = config.get(key)
         for name in getattr(settings, key):
@@ -212,6 +256,12 @@ def _check_source_names(settings: Settings, config: Mapping[str, Any]) -> None:
                 raise WinnowError(f"{key}={given}: '{name}' is no source of this run. Name one of: {', '.join(known)}.")
     if not any(settings.source_weights.get(label, 1) for label in labels):
         raise WinnowError(f"source_weights={config['source_weights']}: that leaves no source. Raise one above 0.")
+
+
+def _check_task_names(settings: Settings, config: Mapping[str, Any]) -> None:
+    for key in HARNESS_OPTIONS:
+        if unknown := [name for name in getattr(settings, key) if name not in (*settings.lm_eval_tasks, ANY_TASK)]:
+            raise WinnowError(f"{key}={config[key]}: '{unknown[0]}' is not in lm_eval_tasks. Add it there.")
 
 
 def _check_generation(settings: Settings) -> None:
@@ -236,6 +286,8 @@ def _explain(fault: Mapping[str, Any], config: Mapping[str, Any]) -> str:
     key = str(fault["loc"][0])
     if fault["type"] == "missing":
         return f"`{key}` is not set. Pass --config {key}=..., or set it in the config file."
+    if fault["type"] == "extra_forbidden" and len(fault["loc"]) > 1:
+        return f"{key}={config[key]}: '{fault['loc'][-1]}' is unknown. Use {', '.join(Generation.model_fields)}."
     if fault["type"] == "extra_forbidden":
         near = difflib.get_close_matches(key, Settings.model_fields, n=1, cutoff=0.7)
         remedy = f"Did you mean `{near[0]}`?" if near else f"The keys are: {', '.join(Settings.model_fields)}."

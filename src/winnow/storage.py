@@ -89,9 +89,9 @@ def whole_folder(path: Path, kept_draft: Path | None = None) -> Iterator[Path]:
             shutil.rmtree(sibling, ignore_errors=True)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: Path, text: str, errors: str = "strict") -> None:
     with whole_file(path) as partial:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_text(text, encoding="utf-8", errors=errors)
 
 
 def write_lines(path: Path, lines: Iterable[str]) -> None:

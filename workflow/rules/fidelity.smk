@@ -23,9 +23,9 @@ stage = stages["fidelity"]
 
 
 rule fidelity:
-    """Measure one checkpoint's divergence from the original."""
+    """Measure one model's divergence from the original."""
     input:
-        checkpoint=stage.input("checkpoint"),  # from write_checkpoint
+        model=stage.input("model"),  # from write_checkpoint or fetch_compared
         heldout=stage.input("heldout"),  # from sample_heldout
         reference=stage.input("reference"),  # from fidelity_reference
     output:

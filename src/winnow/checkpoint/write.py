@@ -10,7 +10,7 @@ from typing import Any
 from winnow.architecture.config_edits import Config, with_count, with_experts_renamed, without_mtp
 from winnow.architecture.layout import Layout
 from winnow.checkpoint.apply import PlannedExperts
-from winnow.checkpoint.card import model_card
+from winnow.checkpoint.card import CARD, RECORD, model_card
 from winnow.checkpoint.plan import Plan
 from winnow.checkpoint.refit_files import link_refit_shards, refitted_tensors
 from winnow.checkpoint.tensors import lay_out
@@ -20,8 +20,6 @@ from winnow.formats.inspection import default_mtp_key
 from winnow.formats.weights import Weights
 from winnow.storage import check_free_space, whole_file, whole_folder, write_record
 from winnow.tensors.shards import shards_size, write_shards
-
-RECORD = "winnow.json"
 
 _ONE_EXPERT = re.compile(r"(.*\bexperts\.)(\d+)(.*)")
 
@@ -50,7 +48,7 @@ def write_checkpoint(
         write_shards(draft, shards, "write")
         layout = _verified(draft, source, plan)
         record = {**record, "parameters": layout.parameters, "size_bytes": layout.size_bytes, "plan": plan.as_json()}
-        (draft / "README.md").write_text(model_card(source, record), encoding="utf-8")
+        (draft / CARD).write_text(model_card(source.folder, source.layout, record), encoding="utf-8")
         write_record(draft / RECORD, record)
 
 

@@ -32,6 +32,11 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> PreTrainedTokenizer
     return tokenizer
 
 
+def have_same_tokens(original: PreTrainedTokenizerBase, other: PreTrainedTokenizerBase) -> bool:
+    """Return whether each of the original's ids is the same token for the other, which may have added some."""
+    return original.get_vocab().items() <= other.get_vocab().items()
+
+
 def render_chat(
     tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message], tools: Sequence[Any] = (), **options: Any
 ) -> str:

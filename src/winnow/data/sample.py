@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from winnow.data.corpus import Corpus
 from winnow.data.decontaminate import BenchmarkOverlap
 from winnow.data.encode import encode
+from winnow.data.labels import Labeller, Labels, token_labels
 from winnow.data.pack import Encoded, PackedSequences, Sequences
 from winnow.data.rows import Example
 from winnow.data.template import ChatTemplate, Rendered
@@ -19,6 +20,7 @@ from winnow.data.values import RowFault
 _FIRST_PASS_ROWS = 256  # rows; the sizes of later passes are estimated from what these gave
 _BATCH_CHARACTERS = 2**19  # tokenised at once, at most
 _SPARED_SHARE = 1 / 8  # of the rows, left to be held out if the others suffice
+_NO_SPANS = "The assistant's turns can't be found in some rows, so answer_kl leaves those rows out"
 
 
 @dataclass
@@ -29,6 +31,7 @@ class Sample:
     cut_tokens: int = 0  # of the rows used, in no sequence
     skipped: Counter[str] = field(default_factory=Counter)  # rows, by reason
     warnings: Counter[str] = field(default_factory=Counter)  # rows used, by what the template did to them
+    labels: Labels | None = None  # of a held-out draw
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class _Candidate:
     """A _Candidate holds a rendered row, or why it is skipped. Rows are prepared ahead, and counted when used."""
 
     position: int
+    example: Example
     digest: str
     outcome: Rendered | RowFault | str
 
@@ -55,6 +59,8 @@ def draw(corpus: Corpus, tokenizer: PreTrainedTokenizerBase, drawing: Drawing) -
     """Return up to `drawing.sequences` sequences, from rows in a seeded uniform order."""
     kind = PackedSequences if drawing.packing else Sequences
     filling, sample = kind(drawing.sequences, drawing.seq_len, tokenizer.bos_token_id, drawing.seed), Sample()
+    labeller = Labeller(kind, drawing.sequences, drawing.seq_len, drawing.seed, tokenizer.bos_token_id)
+    is_heldout = drawing.calibrated_on is not None
     spared_from = len(corpus) - max(1, int(_SPARED_SHARE * len(corpus)))
     template, characters = ChatTemplate(tokenizer), min(_BATCH_CHARACTERS, drawing.sequences * drawing.seq_len)
     passes = (
@@ -73,11 +79,20 @@ def draw(corpus: Corpus, tokenizer: PreTrainedTokenizerBase, drawing: Drawing) -
             sample.warnings.update(candidate.outcome.warnings)
             sample.long_rows += len(row.ids) > drawing.seq_len
             sample.cut_tokens += len(row.ids)
+            if is_heldout:
+                spans = (
+                    template.answer_spans(candidate.example, candidate.outcome) if candidate.example.messages else None
+                )
+                if candidate.example.messages and spans is None:
+                    sample.warnings[_NO_SPANS] += 1
+                    spans = []
+                labeller.add(row, token_labels(tokenizer, row, candidate.outcome.text, spans))
         if filling.is_full or (seen >= spared_from and filling.could_fill):
             break
     filling.finish()
     sample.sequences, sample.skipped = filling.done, corpus.skipped + sample.skipped
     sample.cut_tokens -= filling.row_tokens
+    sample.labels = labeller.finish() if is_heldout and sample.sequences else None
     return sample
 
 
@@ -97,7 +112,7 @@ def _positions_by_pass(count: int, drawing: Drawing, filling: Sequences) -> Iter
 def _candidates(corpus: Corpus, positions: list[int], template: ChatTemplate, drawing: Drawing) -> Iterator[_Candidate]:
     for position, example in zip(positions, corpus.take(positions), strict=True):
         digest = example.digest
-        yield _Candidate(position, digest, _outcome(example, digest, template, drawing))
+        yield _Candidate(position, example, digest, _outcome(example, digest, template, drawing))
 
 
 def _outcome(example: Example, digest: str, template: ChatTemplate, drawing: Drawing) -> Rendered | RowFault | str:

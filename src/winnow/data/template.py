@@ -14,6 +14,8 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
+from winnow.data.answer_spans import answer_spans
+from winnow.data.kinds import Span
 from winnow.data.messages import Message, conversation
 from winnow.data.render import render_chat
 from winnow.data.rows import Example
@@ -48,6 +50,7 @@ class Rendered:
     is_templated: bool = False  # and so holds its special tokens
     preamble: int = 0  # characters before the first turn that is not the system's
     warnings: tuple[str, ...] = ()
+    support: TemplateSupport | None = None  # what a conversation was fitted to
 
 
 class ChatTemplate:
@@ -58,9 +61,9 @@ class ChatTemplate:
         if not example.messages:
             return Rendered(example.text)
         if not self._tokenizer.chat_template:
-            turns = _fitted(example.messages, example.tools, TemplateSupport(system=True, results=True))
-            text = "\n\n".join(filter(None, (turn["content"] for turn in turns))).replace(_THINK_END, "</think>")
-            return Rendered(text, preamble=_preamble(example, text))
+            text = self._text(example.messages, example.tools, support := TemplateSupport(system=True, results=True))
+            return Rendered(text, preamble=_preamble(example, text), support=support)
+        support = self._support
         try:
             text = self._text(example.messages, example.tools, self._support)
             warnings = (
@@ -69,9 +72,18 @@ class ChatTemplate:
                 else _inlined(example, self._support) + _dropped(example, text, self._support)
             )
         except _REFUSALS:
-            text = self._plain_text(example)
+            text, support = self._plain_text(example), TemplateSupport()
             warnings = ("The chat template refuses some rows as they are, so they go in as user and assistant text",)
-        return Rendered(text, True, _preamble(example, text), warnings)
+        return Rendered(text, True, _preamble(example, text), warnings, support)
+
+    def answer_spans(self, example: Example, rendered: Rendered) -> list[Span] | None:
+        """Return what the model would generate of a rendered conversation, or None if that can't be told."""
+        support = rendered.support or TemplateSupport()
+
+        def render(messages: Sequence[Message], **options: Any) -> str:
+            return self._tried(messages, support, example.tools, **options)
+
+        return answer_spans(example.messages, render, rendered.text)
 
     def _plain_text(self, example: Example) -> str:
         try:
@@ -79,13 +91,19 @@ class ChatTemplate:
         except _REFUSALS as error:
             raise RowFault(f"the chat template refuses this row ({first_line(error)}). Mend or remove it") from error
 
-    def _text(self, messages: Sequence[Message], tools: Sequence[Any], support: TemplateSupport) -> str:
-        text = render_chat(self._tokenizer, _fitted(messages, tools, support), tools if support.tools else ())
+    def _text(self, messages: Sequence[Message], tools: Sequence[Any], support: TemplateSupport, **options: Any) -> str:
+        turns = _fitted(messages, tools, support)
+        if self._tokenizer.chat_template:
+            text = render_chat(self._tokenizer, turns, tools if support.tools else (), **options)
+        else:
+            text = "\n\n".join(filter(None, (turn["content"] for turn in turns)))
         return text.replace(_THINK_END, "</think>")
 
-    def _tried(self, messages: Sequence[Message], support: TemplateSupport, tools: Sequence[Any] = ()) -> str:
+    def _tried(
+        self, messages: Sequence[Message], support: TemplateSupport, tools: Sequence[Any] = (), **options: Any
+    ) -> str:
         try:
-            return self._text(messages, tools, support)
+            return self._text(messages, tools, support, **options)
         except _REFUSALS:
             return ""
 

@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
+import torch
 from transformers import PreTrainedTokenizerBase
 
 from winnow.data.sample import Drawing, Sample
 from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
+from winnow.tensors.files import write_tensors
 
 _EXAMPLES = 3  # sequences that are kept as text too
 
@@ -53,8 +55,10 @@ def write_token_file(
     warnings: list[str],
 ) -> None:
     """Write the tokens with the record from which `data.csv` and `data.md` are made."""
-    tokens.save(
+    labels = {name: torch.from_numpy(values) for name, values in vars(sample.labels).items()} if sample.labels else {}
+    write_tensors(
         path,
+        vars(tokens) | labels,
         rows=sample.row_digests,
         rows_available=rows_available,
         skipped=sample.skipped,

@@ -27,7 +27,8 @@ class Tokens:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        return cls(**read_tensors(path)[0])
+        tensors = read_tensors(path)[0]
+        return cls(tensors["input_ids"], tensors["attention_mask"])
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:

@@ -1,6 +1,7 @@
-"""Measure how far a smaller model's next-token distribution is from the original's."""
+"""Measure how far another model's next-token distribution is from the original's."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +10,8 @@ from winnow.data.tokens import Tokens
 from winnow.progress import progress
 from winnow.runtime.memory import HEAD_TOKENS, fidelity_demand
 from winnow.runtime.runner import LayerRunner
+
+Head = Callable[[Tensor], Tensor]  # final states [T, D] -> logits [T, vocabulary]
 
 
 def final_states(runner: LayerRunner, sources: Mapping[str, Tokens], description: str) -> dict[str, Tensor]:
@@ -28,14 +31,45 @@ def final_states(runner: LayerRunner, sources: Mapping[str, Tokens], description
     return {name: torch.cat(pieces) for name, pieces in states.items()}
 
 
-def divergence(runner: LayerRunner, original: Tensor, smaller: Tensor) -> dict[str, float]:
-    """Return the mean KL(original ‖ smaller) in nats, and how often the likeliest token is the same, from final states.
+def divergence(original: Tensor, other: Tensor) -> dict[str, Tensor]:
+    """Return, for each position of two models' logits, KL(original ‖ other) in nats and each one's likeliest token."""
+    width = min(original.shape[1], other.shape[1])  # models pad one vocabulary to different sizes
+    log_p, log_q = (logits[:, :width].to(original.device).float().log_softmax(-1) for logits in (original, other))
+    terms = (log_p.exp() * (log_p - log_q)).masked_fill_(log_p == -torch.inf, 0)
+    return {"kl": terms.sum(-1), "original_top": log_p.argmax(-1), "top": log_q.argmax(-1)}
 
-    No plan touches the final norm or the head, so one runner's serve both models.
-    """
-    kl, agreed = 0.0, 0
-    for pair in zip(original.split(HEAD_TOKENS), smaller.split(HEAD_TOKENS), strict=True):
-        log_p, log_q = (runner.logits(states).float().log_softmax(-1) for states in pair)
-        kl += float((log_p.exp() * (log_p - log_q)).sum())
-        agreed += int((log_p.argmax(-1) == log_q.argmax(-1)).sum())
-    return {"tokens": len(original), "kl": kl / len(original), "top1_agreement": agreed / len(original)}
+
+def divergence_by_token(
+    original_head: Head, states: Tensor, logits: Iterable[Tensor], tokens: Tokens
+) -> dict[str, Tensor]:
+    """Compare the original, by its final states, with another model, by its logits in pieces of any length."""
+    parts, start = [], 0
+    for piece in (piece for given in logits for piece in given.split(HEAD_TOKENS)):
+        parts.append(divergence(original_head(states[start : start + len(piece)]), piece))
+        start += len(piece)
+    found = {name: torch.cat([part[name] for part in parts]).cpu() for name in parts[0]}
+    following = tokens.input_ids.roll(-1, 1)[tokens.attention_mask.bool()]
+    return {
+        "kl": found["kl"],
+        "agrees": found["top"] == found["original_top"],
+        "is_right": found["top"] == following,  # only tool calls read these two, and none ends a sequence
+        "original_is_right": found["original_top"] == following,
+    }
+
+
+def head_of(runner: LayerRunner) -> Head:
+    """Return the head of a model that has not run yet. One token shows the runner what its layers hand on."""
+    runner.advance({0: runner.build_layer(0)}, list(runner.batches(Tokens.padded([[0]], 1, 0))))
+    return runner.logits
+
+
+def head_logits(head: Head, states: Tensor) -> Iterator[Tensor]:
+    return map(head, states.split(HEAD_TOKENS))
+
+
+def whole_model_logits(model: Any, tokens: Tokens) -> Iterator[Tensor]:
+    """Yield each sequence's logits, from a model that transformers has loaded."""
+    for sequence in tokens.split(1):
+        with torch.no_grad():
+            logits = model(input_ids=sequence.input_ids.to(model.device), use_cache=False).logits[0]
+        yield logits

@@ -42,6 +42,10 @@ class Stored:
     context_length: int | None
     shape: Shape
     load: Callable[[Compute], Any]
+    runs_by_layer: bool = False  # in the layer runner too
+
+    def fits(self, compute: Compute) -> bool:
+        return _fits_one_device(self.parameters * compute.dtype.itemsize, compute)
 
     def with_batch(self, compute: Compute, with_logits: bool = False) -> Compute:
         """Return `compute` with a batch that fits beside the weights and the key-value cache."""
@@ -70,7 +74,9 @@ def open_model(folder: Path, trust_remote_code: bool) -> Stored:
             log.info("transformers alone will load this model, since Winnow could not compress it (%s)", reason)
         else:
             facts = (layout.dtype, layout.parameters, layout.size_bytes, context_length)
-            return Stored(*facts, Shape.of(empty, layout.routing.top_k), partial(load_model, weights))
+            return Stored(
+                *facts, Shape.of(empty, layout.routing.top_k), partial(load_model, weights), runs_by_layer=True
+            )
     size_bytes = sum(file.stat().st_size for file in files)
     dtype = config.get("dtype") or config.get("torch_dtype") or "float32"
     facts = (dtype, empty.num_parameters(), size_bytes, context_length)

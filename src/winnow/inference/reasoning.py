@@ -3,20 +3,11 @@
 import re
 from typing import Any
 
-# The mark that opens it, and the one that closes it.
-_MARKS = {
-    "<think>": "</think>",
-    "<seed:think>": "</seed:think>",
-    "[THINK]": "[/THINK]",
-    "◁think▷": "◁/think▷",
-    "<|START_THINKING|>": "<|END_THINKING|>",
-    "<|channel|>analysis": "<|channel|>final<|message|>",
-    "<|channel>thought": "<channel|>",
-    "Here is my thought process:": "Here is my response:",
-}
+from winnow.data.reasoning_marks import REASONING_MARKS
+
 # gpt-oss's, as a server leaves them when it strips special tokens.
 _BARE_OPENING, _BARE_CLOSING = "analysis", "assistantfinal"
-_CLOSING = re.compile("|".join(map(re.escape, [*_MARKS.values(), _BARE_CLOSING])))
+_CLOSING = re.compile("|".join(map(re.escape, [*REASONING_MARKS.values(), _BARE_CLOSING])))
 
 
 def final_answer(text: str) -> str:
@@ -24,12 +15,12 @@ def final_answer(text: str) -> str:
     rest = _CLOSING.split(text)[-1]
     if rest == text and text.startswith(_BARE_OPENING):
         return ""
-    return rest[: min((rest.index(mark) for mark in _MARKS if mark in rest), default=None)]
+    return rest[: min((rest.index(mark) for mark in REASONING_MARKS if mark in rest), default=None)]
 
 
 def knows_reasoning(template: str) -> bool:
     """Return whether a chat template mentions any mark of reasoning."""
-    return any(mark in template for pair in _MARKS.items() for mark in pair)
+    return any(mark in template for pair in REASONING_MARKS.items() for mark in pair)
 
 
 def has_special_marks(tokenizer: Any) -> bool:
@@ -39,12 +30,12 @@ def has_special_marks(tokenizer: Any) -> bool:
         ids = tokenizer.encode(mark, add_special_tokens=False)
         return mark in tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
 
-    return any(survives(mark, False) and not survives(mark, True) for pair in _MARKS.items() for mark in pair)
+    return any(survives(mark, False) and not survives(mark, True) for pair in REASONING_MARKS.items() for mark in pair)
 
 
 def open_mark(prompt: str) -> str:
     """Return the mark with which the template has already opened the reasoning, or an empty string."""
-    return next((mark for mark in _MARKS if prompt.rstrip().endswith(mark)), "")
+    return next((mark for mark in REASONING_MARKS if prompt.rstrip().endswith(mark)), "")
 
 
 def with_reasoning(reasoning: str, answer: str) -> str:

@@ -4,8 +4,9 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
+from winnow.markup import markdown_text
 from winnow.report.files import SampleFiles
-from winnow.report.tables import Row, markdown_table, markdown_text, write_csv
+from winnow.report.tables import Row, markdown_table, write_csv
 from winnow.storage import read_tensor_record, write_text
 
 
@@ -37,7 +38,7 @@ def _row(sample: SampleFiles, record: dict[str, Any]) -> Row:
     skipped = record["skipped"]
     return {
         "source": sample.label,
-        "use": "calibration" if sample.is_calibration else "held out",
+        "use": sample.use,
         "rows_available": record["rows_available"],
         "rows_used": len(record["rows"]),
         "rows_skipped": sum(skipped.values()),

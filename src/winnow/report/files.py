@@ -6,7 +6,10 @@ from pathlib import Path
 from winnow.config import Settings
 from winnow.resolve.run import Run, Subject
 
-TABLES = ("summary.csv", "summary.md", "runs.csv", "answers.csv", "report.html")
+TABLES = (
+    *("summary.csv", "summary.md", "report.html", "runs.csv", "answers.csv"),
+    *("fidelity.csv", "comparisons.csv", "experts.csv", "provenance.csv"),
+)
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,11 @@ class SampleFiles:
     key: str
     tokens: Path
     is_calibration: bool  # and otherwise it is held out
+    is_off_calibration: bool = False
+
+    @property
+    def use(self) -> str:
+        return "calibration" if self.is_calibration else "off calibration" if self.is_off_calibration else "held out"
 
 
 @dataclass(frozen=True)

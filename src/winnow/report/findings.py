@@ -1,19 +1,28 @@
 """Turn results into the tables and sentences that both `summary.md` and `report.html` show."""
 
 from collections import Counter
+from itertools import pairwise
 
+from winnow.data.kinds import Kind
 from winnow.evaluate.grade import REASONS
 from winnow.report.files import RunFiles
-from winnow.report.model_results import HARNESS_MEAN, ModelResult, all_columns
-from winnow.report.statistics import Score
+from winnow.report.model_results import ModelResult, all_columns, by_answer_kl
+from winnow.report.statistics import WITHIN_NOISE, Change, Score
 from winnow.report.tables import Row
 
-_BRIEF = ("method", "ratio", "experts", "ratio_reached", "parameters", "size_gb", "kl", "top1_agreement")
+_BRIEF = ("experts", "ratio_reached", "parameters", "size_gb")
 _PROMPTS = {"prefill": "EvalPlus's chat prompt", "chat": "a chat prompt without prefill", "base": "a base-model prompt"}
 
 CHANGES_LEGEND = (
-    "Lost and gained count tasks. p is from a paired test, and a change is within noise where p is 0.05 or more. "
-    "That does not show that the models are equal: the interval says how large a change may have been missed."
+    "Lost and gained count tasks. A score is kept where its paired interval rules out a larger loss than `tolerance`, "
+    "and worse where it shows one. Tasks needed would settle an inconclusive one, if they went as these did."
+)
+COMPARISONS_LEGEND = (
+    "Each model's answer KL less that of the next closer one, paired on the same rows. comparisons.csv has every pair."
+)
+SOURCES_LEGEND = (
+    "Mean KL by the kind of token that is predicted. p99 is the 99th percentile over answer tokens. Calls are those "
+    "that the original reproduces, of those held out."
 )
 REASONS_LEGEND = "Answers that fail any test, added ones too. Looping answers are among those cut off."
 
@@ -21,24 +30,63 @@ REASONS_LEGEND = "Answers that fail any test, added ones too. Looping answers ar
 def overview(rows: list[Row], model_results: list[ModelResult]) -> list[Row]:
     columns = all_columns(model_results)
     return [
-        {name: row[name] for name in _BRIEF}
-        | ({"method": row["model"]} if row["method"] == "compare" else {})
-        | {column: _shown(result.scores.get(column)) for column in columns}
-        | {"notes": row["notes"]}
+        {"method": row["model"] if row["method"] == "compare" else row["method"], "ratio": row["ratio"]}
+        | {name: row[name] for name in _BRIEF}
+        | {name: _with_interval(row, name) for name in ("answer_kl", "off_calibration_kl", "tool_calls_reproduced")}
+        | {name: row[name] for name in ("kl", "top1_agreement")}
+        | {column: shown(result.scores.get(column)) for column in columns}
+        | {"notes": "; ".join(filter(None, ["recommended" if row["recommended"] else "", row["notes"]]))}
         for row, result in zip(rows, model_results, strict=True)
+    ]
+
+
+def by_source(model_results: list[ModelResult]) -> list[Row]:
+    def row(cells: Row) -> Row:
+        calls = f"{cells['tool_calls_compared']} of {cells['tool_calls']}" if cells["tool_calls"] else None
+        return (
+            {
+                "rows": cells["answer_rows"],
+                "answer_kl": _with_interval(cells, "answer_kl"),
+                "p99": cells["answer_kl_p99"],
+            }
+            | {kind.name.lower().replace("_", " "): cells[f"{kind.name.lower()}_kl"] for kind in Kind}
+            | {"calls": calls, "reproduced": _with_interval(cells, "tool_calls_reproduced")}
+        )
+
+    return [
+        {"model": result.subject.label, "source": source} | row(divergence.cells())
+        for result in model_results
+        for source, divergence in result.by_source.items()
+    ]
+
+
+def comparisons(model_results: list[ModelResult]) -> list[Row]:
+    return [
+        {
+            "model": further.subject.label,
+            "against": closer.subject.label,
+            "difference": shown(difference := further.minus(closer)),
+            "verdict": "further" if difference and (difference.low or 0) > 0 else WITHIN_NOISE,
+        }
+        for closer, further in pairwise(by_answer_kl(model_results))
     ]
 
 
 def legends(files: RunFiles, model_results: list[ModelResult]) -> list[str]:
     lines = []
     if files.heldout:
-        lines.append("kl is in nats per token of held-out text; top1_agreement is a share of those tokens.")
-    if all_columns(model_results):
-        lines.append("Scores have their 95% intervals in brackets.")
+        lines.append(
+            "answer_kl is the divergence from the original, in nats per held-out token that the model would itself "
+            "generate. kl and top1_agreement count the prompts too."
+        )
+    if any(result.fidelity and result.fidelity.tool_calls for result in model_results):
+        lines.append("tool_calls_reproduced is a share of the held-out calls that the original reproduces exactly.")
+    if files.heldout or all_columns(model_results):
+        lines.append("Brackets hold 95% intervals.")
     by_options: dict[str, list[str]] = {}
     for result in model_results:
         if result.settings:
-            by_options.setdefault(_described(result.settings), []).append(result.subject.label)
+            by_options.setdefault(described(result.settings), []).append(result.subject.label)
     for how, labels in by_options.items():
         whose = f" of {', '.join(labels)}" if len(by_options) > 1 else ""
         lines.append(f"Code scores{whose} are pass@1 unless named otherwise, with {how}.")
@@ -58,11 +106,12 @@ def changes(model_results: list[ModelResult]) -> list[Row]:
         {
             "model": result.subject.label,
             "score": column,
-            "change": f"{change.difference:+.3f} ({change.low:+.3f} to {change.high:+.3f})",
+            "change": shown_change(change),
             "lost": change.lost,
             "gained": change.gained,
             "p": "under 0.001" if change.p < 0.001 else f"{change.p:.3f}",
-            "verdict": change.verdict,
+            "verdict": result.verdicts[column].name,
+            "tasks needed": result.verdicts[column].tasks_needed,
         }
         for result in model_results
         for column, change in result.changes.items()
@@ -84,52 +133,23 @@ def reasons(model_results: list[ModelResult]) -> list[Row]:
     ]
 
 
-def advice(model_results: list[ModelResult]) -> str | None:
-    """Say which model to ship, as far as the scores can tell."""
-    original, *others = model_results
-    candidates = [
-        other
-        for other in others
-        if other.changes
-        and len(other.measured) == len(other.scores)
-        and 0 < (other.size_gb or 0) < (original.size_gb or 0)
-    ]
-    if not candidates:
-        return None
-
-    def drop(result: ModelResult) -> float:
-        return -sum(change.difference for column, change in result.changes.items() if column != HARNESS_MEAN)
-
-    def worse(result: ModelResult) -> list[str]:
-        return [column for column, change in result.changes.items() if change.verdict == "worse"]
-
-    not_worse = [result for result in candidates if not worse(result)]
-    best = (
-        min(not_worse, key=lambda other: (other.size_gb, drop(other), other.overall("kl") or 0))
-        if not_worse
-        else min(candidates, key=drop)
-    )
-    named = f"{best.subject.label}, at {best.size_gb:.3g} GB against {original.size_gb:.3g}"
-    if not not_worse:
-        closest = f"The closest is {named}; it is worse on {', '.join(worse(best))}."
-        return f"Every smaller model is worse than the original beyond noise. {closest}"
-    if not any(score.value for score in original.measured.values()):
-        return "The original itself scores 0, so these scores can't tell the models apart."
-    column, change = min(best.changes.items(), key=lambda item: item[1].low)
-    unpaired = ", ".join(name for name in best.scores if name not in best.changes)
-    return (
-        f"The smallest model with no {'paired ' if unpaired else ''}score worse than the original's beyond noise is "
-        f"{named}. These tasks can't rule out a loss of {max(0, -100 * change.low):.0f} points on {column}."
-    ) + (f" Check {unpaired} yourself: no paired test was possible." if unpaired else "")
+def shown_change(change: Change) -> str:
+    return f"{change.difference:+.3f} ({change.low:+.3f} to {change.high:+.3f})"
 
 
-def _shown(score: Score | str | None) -> str | None:
+def _with_interval(cells: Row, name: str) -> float | str | None:
+    if not isinstance(value := cells[name], float) or cells[f"{name}_low"] == cells[f"{name}_high"]:
+        return value
+    return shown(Score(value, cells[f"{name}_low"], cells[f"{name}_high"]))
+
+
+def shown(score: Score | str | None) -> str | None:
     if not isinstance(score, Score):
         return score
     return f"{score.value:.3f}" + ("" if score.low is None else f" ({score.low:.3f} to {score.high:.3f})")
 
 
-def _described(settings: Row) -> str:
+def described(settings: Row) -> str:
     drawn = (
         f"{settings['samples']} sample(s) at temperature {settings['temperature']:g} and top_p {settings['top_p']:g}"
     )

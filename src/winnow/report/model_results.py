@@ -7,11 +7,13 @@ from typing import Any
 
 from winnow.evaluate.benchmarks import score_columns
 from winnow.evaluate.loops import ends_in_a_loop
+from winnow.report.fidelity import Divergence
 from winnow.report.files import BenchmarkFiles, ModelFiles, RunFiles
 from winnow.report.statistics import Change, Score, paired_change, pass_at
 from winnow.report.tables import Row
+from winnow.report.verdicts import Verdict, judge
 from winnow.resolve.run import Subject
-from winnow.storage import read_record, read_records
+from winnow.storage import read_record, read_records, read_tensor_record
 
 FAILED = "failed"
 AWAITS_SANDBOX = "awaits sandbox"
@@ -26,9 +28,15 @@ class ModelResult:
     parameters: int | None = None
     size_gb: float | None = None
     checkpoint: str | None = None  # its folder, relative to the results folder
-    fidelity: list[Row] = field(default_factory=list)  # per held-out source
+    fidelity: Divergence | None = None  # over the held-out sources
+    off_calibration: Divergence | None = None  # over those in `off_calibration`
+    by_source: dict[str, Divergence] = field(default_factory=dict)  # of both
+    fidelity_failed: bool = False
+    fidelity_device: str | None = None
     scores: dict[str, Score | str] = field(default_factory=dict)  # by column; text says why there is none
     changes: dict[str, Change] = field(default_factory=dict)  # by column, against the original
+    verdicts: dict[str, Verdict] = field(default_factory=dict)  # by column, at the tolerance
+    partial: set[str] = field(default_factory=set)  # the columns that rest on only some of their tasks
     answers: dict[str, list[Row]] = field(default_factory=dict)  # by benchmark, each with its verdict if it has one
     settings: dict[str, Any] = field(default_factory=dict)  # of generation
     metrics: dict[str, str] = field(default_factory=dict)  # what each of lm-eval's columns holds
@@ -38,16 +46,19 @@ class ModelResult:
     def measured(self) -> dict[str, Score]:
         return {column: score for column, score in self.scores.items() if isinstance(score, Score)}
 
-    def overall(self, measure: str) -> float | None:
-        """Return `kl` or `top1_agreement`, over all held-out tokens."""
-        tokens = sum(source["tokens"] for source in self.fidelity)
-        return sum(source[measure] * source["tokens"] for source in self.fidelity) / tokens if tokens else None
+    @property
+    def answer_kl(self) -> Score | None:
+        return self.fidelity.answer_kl if self.fidelity else None
+
+    def minus(self, other: "ModelResult") -> Score | None:
+        """Return this model's answer KL less the other's."""
+        return self.fidelity.minus(other.fidelity) if self.fidelity and other.fidelity else None
 
 
 def read_model_results(files: RunFiles) -> list[ModelResult]:
     """Return every model's results. The original comes first."""
     model_results = [_model_result(files, model) for model in files.models]
-    original = model_results[0].measured
+    original, tolerance = model_results[0].measured, files.settings.tolerance
     for result in model_results[1:]:
         pairs = (
             (column, paired_change(original[column], score))
@@ -55,7 +66,17 @@ def read_model_results(files: RunFiles) -> list[ModelResult]:
             if column in original
         )
         result.changes = {column: change for column, change in pairs if change}
+        result.verdicts = {
+            column: judge(original.get(column), result.measured.get(column), result.changes.get(column), tolerance)
+            for column in result.scores
+        }
     return model_results
+
+
+def by_answer_kl(model_results: list[ModelResult]) -> list[ModelResult]:
+    """Return the models that have an answer KL, the closest to the original first."""
+    measured = [(kl.value, place) for place, result in enumerate(model_results) if (kl := result.answer_kl)]
+    return [model_results[place] for _, place in sorted(measured)]
 
 
 def all_columns(model_results: list[ModelResult]) -> list[str]:
@@ -78,13 +99,29 @@ def _model_result(files: RunFiles, model: ModelFiles) -> ModelResult:
         result.notes.append(
             f"not smaller: merge_keep_router leaves {variant.experts} slots for {variant.groups} groups"
         )
-    if model.fidelity and model.fidelity.exists():
-        measured = read_record(model.fidelity)["sources"]
-        result.fidelity = [{"source": sample.label, **measured[sample.key]} for sample in files.heldout]
+    if model.fidelity:
+        _add_fidelity(result, files, model.fidelity)
     for name, benchmark in model.benchmarks.items():
         _add_benchmark(result, files, name, benchmark)
     _add_harness(result, model.harness)
     return result
+
+
+def _add_fidelity(result: ModelResult, files: RunFiles, path: Path) -> None:
+    if not path.exists():
+        result.fidelity_failed = True
+        return
+    record = read_tensor_record(path)
+    if "reason" in record:
+        result.notes.append(f"no fidelity: {record['reason']}")
+        return
+    result.fidelity_device = f"{record['device']}, {record['dtype']}"
+    result.by_source = {sample.label: Divergence.load(path, [sample.key]) for sample in files.heldout}
+    result.fidelity = Divergence.load(path, [sample.key for sample in files.heldout if not sample.is_off_calibration])
+    if keys := [sample.key for sample in files.heldout if sample.is_off_calibration]:
+        result.off_calibration = Divergence.load(path, keys)
+    if not result.answer_kl:
+        result.notes.append("no answer_kl: the held-out text has no assistant's turn")
 
 
 def _add_benchmark(result: ModelResult, files: RunFiles, name: str, benchmark: BenchmarkFiles) -> None:
@@ -113,6 +150,7 @@ def _add_benchmark(result: ModelResult, files: RunFiles, name: str, benchmark: B
         result.scores[column] = Score.of_tasks([pass_at(k, samples, passed) for passed in passes])
     result.settings = result.settings or record["settings"]
     if len(tasks) < record["tasks_in_benchmark"]:
+        result.partial |= columns.keys()
         result.notes.append(f"{name}: partial, the first {len(tasks)} of {record['tasks_in_benchmark']} tasks")
     if cut_off := sum(answer["cut_off"] for answer in answers):
         looping = sum(answer["looping"] for answer in answers)
@@ -129,10 +167,15 @@ def _add_harness(result: ModelResult, score_files: dict[str, Path]) -> None:
             continue
         for title, task in read_record(path)["scores"].items():
             column, outcomes = harness_column(title), task["outcomes"]
-            scores[column] = Score.of_tasks(outcomes) if outcomes else Score.of_estimate(task["value"], task["stderr"])
-            split = f", on the {task['split']} split" if task["split"] else ""
-            result.metrics[column] = f"{task['metric']}, {task['shots']}-shot{split}"
+            if outcomes:
+                scores[column] = Score.of_tasks(outcomes, task.get("chance", 0))
+            else:
+                scores[column] = Score.of_estimate(task["value"], task["stderr"])
+            result.metrics[column] = _how_scored(task)
+            if task.get("lacks_template"):
+                result.notes.append(f"{title}: this model has no chat template, so its prompts are plain")
             if task["tasks"] < task["tasks_in_benchmark"]:
+                result.partial |= {column, HARNESS_MEAN}
                 result.notes.append(f"{title}: partial, {task['tasks']} of {task['tasks_in_benchmark']} tasks")
     shares = [score for score in scores.values() if isinstance(score, Score) and score.outcomes]
     if len(shares) == len(scores) > 1:
@@ -140,9 +183,35 @@ def _add_harness(result: ModelResult, score_files: dict[str, Path]) -> None:
     result.scores |= scores
 
 
+def _how_scored(task: Row) -> str:
+    options = task.get("options", {})
+    parts = [
+        task["metric"],
+        task["filter"] if task.get("filter", "none") != "none" else "",
+        f"{task['shots']}-shot",
+        "in the chat template" if options.get("chat_template") and not task.get("lacks_template") else "",
+        "thinking" if options.get("thinking") else "",
+        *(f"{name}={value}" for name, value in options.get("generation", {}).items()),
+        f"on the {task['split']} split" if task["split"] else "",
+    ]
+    return ", ".join(filter(None, parts))
+
+
 def harness_column(task: str) -> str:
     """Return a task's column, with a prefix where a user's task is named like one of Winnow's columns."""
-    ours = ("model", "method", "ratio", "experts", "parameters", "kl", "checkpoint", "notes", "prompt", "samples")
+    ours: tuple[str, ...] = (
+        "model",
+        "method",
+        "ratio",
+        "experts",
+        "parameters",
+        "kl",
+        "checkpoint",
+        "notes",
+        "prompt",
+        "samples",
+    )
+    ours += ("format", "answer_kl", "recommended", "tolerance", "tool_calls_reproduced", "off_calibration_kl")
     return (
         f"lm_eval_{task}"
         if task in (*ours, "thinking", "humaneval", "humaneval_plus", "mbpp", "mbpp_plus", "smoke")

@@ -10,6 +10,7 @@ from safetensors import safe_open
 
 from winnow.checkpoint.plan import Plan
 from winnow.report import figures, findings
+from winnow.report.advice import advice, calibration_notice
 from winnow.report.files import RunFiles
 from winnow.report.model_results import ModelResult, all_columns
 from winnow.report.statistics import Score
@@ -25,22 +26,25 @@ def page_text(
     model_results: list[ModelResult],
     plans: list[tuple[Variant, Plan]],
     remarks: list[str],
+    provenance: list[Row],
 ) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("winnow.report", "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
     environment.filters |= {"columns": shown_columns, "abridged": _abridged}
-    quality: dict[str, Callable[[ModelResult], Score | None]] = {
-        column + (" (partial)" if files.settings.limit else ""): partial(_score, column)
-        for column in all_columns(model_results)
-    }
+    quality: dict[str, Callable[[ModelResult], Score | None]] = {}
     by_source = {}
-    if any(result.fidelity for result in model_results):
-        quality["KL divergence (lower is better)"] = partial(_divergence, None)
+    if any(result.answer_kl for result in model_results):
+        quality["answer KL (lower is better)"] = partial(_divergence, None)
         by_source = {sample.label: partial(_divergence, sample.label) for sample in files.heldout}
+    if any(result.fidelity and result.fidelity.tool_calls for result in model_results):
+        quality["tool calls reproduced"] = _tool_calls
+    for column in all_columns(model_results):
+        quality[column + (" (partial)" if files.settings.limit else "")] = partial(_score, column)
     return environment.get_template("page.html").render(
         model=files.run.model.name,
         dataset=files.settings.dataset,
+        advice=[*advice(files, model_results), *calibration_notice(files)],
         findings=findings,
         model_results=model_results,
         overview=findings.overview(rows, model_results),
@@ -52,6 +56,7 @@ def page_text(
         usage=list(_usage(files, [plan for _, plan in plans])),
         losses=[loss for result in model_results[1:] for loss in _losses(model_results[0], result)],
         remarks=remarks,
+        provenance=provenance,
     )
 
 
@@ -62,8 +67,14 @@ def _score(column: str, result: ModelResult) -> Score | None:
 def _divergence(source: str | None, result: ModelResult) -> Score | None:
     if result.subject.method == "baseline":
         return Score(0)
-    kl = {None: result.overall("kl"), **{row["source"]: row["kl"] for row in result.fidelity}}.get(source)
-    return None if kl is None else Score(kl)
+    divergence = result.by_source.get(source) if source else result.fidelity
+    return divergence.answer_kl if divergence else None
+
+
+def _tool_calls(result: ModelResult) -> Score | None:
+    if result.subject.method == "baseline":
+        return Score(1)
+    return result.fidelity.tool_calls if result.fidelity else None
 
 
 def _usage(files: RunFiles, plans: list[Plan]) -> Iterator[tuple[str, str]]:

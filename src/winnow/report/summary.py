@@ -1,22 +1,34 @@
 """Build the rows of the CSV files."""
 
+from itertools import combinations
+
+from winnow.data.kinds import Kind
+from winnow.report.advice import recommended
+from winnow.report.fidelity import score_cells
 from winnow.report.files import RunFiles
-from winnow.report.model_results import FAILED, ModelResult, all_columns
+from winnow.report.model_results import FAILED, ModelResult, all_columns, by_answer_kl
 from winnow.report.statistics import Score
 from winnow.report.tables import Row
 from winnow.resolve.run import Subject
 
-FIDELITY_COLUMNS = ["method", "ratio", "source", "tokens", "kl", "top1_agreement"]
+FIDELITY_COLUMNS = [
+    *("method", "ratio", "source", "tokens", "kl", "top1_agreement", "model", "format", "use"),
+    *("answer_kl", "answer_kl_low", "answer_kl_high", "answer_kl_p99", "answer_tokens", "answer_rows"),
+    *(f"{kind.name.lower()}_{figure}" for kind in Kind for figure in ("kl", "kl_p99", "tokens")),
+    *("tool_calls", "tool_calls_compared"),
+    *("tool_calls_reproduced", "tool_calls_reproduced_low", "tool_calls_reproduced_high"),
+]
+COMPARISON_COLUMNS = ["model", "other", "answer_kl_difference", "answer_kl_difference_low", "answer_kl_difference_high"]
 ANSWER_COLUMNS = [
     *("model", "method", "ratio", "benchmark", "task_id", "sample"),
-    *("base", "plus", "reason", "detail", "new_tokens", "cut_off", "looping"),
+    *("base", "plus", "reason", "detail", "new_tokens", "cut_off", "looping", "format"),
 ]
 
 _SETTINGS = ("prompt", "thinking", "temperature", "top_p", "samples", "max_new_tokens")
 
 
 def summary_rows(files: RunFiles, model_results: list[ModelResult]) -> list[Row]:
-    columns = all_columns(model_results)
+    columns, best = all_columns(model_results), recommended(model_results)
     return [
         {
             **_model(files, result),
@@ -26,18 +38,39 @@ def summary_rows(files: RunFiles, model_results: list[ModelResult]) -> list[Row]
             **{name: cell for column in columns for name, cell in _statistics(result, column).items()},
             **{name: cell for scored in files.run.benchmarks for name, cell in _breakdowns(result, scored).items()},
             **{name: result.settings.get(name) for name in _SETTINGS if files.run.benchmarks},
+            "format": _format(result.subject),
+            **_answer_fidelity(files, result),
+            "recommended": result is best,
+            "tolerance": files.settings.tolerance,
+            **{name: cell for column in columns for name, cell in _verdict(result, column).items()},
         }
         for result in model_results
     ]
 
 
-def fidelity_rows(model_results: list[ModelResult]) -> list[Row]:
-    return [_identity(result.subject) | source for result in model_results for source in result.fidelity]
+def fidelity_rows(files: RunFiles, model_results: list[ModelResult]) -> list[Row]:
+    return [
+        _identity(result.subject)
+        | {"format": _format(result.subject), "source": sample.label, "use": sample.use}
+        | result.by_source[sample.label].cells()
+        for result in model_results
+        for sample in files.heldout
+        if result.by_source
+    ]
+
+
+def comparison_rows(model_results: list[ModelResult]) -> list[Row]:
+    """Return each pair's difference in answer KL. The model that is closer to the original is the `other`."""
+    return [
+        {"model": further.subject.label, "other": closer.subject.label}
+        | score_cells("answer_kl_difference", further.minus(closer))
+        for closer, further in combinations(by_answer_kl(model_results), 2)
+    ]
 
 
 def answer_rows(model_results: list[ModelResult]) -> list[Row]:
     return [
-        _identity(result.subject) | {"benchmark": benchmark} | answer
+        _identity(result.subject) | {"benchmark": benchmark, "format": _format(result.subject)} | answer
         for result in model_results
         for benchmark, answers in result.answers.items()
         for answer in answers
@@ -52,18 +85,41 @@ def _identity(subject: Subject) -> Row:
 def _model(files: RunFiles, result: ModelResult) -> Row:
     subject, most = result.subject, files.run.model.layout.experts
     experts = subject.variant.experts if subject.variant else most if subject.method == "baseline" else None
-    fidelity: Row = {"kl": 0.0, "top1_agreement": 1.0}  # the original's, by definition
-    if not files.heldout or subject.method == "compare":
-        fidelity = dict.fromkeys(fidelity)
-    elif subject.variant:
-        fidelity = {name: result.overall(name) if result.fidelity else FAILED for name in fidelity}
     return {
         **_identity(subject),
         "experts": experts,
         "ratio_reached": 1 - experts / most if experts else None,
         "parameters": result.parameters,
         "size_gb": result.size_gb,
-        **fidelity,
+        **_fidelity(files, result, {"kl": 0.0, "top1_agreement": 1.0}),
+    }
+
+
+def _format(subject: Subject) -> str | None:
+    return None if subject.method == "compare" else "source"
+
+
+def _fidelity(files: RunFiles, result: ModelResult, originals: Row) -> Row:
+    """Return the columns of `originals`, which holds the values that the original has by definition."""
+    if result.subject.method == "baseline" and files.heldout:
+        return originals
+    cells = result.fidelity.cells() if result.fidelity else {}
+    cells |= score_cells("off_calibration_kl", result.off_calibration.answer_kl if result.off_calibration else None)
+    return {name: FAILED if result.fidelity_failed else cells.get(name) for name in originals}
+
+
+def _answer_fidelity(files: RunFiles, result: ModelResult) -> Row:
+    originals = score_cells("answer_kl", Score(0.0, 0.0, 0.0)) | {"answer_kl_p99": 0.0}
+    originals |= score_cells("off_calibration_kl", Score(0.0, 0.0, 0.0) if files.run.off_calibration else None)
+    return _fidelity(files, result, originals | score_cells("tool_calls_reproduced", None))
+
+
+def _verdict(result: ModelResult, column: str) -> Row:
+    change, verdict = result.changes.get(column), result.verdicts.get(column)
+    return {
+        **score_cells(f"{column}_change", Score(change.difference, change.low, change.high) if change else None),
+        f"{column}_tolerance_verdict": verdict.name if verdict else None,
+        f"{column}_tasks_needed": verdict.tasks_needed if verdict else None,
     }
 
 

@@ -1,12 +1,12 @@
 """Write rows as CSV and Markdown, in which users' text stays text."""
 
-import re
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from tabulate import tabulate
 
+from winnow.markup import markdown_text
 from winnow.storage import write_text
 
 Row = dict[str, Any]
@@ -23,11 +23,6 @@ def write_csv(path: Path, rows: list[Row], columns: list[str] | None = None) -> 
     names = columns or list(dict.fromkeys(name for row in rows for name in row))
     cells = [[inert(row.get(name)) for name in names] for row in rows]
     write_text(path, pd.DataFrame(cells, columns=list(map(inert, names)), dtype=object).to_csv(index=False))
-
-
-def markdown_text(text: str) -> str:
-    """Escape Markdown's markup. An underscore within a word is no markup, and stays readable."""
-    return re.sub(r"[\\<>|*&~\[\]]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
 
 
 def shown_columns(rows: list[Row]) -> dict[str, list[str]]:

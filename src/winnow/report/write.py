@@ -2,11 +2,13 @@
 
 from winnow.checkpoint.plan import Plan
 from winnow.report import experts, history, summary
+from winnow.report.cards import update_cards
 from winnow.report.data import data_warnings
 from winnow.report.files import RunFiles
 from winnow.report.markdown import summary_text
 from winnow.report.model_results import read_model_results
 from winnow.report.page import page_text
+from winnow.report.provenance import provenance_rows
 from winnow.report.tables import write_csv
 from winnow.storage import write_text
 
@@ -15,7 +17,10 @@ def write_report(files: RunFiles, is_finished: bool) -> None:
     results, model_results = files.results, read_model_results(files)
     rows = summary.summary_rows(files, model_results)
     write_csv(results / "summary.csv", rows)
-    write_csv(results / "fidelity.csv", summary.fidelity_rows(model_results), summary.FIDELITY_COLUMNS)
+    write_csv(results / "fidelity.csv", summary.fidelity_rows(files, model_results), summary.FIDELITY_COLUMNS)
+    write_csv(results / "comparisons.csv", summary.comparison_rows(model_results), summary.COMPARISON_COLUMNS)
+    devices = sorted({result.fidelity_device for result in model_results if result.fidelity_device})
+    write_csv(results / "provenance.csv", provenance := provenance_rows(files, devices))
     write_csv(results / "answers.csv", summary.answer_rows(model_results), summary.ANSWER_COLUMNS)
     planned = [(model.subject.variant, model.plan) for model in files.models]
     plans = [(variant, Plan.load(path)) for variant, path in planned if variant and path and path.exists()]
@@ -28,4 +33,5 @@ def write_report(files: RunFiles, is_finished: bool) -> None:
     remarks = [f"Warning: {warning}" for warning in data_warnings(files.samples)]
     remarks += [f"Notice: {notice}" for notice in files.run.notices]
     write_text(results / "summary.md", summary_text(files, rows, model_results, coverage, remarks))
-    write_text(results / "report.html", page_text(files, rows, model_results, plans, coverage + remarks))
+    write_text(results / "report.html", page_text(files, rows, model_results, plans, coverage + remarks, provenance))
+    update_cards(files, model_results)

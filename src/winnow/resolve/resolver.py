@@ -21,7 +21,7 @@ from winnow.resolve.task_files import TaskFiles
 def resolve(settings: Settings, original: Original | None = None) -> Run:
     """Return the run that the settings describe. `original` is for a caller that has opened the model already."""
     pins = Pins(results_folder(settings))
-    sources, heldout = resolve_sources(settings, pins)
+    sources, heldout, off_calibration = resolve_sources(settings, pins)
     model = original or resolve_original(settings, pins)
 
     task_files = TaskFiles(settings, pins)
@@ -48,6 +48,7 @@ def resolve(settings: Settings, original: Original | None = None) -> Run:
         scores_original=settings.baseline,
         sources=sources,
         heldout=(heldout or sources) if settings.fidelity else [],
+        off_calibration=off_calibration,
         benchmarks=benchmarks,
         harness=harness_digests(settings, pins),
         devices=devices,

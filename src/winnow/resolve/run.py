@@ -51,13 +51,14 @@ class Original(Model, frozen=True):
 
 
 class Source(BaseModel, frozen=True):
-    """One entry of `dataset` or `heldout`."""
+    """One entry of `dataset`, `heldout` or `off_calibration`."""
 
     spec: SourceSpec
     kind: Literal["stdlib", "local", "hub"]
     content: str  # a digest of the files, the Hub commit or the Python version
     first_label: str  # what the results folder first knew these rows as, so that renaming a file redoes nothing
     files: list[Path] = []
+    sha256: list[str] = []  # of each file
     columns: dict[str, str] = {}  # a part of a row -> its column
     columns_optional: bool = False  # they were named for whichever sources have them
     decontaminate: dict[str, str] = {}  # benchmark -> its task file's name
@@ -143,11 +144,13 @@ class Run(BaseModel, frozen=True):
     scores_original: bool
     sources: list[Source]
     heldout: list[Source]  # empty with fidelity=false
+    off_calibration: list[Source] = []
     benchmarks: dict[str, str]  # name -> its task file's name
     harness: dict[str, str]  # a name in lm_eval_tasks -> a digest of what defines it
     devices: Devices  # of the submitting host
     can_grade: bool
     notices: list[str]
+    command: list[str] = []  # that started it
 
     @property
     def original(self) -> Subject:

@@ -14,9 +14,10 @@ from winnow.resolve.run import Source, results_folder
 from winnow.storage import fingerprint, read_record
 
 
-def resolve_sources(settings: Settings, pins: Pins) -> tuple[list[Source], list[Source]]:
-    """Return the sources for calibration, and those that `heldout` names."""
-    specs = {key: parse_spec(spec) if (spec := getattr(settings, key)) else [] for key in ("dataset", "heldout")}
+def resolve_sources(settings: Settings, pins: Pins) -> tuple[list[Source], list[Source], list[Source]]:
+    """Return the sources that `dataset`, `heldout` and `off_calibration` name."""
+    keys = ("dataset", "heldout", "off_calibration")
+    specs = {key: parse_spec(spec) if (spec := getattr(settings, key)) else [] for key in keys}
     has_several = len({spec.label for listed in specs.values() for spec in listed}) > 1
 
     def resolved(key: str) -> list[Source]:
@@ -24,7 +25,13 @@ def resolve_sources(settings: Settings, pins: Pins) -> tuple[list[Source], list[
         _refuse_repeats(key, sources)
         return sources
 
-    return resolved("dataset"), resolved("heldout")
+    calibration, heldout, off_calibration = map(resolved, keys)
+    measured = {_rows_of(source) for source in (*calibration, *heldout)}
+    if repeated := next((source for source in off_calibration if _rows_of(source) in measured), None):
+        raise WinnowError(
+            f"off_calibration={repeated.spec}: `dataset` or `heldout` has these rows. Name another kind of text."
+        )
+    return calibration, heldout, off_calibration
 
 
 def _source(key: str, spec: SourceSpec, settings: Settings, pins: Pins) -> Source:
@@ -38,10 +45,11 @@ def _source(key: str, spec: SourceSpec, settings: Settings, pins: Pins) -> Sourc
         if spec.name == stdlib.NAME:
             return Source(spec=spec, kind="stdlib", content=platform.python_version(), first_label=spec.label)
         files = data_files(spec.name)
-        content = fingerprint(*pins.digests(files).values())
+        digests = list(pins.digests(files).values())
+        content = fingerprint(*digests)
         # Not in pins.json, which users delete in order to move to newer commits.
         first_label = Pins(results_folder(settings), "runs/labels.json").once(content, lambda: spec.label)
-        return Source(spec=spec, kind="local", content=content, first_label=first_label, files=files)
+        return Source(spec=spec, kind="local", content=content, first_label=first_label, files=files, sha256=digests)
     except WinnowError as error:
         raise WinnowError(f"{key}={spec}: {error}") from error
 
@@ -69,9 +77,11 @@ def _refuse_repeats(key: str, sources: list[Source]) -> None:
     """Refuse the same rows under two names, which would be drawn twice."""
     seen: dict[tuple[object, ...], Source] = {}
     for source in sources:
-        spec = source.spec
-        first = seen.setdefault(
-            (source.content, spec.repository if source.kind == "hub" else None, spec.subset, spec.split), source
-        )
+        first = seen.setdefault(_rows_of(source), source)
         if first is not source:
-            raise WinnowError(f"{key}: {first.spec.name} and {spec.name} hold the same rows. Name one.")
+            raise WinnowError(f"{key}: {first.spec.name} and {source.spec.name} hold the same rows. Name one.")
+
+
+def _rows_of(source: Source) -> tuple[object, ...]:
+    spec = source.spec
+    return source.content, spec.repository if source.kind == "hub" else None, spec.subset, spec.split

@@ -1,22 +1,29 @@
-"""The fidelity stages measure how far each smaller model's predictions are from the original's on held-out text."""
+"""The fidelity stages measure how far each model's predictions are from the original's on held-out text."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
+from winnow.errors import WinnowError
 from winnow.pipeline.artifact import Inputs, Stage
 from winnow.pipeline.graph import Pipeline
 from winnow.pipeline.job import Job
 from winnow.pipeline.resources import Hardware, Resources, forward_minutes, on_device
+from winnow.resolve.run import Subject
 from winnow.runtime.memory import Needs, fidelity_needs
 from winnow.stages.fetch import FetchWeights
-from winnow.stages.machine import runner_for
+from winnow.stages.machine import compute_for, device_name, open_any_model, runner_for
 from winnow.stages.sample import SampleHeldout
-from winnow.stages.step import VariantStage
-from winnow.stages.write import WriteCheckpoint
-from winnow.storage import write_record
+from winnow.stages.subjects import model_folder, model_source
+from winnow.storage import read_tensor_record
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from winnow.data.tokens import Tokens
+    from winnow.evaluate.fidelity import Head
+    from winnow.inference.load import Stored
+    from winnow.runtime.compute import Compute
 
 
 @dataclass(frozen=True)
@@ -62,37 +69,100 @@ class FidelityReference(Stage):
 
 
 @dataclass(frozen=True)
-class Fidelity(VariantStage):
-    """Measures one checkpoint's KL divergence and top-1 agreement, per held-out source."""
+class Fidelity(Stage):
+    """Stores, for each held-out token, how far one model's prediction is from the original's."""
+
+    subject: Subject
 
     name = "fidelity"
-    output = "fidelity/{key}.json"
+    output = "divergence/{key}.safetensors"
     setting_names = ("seq_len",)
 
     @classmethod
     def wanted(cls, pipeline: Pipeline) -> list[Self]:
-        return [cls(pipeline, variant) for variant in pipeline.run.variants if pipeline.run.heldout]
+        return [cls(pipeline, subject) for subject in pipeline.run.subjects[1:] if pipeline.run.heldout]
+
+    @property
+    def label(self) -> str:
+        return self.subject.stem
+
+    @property
+    def title(self) -> str:
+        return self.subject.label
 
     def inputs(self) -> Inputs:
         return {
-            "checkpoint": [WriteCheckpoint(self.pipeline, self.variant)],
+            "model": [model_source(self.pipeline, self.subject)],
             "heldout": SampleHeldout.wanted(self.pipeline),
             "reference": [FidelityReference(self.pipeline)],
         }
+
+    def is_stale(self) -> bool:
+        return self.exists() and read_tensor_record(self.path).get("lacked_memory", False)
 
     def resources(self, hardware: Hardware) -> Resources:
         return FidelityReference(self.pipeline).resources(hardware)
 
     def make(self, job: Job) -> None:
-        from winnow.evaluate.fidelity import divergence, final_states
-        from winnow.tensors.files import read_tensors
+        import torch
 
-        original, record = read_tensors(FidelityReference(self.pipeline).path)
-        # In the reference's type, so that rounding does not pass for damage.
-        runner = runner_for(self, job, record["dtype"], WriteCheckpoint(self.pipeline, self.variant).location)
-        smaller = final_states(runner, _heldout_tokens(self.pipeline), f"fidelity {self.title}")
-        sources = {key: divergence(runner, original[key], smaller[key]) for key in smaller}
-        write_record(self.path, {"dtype": record["dtype"], "sources": sources})
+        from winnow.data.labels import Labels
+        from winnow.evaluate.fidelity import divergence_by_token
+        from winnow.tensors.files import read_tensors, write_tensors
+
+        states, reference = read_tensors(FidelityReference(self.pipeline).path)
+        tokens, dtype = _heldout_tokens(self.pipeline), reference["dtype"]  # so that rounding does not pass for damage
+        if unmeasured := self._unmeasured(job, dtype):
+            write_tensors(self.path, {}, **unmeasured)
+            return
+        head, logits, compute = self._predictions(job, dtype, tokens)
+        tensors: dict[str, Tensor] = {}
+        for sample in SampleHeldout.wanted(self.pipeline):
+            found = divergence_by_token(head, states[sample.key], logits[sample.key], tokens[sample.key])
+            if not found["kl"].isfinite().all():
+                raise WinnowError(
+                    f"The head of {self.title} or of the original gives NaN or infinity in {dtype}. "
+                    "Try dtype=float32; if that fails too, the weights are damaged."
+                )
+            found |= {name: torch.from_numpy(labels) for name, labels in vars(Labels.load(sample.path)).items()}
+            tensors |= {f"{sample.key}.{name}": values for name, values in found.items()}
+        write_tensors(self.path, tensors, dtype=dtype, device=device_name(compute))
+
+    def _predictions(
+        self, job: Job, dtype: str, tokens: dict[str, "Tokens"]
+    ) -> tuple["Head", dict[str, Iterator["Tensor"]], "Compute"]:
+        """Return the original's head, this model's logits for each source, and what computes them."""
+        from winnow.evaluate.fidelity import final_states, head_logits, head_of, whole_model_logits
+
+        folder, stored = model_folder(self.pipeline, self.subject), None if self.subject.variant else self._opened()
+        if stored and not stored.runs_by_layer:
+            model = stored.load(compute := compute_for(self, job, stored, dtype))
+            logits = {key: whole_model_logits(model, source) for key, source in tokens.items()}
+            return head_of(runner_for(self, job, dtype)), logits, compute
+        runner = runner_for(self, job, dtype, folder)
+        states = final_states(runner, tokens, f"fidelity {self.title}")
+        logits = {key: head_logits(runner.logits, source) for key, source in states.items()}
+        # No step changes the final norm or the head.
+        return runner.logits if self.subject.variant else head_of(runner_for(self, job, dtype)), logits, runner.compute
+
+    def _unmeasured(self, job: Job, dtype: str) -> dict[str, object]:
+        """Return the record of a model in `compare` that can't be measured, with the reason, or else nothing."""
+        from winnow.data.render import have_same_tokens, load_tokenizer
+
+        if self.subject.variant:
+            return {}
+        models, stored = (self.run.model, self.subject.model), self._opened()
+        if not have_same_tokens(*(load_tokenizer(model.folder(), model.trust_remote_code) for model in models)):
+            return {"reason": "its tokenizer is not the original's"}
+        if stored.context_length and stored.context_length < self.settings.seq_len:
+            return {"reason": f"it reads {stored.context_length:,} tokens at most, which is less than seq_len"}
+        compute = compute_for(self, job, stored, dtype)
+        if not stored.runs_by_layer and not stored.fits(compute):
+            return {"reason": f"it must be loaded whole, and does not fit on {compute.device}", "lacked_memory": True}
+        return {}
+
+    def _opened(self) -> "Stored":
+        return open_any_model(self.subject.model.folder(), self.subject.model.trust_remote_code)
 
 
 def _heldout_tokens(pipeline: Pipeline) -> dict[str, "Tokens"]:

@@ -83,8 +83,7 @@ def _calibration(stage: SampleCalibration) -> list[object]:
 
 @_recipe(SampleHeldout, tag="heldout", covers=f"{_SAMPLING} heldout calibration")
 def _heldout(stage: SampleHeldout) -> list[object]:
-    is_named = bool(stage.settings.heldout)
-    return [*_draw(stage, stage.sequences if is_named else None), _keys(stage, "calibration"), is_named]
+    return [*_draw(stage, stage.sequences), _keys(stage, "calibration"), bool(stage.count_setting)]
 
 
 @_recipe(DescribeSamples, tag="report", covers="samples")
@@ -128,9 +127,9 @@ def _reference(stage: FidelityReference) -> list[object]:
     return [stage.run.model.weights, stage.settings.dtype, sorted(_keys(stage, "heldout"))]
 
 
-@_recipe(Fidelity, tag="fidelity", covers="seq_len checkpoint heldout reference")
+@_recipe(Fidelity, tag="fidelity", covers="seq_len model heldout reference")
 def _fidelity(stage: Fidelity) -> list[object]:
-    return [_last_step_key(stage), *_keys(stage, "reference")]
+    return [_scored_model(stage)[:2], *_keys(stage, "reference")]
 
 
 _SCORING = "limit dtype server_command model"
@@ -153,7 +152,7 @@ def _grades(stage: Grade) -> list[object]:
     return [stage.answers.key]
 
 
-@_recipe(TaskScores, tag="harness", covers=_SCORING)
+@_recipe(TaskScores, tag="harness", covers=" ".join([_SCORING, *TaskScores.option_names]))
 def _task_scores(scores: TaskScores) -> list[object]:
     settings = scores.settings
     scoring = (_scored_model(scores), settings.limit, settings.dtype, settings.server_command)
@@ -179,7 +178,7 @@ def _last_step_key(stage: VariantStage) -> str:
     return steps_of(stage.pipeline, stage.variant)[-1].key
 
 
-def _scored_model(artifact: Generate | TaskScores) -> list[object]:
+def _scored_model(artifact: Fidelity | Generate | TaskScores) -> list[object]:
     model, variant = artifact.subject.model, artifact.subject.variant
     weights = steps_of(artifact.pipeline, variant)[-1].key if variant else model.weights
     return [weights, model.tokenizer, model.generation]

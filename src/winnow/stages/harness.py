@@ -7,13 +7,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
+from winnow.config import ANY_TASK, HARNESS_OPTIONS
+from winnow.evaluate.harness.options import TaskOptions
 from winnow.pipeline.artifact import Artifact, Inputs, Stage
 from winnow.pipeline.graph import Pipeline
 from winnow.pipeline.job import Job
 from winnow.pipeline.resources import Hardware, Resources
 from winnow.resolve.harness_files import harness_folder
 from winnow.resolve.run import Subject
-from winnow.stages.scoring import Scoring, model_source
+from winnow.stages.scoring import Scoring
+from winnow.stages.subjects import model_source
 from winnow.storage import read_record, write_record
 from winnow.store.checksums import record_checksums
 
@@ -26,7 +29,7 @@ class FetchHarnessData(Stage):
 
     name = "fetch_harness_data"
     output = "fetched/{key}.lm-eval.json"
-    setting_names = ("lm_eval_folder",)
+    setting_names = ("lm_eval_folder", "lm_eval_metric")
 
     @classmethod
     def early_checks(cls, pipeline: Pipeline) -> list[Self]:
@@ -49,7 +52,12 @@ class FetchHarnessData(Stage):
 
     def make(self, job: Job) -> None:
         catalog = self.catalog()
-        write_record(self.path, {"tasks": {name: sorted(catalog.load(name)["tasks"]) for name in self.run.harness}})
+        tasks = {name: catalog.load(name)["tasks"] for name in self.run.harness}
+        for name, members in tasks.items():
+            TaskOptions.of(name, ANY_TASK, False, metric=self.settings.lm_eval_metric).check(
+                name, list(members.values())
+            )
+        write_record(self.path, {"tasks": {name: sorted(members) for name, members in tasks.items()}})
 
 
 @dataclass(frozen=True)
@@ -61,7 +69,19 @@ class TaskScores(Artifact):
 
     name = "task_scores"
     output = "lm-eval/{key}.json"
-    setting_names = Scoring.setting_names
+    option_names = (*HARNESS_OPTIONS, "thinking")  # only this task's part of them is in its key
+    setting_names = (*Scoring.setting_names, *option_names)
+
+    @property
+    def options(self) -> TaskOptions:
+        by_task = {name.removeprefix("lm_eval_"): getattr(self.settings, name) for name in HARNESS_OPTIONS}
+        by_task["generation"] = {
+            task: kwargs.model_dump(exclude_none=True) for task, kwargs in by_task["generation"].items()
+        }
+        return TaskOptions.of(self.task, ANY_TASK, self.settings.thinking, **by_task)
+
+    def facts(self) -> dict[str, object]:
+        return self.options.changes
 
     @property
     def label(self) -> str:
@@ -106,7 +126,7 @@ class Harness(Scoring):
             catalog = FetchHarnessData(self.pipeline).catalog()
             with self._model(job) as (model, settings):
                 for scores in missing:
-                    record = run_task(model, catalog, scores.task, self.settings.limit)
+                    record = run_task(model, catalog, scores.task, self.settings.limit, scores.options)
                     write_record(scores.path, record | {"settings": settings})
                     record_checksums(self.pipeline.results, scores.path)
                     log.info("Scored %s", scores.task)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from winnow.architecture.layout import Layout
 from winnow.pipeline.artifact import Stage
 from winnow.pipeline.job import Job
+from winnow.report.provenance import processor_name
 
 if TYPE_CHECKING:
     from winnow.formats.weights import Weights
@@ -26,6 +27,14 @@ def compute_for(stage: Stage, job: Job, model: "Layout | Stored", dtype: str) ->
     reuse_freed_memory()
     limits = stage.setting_values("device", "batch_tokens", "max_memory_gb", "max_host_memory_gb")
     return choose_compute(model.dtype, model.parameters, dtype, **limits, host_jobs=stage.jobs_at_once(job.gpus))
+
+
+def device_name(compute: "Compute") -> str:
+    import torch
+
+    if compute.device.type in ("cuda", "xpu"):
+        return torch.get_device_module(compute.device).get_device_name(compute.device)
+    return processor_name() if compute.device.type == "cpu" else compute.device.type
 
 
 def open_weights(folder: Path, trust_remote_code: bool) -> "Weights":

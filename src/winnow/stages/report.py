@@ -15,8 +15,8 @@ from winnow.stages.harness import Harness
 from winnow.stages.inspect import DescribeLayout
 from winnow.stages.observe import ObserveSources
 from winnow.stages.sample import sample_files
-from winnow.stages.scoring import model_source
 from winnow.stages.step import steps_of
+from winnow.stages.subjects import model_source
 
 
 @dataclass(frozen=True)
@@ -88,14 +88,14 @@ class Report(Stage):
         write_report(files, is_finished)
 
     def _model_files(self, subject: Subject) -> ModelFiles:
-        pipeline, variant = self.pipeline, subject.variant
+        pipeline, variant, fidelity = self.pipeline, subject.variant, Fidelity(self.pipeline, subject)
         grades = [grade for grade in Grade.wanted(pipeline) if grade.answers.subject == subject]
         harnesses = [harness for harness in Harness.wanted(pipeline) if harness.subject == subject]
         return ModelFiles(
             subject=subject,
             record=model_source(pipeline, subject).path,
             plan=steps_of(pipeline, variant)[0].path if variant else None,
-            fidelity=Fidelity(pipeline, variant).path if variant and self.run.heldout else None,
+            fidelity=fidelity.path if fidelity in Fidelity.wanted(pipeline) else None,
             benchmarks={grade.answers.benchmark: BenchmarkFiles(grade.answers.path, grade.path) for grade in grades},
             harness={scores.task: scores.path for harness in harnesses for scores in harness.side_outputs()},
         )

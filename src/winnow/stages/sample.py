@@ -21,7 +21,10 @@ from winnow.storage import read_record, read_tensor_record
 if TYPE_CHECKING:
     from winnow.data.corpus import Corpus
 
-_HELDOUT_SEQUENCES = 4  # per source, unless `heldout` is set
+# Unless `heldout` is set, a source's held-out sequences are a share of its calibration sequences, up to a limit.
+_FEWEST_HELDOUT = 4
+_HELDOUT_SHARE, _MOST_HELDOUT = 1 / 8, 128
+_ROWS_PER_SEQUENCE = 4  # without packing, this many times as many sequences hold about as many rows
 
 
 @dataclass(frozen=True)
@@ -135,15 +138,28 @@ class SampleHeldout(Sampling):
 
     name = "sample_heldout"
     output = "heldout/{key}.safetensors"
+    version = 2
     setting_names = (*Sampling.setting_names, "heldout")
 
     @classmethod
     def wanted(cls, pipeline: Pipeline) -> list[Self]:
-        return [cls(pipeline, source) for source in pipeline.run.heldout]
+        return [cls(pipeline, source) for source in (*pipeline.run.heldout, *pipeline.run.off_calibration)]
+
+    @property
+    def is_off_calibration(self) -> bool:
+        return self.source in self.run.off_calibration
+
+    @property
+    def count_setting(self) -> str | None:
+        """The key that names this source and its count, unless it is held out by default."""
+        return "off_calibration" if self.is_off_calibration else "heldout" if self.settings.heldout else None
 
     @property
     def sequences(self) -> int:
-        return super().sequences if self.settings.heldout else _HELDOUT_SEQUENCES
+        if self.count_setting:
+            return super().sequences
+        scale = 1 if self.settings.packing else _ROWS_PER_SEQUENCE
+        return max(_FEWEST_HELDOUT, int(scale * min(_HELDOUT_SHARE * super().sequences, _MOST_HELDOUT)))
 
     def inputs(self) -> Inputs:
         return super().inputs() | {"calibration": SampleCalibration.wanted(self.pipeline)}
@@ -153,7 +169,7 @@ class SampleHeldout(Sampling):
 
     def make(self, job: Job) -> None:
         used_rows = {row for sample in self.inputs()["calibration"] for row in read_tensor_record(sample.path)["rows"]}
-        self._draw(job, "heldout" if self.settings.heldout else None, [], used_rows)
+        self._draw(job, self.count_setting, [], used_rows)
 
 
 @dataclass(frozen=True)
@@ -194,7 +210,13 @@ def all_samples(pipeline: Pipeline) -> list[Sampling]:
 
 def sample_files(pipeline: Pipeline) -> list[SampleFiles]:
     return [
-        SampleFiles(sample.source.spec.label, sample.key, sample.path, isinstance(sample, SampleCalibration))
+        SampleFiles(
+            sample.source.spec.label,
+            sample.key,
+            sample.path,
+            is_calibration=isinstance(sample, SampleCalibration),
+            is_off_calibration=isinstance(sample, SampleHeldout) and sample.is_off_calibration,
+        )
         for sample in all_samples(pipeline)
     ]
 

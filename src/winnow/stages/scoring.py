@@ -13,15 +13,13 @@ from winnow.inference.parallelism import usable_gpus
 from winnow.inference.server_warnings import server_warnings
 from winnow.pipeline.artifact import Inputs, Stage
 from winnow.pipeline.forecast import gigabytes
-from winnow.pipeline.graph import Pipeline
 from winnow.pipeline.job import Job
 from winnow.pipeline.resources import Hardware, Resources, on_device, reading_minutes
 from winnow.resolve.devices import shares_devices
 from winnow.resolve.run import Subject
 from winnow.runtime.memory import Machine, Needs, generation_needs
-from winnow.stages.fetch import FetchCompared, FetchWeights
 from winnow.stages.machine import compute_for, open_any_model
-from winnow.stages.write import WriteCheckpoint
+from winnow.stages.subjects import model_folder, model_source
 from winnow.storage import fingerprint, read_record, write_record
 
 if TYPE_CHECKING:
@@ -33,13 +31,6 @@ _CACHE_ROOM = 1.2  # a job gets this many times the least that it needs, so that
 _MOST_FULL = 0.9  # of each device's memory, where a model spreads over several
 _SERVER_PROCESS_BYTES = 3 * 10**9
 _NODE_GPUS = 8  # the most that a cluster's node is assumed to have
-
-
-def model_source(pipeline: Pipeline, subject: Subject) -> Stage:
-    """Return the stage whose output stands for a model's weights."""
-    if subject.variant:
-        return WriteCheckpoint(pipeline, subject.variant)
-    return FetchCompared(pipeline, subject.model) if subject.method == "compare" else FetchWeights(pipeline)
 
 
 @dataclass(frozen=True)
@@ -139,9 +130,7 @@ class Scoring(Stage):
     @property
     def folder(self) -> Path:
         """The folder of the model that is scored."""
-        if self.subject.variant:
-            return WriteCheckpoint(self.pipeline, self.subject.variant).location
-        return self.subject.model.folder()
+        return model_folder(self.pipeline, self.subject)
 
     def open_model(self) -> "Stored":
         return open_any_model(self.folder, self.subject.model.trust_remote_code)

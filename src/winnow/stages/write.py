@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+from winnow.checkpoint.public import public_names
 from winnow.data.paths import data_format
 from winnow.pipeline.artifact import Inputs
 from winnow.pipeline.graph import Pipeline
 from winnow.pipeline.job import Job
 from winnow.pipeline.resources import Hardware, Resources, reading_minutes
+from winnow.resolve.run import Source
 from winnow.runtime.memory import writing_needs
 from winnow.stages.fetch import FetchWeights
 from winnow.stages.machine import open_weights
@@ -55,6 +57,7 @@ class WriteCheckpoint(VariantStage):
         samples = SampleCalibration.wanted(self.pipeline)
         record: dict[str, Any] = {
             "settings": self._calibration_settings(samples),
+            "data": _data_versions([sample.source for sample in samples]),
             "versions": library_versions(),
             "token_files": [sample.path.relative_to(self.pipeline.results).as_posix() for sample in samples],
         }
@@ -79,3 +82,11 @@ class WriteCheckpoint(VariantStage):
             **({"max_download_gb": max(limits)} if limits else {}),
             **self.setting_values(*_CALIBRATION_SETTINGS),
         }
+
+
+def _data_versions(sources: list[Source]) -> list[dict[str, Any]]:
+    names = public_names({source.spec.label: source.kind == "local" for source in sources})
+    keys = {"local": "sha256", "hub": "revision", "stdlib": "python"}
+    return [
+        {"source": names[source.spec.label], keys[source.kind]: source.sha256 or source.content} for source in sources
+    ]

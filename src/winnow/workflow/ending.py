@@ -33,9 +33,7 @@ def print_report(pipeline: Pipeline) -> None:
 
 def _next_steps(pipeline: Pipeline) -> str:
     checkpoint = shlex.quote(str(pipeline.jobs("write_checkpoint")[0].location))
-    lines = ["", "To try next:", f"  winnow chat {checkpoint}"]
-    if all(len(variant.steps) == 1 for variant in pipeline.run.variants) and not pipeline.run.model.layout.unable:
-        lines.append("  method=reconstruct+refit, which loses less and needs no new observation")
+    lines = ["", "To try next:", f"  winnow chat {checkpoint}", f"  winnow export {checkpoint} FOLDER"]
     if len({variant.ratio for variant in pipeline.run.variants}) == 1:
         lines.append("  a list of ratios, such as ratio=0.25,0.5, to see quality against size")
     return "\n".join(lines)

@@ -4,6 +4,7 @@ import shutil
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NoReturn
 
 from winnow.config import load_settings
@@ -31,7 +32,7 @@ def start(config: Mapping[str, Any], workflow: Any) -> Pipeline:
         if not workflow.is_main_process:  # before Snakemake deletes the job's output, which a later run may have made
             return build_pipeline(*received(config, if_latest=True))
         settings = load_settings(config)
-        pipeline = build_pipeline(settings, resolve(settings))
+        pipeline = build_pipeline(settings, resolve(settings).model_copy(update={"command": _command()}))
         if workflow.output_settings.dryrun:
             _look(pipeline)
         else:
@@ -72,6 +73,12 @@ def on_error(pipeline: Pipeline) -> NoReturn:
         print_report(pipeline)
     causes = [path.read_text(encoding="utf-8") for path in sorted(failures_folder(pipeline.results).glob("*"))]
     _stop("\n".join(causes) or "The run stopped early. Run the same command to go on from here.")
+
+
+def _command() -> list[str]:
+    """Return the command as it was typed. `winnow` has changed `sys.argv` by now."""
+    program, *arguments = sys.orig_argv[1:] or sys.argv
+    return ["python", program, *arguments] if program.startswith("-") else [Path(program).name, *arguments]
 
 
 def _look(pipeline: Pipeline) -> None:

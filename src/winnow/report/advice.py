@@ -1,0 +1,95 @@
+"""Say which model to ship, or else what to try."""
+
+from collections.abc import Iterator
+
+from winnow.report.files import RunFiles
+from winnow.report.model_results import ModelResult
+
+
+def recommended(model_results: list[ModelResult]) -> ModelResult | None:
+    """Return the smallest model whose every score is kept. One without scores is never recommended."""
+    kept = [other for other in _smaller(model_results) if other.verdicts and not _not_kept(other)]
+    return min(kept, key=lambda other: (other.size_gb, _damage(other)), default=None)
+
+
+def advice(files: RunFiles, model_results: list[ModelResult]) -> list[str]:
+    """Return the report's headline, and then what to try."""
+    original, tolerance = model_results[0], f"{100 * files.settings.tolerance:g} points"
+    if best := recommended(model_results):
+        claim = f"It is the smallest model whose every score is within {tolerance} of the original's."
+        partial = f" The scores are partial (limit={files.settings.limit})." if files.settings.limit else ""
+        return [f"Recommended: {_named(best, original)}. {claim}{partial}{_tool_calls(best)}"]
+    if not (smaller := _smaller(model_results)):
+        return ["No model is recommended: none is smaller than the original."]
+    closest = min(smaller, key=lambda other: (len(_not_kept(other, "worse")), _damage(other)))
+    findings = "; ".join(_not_kept(closest)) or "no score was measured"
+    headline = f"No model is recommended: none is shown to be within {tolerance} of the original on every score."
+    return [
+        f"{headline} The closest is {_named(closest, original)}: {findings}.{_tool_calls(closest)}",
+        *(f"Try {step}." for step in _steps(files, closest)),
+    ]
+
+
+def calibration_notice(files: RunFiles) -> list[str]:
+    """Return a notice if all that was measured is of the calibration data's kind, or code."""
+    calibrated = {source.spec.label for source in files.run.sources}
+    if files.run.harness or any(sample.label not in calibrated for sample in files.heldout):
+        return []
+    return [
+        "No other kind of text than the calibration data was measured, and a smaller model loses most on other kinds. "
+        "Name some in `off_calibration`, or set lm_eval_tasks=arc_easy."
+    ]
+
+
+def _smaller(model_results: list[ModelResult]) -> list[ModelResult]:
+    original, *others = model_results
+    return [other for other in others if 0 < (other.size_gb or 0) < (original.size_gb or 0)]
+
+
+def _damage(result: ModelResult) -> tuple[float, float]:
+    kl = result.answer_kl
+    return kl.value if kl else float("inf"), -sum(change.difference for change in result.changes.values())
+
+
+def _named(result: ModelResult, original: ModelResult) -> str:
+    return f"{result.subject.label}, at {result.size_gb:.3g} GB against {original.size_gb:.3g}"
+
+
+def _not_kept(result: ModelResult, *names: str) -> list[str]:
+    findings = []
+    for column, verdict in result.verdicts.items():
+        if verdict.name in (names or ("worse", "inconclusive")):
+            needed = verdict.tasks_needed and f"about {verdict.tasks_needed:,} tasks would settle it"
+            why = verdict.obstacle or needed
+            findings.append(f"{column} is {verdict.name}" + (f" ({why})" if why else ""))
+    return findings
+
+
+def _tool_calls(result: ModelResult) -> str:
+    if not (share := result.fidelity and result.fidelity.tool_calls):
+        return ""
+    return f" It reproduces {share.value:.0%} of the original's tool calls ({share.low:.0%} to {share.high:.0%})."
+
+
+def _steps(files: RunFiles, closest: ModelResult) -> Iterator[str]:
+    settings, run, variant = files.settings, files.run, closest.subject.variant
+    if not closest.verdicts:
+        yield "benchmarks=humaneval,mbpp, or the lm_eval_tasks that are closest to your use"
+    elif not settings.baseline:
+        yield "baseline=true, since a verdict needs the original's scores"
+    is_losing = any(change.difference < -settings.tolerance for change in closest.changes.values())
+    if variant and (is_losing or not closest.verdicts):
+        if not any("refit" in other.steps for other in run.variants) and not run.model.layout.unable:
+            yield "method=reconstruct+refit, which loses less and needs no new observation"
+        if is_losing:
+            yield f"a lower ratio than {variant.ratio:g}, or more calibration data that is like the tasks"
+    if any(verdict.tasks_needed for verdict in closest.verdicts.values()):
+        if settings.limit:
+            yield f"more tasks than limit={settings.limit}"
+        elif "smoke" in run.benchmarks:
+            yield "benchmarks=humaneval,mbpp, since smoke has too few tasks to show a small loss"
+        elif not is_losing:
+            loss = max(-change.low for change in closest.changes.values())
+            yield f"tolerance={loss + 0.0005:.3f}, if you accept that loss: these tasks rule out a larger one"
+    if unjudged := [column for column, verdict in closest.verdicts.items() if verdict.obstacle and settings.baseline]:
+        yield f"a run without {', '.join(unjudged)}, or with tasks in its place that can show a loss"

@@ -1,0 +1,82 @@
+"""Put each checkpoint's measurements into its model card."""
+
+from pathlib import Path
+
+from winnow.checkpoint.card import update_card
+from winnow.checkpoint.public import public_names
+from winnow.report import findings
+from winnow.report.files import RunFiles
+from winnow.report.model_results import HARNESS_MEAN, ModelResult
+from winnow.report.tables import Row, markdown_table
+from winnow.storage import read_record, write_record
+
+_LEGEND = (
+    "Brackets hold 95% intervals, and changes are paired on the same tasks. Answer KL is the divergence from the "
+    "original in nats per token, on the held-out tokens that the model would itself generate."
+)
+
+
+def update_cards(files: RunFiles, model_results: list[ModelResult]) -> None:
+    for result in model_results:
+        if not result.checkpoint:
+            continue
+        folder = files.results / result.checkpoint
+        found = [*_fidelity_rows(files, result), *_score_rows(model_results[0], result)]
+        if rows := _with_earlier(files.results / "runs" / f"{folder.name}.measured.json", found):
+            shown = [{name: cell for name, cell in row.items() if name not in ("evidence", "key")} for row in rows]
+            update_card(folder, f"{markdown_table(shown)}\n\n{_LEGEND}")
+
+
+def _with_earlier(path: Path, found: list[Row]) -> list[Row]:
+    """Return the rows of all runs. A later measurement replaces an earlier one unless it rests on less evidence."""
+    rows = {row["key"]: row for row in (read_record(path)["rows"] if path.exists() else [])}
+    for row in found:
+        if row["evidence"] >= rows.get(row["key"], row)["evidence"]:
+            rows[row["key"]] = row
+    write_record(path, {"rows": list(rows.values())})
+    return list(rows.values())
+
+
+def _row(measure: str, original: str | None, value: str | None, change: str | None, on: str, *evidence: int) -> Row:
+    cells = {"Measure": measure, "Original": original, "This model": value, "Change": change, "Measured on": on}
+    return cells | {"key": measure, "evidence": list(evidence)}
+
+
+def _fidelity_rows(files: RunFiles, result: ModelResult) -> list[Row]:
+    run, rows = files.run, []
+    sources = {source.spec.label: source for source in (*run.heldout, *run.off_calibration)}
+    names = public_names({label: source.kind == "local" for label, source in sources.items()})
+    for label, divergence in result.by_source.items():
+        name, cells = names[label], divergence.cells()
+        tokens, calls = cells["answer_tokens"], cells["tool_calls_compared"]
+        if divergence.answer_kl:
+            use = ", not calibrated on" if sources[label] in run.off_calibration else ""
+            on = f"{tokens:,} tokens of {cells['answer_rows']:,} rows{use}"
+            rows.append(
+                _row(f"Answer KL, {name}", "0", findings.shown(divergence.answer_kl), None, on, tokens)
+                | {"key": f"kl {label}"}
+            )
+        if divergence.tool_calls:
+            share = findings.shown(divergence.tool_calls)
+            rows.append(
+                _row(f"Tool calls reproduced, {name}", "1", share, None, f"{calls:,} calls", calls)
+                | {"key": f"calls {label}"}
+            )
+    return rows
+
+
+def _score_rows(original: ModelResult, result: ModelResult) -> list[Row]:
+    rows = []
+    for column, score in result.measured.items():
+        change, tasks = result.changes.get(column), sum(map(len, score.outcomes))
+        is_partial, is_code = column in result.partial, column not in (*result.metrics, HARNESS_MEAN)
+        how = findings.described(result.settings) if is_code else result.metrics.get(column)
+        on = ", ".join(filter(None, [f"{tasks:,} tasks" if tasks else "", "partial" if is_partial else "", how]))
+        before, difference = (
+            findings.shown(original.measured.get(column)),
+            findings.shown_change(change) if change else None,
+        )
+        rows.append(
+            _row(column, before, findings.shown(score), difference, on, not is_partial, tasks, change is not None)
+        )
+    return rows

@@ -24,8 +24,8 @@ from project import Project
 
 def stock_kl(original, other, tokens):
     """Return each position's KL, and both models' likeliest tokens."""
-    p, q = (torch.distributions.Categorical(logits=model(**vars(tokens)).logits) for model in (original, other))
-    return torch.distributions.kl_divergence(p, q).detach(), p.mode, q.mode
+    p, q = (torch.distributions.Categorical(logits=model(**vars(tokens)).logits.double()) for model in (original, other))
+    return torch.distributions.kl_divergence(p, q).detach().float(), p.mode, q.mode
 
 
 def test_divergence_equals_that_of_the_stock_models(any_checkpoint, tmp_path):

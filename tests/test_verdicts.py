@@ -7,7 +7,7 @@ import pytest
 from scipy import optimize, stats
 
 from winnow.report.advice import advice, recommended
-from winnow.report.bootstrap import mean_over_rows, share_over_rows
+from winnow.report.bootstrap import as_positive, mean_over_rows, share_over_rows
 from winnow.report.model_results import ModelResult
 from winnow.report.statistics import Score, change_interval, paired_change
 from winnow.report.verdicts import judge
@@ -104,7 +104,8 @@ def test_the_interval_of_a_skewed_kl_covers(rows):
     generator, covered = np.random.default_rng(0), []
     for _ in range(400):
         counts, sources = generator.integers(20, 600, rows), np.arange(rows) % 2
-        score = mean_over_rows(counts * generator.lognormal(-0.32, 0.8, rows) * (0.5 + sources), counts, sources)
+        kl = generator.lognormal(-0.32, 0.8, rows) * (0.5 + sources)  # its mean is 1
+        score = as_positive(mean_over_rows(counts * kl, counts, sources))
         covered.append(score.low < 1 < score.high)
     assert 0.92 < np.mean(covered) < 0.99
 

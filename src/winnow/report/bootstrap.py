@@ -1,5 +1,7 @@
 """95% intervals for a mean over tokens or calls, where only whole rows of the data are independent."""
 
+import math
+
 import numpy as np
 from scipy import stats
 
@@ -27,6 +29,13 @@ def mean_over_rows(sums: np.ndarray, counts: np.ndarray, sources: np.ndarray) ->
     pivots = np.quantile((means - mean)[varies] / errors[varies], _TAILS) if varies.any() else np.zeros(2)
     student = stats.t.ppf(_TAILS[1], max(1, _effective_rows(counts) - len(strata)))
     return Score(mean, float(mean - max(pivots[1], student) * error), float(mean + max(-pivots[0], student) * error))
+
+
+def as_positive(score: Score) -> Score:
+    """Return the interval for a mean that can't be negative. Rare large rows make it reach further up than down."""
+    if score.low is None or score.high is None or score.value <= 0:
+        return score
+    return Score(score.value, max(0.0, score.low), score.value * math.exp(min(score.high / score.value - 1, 20)))
 
 
 def share_over_rows(successes: np.ndarray, counts: np.ndarray) -> Score:

@@ -1,7 +1,7 @@
 """Summarise a model's divergence from the original at each held-out token."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -10,7 +10,7 @@ import numpy as np
 from safetensors import safe_open
 
 from winnow.data.kinds import NO_CALL, Kind
-from winnow.report.bootstrap import mean_over_rows, share_over_rows
+from winnow.report.bootstrap import as_positive, mean_over_rows, share_over_rows
 from winnow.report.statistics import Score
 from winnow.report.tables import Row
 
@@ -43,7 +43,7 @@ class Divergence:
     def answer_kl(self) -> Score | None:
         """The mean over the tokens that the model would generate."""
         score = self._answer_mean(self.kl)
-        return replace(score, low=max(0.0, score.low)) if score and score.low else score
+        return as_positive(score) if score else None
 
     @cached_property
     def tool_calls(self) -> Score | None:

@@ -145,7 +145,7 @@ def main():
                 if refused := refusal(body):
                     return self.reply(*refused)
                 if choose:
-                    return self.reply(200, {"choices": [choose(body["prompt"])]})
+                    return self.reply(200, {"choices": [choose(body["prompt"]) if body.get("echo") else {"text": ""}]})
             if mode == "scripted":  # it continues every prompt with the text in the file `script`
                 return self.reply(200, completion(Path("script").read_text(), body))
             prompt = body["prompt"] if "prompt" in body else body["messages"][0]["content"]

@@ -97,7 +97,7 @@ def test_an_earlier_releases_results_are_used_whole(tmp_path):
 def assert_same_cells(earlier_table, table):
     for earlier, now in zip(earlier_table, table, strict=True):
         assert list(now)[: len(earlier)] == list(earlier)
-        assert float(now["kl"]) == pytest.approx(float(earlier["kl"]), rel=1e-5)  # summed in another order
+        assert float(now["kl"]) == pytest.approx(float(earlier["kl"]), abs=1e-7)  # measured again, in float32
         assert now | {"notes": "", "kl": ""} == now | earlier | {"notes": "", "kl": ""}
 
 
@@ -125,6 +125,7 @@ def test_the_results_of_commit_5fe4d2b_need_no_work_but_fidelity_and_the_tables(
 
 def test_damage_is_noticed_set_aside_and_rebuilt(project, capsys):
     assert "is damaged" not in project.run("--dry-run")
+    project.make("fidelity")
     (weights,), (tokens,) = project.results.glob("checkpoints/*/model.safetensors"), project.results.glob("tokens/*")
     whole, edited = weights.read_bytes(), weights.with_name("README.md")
     edited.write_text("My own card")
@@ -201,6 +202,7 @@ def test_joined_shards_give_the_statistics_and_answers_of_one_job(tmp_path):
     expected = [load_file(paths[0]), [answer["code"] for answer in read_records(paths[1])]]
     for path in paths:
         path.unlink()
+    project.make("sample_heldout")
     assert project.make("observe_sources", shards=3) == [*["observe_shard"] * 3, "observe_sources"]
     assert project.make("generate", shards=3) == [*["generate_shard"] * 3, "generate"]
     assert_close(load_file(paths[0]), expected[0], rtol=1e-4, atol=1e-5)

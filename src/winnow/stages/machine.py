@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from winnow.architecture.layout import Layout
 from winnow.pipeline.artifact import Stage
 from winnow.pipeline.job import Job
-from winnow.report.provenance import processor_name
 
 if TYPE_CHECKING:
     from winnow.formats.weights import Weights
@@ -31,6 +30,8 @@ def compute_for(stage: Stage, job: Job, model: "Layout | Stored", dtype: str) ->
 
 def device_name(compute: "Compute") -> str:
     import torch
+
+    from winnow.report.provenance import processor_name
 
     if compute.device.type in ("cuda", "xpu"):
         return torch.get_device_module(compute.device).get_device_name(compute.device)

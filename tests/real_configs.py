@@ -8,10 +8,14 @@ from pathlib import Path
 import pytest
 import torch
 
+from winnow.architecture.config_edits import sections
 from winnow.architecture.derive import Architecture
+from winnow.formats.fp4 import MXFP4
+from winnow.formats.fp8 import FP8
 from winnow.formats.headers import Header
 from winnow.formats.inspection import read_layout
-from winnow.formats.quantised import MXFP4, BlockFP8, PackedINT4, find_format
+from winnow.formats.integers import PackQuantized
+from winnow.formats.quantised import find_formats
 from winnow.formats.tensor_map import TensorMap
 from winnow.synth.draw import random_tensors
 from winnow.tensors.names import DTYPES
@@ -28,7 +32,8 @@ def layout(name):
     if name not in NAMES:
         pytest.skip(f"set WINNOW_MODEL_CONFIGS to a folder with OWNER--{name}.json")
     config = json.loads(next(FOLDER.glob(f"*--{name}.json")).read_text())
-    architecture, quantised = Architecture(config), find_format(config)
+    is_quantised = any("quantization_config" in section for section in sections(config))
+    architecture, quantised = Architecture(config), find_formats(config)[0] if is_quantised else None
     headers = {}
     for tensor, pending in random_tensors(architecture, torch.bfloat16, 0, 0.02).items():
         is_matrix = ".experts." in tensor and len(pending.shape) > 1 and not tensor.endswith("bias")
@@ -41,12 +46,12 @@ def layout(name):
 def _stored_form(quantised, name, shape):
     *stack, rows, columns = shape
     match quantised:
-        case BlockFP8():
+        case FP8():
             scales = (*stack, -(-rows // 128), -(-columns // 128))
             return {name: ("F8_E4M3", shape), f"{name}_scale_inv": ("F32", scales)}
         case MXFP4():
             blocks = (*stack, columns, rows // 32)
             return {f"{name}_blocks": ("U8", (*blocks, 16)), f"{name}_scales": ("U8", blocks)}
-        case PackedINT4():
+        case PackQuantized():
             parts = {"packed": ("I32", (rows, columns // 8)), "scale": ("BF16", (rows, columns // 32))}
             return {f"{name}_{part}": entry for part, entry in (parts | {"shape": ("I32", (2,))}).items()}

@@ -118,11 +118,12 @@ def test_experts_named_in_the_config_are_renumbered(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "fault"),
     [
-        ({"quant_method": "awq"}, "quantised with awq"),
-        ({"quant_method": "fp8", "activation_scheme": "static"}, "not by blocks"),
-        ({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, "not plain pack-quantized"),
+        ({"quant_method": "bitsandbytes"}, "quantised with bitsandbytes"),
+        ({"quant_method": "awq"}, "is not AWQ INT4"),
+        ({"quant_method": "fp8", "activation_scheme": "static"}, "not float8 with a scale per tensor"),
+        ({"quant_method": "compressed-tensors", "format": "mxfp4-pack-quantized"}, "format is mxfp4-pack-quantized"),
         ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "a scale per 128 × 128"),
-        (None, "unexpected|no scales"),
+        (None, "is not .* float8 with a scale per tensor"),
     ],
 )
 def test_other_formats_are_refused_by_name(settings, fault, tmp_path):

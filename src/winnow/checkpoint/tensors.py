@@ -80,8 +80,9 @@ class _Maker:
     def _separate(self, layer: int, role: str, stored: StoredExperts, keep: list[int]) -> Iterator[Entry]:
         for slot, expert in enumerate(keep):
             for part in stored.names:
-                for place, origin in enumerate(self._source.map.tensors[renumbered(part, expert)].stored):
-                    if self._changes(layer, role, expert):
+                packed = self._source.map.tensors[renumbered(part, expert)]
+                for place, origin in enumerate(packed.stored):
+                    if origin in packed.parts and self._changes(layer, role, expert):
                         make = partial(self._new_values, layer, role, slot, part, renumbered(part, expert), place)
                         yield self._entry(renumbered(origin, slot), origin, self._source.headers[origin].shape, make)
                     else:
@@ -90,17 +91,25 @@ class _Maker:
     def _fused(self, layer: int, role: str, stored: StoredExperts, keep: list[int]) -> Iterator[Entry]:
         axis = stored.axis
         for part in stored.names:
-            for place, origin in enumerate(self._source.map.tensors[part].stored):
+            packed = self._source.map.tensors[part]
+            for place, origin in enumerate(packed.stored):
                 shape = self._source.headers[origin].shape
-                make = partial(self._fused_pieces, layer, role, part, place, keep)
-                yield self._entry(origin, origin, (*shape[:axis], len(keep), *shape[axis + 1 :]), make)
+                if origin not in packed.shared:
+                    make = partial(self._fused_pieces, layer, role, part, place, keep)
+                    yield self._entry(origin, origin, (*shape[:axis], len(keep), *shape[axis + 1 :]), make)
+                elif origin.endswith("_shape"):  # compressed-tensors records the stack's shape
+                    smaller = torch.tensor([len(keep), *packed.shape[1:]], dtype=self._source.stored_dtype(origin))
+                    yield origin, self._source.headers[origin].shard, Pending.of(smaller)
+                else:
+                    yield self.copied(origin, origin)
 
     def _fused_pieces(self, layer: int, role: str, part: str, place: int, keep: list[int]) -> Iterator[Tensor]:
         """Return a fused tensor expert by expert, so that those which the plan leaves alone keep their bits."""
-        axis, origin = self._source.map.experts[layer][role].axis, self._source.map.tensors[part].stored[place]
+        axis, packed = self._source.map.experts[layer][role].axis, self._source.map.tensors[part]
+        origin = packed.stored[place]
 
         def piece(slot: int, expert: int) -> Tensor:
-            if self._changes(layer, role, expert):
+            if origin in packed.parts and self._changes(layer, role, expert):
                 return self._encoded(layer, role, slot, part, part)[place].select(axis, 0)
             return self._source.stored(origin).select(axis, expert)
 

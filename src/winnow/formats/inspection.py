@@ -10,7 +10,8 @@ from winnow.architecture.layout import Ability, Layout, Routing
 from winnow.architecture.router_fit import fit_routing
 from winnow.architecture.shape import Parts, Shape
 from winnow.errors import ModelFault
-from winnow.formats.quantised import BlockFP8
+from winnow.formats.fp8 import FP8
+from winnow.formats.quantised import ACTIVATION_SCALES
 from winnow.formats.tensor_map import TensorMap
 from winnow.tensors.names import DTYPES
 
@@ -37,7 +38,7 @@ def read_layout(stored: TensorMap) -> Layout:
         moe_layers=architecture.moe_layers,
         mtp_layers=stored.mtp_layers,
         has_mtp=bool(stored.mtp_names or declares_mtp or default_mtp_key(stored)),
-        quantisation=stored.format.name if stored.format else None,
+        quantisation=stored.format,
         dtype=DTYPES[stored.headers[max(floats, key=sizes.__getitem__)].dtype][0],
         parameters=sum(sizes.values()),
         size_bytes=sum(header.size_bytes for header in stored.headers.values()),
@@ -76,7 +77,17 @@ def _inabilities(stored: TensorMap, routing: Routing) -> dict[Ability, str]:
         unable["reroute"] = "its router follows no formula that Winnow has"
     if getattr(stored.architecture.experts_module, "has_post_expert_norm", False):
         unable["refit"] = "a norm inside each expert follows the matrix that would be fitted"
-    if stored.format and not isinstance(stored.format, BlockFP8):
-        reason = f"new weights can't be written in {stored.format.name}; start from the unquantised model"
-        unable |= {"merge": reason, "refit": reason}
-    return unable
+    return unable | _unwritable(stored)
+
+
+def _unwritable(stored: TensorMap) -> dict[Ability, str]:
+    """Return the abilities whose new weights the experts' format can't take. Other matrices are only copied."""
+    remedy = "start from the unquantised model"
+    matrices = [stored.tensors[name] for layer in stored.architecture.moe_layers for name in stored.expert_names(layer)]
+    if names := {packed.format.name for packed in matrices if packed.format and not isinstance(packed.format, FP8)}:
+        reason = f"its experts are in {min(names)}, and Winnow rounds new weights only to an original's FP8; {remedy}"
+        return {"merge": reason, "refit": reason}
+    # A refit changes only the down projections, so what each matrix takes in has the range that it had.
+    if any(name.endswith(ACTIVATION_SCALES) for packed in matrices for name in packed.attached):
+        return {"merge": f"its experts' activation scales were calibrated, and would not fit merged ones; {remedy}"}
+    return {}

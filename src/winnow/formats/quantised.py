@@ -1,156 +1,158 @@
-"""Decode quantised formats, each of which stores a matrix as several tensors."""
+"""Find the quantised formats that a config declares, and group the stored tensors that make each matrix."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
-
-import torch
-from torch import Tensor
-from torch.nn.functional import pad
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NoReturn
 
 from winnow.architecture.config_edits import Config, sections
-from winnow.errors import ModelFault
-from winnow.formats.headers import Header
+from winnow.errors import ModelFault, Unsupported
+from winnow.formats.fp4 import MXFP4, NVFP4, NVFP4_GROUP, ModelOptNVFP4
+from winnow.formats.fp8 import FP8, PER_CHANNEL, PER_TENSOR
+from winnow.formats.integers import AWQ, BITS, GPTQ, PackQuantized
+from winnow.formats.packed import Format, Headers, Packed
 from winnow.tensors.names import DTYPES
 
-_REMEDY = "Choose a checkpoint that is unquantised, or in block FP8, MXFP4 or compressed-tensors INT4."
+Settings = Mapping[str, Any]
+
+# What a module may store about its activations. Winnow leaves activations unquantised, so it only carries these along.
+ACTIVATION_SCALES = ("input_scale", "input_global_scale", "input_zero_point", "output_scale", "activation_scale")
+QUANTISED_TYPES = ("F8_E4M3", "U8", "I8")
+
+_REMEDY = "Choose a checkpoint that is unquantised, or in a format that docs/models.md lists."
+_MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4")
+_CONTAINERS = ("float-quantized", "naive-quantized", "pack-quantized", "nvfp4-pack-quantized", "mixed-precision")
 
 
-@dataclass(frozen=True)
-class Packed:
-    """A Packed gives the shape of one of the model's tensors, and the stored tensors that hold it."""
-
-    shape: tuple[int, ...]
-    stored: tuple[str, ...]
-    format: "Format | None" = None
-
-
-class Format(ABC):
-    name: str
-    marker: str  # ends the name of one of each matrix's stored tensors
-
-    @abstractmethod
-    def describe(self, stem: str, headers: Mapping[str, Header]) -> tuple[str, Packed]:
-        """Return the name and parts of the matrix, or stack of matrices, whose marked tensor is `stem` + `marker`."""
-
-    @abstractmethod
-    def decode(self, *parts: Tensor) -> Tensor:
-        """Return one matrix, in float32."""
-
-
-class BlockFP8(Format):
-    """DeepSeek-V3's format stores float8 values and one scale per block. Blocks at the edges may be partial."""
-
-    name, marker = "block FP8", "_scale_inv"
-
-    def __init__(self, settings: Mapping[str, Any]) -> None:
-        if not settings.get("weight_block_size") or settings.get("activation_scheme", "dynamic") != "dynamic":
-            raise ModelFault(f"its FP8 is not by blocks with dynamic activations. {_REMEDY}")
-        self._rows, self._columns = settings["weight_block_size"]
-        self._powers_of_two = settings.get("scale_fmt") == "ue8m0"
-
-    def describe(self, stem: str, headers: Mapping[str, Header]) -> tuple[str, Packed]:
-        *stack, rows, columns = shape = headers[stem].shape
-        scales = headers[stem + self.marker]
-        expected = (*stack, -(-rows // self._rows), -(-columns // self._columns))
-        if headers[stem].dtype != "F8_E4M3" or scales.shape != expected or scales.dtype not in ("F32", "BF16"):
-            raise ModelFault(f"{stem} is not float8 with a scale per {self._rows} × {self._columns} block. {_REMEDY}")
-        return stem, Packed(shape, (stem, stem + self.marker), self)
-
-    def decode(self, *parts: Tensor) -> Tensor:
-        values, scales = parts
-        return values.float() * self._spread(scales, values.shape)
-
-    def encode(self, matrix: Tensor, scale_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        limit = torch.finfo(torch.float8_e4m3fn).max
-        whole = pad(matrix.abs(), (0, -matrix.shape[1] % self._columns, 0, -matrix.shape[0] % self._rows))
-        largest = whole.unflatten(1, (-1, self._columns)).unflatten(0, (-1, self._rows)).amax((1, 3))
-        scales = torch.where(largest > 0, largest / limit, 1)
-        scales = (scales.log2().ceil().exp2() if self._powers_of_two else scales).to(scale_dtype)
-        return (matrix / self._spread(scales, matrix.shape)).clamp(-limit, limit).to(torch.float8_e4m3fn), scales
-
-    def _spread(self, scales: Tensor, shape: torch.Size) -> Tensor:
-        by_row = scales.float().repeat_interleave(self._columns, 1)[:, : shape[1]]
-        return by_row.repeat_interleave(self._rows, 0)[: shape[0]]
-
-
-class MXFP4(Format):
-    """gpt-oss's format stores two E2M1 numbers a byte, low half first, and a power of two per 32, all transposed."""
-
-    name, marker = "MXFP4", "_blocks"
-    _MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
-
-    def describe(self, stem: str, headers: Mapping[str, Header]) -> tuple[str, Packed]:
-        experts, rows, blocks, block_bytes = headers[stem + self.marker].shape
-        return stem, Packed((experts, 2 * blocks * block_bytes, rows), (stem + self.marker, f"{stem}_scales"), self)
-
-    def decode(self, *parts: Tensor) -> Tensor:
-        blocks, scales = parts
-        magnitudes = torch.tensor(self._MAGNITUDES, device=blocks.device)
-        codes = torch.stack([blocks & 15, blocks >> 4], dim=-1).flatten(-2).int()
-        return (torch.cat([magnitudes, -magnitudes])[codes] * (scales.float() - 127).exp2()[..., None]).flatten(1).T
-
-
-class PackedINT4(Format):
-    """`pack-quantized` stores eight numbers a word, lowest first and offset by 8, with scales per group."""
-
-    name, marker = "compressed-tensors INT4", "_packed"
-
-    def __init__(self, settings: Mapping[str, Any]) -> None:
-        schemes = [group.get("weights") or {} for group in (settings.get("config_groups") or {}).values()]
-        kinds = {(scheme.get("num_bits"), scheme.get("type", "int")) for scheme in schemes}
-        if settings.get("format") != "pack-quantized" or kinds != {(4, "int")} or settings.get("transform_config"):
-            raise ModelFault(f"its compressed-tensors format is not plain pack-quantized INT4. {_REMEDY}")
-
-    def describe(self, stem: str, headers: Mapping[str, Header]) -> tuple[str, Packed]:
-        if f"{stem}_g_idx" in headers:
-            raise ModelFault(f"{stem} has its columns grouped by activation order. {_REMEDY}")
-        rows, words = headers[stem + self.marker].shape
-        endings = (self.marker, "_scale", "_shape", *(["_zero_point"] if f"{stem}_zero_point" in headers else []))
-        return stem, Packed((rows, 8 * words), tuple(stem + ending for ending in endings), self)
-
-    def decode(self, *parts: Tensor) -> Tensor:
-        words, scales, _, *zero_points = parts
-        values = self._unpack(words).unflatten(1, (scales.shape[1], -1))
-        for packed_by_row in zero_points:
-            values -= self._unpack(packed_by_row.T).T[: len(values), :, None]
-        return (values * scales.float()[..., None]).flatten(1)
-
-    @staticmethod
-    def _unpack(words: Tensor) -> Tensor:
-        shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=words.device)
-        return ((words[..., None] >> shifts) & 15).flatten(1) - 8
-
-
-def find_format(config: Config) -> Format | None:
+def find_formats(config: Config) -> list[Format]:
+    """Return the formats that a matrix of this checkpoint may have. Its tensors' headers say which one it does."""
     settings = next(filter(None, (section.get("quantization_config") for section in sections(config))), None)
-    if not settings:
-        return None
-    match settings.get("quant_method"):
-        case "fp8":
-            return BlockFP8(settings)
-        case "mxfp4":
-            return MXFP4()
-        case "compressed-tensors":
-            return PackedINT4(settings)
-        case method:
-            raise ModelFault(f"it is quantised with {method}, which is not supported. {_REMEDY}")
+    if not settings:  # ModelOpt may declare itself only in hf_quant_config.json
+        return _modelopt({})
+    try:
+        match settings.get("quant_method") or (settings.get("producer") or {}).get("name"):
+            case "fp8":
+                return _fp8(settings)
+            case "mxfp4":
+                return [MXFP4()]
+            case "compressed-tensors":
+                return _compressed_tensors(settings)
+            case "modelopt" | "modelopt_fp4" | "modelopt_mixed":
+                return _modelopt(settings.get("quantization") or settings)
+            case "gptq":
+                return _gptq(settings)
+            case "awq":
+                return _awq(settings)
+            case method:
+                _refuse(f"it is quantised with {method}")
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ModelFault(f"its quantization_config can't be read ({error!r}). Check config.json.") from error
 
 
-def group_tensors(headers: Mapping[str, Header], quantised: Format | None) -> dict[str, Packed]:
+def group_tensors(headers: Headers, formats: Sequence[Format]) -> dict[str, Packed]:
     """Return each of the model's tensors, by the name that it would have unquantised."""
     tensors = {}
     for name, header in headers.items():
         if header.dtype not in DTYPES:
             raise ModelFault(f"{name} is {header.dtype}. {_REMEDY}")
-        if quantised and name.endswith(quantised.marker):
-            try:
-                plain_name, packed = quantised.describe(name.removesuffix(quantised.marker), headers)
-                tensors[plain_name] = packed
-            except (KeyError, ValueError) as error:
-                raise ModelFault(f"{name} is not part of a {quantised.name} matrix. {_REMEDY}") from error
-    used = {name for packed in tensors.values() for name in packed.stored}
-    if missing := used - headers.keys():
+        if name.endswith(".pre_quant_scale"):
+            _refuse(f"{name} rescales a matrix's inputs")
+        if found := next(filter(None, (each.describe(name, headers) for each in formats)), None):
+            tensors[found[0]] = found[1]
+    if missing := {name for packed in tensors.values() for name in packed.stored} - headers.keys():
         raise ModelFault(f"{min(missing)} is missing. Download or copy the model again.")
-    return tensors | {name: Packed(header.shape, (name,)) for name, header in headers.items() if name not in used}
+    tensors = {name: _completed(name, packed, headers) for name, packed in tensors.items()}
+    used = {name for packed in tensors.values() for name in packed.stored}
+    plain = {name: Packed(header.shape, (name,)) for name, header in headers.items() if name not in used}
+    for name in plain:
+        if name in tensors:
+            raise ModelFault(f"{name} is stored both quantised and not. Download or copy the model again.")
+        has_scales = f"{name}_scale" in plain or f"{name}_scale_inv" in plain
+        if name.endswith(("_packed", ".qweight")) or (has_scales and headers[name].dtype in QUANTISED_TYPES):
+            expected = " or ".join(dict.fromkeys(each.description for each in formats))
+            raise Unsupported(f"{name} is not {expected}. Check that config.json belongs to these weights. {_REMEDY}")
+    return tensors | plain
+
+
+def _completed(name: str, packed: Packed, headers: Headers) -> Packed:
+    """Add a matrix's activation scales, and say which of a stack's tensors have no expert axis."""
+    start = name.removesuffix("weight") if name.endswith(".weight") else f"{name}_"
+    scales = tuple(start + ending for ending in ACTIVATION_SCALES if start + ending in headers)
+    packed = replace(packed, attached=packed.attached + scales)
+    if len(packed.shape) == 2:
+        return packed
+    is_whole_shape = lambda part: part.endswith("_shape") and len(headers[part].shape) == 1  # noqa: E731
+    shared = (part for part in packed.stored if headers[part].shape[:1] != packed.shape[:1] or is_whole_shape(part))
+    return replace(packed, shared=tuple(shared))
+
+
+def _fp8(settings: Settings) -> list[Format]:
+    if not settings.get("weight_block_size"):
+        return [FP8(PER_TENSOR), FP8(PER_TENSOR, "_scale_inv")]
+    rows, columns = settings["weight_block_size"]
+    return [FP8((rows, columns), "_scale_inv", powers_of_two=settings.get("scale_fmt") == "ue8m0")]
+
+
+def _compressed_tensors(settings: Settings) -> list[Format]:
+    if settings.get("transform_config"):
+        _refuse("its compressed-tensors config rotates weights and activations (transform_config)")
+    if (sparsity := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+        _refuse(f"its compressed-tensors weights are stored as {sparsity}")
+    groups = [group for group in (settings.get("config_groups") or {}).values() if group.get("weights")]
+    for container in (group.get("format") or settings.get("format") for group in groups or [{}]):
+        if container not in _CONTAINERS:
+            _refuse(f"its compressed-tensors format is {container}")
+    if not groups:
+        _refuse("its compressed-tensors config has no scheme for weights")
+    return [_scheme_format(group["weights"]) for group in groups]
+
+
+def _scheme_format(scheme: Settings) -> Format:
+    kind, bits, size = scheme.get("type", "int"), scheme.get("num_bits", 8), scheme.get("group_size")
+    strategy = scheme.get("strategy") or ("channel" if size == -1 else "group" if size else "tensor")
+    symmetric = scheme.get("symmetric", True)
+    if (kind, bits, symmetric) == ("float", 8, True):
+        if strategy == "block":
+            block = scheme["block_structure"]
+            rows, columns = map(int, block.split("x") if isinstance(block, str) else block)
+            return FP8((rows, columns))
+        if strategy in ("channel", "tensor"):
+            return FP8(PER_CHANNEL if strategy == "channel" else PER_TENSOR)
+    if (kind, bits, symmetric, size) == ("float", 4, True, NVFP4_GROUP):
+        return NVFP4()
+    if kind != "int" or bits not in BITS or strategy not in ("group", "channel"):
+        _refuse(f"its compressed-tensors weights are {bits}-bit {kind} by {strategy}{f' of {size}' if size else ''}")
+    return PackQuantized(bits, size if strategy == "group" else None, symmetric)
+
+
+def _modelopt(settings: Settings) -> list[Format]:
+    for layer in (settings, *(settings.get("quantized_layers") or {}).values()):
+        if (algorithm := layer.get("quant_algo")) not in (None, "MIXED_PRECISION", *_MODELOPT_ALGORITHMS):
+            _refuse(f"it is quantised with ModelOpt's {algorithm}")
+    return [ModelOptNVFP4(), FP8(PER_TENSOR), FP8(PER_CHANNEL)]
+
+
+def _gptq(settings: Settings) -> list[Format]:
+    version = settings.get("checkpoint_format") or settings.get("format") or "gptq"
+    if version not in ("gptq", "gptq_v2") or settings.get("is_marlin_format"):
+        _refuse(f"its GPTQ weights are packed for {'marlin' if settings.get('is_marlin_format') else version}")
+    overrides = [override for override in (settings.get("dynamic") or {}).values() if isinstance(override, dict)]
+    schemes = [{"group_size": 128, **settings, **override} for override in ({}, *overrides)]
+    kinds = dict.fromkeys((scheme["bits"], scheme["group_size"]) for scheme in schemes)
+    if other := [bits for bits, _ in kinds if bits not in BITS]:
+        _refuse(f"its GPTQ weights have {other[0]} bits")
+    return [GPTQ(bits, size, zeros_are_lowered=version == "gptq") for bits, size in kinds]
+
+
+def _awq(settings: Settings) -> list[Format]:
+    version = str(settings.get("version") or settings.get("format") or "gemm").lower()
+    if version != "gemm" or settings.get("backend") == "llm-awq":
+        _refuse(f"its AWQ weights are packed for {'llm-awq' if version == 'gemm' else version}")
+    if (bits := settings.get("bits", 4)) != 4:
+        _refuse(f"its AWQ weights have {bits} bits")
+    if not settings.get("zero_point", True):
+        _refuse("its AWQ weights have no zero points")
+    return [AWQ(bits, settings.get("group_size", 128))]
+
+
+def _refuse(fact: str) -> NoReturn:
+    raise Unsupported(f"{fact}, which is not supported. {_REMEDY}")

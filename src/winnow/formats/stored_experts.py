@@ -10,7 +10,7 @@ from transformers.core_model_loading import Concatenate, MergeModulelist, Transp
 
 from winnow.architecture.derive import ExpertTensor
 from winnow.errors import ModelFault
-from winnow.formats.quantised import Packed
+from winnow.formats.packed import Packed
 
 
 def expert_number(name: str) -> int:

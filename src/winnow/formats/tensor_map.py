@@ -10,21 +10,21 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
+from transformers.core_model_loading import MergeModulelist, WeightConverter, dot_natural_key, rename_source_key
 
 from winnow.architecture.config_edits import sections
 from winnow.architecture.derive import Architecture
 from winnow.architecture.families import MTP_KEYS
 from winnow.errors import ModelFault, Unsupported
 from winnow.formats.headers import Header
-from winnow.formats.quantised import find_format, group_tensors
+from winnow.formats.linear_experts import linear_expert_converters
+from winnow.formats.quantised import QUANTISED_TYPES, find_formats, group_tensors
 from winnow.formats.stored_experts import StoredExperts
 
 _LAYER = re.compile(r".*?\.\d+\.")  # up to the first number in a name
 _MTP = re.compile(r"(^|[._])(mtp|nextn)([._]|$)")
 # What a decoder layer may store for other runtimes: rotary frequencies, and the scales of a quantised cache.
 _UNUSED = (r"\.inv_freq$", r"\.(q|k|v|kv|prob)_(scale|zero_point)$")
-_QUANTISED_TYPES = ("F8_E4M3", "U8", "I8")
 
 
 @dataclass
@@ -52,13 +52,17 @@ class TensorMap:
 
     def __init__(self, architecture: Architecture, headers: Mapping[str, Header]) -> None:
         self.architecture, self.headers = architecture, headers
-        with _as_unsupported():
-            self.format = find_format(architecture.config)
-        self.tensors = group_tensors(headers, self.format)
+        self.tensors = group_tensors(headers, find_formats(architecture.config))
+        names = sorted({packed.format.name for packed in self.tensors.values() if packed.format})
+        self.format = " and ".join(names) or None  # None if no tensor is quantised
         self._expected = architecture.model.state_dict()
         conversions = get_model_conversion_mapping(architecture.model)
         self._converters = [step for step in conversions if isinstance(step, WeightConverter)]
         self._renamings = [step for step in conversions if not isinstance(step, WeightConverter)]
+        joins_experts = any(isinstance(op, MergeModulelist) for step in self._converters for op in step.operations)
+        # Where this is true, `from_pretrained` would not find experts that are stored one by one.
+        self.adds_converters = bool(self.format) and not joins_experts
+        self._converters += linear_expert_converters(architecture) if self.adds_converters else []
 
         self._sources, unknown = self._match({name: name for name in self.tensors})
         # By layer, those for multi-token prediction too, then by role.
@@ -165,7 +169,7 @@ class TensorMap:
             if is_needed or ".experts." in name or name.startswith(routers):
                 self._refuse(name, "is unexpected")
         for name, packed in self.tensors.items():
-            if not packed.format and name not in unknown and self.headers[name].dtype in _QUANTISED_TYPES:
+            if not packed.format and name not in unknown and self.headers[name].dtype in QUANTISED_TYPES:
                 self._refuse(name, f"is {self.headers[name].dtype} with no scales")
 
     def _check_other_tensors(self) -> None:

@@ -12,9 +12,9 @@ from winnow.architecture.derive import Architecture
 from winnow.architecture.expert_weights import ExpertWeights
 from winnow.architecture.layout import Layout
 from winnow.errors import WinnowError, naming_model
+from winnow.formats.fp8 import FP8
 from winnow.formats.headers import CONFIG, read_headers, read_json
 from winnow.formats.inspection import read_layout
-from winnow.formats.quantised import BlockFP8
 from winnow.formats.stored_experts import expert_number, renumbered
 from winnow.formats.tensor_map import TensorMap
 from winnow.tensors.names import DTYPES
@@ -59,22 +59,25 @@ class Weights:
         `cut` picks experts before they are decoded.
         """
         packed = self.map.tensors[name]
-        parts = [cut(self.stored(part)).to(device) for part in packed.stored]
+        parts = [(self.stored(p) if p in packed.shared else cut(self.stored(p))).to(device) for p in packed.parts]
         if packed.format is None:
             return parts[0].to(dtype)
         if len(packed.shape) == 2:
             return packed.format.decode(*parts).to(dtype)
         decoded = torch.empty(len(parts[0]), *packed.shape[1:], dtype=dtype, device=device)
-        for matrix, *matrix_parts in zip(decoded, *parts, strict=True):
+        for expert, matrix in enumerate(decoded):
+            matrix_parts = (t if p in packed.shared else t[expert] for p, t in zip(packed.parts, parts, strict=True))
             matrix.copy_(packed.format.decode(*matrix_parts))
         return decoded
 
     def encoded(self, name: str, values: Tensor) -> list[Tensor]:
-        """Return the stored tensors that would hold `values` in the format of the tensor `name`."""
+        """Return the parts that would hold `values` in the format of the tensor `name`."""
         packed = self.map.tensors[name]
-        dtype = self.stored_dtype(packed.stored[-1])
-        if not isinstance(packed.format, BlockFP8):
+        dtype = self.stored_dtype(packed.parts[-1])
+        if packed.format is None:
             return [values.to(dtype)]
+        if not isinstance(packed.format, FP8):
+            raise WinnowError(f"{name} is in {packed.format.name}, which Winnow can't write. Only prune this model.")
         if values.ndim == 2:
             return list(packed.format.encode(values, dtype))
         return [torch.stack(parts) for parts in zip(*(packed.format.encode(m, dtype) for m in values), strict=True)]
@@ -126,6 +129,19 @@ class Weights:
     def others(self, wanted: Callable[[str], bool]) -> Iterator[tuple[str, Tensor]]:
         """Yield the tensors without an expert axis, by their names in the stock model."""
         return self.map.convert(wanted, self.read)
+
+    def dequantised(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        """Return all that the model runs on, as a state dict for `from_pretrained`. Decoded tensors are in `dtype`."""
+        state, left_out = {}, set(self.map.mtp_names)
+        for layer in self.architecture.moe_layers if self.map.adds_converters else ():
+            for role, stored in self.map.experts[layer].items():
+                if stored.is_separate:
+                    state[f"{self.architecture.stack}.{layer}.{stored.tensor.name}"] = self.loaded(
+                        layer, role, dtype=dtype
+                    )
+                    left_out.update(stored.views(stored.tensor.meta(self.architecture.experts)))
+        wanted = ((name, packed) for name, packed in self.map.tensors.items() if name not in left_out)
+        return state | {name: self.read(name, dtype=dtype if packed.format else None) for name, packed in wanted}
 
     def stored_dtype(self, name: str) -> torch.dtype:
         return getattr(torch, DTYPES[self.headers[name].dtype][0])

@@ -8,8 +8,6 @@ from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
 
-import torch
-from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from winnow.architecture.llama4 import is_llama4
@@ -100,7 +98,7 @@ def load_model(weights: Weights, compute: Compute) -> Any:
     arguments |= {"config": stock_config(weights.config, architecture.code_folder), "dtype": compute.dtype}
     model_class = type(architecture.model)
     if weights.map.format:  # dequantised here, so that no format needs its kernels
-        model = model_class.from_pretrained(None, state_dict=_dequantised(weights, compute.dtype), **arguments)
+        model = model_class.from_pretrained(None, state_dict=weights.dequantised(compute.dtype), **arguments)
         if (weights.folder / "generation_config.json").exists():
             model.generation_config = model.generation_config.from_pretrained(weights.folder)
     else:
@@ -149,8 +147,3 @@ def _with_fast_attention(model: Any) -> Any:
     if model.device.type == "cpu" and has_plain_cache(model) and model.config._attn_implementation == "sdpa":
         model.set_attn_implementation(SKIPS_PADDING)
     return model
-
-
-def _dequantised(weights: Weights, dtype: torch.dtype) -> dict[str, Tensor]:
-    wanted = ((name, packed) for name, packed in weights.map.tensors.items() if name not in weights.map.mtp_names)
-    return {name: weights.read(name, dtype=dtype if packed.format else None) for name, packed in wanted}

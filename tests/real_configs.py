@@ -10,11 +10,11 @@ import torch
 
 from winnow.architecture.config_edits import sections
 from winnow.architecture.derive import Architecture
-from winnow.formats.fp4 import MXFP4
+from winnow.formats.fp4 import MXFP4, ModelOptNVFP4
 from winnow.formats.fp8 import FP8
 from winnow.formats.headers import Header
 from winnow.formats.inspection import read_layout
-from winnow.formats.integers import PackQuantized
+from winnow.formats.integers import GPTQ, PackQuantized
 from winnow.formats.quantised import find_formats
 from winnow.formats.tensor_map import TensorMap
 from winnow.synth.draw import random_tensors
@@ -52,6 +52,13 @@ def _stored_form(quantised, name, shape):
         case MXFP4():
             blocks = (*stack, columns, rows // 32)
             return {f"{name}_blocks": ("U8", (*blocks, 16)), f"{name}_scales": ("U8", blocks)}
+        case ModelOptNVFP4():
+            parts = {"": ("U8", (*stack, rows, columns // 2)), "_scale": ("F8_E4M3", (*stack, rows, columns // 16))}
+            return {name + ending: entry for ending, entry in (parts | {"_scale_2": ("F32", ())}).items()}
+        case GPTQ():
+            parts = {"qweight": ("I32", (columns // 8, rows)), "qzeros": ("I32", (columns // 128, rows // 8))}
+            parts |= {"scales": ("F16", (columns // 128, rows)), "g_idx": ("I32", (columns,))}
+            return {name.removesuffix("weight") + part: entry for part, entry in parts.items()}
         case PackQuantized():
             parts = {"packed": ("I32", (rows, columns // 8)), "scale": ("BF16", (rows, columns // 32))}
             return {f"{name}_{part}": entry for part, entry in (parts | {"shape": ("I32", (2,))}).items()}

@@ -2,14 +2,15 @@
 
 import copy
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from winnow.architecture.families import MTP_KEYS
 
 Config = dict[str, Any]
 
-_NAMES_AN_EXPERT = re.compile(r"experts\\?\.\d")
+# A number after `experts.`, in a name or in a pattern's group or class. `[0-9]+` is any expert, so it picks none.
+_NAMES_AN_EXPERT = re.compile(r"(?<!_)experts(\\?\.|\[\.\])(?![(?:]*\[0-9\][+*])[(?:!\[^]*\d")
 
 
 def sections(config: Config) -> list[Config]:
@@ -41,20 +42,16 @@ def without_mtp(config: Config, default_key: str | None) -> Config:
     return changed
 
 
-def expert_mentions(value: Any) -> Iterator[str]:
-    """Yield the strings in a config that name single experts, as a quantisation's list of exempt modules may."""
-    if isinstance(value, str) and _NAMES_AN_EXPERT.search(value):
-        yield value
-    elif isinstance(value, list | Mapping):
-        for item in value.items() if isinstance(value, Mapping) else value:
-            yield from expert_mentions(list(item) if isinstance(item, tuple) else item)
+def names_experts(entry: Any) -> bool:
+    """Return whether an entry of a config picks experts by number, as a quantisation's list of exempt modules may."""
+    return isinstance(entry, str) and bool(_NAMES_AN_EXPERT.search(entry))
 
 
 def with_experts_renamed(value: Any, rename: Callable[[str], str | None]) -> Any:
     """Apply `rename` to every list item and key that names an expert. Where it gives None, the entry goes."""
 
     def new(item: Any) -> Any:
-        if isinstance(item, str) and _NAMES_AN_EXPERT.search(item):
+        if names_experts(item):
             return rename(item)
         return with_experts_renamed(item, rename)
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from winnow.formats.packed import FLOATS, Format, Headers, Packed, is_stored, one_each
+from winnow.formats.packed import FLOATS, Format, Headers, Packed, is_stored, named_after, one_each
 
 _MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 NVFP4_GROUP = 16
@@ -32,25 +32,36 @@ class NVFP4(Format):
     name = description = "compressed-tensors NVFP4"
     _values_ending, _global_ending = "_packed", "_global_scale"
 
+    def __init__(self, transposed: bool = False) -> None:
+        """A `transposed` stack, as ModelOpt makes of Llama-4's experts, is packed and grouped down its columns."""
+        self._transposed = transposed
+
     def describe(self, name: str, headers: Headers) -> tuple[str, Packed] | None:
-        if not name.endswith(self._values_ending) or headers[name].dtype != "U8" or len(headers[name].shape) < 2:
+        header, stem = headers[name], name.removesuffix(self._values_ending)
+        if not name.endswith(self._values_ending) or header.dtype != "U8" or len(header.shape) < 2:
             return None
-        stem = name.removesuffix(self._values_ending)
-        *stack, rows, pairs = headers[name].shape
+        stack, step = list(header.shape[:-2]), -1 if self._transposed else 1
+        rows, pairs = header.shape[-2:][::step]
         groups, remainder = divmod(2 * pairs, NVFP4_GROUP)
-        scales, global_scale = f"{stem}_scale", stem + self._global_ending
-        has_scales = not remainder and is_stored(headers, scales, ("F8_E4M3",), (*stack, rows, groups))
-        if not (has_scales and is_stored(headers, global_scale, FLOATS, (), (1,), *one_each(stack))):
+        scales, global_scale = (named_after(stem, ending, headers) for ending in ("_scale", self._global_ending))
+        of_gate_and_up = [(*stack, 2), (*stack, 2, 1)] if stem.endswith("gate_up_proj") and step == 1 else []
+        if (
+            remainder
+            or not is_stored(headers, scales, ("F8_E4M3",), (*stack, *(rows, groups)[::step]))
+            or not is_stored(headers, global_scale, FLOATS, *one_each(stack), *of_gate_and_up)
+        ):
             return None
-        return stem, Packed((*stack, rows, 2 * pairs), (name, scales, global_scale), self)
+        return stem, Packed((*stack, *(rows, 2 * pairs)[::step]), (name, scales, global_scale), self)
 
     def decode(self, *parts: Tensor) -> Tensor:
-        pairs, scales, global_scale = parts
-        combined = self._combine(scales.float(), global_scale.float())
-        return (_unpack(pairs).unflatten(1, (-1, NVFP4_GROUP)) * combined[..., None]).flatten(1)
+        pairs, scales = (part.T if self._transposed else part for part in parts[:2])
+        global_scales = parts[2].float().reshape(-1, 1, 1)
+        combined = self._combine(scales.float().unflatten(0, (len(global_scales), -1)), global_scales).flatten(0, 1)
+        matrix = (_unpack(pairs).unflatten(1, (-1, NVFP4_GROUP)) * combined[..., None]).flatten(1)
+        return matrix.T if self._transposed else matrix
 
-    def _combine(self, scales: Tensor, global_scale: Tensor) -> Tensor:
-        return scales / global_scale
+    def _combine(self, scales: Tensor, global_scales: Tensor) -> Tensor:
+        return scales / global_scales
 
 
 class ModelOptNVFP4(NVFP4):
@@ -59,8 +70,8 @@ class ModelOptNVFP4(NVFP4):
     name = description = "ModelOpt NVFP4"
     _values_ending, _global_ending = "", "_scale_2"
 
-    def _combine(self, scales: Tensor, global_scale: Tensor) -> Tensor:
-        return scales * global_scale
+    def _combine(self, scales: Tensor, global_scales: Tensor) -> Tensor:
+        return scales * global_scales
 
 
 def _unpack(pairs: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from winnow.formats.packed import FLOATS, Format, Headers, Packed, is_stored, one_each, pieces
+from winnow.formats.packed import FLOATS, Format, Headers, Packed, is_stored, named_after, one_each, pieces
 
 Block = tuple[int | None, int | None]  # the rows and columns that share a scale; None is all of them
 
@@ -16,7 +16,7 @@ class FP8(Format):
     """Each E4M3 value is multiplied by its block's scale. Blocks at the edges may be partial."""
 
     def __init__(self, block: Block, scale_ending: str = "_scale", powers_of_two: bool = False) -> None:
-        self.block, self.scale_ending, self._powers_of_two = block, scale_ending, powers_of_two
+        self.block, self._scale_ending, self._powers_of_two = block, scale_ending, powers_of_two
         unit = {PER_CHANNEL: "channel", PER_TENSOR: "tensor"}.get(block)
         self.name = f"per-{unit} FP8" if unit else "block FP8"
         self.description = f"float8 with a scale per {unit or f'{block[0]} × {block[1]} block'}"
@@ -27,9 +27,8 @@ class FP8(Format):
         *stack, rows, columns = shape = headers[name].shape
         shapes = [(*stack, pieces(rows, self.block[0]), pieces(columns, self.block[1]))]
         shapes += {PER_CHANNEL: [(*stack, rows)], PER_TENSOR: one_each(stack)}.get(self.block, [])
-        if not is_stored(headers, name + self.scale_ending, FLOATS, *shapes):
-            return None
-        return name, Packed(shape, (name, name + self.scale_ending), self)
+        scales = named_after(name, self._scale_ending, headers)
+        return (name, Packed(shape, (name, scales), self)) if is_stored(headers, scales, FLOATS, *shapes) else None
 
     def decode(self, *parts: Tensor) -> Tensor:
         values, scales = parts

@@ -4,13 +4,14 @@ import math
 
 from torch import Tensor
 
-from winnow.architecture.config_edits import expert_mentions, sections
+from winnow.architecture.config_edits import sections
 from winnow.architecture.families import MTP_KEYS
 from winnow.architecture.layout import Ability, Layout, Routing
 from winnow.architecture.router_fit import fit_routing
 from winnow.architecture.shape import Parts, Shape
-from winnow.errors import ModelFault
+from winnow.formats.expert_entries import check_entries
 from winnow.formats.fp8 import FP8
+from winnow.formats.headers import CONFIG
 from winnow.formats.quantised import ACTIVATION_SCALES
 from winnow.formats.tensor_map import TensorMap
 from winnow.tensors.names import DTYPES
@@ -19,9 +20,7 @@ from winnow.tensors.names import DTYPES
 def read_layout(stored: TensorMap) -> Layout:
     """Return the layout of a checkpoint, without reading any weights."""
     architecture = stored.architecture
-    for mention in expert_mentions(architecture.config):
-        if mention.startswith("re:") or "*" in mention:
-            raise ModelFault(f"config.json picks experts by the pattern {mention}. List those modules by name.")
+    check_entries(architecture.config, CONFIG, architecture.experts)
     routing = fit_routing(architecture)
     sizes = {name: math.prod(packed.shape) for name, packed in stored.tensors.items()}
     plain = (name for name, packed in stored.tensors.items() if not packed.format)
@@ -86,6 +85,9 @@ def _unwritable(stored: TensorMap) -> dict[Ability, str]:
     matrices = [stored.tensors[name] for layer in stored.architecture.moe_layers for name in stored.expert_names(layer)]
     if names := {packed.format.name for packed in matrices if packed.format and not isinstance(packed.format, FP8)}:
         reason = f"its experts are in {min(names)}, and Winnow rounds new weights only to an original's FP8; {remedy}"
+        return {"merge": reason, "refit": reason}
+    if any(set(packed.shared) & set(packed.parts) for packed in matrices):
+        reason = f"all the experts of a layer share one FP8 scale, which new weights might exceed; {remedy}"
         return {"merge": reason, "refit": reason}
     # A refit changes only the down projections, so what each matrix takes in has the range that it had.
     if any(name.endswith(ACTIVATION_SCALES) for packed in matrices for name in packed.attached):

@@ -12,12 +12,19 @@ _WORDS = ("I32",)
 class _Integers(Format):
     _label: str
 
-    def __init__(self, bits: int, group_size: int | None) -> None:
-        """A `group_size` of None or -1 gives each row one scale."""
+    def __init__(self, bits: int, group_size: int | None, is_reordered: bool = False) -> None:
+        """A `group_size` of None or -1 gives each row one scale. Reordered columns need a `g_idx` for their groups."""
         self.bits, self.group_size = bits, None if group_size == -1 else group_size
         self.name = f"{self._label} INT{bits}"
         self.description = f"{self.name} in groups of {self.group_size or 'a row'}"
-        self._per_word = 32 // bits
+        self.description += " with g_idx" if is_reordered else ""
+        self._per_word, self._is_reordered = 32 // bits, is_reordered
+
+    def _has_order(self, headers: Headers, name: str, shape: tuple[int, ...]) -> bool:
+        """Return whether `g_idx` is as it should be."""
+        if name in headers:
+            return is_stored(headers, name, ("I32", "I64"), shape)
+        return not (self._is_reordered and self.group_size)
 
     def _unpack(self, words: Tensor) -> Tensor:
         """Return the unsigned numbers along the last axis, each word's lowest first."""
@@ -42,8 +49,8 @@ class PackQuantized(_Integers):
 
     _label = "compressed-tensors"
 
-    def __init__(self, bits: int, group_size: int | None, symmetric: bool) -> None:
-        super().__init__(bits, group_size)
+    def __init__(self, bits: int, group_size: int | None, symmetric: bool, is_reordered: bool) -> None:
+        super().__init__(bits, group_size, is_reordered)
         self.symmetric = symmetric
         self.description += "" if symmetric else " with zero points"
 
@@ -59,7 +66,7 @@ class PackQuantized(_Integers):
         if (
             not is_stored(headers, scales, FLOATS, (*stack, rows, groups))
             or not (zeros not in headers if self.symmetric else has_zeros)
-            or (order in headers and not is_stored(headers, order, ("I32", "I64"), (*stack, columns)))
+            or not self._has_order(headers, order, (*stack, columns))
         ):
             return None
         parts = tuple(part for part in (name, scales, zeros, order) if part in headers)
@@ -76,8 +83,8 @@ class GPTQ(_Integers):
 
     _label = "GPTQ"
 
-    def __init__(self, bits: int, group_size: int | None, zeros_are_lowered: bool) -> None:
-        super().__init__(bits, group_size)
+    def __init__(self, bits: int, group_size: int | None, is_reordered: bool, zeros_are_lowered: bool) -> None:
+        super().__init__(bits, group_size, is_reordered)
         # The first version stores each zero point less 1. GPTQModel subtracts from whole words, so this adds to them.
         self._added = sum(1 << shift for shift in range(0, 32, bits)) if zeros_are_lowered else 0
 
@@ -88,7 +95,7 @@ class GPTQ(_Integers):
         columns, order = words * self._per_word, f"{module}.g_idx"
         if not _has_grid(headers, module, pieces(columns, self.group_size), rows, self._per_word):
             return None
-        if order in headers and not is_stored(headers, order, ("I32", "I64"), (columns,)):
+        if not self._has_order(headers, order, (columns,)):
             return None
         parts = tuple(part for part in (name, f"{module}.qzeros", f"{module}.scales", order) if part in headers)
         return f"{module}.weight", Packed((rows, columns), parts, self)

@@ -46,9 +46,15 @@ def is_stored(headers: Headers, name: str, dtypes: tuple[str, ...], *shapes: tup
     return name in headers and headers[name].dtype in dtypes and headers[name].shape in shapes
 
 
+def named_after(matrix: str, ending: str, headers: Headers) -> str:
+    """Return the name of a matrix's scale. Where a name does not end in `weight`, ModelOpt adds that."""
+    longer = f"{matrix}_weight{ending}"
+    return longer if longer in headers else matrix + ending
+
+
 def one_each(stack: list[int]) -> list[tuple[int, ...]]:
-    """Return the shapes in which a tensor may hold one number for each matrix."""
-    return [(*stack,), (*stack, 1), (*stack, 1, 1)]
+    """Return the shapes in which a tensor may hold one number for each matrix, or one for the whole stack."""
+    return [(), (1,), (*stack,), (*stack, 1), (*stack, 1, 1)]
 
 
 def pieces(length: int, size: int | None) -> int:

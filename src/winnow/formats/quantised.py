@@ -9,7 +9,7 @@ from winnow.errors import ModelFault, Unsupported
 from winnow.formats.fp4 import MXFP4, NVFP4, NVFP4_GROUP, ModelOptNVFP4
 from winnow.formats.fp8 import FP8, PER_CHANNEL, PER_TENSOR
 from winnow.formats.integers import AWQ, BITS, GPTQ, PackQuantized
-from winnow.formats.packed import Format, Headers, Packed
+from winnow.formats.packed import Format, Headers, Packed, named_after
 from winnow.tensors.names import DTYPES
 
 Settings = Mapping[str, Any]
@@ -66,7 +66,7 @@ def group_tensors(headers: Headers, formats: Sequence[Format]) -> dict[str, Pack
     for name in plain:
         if name in tensors:
             raise ModelFault(f"{name} is stored both quantised and not. Download or copy the model again.")
-        has_scales = f"{name}_scale" in plain or f"{name}_scale_inv" in plain
+        has_scales = any(named_after(name, ending, headers) in plain for ending in ("_scale", "_scale_inv"))
         if name.endswith(("_packed", ".qweight")) or (has_scales and headers[name].dtype in QUANTISED_TYPES):
             expected = " or ".join(dict.fromkeys(each.description for each in formats))
             raise Unsupported(f"{name} is not {expected}. Check that config.json belongs to these weights. {_REMEDY}")
@@ -121,14 +121,15 @@ def _scheme_format(scheme: Settings) -> Format:
         return NVFP4()
     if kind != "int" or bits not in BITS or strategy not in ("group", "channel"):
         _refuse(f"its compressed-tensors weights are {bits}-bit {kind} by {strategy}{f' of {size}' if size else ''}")
-    return PackQuantized(bits, size if strategy == "group" else None, symmetric)
+    is_reordered = scheme.get("actorder") in (True, "group", "dynamic")  # the other kinds leave the groups in order
+    return PackQuantized(bits, size if strategy == "group" else None, symmetric, is_reordered)
 
 
 def _modelopt(settings: Settings) -> list[Format]:
     for layer in (settings, *(settings.get("quantized_layers") or {}).values()):
         if (algorithm := layer.get("quant_algo")) not in (None, "MIXED_PRECISION", *_MODELOPT_ALGORITHMS):
             _refuse(f"it is quantised with ModelOpt's {algorithm}")
-    return [ModelOptNVFP4(), FP8(PER_TENSOR), FP8(PER_CHANNEL)]
+    return [ModelOptNVFP4(), ModelOptNVFP4(transposed=True), FP8(PER_TENSOR), FP8(PER_CHANNEL)]
 
 
 def _gptq(settings: Settings) -> list[Format]:
@@ -137,10 +138,10 @@ def _gptq(settings: Settings) -> list[Format]:
         _refuse(f"its GPTQ weights are packed for {'marlin' if settings.get('is_marlin_format') else version}")
     overrides = [override for override in (settings.get("dynamic") or {}).values() if isinstance(override, dict)]
     schemes = [{"group_size": 128, **settings, **override} for override in ({}, *overrides)]
-    kinds = dict.fromkeys((scheme["bits"], scheme["group_size"]) for scheme in schemes)
-    if other := [bits for bits, _ in kinds if bits not in BITS]:
+    kinds = dict.fromkeys((scheme["bits"], scheme["group_size"], bool(scheme.get("desc_act"))) for scheme in schemes)
+    if other := [bits for bits, *_ in kinds if bits not in BITS]:
         _refuse(f"its GPTQ weights have {other[0]} bits")
-    return [GPTQ(bits, size, zeros_are_lowered=version == "gptq") for bits, size in kinds]
+    return [GPTQ(*kind, zeros_are_lowered=version == "gptq") for kind in kinds]
 
 
 def _awq(settings: Settings) -> list[Format]:

@@ -4,7 +4,7 @@ import copy
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 import torch
@@ -17,6 +17,7 @@ from winnow.architecture.derive import Architecture
 from winnow.architecture.families import MTP_KEYS
 from winnow.errors import ModelFault, Unsupported
 from winnow.formats.headers import Header
+from winnow.formats.integers import GPTQ
 from winnow.formats.linear_experts import linear_expert_converters
 from winnow.formats.quantised import QUANTISED_TYPES, find_formats, group_tensors
 from winnow.formats.stored_experts import StoredExperts
@@ -65,6 +66,7 @@ class TensorMap:
         self._converters += linear_expert_converters(architecture) if self.adds_converters else []
 
         self._sources, unknown = self._match({name: name for name in self.tensors})
+        unknown -= self._attach_spare_biases(unknown)
         # By layer, those for multi-token prediction too, then by role.
         self.experts = {layer: self._take_experts(self._sources, layer) for layer in architecture.moe_layers}
         self.mtp_names = {name for name in unknown if self._is_mtp(name)}
@@ -109,6 +111,16 @@ class TensorMap:
             else:
                 unknown.add(name)
         return sources, unknown
+
+    def _attach_spare_biases(self, unknown: set[str]) -> set[str]:
+        """Keep with its matrix, and return, each bias of zeros that AutoGPTQ gave to a module that has none."""
+        biases = set()
+        for name, packed in list(self.tensors.items()):
+            if isinstance(packed.format, GPTQ) and (bias := name.removesuffix("weight") + "bias") in unknown:
+                self.tensors[name] = replace(packed, attached=(*packed.attached, bias))
+                del self.tensors[bias]
+                biases.add(bias)
+        return biases
 
     def _take_experts(self, sources: dict[str, _Sources], layer: int) -> dict[str, StoredExperts]:
         architecture, by_role = self.architecture, {}

@@ -5,16 +5,17 @@ from functools import cached_property
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from winnow.architecture.derive import Architecture
 from winnow.architecture.expert_weights import ExpertWeights
 from winnow.architecture.layout import Layout
 from winnow.errors import WinnowError, naming_model
+from winnow.formats.expert_entries import check_entries, read_settings_files
 from winnow.formats.fp8 import FP8
 from winnow.formats.headers import CONFIG, read_headers, read_json
 from winnow.formats.inspection import read_layout
+from winnow.formats.shard_reader import map_tensor
 from winnow.formats.stored_experts import expert_number, renumbered
 from winnow.formats.tensor_map import TensorMap
 from winnow.tensors.names import DTYPES
@@ -36,16 +37,13 @@ class Weights:
     @cached_property
     def layout(self) -> Layout:
         with naming_model(self.folder):
+            for name, settings in read_settings_files(self.folder).items():
+                check_entries(settings, name, self.architecture.experts)
             return read_layout(self.map)
 
     def stored(self, name: str) -> Tensor:
         """Return a tensor as it is in its shard. It maps the file, so it takes memory only while it is in use."""
-        shard = self.folder / self.headers[name].shard
-        try:
-            with safe_open(shard, "pt") as file:
-                return file.get_tensor(name)
-        except (OSError, SafetensorError) as error:
-            raise WinnowError(f"{shard} is missing or damaged ({error}). Download or copy it again.") from error
+        return map_tensor(self.folder / self.headers[name].shard, name)
 
     def read(
         self,
@@ -59,6 +57,9 @@ class Weights:
         `cut` picks experts before they are decoded.
         """
         packed = self.map.tensors[name]
+        for bias in (part for part in packed.attached if part.endswith(".bias")):
+            if self.stored(bias).any():
+                raise WinnowError(f"{bias} in {self.folder} is not zero, but config.json gives that module no bias.")
         parts = [(self.stored(p) if p in packed.shared else cut(self.stored(p))).to(device) for p in packed.parts]
         if packed.format is None:
             return parts[0].to(dtype)
@@ -136,9 +137,8 @@ class Weights:
         for layer in self.architecture.moe_layers if self.map.adds_converters else ():
             for role, stored in self.map.experts[layer].items():
                 if stored.is_separate:
-                    state[f"{self.architecture.stack}.{layer}.{stored.tensor.name}"] = self.loaded(
-                        layer, role, dtype=dtype
-                    )
+                    target = f"{self.architecture.stack}.{layer}.{stored.tensor.name}"
+                    state[target] = self.loaded(layer, role, dtype=dtype)
                     left_out.update(stored.views(stored.tensor.meta(self.architecture.experts)))
         wanted = ((name, packed) for name, packed in self.map.tensors.items() if name not in left_out)
         return state | {name: self.read(name, dtype=dtype if packed.format else None) for name, packed in wanted}

@@ -45,7 +45,7 @@ def find_formats(config: Config) -> list[Format]:
             case method:
                 _refuse(f"it is quantised with {method}")
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise ModelFault(f"its quantization_config can't be read ({error!r}). Check config.json.") from error
+        raise Unsupported(f"its quantization_config can't be read ({error!r}). Check config.json.") from error
 
 
 def group_tensors(headers: Headers, formats: Sequence[Format]) -> dict[str, Packed]:

@@ -24,7 +24,9 @@ from project import Project
 
 def stock_kl(original, other, tokens):
     """Return each position's KL, and both models' likeliest tokens."""
-    p, q = (torch.distributions.Categorical(logits=model(**vars(tokens)).logits.double()) for model in (original, other))
+    p, q = (
+        torch.distributions.Categorical(logits=model(**vars(tokens)).logits.double()) for model in (original, other)
+    )
     return torch.distributions.kl_divergence(p, q).detach().float(), p.mode, q.mode
 
 

@@ -69,8 +69,9 @@ def test_an_moe_architecture_that_cannot_be_compressed_still_runs(tmp_path):
 
 def test_an_moe_model_in_another_quantisation_is_left_to_transformers_or_the_server(checkpoint, tmp_path):
     folder = tiny.copy(checkpoint("qwen3"), tmp_path / "model")
-    tiny.edit_json(folder / "config.json", quantization_config={"quant_method": "gptq"}, max_position_embeddings=77)
-    with pytest.raises(Unsupported, match="quantised with gptq"):
+    settings = {"quant_method": "bitsandbytes"}
+    tiny.edit_json(folder / "config.json", quantization_config=settings, max_position_embeddings=77)
+    with pytest.raises(Unsupported, match="quantised with bitsandbytes"):
         Weights(folder)
     assert open_model(folder, trust_remote_code=False).context_length == 77
 

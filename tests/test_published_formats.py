@@ -273,3 +273,13 @@ def test_a_pattern_for_single_experts_is_refused_in_modelopts_file_too(source, t
     (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"exclude_modules": ["*experts.3*"]}}))
     with pytest.raises(WinnowError, match=r"hf_quant_config\.json picks experts by the pattern"):
         _ = Weights(folder).layout
+
+
+def test_modelopts_file_follows_the_pruning(source, tmp_path):
+    def excluding(*experts):
+        return {"quantization": {"exclude_modules": [f"model.layers.0.mlp.experts.{n}.up_proj" for n in experts]}}
+
+    folder = tiny.copy(source("modelopt, undeclared").folder, tmp_path / "model")
+    (folder / "hf_quant_config.json").write_text(json.dumps(excluding(1, 6)))
+    pruned = planning.write(pruning(Weights(folder)), tmp_path / "pruned")
+    assert json.loads((pruned / "hf_quant_config.json").read_text()) == excluding(4)

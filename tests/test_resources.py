@@ -194,11 +194,9 @@ PARAMETERS = {
     **{"Qwen3-30B-A3B-FP8": 30.5, "Qwen3-Next-80B-A3B-Instruct": 80, "Qwen3.6-35B-A3B": 35, "DeepSeek-V3": 671},
     **{"DeepSeek-V3.2": 671, "gemma-4-26B-A4B": 26, "Kimi-K2-Thinking": 1000},
     **{"Kimi-K2.6": 1000, "NVIDIA-Nemotron-3-Super-120B-A12B-FP8": 120, "gpt-oss-20b": 21, "GLM-4.7": 355},
-    "GLM-5.2-FP8": 744,
+    **{"GLM-5.2-FP8": 744, "Qwen3.5-35B-A3B-GPTQ-Int4": 35, "Qwen3.6-35B-A3B-NVFP4": 35},
 }
 UNSUPPORTED = {
-    "Qwen3.5-35B-A3B-GPTQ-Int4": "Choose a checkpoint that is unquantised",
-    "Qwen3.6-35B-A3B-NVFP4": "Choose a checkpoint that is unquantised",
     "DeepSeek-V4-Flash": "its layers differ in their experts or routers",
 }
 QUICK = {"gpt-oss-20b", "gemma-4-26B-A4B", *UNSUPPORTED}

@@ -1,13 +1,12 @@
 """Write a plan's checkpoint, a tensor at a time. The model is never loaded."""
 
 import json
-import re
 import shutil
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from winnow.architecture.config_edits import Config, with_count, with_experts_renamed, without_mtp
+from winnow.architecture.config_edits import Config, with_count, without_mtp
 from winnow.architecture.layout import Layout
 from winnow.checkpoint.apply import PlannedExperts
 from winnow.checkpoint.card import CARD, RECORD, model_card
@@ -15,13 +14,12 @@ from winnow.checkpoint.plan import Plan
 from winnow.checkpoint.refit_files import link_refit_shards, refitted_tensors
 from winnow.checkpoint.tensors import lay_out
 from winnow.errors import WinnowError
+from winnow.formats.expert_entries import Survivors, changed_settings_files, with_survivors
 from winnow.formats.headers import CONFIG, companion_files, tensor_names
 from winnow.formats.inspection import default_mtp_key
 from winnow.formats.weights import Weights
 from winnow.storage import check_free_space, whole_file, whole_folder, write_record
 from winnow.tensors.shards import shards_size, write_shards
-
-_ONE_EXPERT = re.compile(r"(.*\bexperts\.)(\d+)(.*)")
 
 
 def write_checkpoint(
@@ -43,6 +41,8 @@ def write_checkpoint(
         for name in companions:
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source.folder / name, draft / name)
+        for name, text in changed_settings_files(source.folder, source.map, _survivors(plan)).items():
+            (draft / name).write_text(text, encoding="utf-8")
         config = json.dumps(_smaller_config(source, plan), indent=2, ensure_ascii=False)
         (draft / CONFIG).write_text(config + "\n", encoding="utf-8")
         write_shards(draft, shards, "write")
@@ -60,22 +60,11 @@ def _smaller_config(source: Weights, plan: Plan) -> Config:
     config = with_count(source.config, source.architecture.count_keys, plan.experts)
     if plan.mtp == "drop":
         config = without_mtp(config, default_mtp_key(source.map))
-    # By the start of their stored names. A config may name the experts' modules with a shorter start.
-    survivors = {
-        match[1]: layer_plan.keep
-        for layer, layer_plan in (plan.layers | plan.mtp_layers).items()
-        if (match := _ONE_EXPERT.fullmatch(source.map.experts[layer]["down"].names[0]))
-    }
+    return with_survivors(config, source.map, _survivors(plan))
 
-    def rename(module: str) -> str | None:
-        if not (match := _ONE_EXPERT.fullmatch(module)):
-            return module
-        keep = next((keep for start, keep in survivors.items() if start.endswith(match[1])), None)
-        if keep is None:
-            return module
-        return f"{match[1]}{keep.index(int(match[2]))}{match[3]}" if int(match[2]) in keep else None
 
-    return with_experts_renamed(config, rename)
+def _survivors(plan: Plan) -> Survivors:
+    return {layer: layer_plan.keep for layer, layer_plan in (plan.layers | plan.mtp_layers).items()}
 
 
 def _verified(folder: Path, source: Weights, plan: Plan) -> Layout:

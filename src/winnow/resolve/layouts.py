@@ -16,7 +16,7 @@ from winnow.formats.headers import CONFIG, read_headers, read_json
 from winnow.resolve.pins import Pins
 from winnow.storage import fingerprint
 
-_VERSION = 3  # raise it when the same model would give another layout
+_VERSION = 4  # raise it when the same model would give another layout
 
 
 def layout_of(name: str, commit: str | None, trust_remote_code: bool, pins: Pins) -> Layout:

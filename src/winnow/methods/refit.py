@@ -47,7 +47,7 @@ class _Routed(NamedTuple):
 
 
 @dataclass
-class _Streams:
+class Streams:
     """Holds the residual streams of the same sequences in both models."""
 
     original: list[Batch]
@@ -62,7 +62,7 @@ class _Streams:
 class _Table:
     """A table has a row for each token of some streams. It is filled in place, so that it is never stored twice."""
 
-    def __init__(self, offload: OffloadStore, streams: _Streams) -> None:
+    def __init__(self, offload: OffloadStore, streams: Streams) -> None:
         self._offload, self._rows = offload, streams.rows
         self._stored: Offloaded | None = None
 
@@ -107,7 +107,7 @@ def refit_layers(
     runner.prepare(demand := refit_demand(layout, runner.compute.dtype.itemsize, kept, count, length))
     saved, record = runner.resume(saves)
     parts = [
-        _Streams(list(runner.batches(tokens)), list(runner.batches(tokens)), weights)
+        Streams(list(runner.batches(tokens)), list(runner.batches(tokens)), weights)
         for tokens, weights in (fitting, checking)
     ]
     streams = [batches for part in parts for batches in (part.original, part.smaller)]
@@ -133,6 +133,24 @@ def refit_layers(
     runner.log_peaks()
 
 
+def refit_loaded_layer(
+    runner: LayerRunner, original: LayerRunner, index: int, layer: nn.Module, parts: list[Streams]
+) -> Fit:
+    """Adjust the down projections of `runner`'s layer in place, and take only the original's streams through.
+
+    `parts` are the streams to fit on and to check on.
+    """
+    parts = [replace(part, smaller=list(part.smaller)) for part in parts]
+    errors = [_Table(runner.offload, part) for part in parts]
+    scale = _advance_original(original, index, {index: original.build_layer(index)}, parts, errors)
+    fitting, checking = _equations(runner, index, layer, parts, errors, scale)
+    down = runner.weights.architecture.weights_of(layer)["down"]
+    change, fit = fit_down_projections(down, fitting, checking, runner.offload)
+    if change is not None:
+        down += change
+    return fit
+
+
 def _read_ahead(planned: Callable[[int], ExpertWeights], indices: list[int]) -> Iterator[ExpertWeights]:
     """Yield each layer's planned experts, while the next layer's are read into host memory."""
     worker = BackgroundWorker(CPU)
@@ -148,19 +166,13 @@ def _advance(runner: LayerRunner, layers: dict[int, nn.Module], streams: list[li
 
 
 def _refit_layer(
-    runner: LayerRunner, index: int, upcoming: Iterator[ExpertWeights], parts: list[_Streams]
+    runner: LayerRunner, index: int, upcoming: Iterator[ExpertWeights], parts: list[Streams]
 ) -> tuple[ExpertWeights, Fit]:
     """Fit one layer, and take both models' streams through it."""
     errors = [_Table(runner.offload, part) for part in parts]
-    scale = _advance_original(runner, index, parts, errors)
+    scale = _advance_original(runner, index, runner.layers(range(index, index + 1)), parts, errors)
     weights = next(upcoming)
-    layer = runner.build_layer(index, weights)
-    features = [_features(runner, index, layer, *pair, scale) for pair in zip(parts, errors, strict=True)]
-    del layer
-    if scale:  # only now, when the experts' inputs have been dropped
-        for part, error in zip(parts, errors, strict=True):
-            _fill_stream_error(part, error, scale)
-    fitting, checking = (Equations(error.stored, table) for error, table in zip(errors, features, strict=True))
+    fitting, checking = _equations(runner, index, runner.build_layer(index, weights), parts, errors, scale)
     down = weights["down"].to(runner.compute.device)
     change, fit = fit_down_projections(down, fitting, checking, runner.offload)
     replaced: ExpertWeights = {}
@@ -169,7 +181,7 @@ def _refit_layer(
         replaced["down"] = runner.weights.rounded(index, "down", summed.to(down.dtype))
         del summed
     if not scale:
-        del down, fitting, checking, features, errors
+        del down, fitting, checking, errors
         _advance(runner, {index: runner.build_layer(index, weights | replaced)}, [part.smaller for part in parts])
     elif replaced:
         for part, equations in zip(parts, (fitting, checking), strict=True):
@@ -177,12 +189,25 @@ def _refit_layer(
     return {role: tensor.cpu() for role, tensor in replaced.items()}, fit
 
 
-def _advance_original(runner: LayerRunner, index: int, parts: list[_Streams], targets: list[_Table]) -> float | None:
+def _equations(
+    runner: LayerRunner, index: int, layer: nn.Module, parts: list[Streams], errors: list[_Table], scale: float | None
+) -> list[Equations]:
+    """Return each part's equations. With a scale, the smaller model's streams are taken through the layer."""
+    features = [_features(runner, index, layer, *pair, scale) for pair in zip(parts, errors, strict=True)]
+    del layer
+    if scale:  # only now, when the experts' inputs have been dropped
+        for part, error in zip(parts, errors, strict=True):
+            _fill_stream_error(part, error, scale)
+    return [Equations(error.stored, table) for error, table in zip(errors, features, strict=True)]
+
+
+def _advance_original(
+    runner: LayerRunner, index: int, layers: dict[int, nn.Module], parts: list[Streams], targets: list[_Table]
+) -> float | None:
     """Take the original's streams through the layer, and return its `_output_scale`.
 
     Where there is none, the experts' output is what must be matched, and it is left in `targets`.
     """
-    layers = runner.layers(range(index, index + 1))
     scale = _output_scale(runner, index, layers[index], parts[-1].original[-1])
 
     def keep(target: _Table, place: int, routed: _Routed) -> None:
@@ -246,7 +271,7 @@ def _trace(
 
 
 def _features(
-    runner: LayerRunner, index: int, layer: nn.Module, part: _Streams, error: _Table, scale: float | None
+    runner: LayerRunner, index: int, layer: nn.Module, part: Streams, error: _Table, scale: float | None
 ) -> dict[int, tuple[Tensor, Offloaded]]:
     """Run the smaller model's layer as planned, and return the features of its `Equations`.
 
@@ -275,7 +300,7 @@ def _features(
     return features
 
 
-def _fill_stream_error(part: _Streams, error: _Table, scale: float) -> None:
+def _fill_stream_error(part: Streams, error: _Table, scale: float) -> None:
     """Fill `error` with what the smaller model's experts must add for its stream to equal the original's."""
     for place, (original, smaller) in enumerate(zip(part.original, part.smaller, strict=True)):
         target = _tokens(original)
@@ -283,7 +308,7 @@ def _fill_stream_error(part: _Streams, error: _Table, scale: float) -> None:
 
 
 def _add_change(
-    runner: LayerRunner, part: _Streams, equations: Equations, refitted: Tensor, down: Tensor, scale: float
+    runner: LayerRunner, part: Streams, equations: Equations, refitted: Tensor, down: Tensor, scale: float
 ) -> None:
     """Add the change's effect to the smaller model's streams. They are linear in it, so no layer runs again."""
     added = equations.error  # its room, now that the fit is done

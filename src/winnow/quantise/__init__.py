@@ -1,0 +1,1 @@
+"""Store a checkpoint's matrices in fewer bits, as compressed-tensors."""

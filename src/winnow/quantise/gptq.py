@@ -1,0 +1,94 @@
+"""Round batches of matrices, plainly or by GPTQ (arXiv 2210.17323).
+
+GPTQ minimises tr(Δ H Δᵀ), with Δ the rounding error and H = XᵀX of the matrix's inputs. With H = U Uᵀ and U upper
+triangular, that is ‖Δ U‖², whose column j depends only on the errors of columns up to j. So each column is rounded
+after it has taken on the errors before it. This is QuIP's form of GPTQ (arXiv 2307.13304), which needs no inverse.
+
+Letters: B matrices, R rows, C columns, G groups.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from winnow.quantise.schemes import Scheme
+
+_BLOCK = 32  # columns, which take on all earlier errors in one product
+_DAMPING = 0.01
+_CPU_SEARCH_WEIGHTS = 2**17  # at once, so that every try finds them in the cache
+
+
+class Rounded(NamedTuple):
+    """Holds matrices as the format's values and their steps."""
+
+    codes: Tensor  # [B, R, C]
+    steps: Tensor  # [B, R, G]
+
+    def values(self) -> Tensor:
+        return (self.codes.unflatten(2, (self.steps.shape[2], -1)) * self.steps[..., None]).flatten(2)
+
+
+def round_to_nearest(scheme: Scheme, weights: Tensor) -> Rounded:
+    """Round each weight of [B, R, C] alone. That needs no data."""
+    steps = _best_steps(scheme, weights, torch.ones_like(weights[:, 0]))
+    ratios = weights.unflatten(2, (steps.shape[2], -1)) / steps[..., None]
+    return Rounded(scheme.codes(ratios).flatten(2), steps)
+
+
+def gptq(scheme: Scheme, weights: Tensor, hessians: Tensor) -> Rounded:
+    """Round weights [B, R, C], given XᵀX of their inputs [B, C, C]. Columns with larger inputs go first.
+
+    The steps are chosen beforehand, so groups stay consecutive and a runtime needs no permutation.
+    """
+    columns, matrix = weights.shape[2], torch.arange(len(weights), device=weights.device)[:, None]
+    order = hessians.diagonal(dim1=1, dim2=2).argsort(dim=1, descending=True, stable=True)
+    feedback, costs = _factorise(hessians, order)
+    place = order.argsort(1)
+    steps = _best_steps(scheme, weights, costs.gather(1, place))
+    # From here on a column is a row, in the order of rounding.
+    targets = weights.mT[matrix, order].contiguous()
+    column_steps = steps.mT.contiguous()[matrix, order // (columns // steps.shape[2])]
+    codes, errors = torch.empty_like(targets), torch.empty_like(targets)
+    for start in range(0, columns, _BLOCK):
+        block = slice(start, start + _BLOCK)
+        moved = targets[:, block].baddbmm(feedback[:, block, :start], errors[:, :start])
+        for column in range(start, min(start + _BLOCK, columns)):
+            one, earlier = slice(column, column + 1), slice(start, column)
+            wanted = moved[:, column - start, None].baddbmm(feedback[:, one, earlier], errors[:, earlier])
+            codes[:, one] = rounded = scheme.codes(wanted.div_(column_steps[:, one]))
+            errors[:, one] = targets[:, one].addcmul(rounded, column_steps[:, one], value=-1)
+    return Rounded(codes[matrix, place].mT.contiguous(), steps)
+
+
+def _factorise(hessians: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the share of each earlier column's error that a column takes on [B, C, C], and its error's cost [B, C]."""
+    backwards = order.flip(1)  # which makes Cholesky's lower factor the upper one
+    damped = hessians[torch.arange(len(order), device=order.device)[:, None], backwards]
+    damped = damped.gather(2, backwards[:, None].expand_as(damped))
+    damped /= damped.diagonal(dim1=1, dim2=2).mean(1).clamp(min=1e-30)[:, None, None]
+    diagonal = damped.diagonal(dim1=1, dim2=2)
+    # Not a share of the mean, as is usual: a few massive activations would then drown all other columns.
+    diagonal += _DAMPING * (diagonal + diagonal.sort(1).values[:, order.shape[1] // 2, None]) + 1e-12
+    factor = torch.linalg.cholesky(damped).mT.flip(1, 2)
+    pivots = factor.diagonal(dim1=1, dim2=2).clone()
+    return factor.div_(pivots[..., None]).contiguous(), pivots.square()
+
+
+def _best_steps(scheme: Scheme, weights: Tensor, costs: Tensor) -> Tensor:
+    """Return the steps [B, R, G] with the least squared error, in which each column counts by its cost [B, C]."""
+    shape = (-1, scheme.group_size or weights.shape[2])
+    groups, costs = weights.unflatten(2, shape), costs[:, None].unflatten(2, shape)
+    if len(scheme.step_factors) == 1:
+        return scheme.storable(scheme.widest_steps(groups, 3))[..., 0]
+
+    def search(part: Tensor) -> Tensor:
+        widest = scheme.widest_steps(part, 3)
+        tried = torch.cat([scheme.storable(widest * factor) for factor in scheme.step_factors], 3)
+        errors = [
+            scheme.codes(part / steps).mul_(steps).sub_(part).square_().mul_(costs).sum(3) for steps in tried.split(1, 3)
+        ]
+        return tried.gather(3, torch.stack(errors, 3).argmin(3, keepdim=True))[..., 0]
+
+    rows = max(1, _CPU_SEARCH_WEIGHTS // weights[:, 0].numel()) if weights.is_cpu else weights.shape[1]
+    return torch.cat([search(part) for part in groups.split(rows, 1)], 1)

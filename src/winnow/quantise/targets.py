@@ -1,0 +1,197 @@
+"""Choose, from headers alone, the matrices to quantise, their stored names and the scheme."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from compressed_tensors import __version__ as library_version
+from compressed_tensors.quantization import QuantizationConfig
+from torch import nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, rename_source_key
+
+from winnow.architecture.config_edits import Config, sections
+from winnow.errors import WinnowError
+from winnow.formats.stored_experts import renumbered
+from winnow.formats.tensor_map import TensorMap
+from winnow.quantise import granite
+from winnow.quantise.schemes import FP8, INT4, NVFP4, Scheme
+from winnow.tensors.names import DTYPES
+
+# By format, the scheme and its group sizes, the preferred one first.
+FORMATS: dict[str, tuple[type[Scheme], tuple[int | None, ...]]] = {
+    "fp8": (FP8, (None,)),
+    "int4": (INT4, (128, 64, 32, 16)),
+    "nvfp4": (NVFP4, (16,)),
+}
+EXPERT_ROLES = ("gate_up", "down")
+
+# The projections that both runtimes take quantised. Any other may be read as a plain tensor, as gates are.
+_PROJECTION = re.compile(
+    r"(?!.*index).*\.(([qkvo]|qkv|q_[ab]|kv_b|gate|up|gate_up|down)_proj|kv_a_proj_with_mqa|w[123]"
+    r"|linear_attn\.(in_proj_(qkvz|qkv|z)|out_proj))"
+)
+_CACHE_SCALE = re.compile(r"\.(q|k|v|kv|prob)_(scale|zero_point)$")
+_USUAL_EXPERT_NAMES = {"gate_up": ("gate_proj", "up_proj"), "down": ("down_proj",)}
+_FLOATS = ("F32", "BF16", "F16")
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A matrix is quantised whole, and stored under one name or, for gate and up, in halves under two."""
+
+    source: str  # an expert role, or else the stored name
+    path: str  # of its tensor within the decoder layer
+    modules: tuple[str, ...]  # the stored names less `.weight`; those of expert 0
+    shape: tuple[int, int]  # of each part
+    factor: float  # by which it is multiplied first
+
+    def modules_of(self, expert: int) -> tuple[str, ...]:
+        return tuple(renumbered(name, expert) for name in self.modules) if self.is_routed else self.modules
+
+    @property
+    def is_routed(self) -> bool:
+        return self.source in EXPERT_ROLES
+
+
+@dataclass(frozen=True)
+class Plain:
+    """Describes a tensor that is stored unquantised."""
+
+    source: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    factor: float
+
+
+class Targets:
+    """Targets lists what a quantised checkpoint stores, and refuses a model that can't take the format."""
+
+    def __init__(self, stored: TensorMap, format: str) -> None:
+        if format not in FORMATS:
+            raise WinnowError(f"format={format} is no compressed-tensors format. Choose from {', '.join(FORMATS)}.")
+        self.stored, self.format, architecture = stored, format, stored.architecture
+        is_granite = architecture.model_type == "granitemoe" and not architecture.text_config.attention_bias
+        self._as_mixtral = granite.AsMixtral(architecture.text_config) if is_granite else None
+        self._conversions = get_model_conversion_mapping(architecture.model)
+        self._expected = architecture.model.state_dict()
+        # By layer, those for multi-token prediction too.
+        self.matrices = {layer: [self._routed(layer, role) for role in EXPERT_ROLES] for layer in stored.experts}
+        self.scheme = self._choose_scheme()
+        for layer, matrix in self._projections():
+            self.matrices.setdefault(layer, []).append(matrix)
+        self.plain = dict(self._plain_tensors())
+
+    @property
+    def runtimes(self) -> list[str]:
+        """Return the runtimes that have kernels for the scheme."""
+        return ["transformers"] if self.format == "int4" and self.scheme.group_size == 16 else ["vllm", "transformers"]
+
+    @property
+    def ignored(self) -> list[str]:
+        """Return the modules that might pass for quantised ones, by their stored names and by transformers'."""
+        architecture = self.stored.architecture
+        names = {name.removesuffix(".weight") for name, plain in self.plain.items() if len(plain.shape) == 2}
+        linear = {name for name, module in architecture.model.named_modules() if isinstance(module, nn.Linear)}
+        quantised = {
+            f"{architecture.stack}.{layer}.{matrix.path}".removesuffix(".weight")
+            for layer, matrices in self.matrices.items()
+            for matrix in matrices
+        }
+        return sorted(names | (linear - quantised))
+
+    def config(self) -> Config:
+        """Return the quantised checkpoint's config.json."""
+        config = dict(self.stored.architecture.config)
+        if "text_config" in config:
+            config["text_config"] = dict(config["text_config"])
+        for section in sections(config):
+            section.pop("quantization_config", None)
+        settings = QuantizationConfig(
+            config_groups={"group_0": self.scheme.group_config()},
+            format=self.scheme.packing,
+            quantization_status="compressed",
+            ignore=self.ignored,
+        ).model_dump(mode="json")
+        config = self._as_mixtral.config(config) if self._as_mixtral else config
+        return config | {"quantization_config": settings | {"version": library_version}}
+
+    def _refuse(self, reason: str, remedy: str = "Choose a llama.cpp type, or format=source") -> NoReturn:
+        raise WinnowError(f"format={self.format}: this model ({self.stored.architecture.model_type}) {reason}. {remedy}.")
+
+    def _factor(self, name: str) -> float:
+        return self._as_mixtral.factor(name) if self._as_mixtral else 1.0
+
+    def _loaded_as(self, name: str) -> tuple[str, Any]:
+        """Return the class's tensor into which transformers loads a stored one, and its converter's pattern if any."""
+        converters = [step for step in self._conversions if isinstance(step, WeightConverter)]
+        renamings = [step for step in self._conversions if not isinstance(step, WeightConverter)]
+        prefix = self.stored.architecture.model.base_model_prefix
+        return rename_source_key(name, renamings, converters, prefix, self._expected)
+
+    def _routed(self, layer: int, role: str) -> Matrix:
+        architecture, stored = self.stored.architecture, self.stored.experts[layer][role]
+        module = architecture.experts_module
+        if stored.is_separate:
+            modules = tuple(name.removesuffix(".weight") for name in stored.names)
+        elif self._as_mixtral:
+            start = stored.names[0].partition(".block_sparse_moe.")[0]
+            modules = tuple(f"{start}.block_sparse_moe.experts.0.{leaf}" for leaf in granite.EXPERT_NAMES[role])
+        else:
+            start = stored.names[0].rpartition(".experts.")[0]
+            modules = tuple(f"{start}.experts.0.{leaf}" for leaf in _USUAL_EXPERT_NAMES[role])
+        is_checked = layer in architecture.moe_layers and not self._as_mixtral
+        target = f"{architecture.stack}.{layer}.{stored.tensor.name}"
+        is_taken = not is_checked or all(self._loaded_as(f"{name}.weight")[0] == target for name in modules)
+        if not is_taken or module.is_transposed or not module.is_concatenated:
+            self._refuse("keeps all its experts in one tensor, which transformers can't load as compressed-tensors")
+        rows, columns = architecture.common_form(role, stored.tensor.meta(1)).shape[1:]
+        shape = (rows // len(modules), columns)
+        return Matrix(role, stored.tensor.name, modules, shape, self._factor(f"{modules[0]}.weight"))
+
+    def _choose_scheme(self) -> Scheme:
+        kind, group_sizes = FORMATS[self.format]
+        widths = [matrix.shape[1] for matrix in next(iter(self.matrices.values()))]
+        fitting = [size for size in group_sizes if not any(width % (size or 1) for width in widths)]
+        if not fitting:
+            widest = f"has experts whose inputs are {widths[0]} and {widths[1]} wide"
+            self._refuse(f"{widest}, and groups of {group_sizes[-1]} must divide both", "Choose format=fp8")
+        headers = [self.stored.headers[name] for name, packed in self.stored.tensors.items() if not packed.format]
+        largest = max((header for header in headers if header.dtype in _FLOATS), key=lambda h: math.prod(h.shape))
+        if kind is NVFP4 and largest.dtype == "F16":
+            self._refuse("is in float16, in which vLLM takes small NVFP4 scales for zero", "Choose format=int4")
+        return kind(getattr(torch, DTYPES[largest.dtype][0]), fitting[0])
+
+    def _projections(self) -> Iterator[tuple[int, Matrix]]:
+        """Yield the decoder's attention and dense projections, each with its layer."""
+        architecture = self.stored.architecture
+        in_layer = re.compile(rf"{re.escape(architecture.stack)}\.(\d+)\.(.+)")
+        for name, packed in self.stored.tensors.items():
+            module = name.removesuffix(".weight")
+            if len(packed.shape) != 2 or ".experts." in name or not _PROJECTION.fullmatch(module):
+                continue
+            target, converted = self._loaded_as(name)
+            place = in_layer.fullmatch(target) if target in self._expected and not converted else None
+            if not place or place[2].startswith(f"{architecture.router_path}."):
+                continue
+            is_linear = type(architecture.model.get_submodule(target.removesuffix(".weight"))) is nn.Linear
+            keeps_scale = self._loaded_as(f"{name}_scale")[0] == f"{target}_scale"
+            if is_linear and keeps_scale and not packed.shape[1] % (self.scheme.group_size or 1):
+                yield int(place[1]), Matrix(name, place[2], (module,), (*packed.shape,), self._factor(name))
+
+    def _plain_tensors(self) -> Iterator[tuple[str, Plain]]:
+        stored, count = self.stored, self.stored.architecture.experts
+        taken = {matrix.source for matrices in self.matrices.values() for matrix in matrices}
+        for roles in stored.experts.values():
+            taken.update(name for role in EXPERT_ROLES for name in roles[role].views(roles[role].tensor.meta(count)))
+        routers = {roles["router"].names[0] for roles in stored.experts.values()} if self._as_mixtral else set()
+        for source, packed in stored.tensors.items():
+            if source in taken or _CACHE_SCALE.search(source):
+                continue
+            name = f"{source.partition('.router.')[0]}.gate.weight" if source in routers else source
+            dtype = self.scheme.dtype if packed.format else getattr(torch, DTYPES[stored.headers[source].dtype][0])
+            is_exact = math.log2(factor := self._factor(name)).is_integer()
+            yield name, Plain(source, dtype if is_exact else torch.float32, packed.shape, factor)

@@ -1,0 +1,128 @@
+"""Write a compressed-tensors checkpoint into a folder, going on from the layers that are already there."""
+
+import json
+import re
+import shutil
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from winnow.data.tokens import Tokens
+from winnow.errors import WinnowError
+from winnow.formats.headers import CONFIG, companion_files, shard_names
+from winnow.formats.weights import Weights
+from winnow.methods.refit import Weighted, split_sequences
+from winnow.progress import progress
+from winnow.quantise.calibrate import fit_layers
+from winnow.quantise.layer import Packed, round_layer
+from winnow.quantise.targets import Plain, Targets
+from winnow.runtime.runner import LayerRunner
+from winnow.saves import Saves
+from winnow.storage import check_free_space, whole_file, write_text
+from winnow.tensors.shards import Pending, Shards, shards_size, split_by_size, write_shard, write_shards
+
+_SHARD_BYTES = 5e9
+# These describe the weights that were read.
+_NOT_COPIED = (CONFIG, "README.md", "winnow.json", "hf_quant_config.json", "quantize_config.json", "recipe.yaml")
+
+
+def write_quantised(
+    runner: LayerRunner,
+    format: str,
+    sources: Sequence[tuple[Tokens, float]],
+    folder: Path,
+    saves: Saves,
+    *,
+    original: LayerRunner | None = None,
+    most_tokens: int = 2**62,
+    seed: int = 0,
+    description: str = "quantise",
+) -> dict[str, Any]:
+    """Fill the folder with the runner's checkpoint in that format, and return a record of it.
+
+    `sources` are tokens with weights, of which a seeded draw of `most_tokens` is used. With an `original`, each layer
+    is also fitted to that model's stream. `fp8` uses neither.
+    """
+    weights = runner.weights
+    targets = Targets(weights.map, format)
+    parts = [] if format == "fp8" else _calibration(format, sources, most_tokens, seed, original is not None)
+    packed = Packed()  # of the layer that is being written
+    files, shards = _lay_out(weights, targets, packed)
+    folder.mkdir(parents=True, exist_ok=True)
+    check_free_space(folder, shards_size({name: shard for name, shard in shards.items() if not (folder / name).exists()}))
+
+    def write_layer(index: int, tensors: Packed) -> None:
+        packed.update(tensors)
+        with whole_file(folder / files[index]) as path:
+            write_shard(path, shards[files[index]], {"format": "pt"})
+        packed.clear()
+        bar.update(sorted(files).index(index) + 1 - bar.n)
+
+    with progress(description, len(files)) as bar:
+        if parts:
+            unwritten = min((index for index in files if not (folder / files[index]).exists()), default=runner.depth)
+            for index, tensors in fit_layers(runner, targets, parts, original, saves, unwritten):
+                if tensors:
+                    write_layer(index, tensors)
+        for index in sorted(files):  # with data, only those for multi-token prediction are left: no token reaches them
+            if not (folder / files[index]).exists():
+                write_layer(index, round_layer(weights, targets, index, runner.compute.device))
+    write_shards(folder, shards, description)
+    for name in set(companion_files(weights.folder)) - set(_NOT_COPIED):
+        with whole_file(folder / name) as path:
+            shutil.copyfile(weights.folder / name, path)
+    write_text(folder / CONFIG, json.dumps(targets.config(), indent=2, ensure_ascii=False) + "\n")
+    layout = Weights(folder, weights.architecture.code_folder is not None).layout  # which checks every name and shape
+    return {
+        "format": format,
+        "scheme": targets.scheme.as_json(),
+        "model_type": layout.model_type,
+        "runtimes": targets.runtimes,
+        "calibration_tokens": sum(part.tokens.count for part in parts),
+        "fitted_to_original": bool(parts and original),
+        "parameters": layout.parameters,
+        "size_bytes": sum((folder / name).stat().st_size for name in shard_names(folder)),
+        "unquantised": sorted({re.sub(r"\.\d+\.", ".*.", name) for name in targets.plain}),
+    }
+
+
+def _calibration(
+    format: str, sources: Sequence[tuple[Tokens, float]], most_tokens: int, seed: int, is_checked: bool
+) -> list[Weighted]:
+    parts = [part for part in split_sequences(sources, most_tokens, seed) if len(part.tokens)] if sources else []
+    if len(parts) < (least := 2 if is_checked else 1):
+        raise WinnowError(
+            f"format={format} needs {least} or more calibration sequences, and has {len(parts)}. "
+            "Give `dataset` more, or raise the limit on tokens."
+        )
+    return parts
+
+
+def _lay_out(weights: Weights, targets: Targets, packed: Packed) -> tuple[dict[int, str], Shards]:
+    """Return each layer's file, and all files. A layer's tensors are taken from `packed` when it is written."""
+
+    def quantised(name: str) -> list[Tensor]:
+        return [packed[name]]
+
+    def unquantised(plain: Plain) -> list[Tensor]:
+        values = weights.read(plain.source)
+        return [(values if plain.factor == 1 else values.float() * plain.factor).to(plain.dtype)]
+
+    layers = sorted(targets.matrices)
+    groups = [
+        {
+            f"{module}.{leaf}": Pending(dtype, shape, partial(quantised, f"{module}.{leaf}"))
+            for matrix in targets.matrices[index]
+            for expert in range(weights.architecture.experts if matrix.is_routed else 1)
+            for module in matrix.modules_of(expert)
+            for leaf, (dtype, shape) in targets.scheme.stored(*matrix.shape).items()
+        }
+        for index in layers
+    ]
+    rest = {name: Pending(plain.dtype, plain.shape, partial(unquantised, plain)) for name, plain in targets.plain.items()}
+    groups += split_by_size(rest, _SHARD_BYTES)
+    shards = {f"model-{n:05}-of-{len(groups):05}.safetensors": group for n, group in enumerate(groups, 1)}
+    return dict(zip(layers, shards, strict=False)), shards

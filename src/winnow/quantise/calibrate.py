@@ -20,7 +20,12 @@ log = logging.getLogger(__name__)
 
 
 def fit_layers(
-    runner: LayerRunner, targets: Targets, parts: Sequence[Weighted], original: LayerRunner | None, saves: Saves, unwritten: int
+    runner: LayerRunner,
+    targets: Targets,
+    parts: Sequence[Weighted],
+    original: LayerRunner | None,
+    saves: Saves,
+    unwritten: int,
 ) -> Iterator[tuple[int, Packed]]:
     """Yield each layer since the last save: its index and its stored tensors.
 
@@ -30,7 +35,9 @@ def fit_layers(
     """
     count, length = sum(part.tokens.input_ids.numel() for part in parts), parts[0].tokens.input_ids.shape[1]
     layouts = runner.weights.layout, original.weights.layout if original else None
-    runner.prepare(quantise_demand(layouts[0], runner.compute.dtype.itemsize, targets.format, count, length, layouts[1]))
+    runner.prepare(
+        quantise_demand(layouts[0], runner.compute.dtype.itemsize, targets.format, count, length, layouts[1])
+    )
     if original:
         original.offload = runner.offload  # one budget covers both models' streams
     saved, record = runner.resume(saves)

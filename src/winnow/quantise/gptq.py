@@ -86,7 +86,8 @@ def _best_steps(scheme: Scheme, weights: Tensor, costs: Tensor) -> Tensor:
         widest = scheme.widest_steps(part, 3)
         tried = torch.cat([scheme.storable(widest * factor) for factor in scheme.step_factors], 3)
         errors = [
-            scheme.codes(part / steps).mul_(steps).sub_(part).square_().mul_(costs).sum(3) for steps in tried.split(1, 3)
+            scheme.codes(part / steps).mul_(steps).sub_(part).square_().mul_(costs).sum(3)
+            for steps in tried.split(1, 3)
         ]
         return tried.gather(3, torch.stack(errors, 3).argmin(3, keepdim=True))[..., 0]
 

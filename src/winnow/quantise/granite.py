@@ -17,13 +17,13 @@ _EXPLICIT = ("num_key_value_heads", "max_position_embeddings", "rope_parameters"
 
 @dataclass(frozen=True)
 class AsMixtral:
-    """Converts a Granite's config and tensors. The residual stream is scaled by a constant, which every norm removes."""
+    """Converts a Granite's config and tensors. The residual stream is scaled by a constant, which norms remove."""
 
     parsed: Any  # transformers' config
 
     @property
     def _embeddings(self) -> float:
-        """Return the embeddings' factor: a power of two, so that they stay exact, and that leaves outputs their size."""
+        """Return the embeddings' factor: a power of two, which is exact, chosen to keep the outputs' size."""
         return 2.0 ** round(math.log2(self.parsed.embedding_multiplier / self.parsed.residual_multiplier))
 
     @property

@@ -93,6 +93,11 @@ class INT4(Scheme):
     def widest_steps(self, groups: Tensor, axis: int) -> Tensor:
         return torch.maximum(groups.amax(axis, keepdim=True) / 7, groups.amin(axis, keepdim=True) / -8)
 
+    def storable(self, steps: Tensor) -> Tensor:
+        """Keep 5 bits of each step, so that it times a code is exact in bfloat16, in which the runtimes decode."""
+        mantissas, exponents = steps.frexp()
+        return super().storable(torch.ldexp((mantissas * 32).round() / 32, exponents))
+
     def codes(self, ratios: Tensor) -> Tensor:
         return ratios.round_().clamp_(-8, 7)
 

@@ -37,7 +37,9 @@ def predicted_bytes(tensor_map: TensorMap, experts: int, format: str, keeps_mtp:
 @lru_cache(8)
 def _prepared(tensor_map: TensorMap, format: str) -> tuple[Targets, set[str]]:
     """Return the targets, and the names of the tensors that shrink with the number of experts."""
-    return Targets(tensor_map, format), {name for layer in tensor_map.experts for name in tensor_map.expert_names(layer)}
+    return Targets(tensor_map, format), {
+        name for layer in tensor_map.experts for name in tensor_map.expert_names(layer)
+    }
 
 
 def _file_bytes(tensors: list[tuple[_Tensor, float]]) -> float:

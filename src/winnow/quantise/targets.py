@@ -36,6 +36,8 @@ _PROJECTION = re.compile(
 )
 _CACHE_SCALE = re.compile(r"\.(q|k|v|kv|prob)_(scale|zero_point)$")
 _USUAL_EXPERT_NAMES = {"gate_up": ("gate_proj", "up_proj"), "down": ("down_proj",)}
+# transformers has only fused experts for these. vLLM's classes pass single ones on to its common loader.
+_SPLIT_IN_VLLM_ONLY = ("gemma4", "gemma4_text", "granitemoeshared", "qwen3_vl_moe")
 _FLOATS = ("F32", "BF16", "F16")
 
 
@@ -81,14 +83,10 @@ class Targets:
         # By layer, those for multi-token prediction too.
         self.matrices = {layer: [self._routed(layer, role) for role in EXPERT_ROLES] for layer in stored.experts}
         self.scheme = self._choose_scheme()
+        self.runtimes = self._find_runtimes()
         for layer, matrix in self._projections():
             self.matrices.setdefault(layer, []).append(matrix)
         self.plain = dict(self._plain_tensors())
-
-    @property
-    def runtimes(self) -> list[str]:
-        """Return the runtimes that have kernels for the scheme."""
-        return ["transformers"] if self.format == "int4" and self.scheme.group_size == 16 else ["vllm", "transformers"]
 
     @property
     def ignored(self) -> list[str]:
@@ -120,7 +118,9 @@ class Targets:
         return config | {"quantization_config": settings | {"version": library_version}}
 
     def _refuse(self, reason: str, remedy: str = "Choose a llama.cpp type, or format=source") -> NoReturn:
-        raise WinnowError(f"format={self.format}: this model ({self.stored.architecture.model_type}) {reason}. {remedy}.")
+        raise WinnowError(
+            f"format={self.format}: this model ({self.stored.architecture.model_type}) {reason}. {remedy}."
+        )
 
     def _factor(self, name: str) -> float:
         return self._as_mixtral.factor(name) if self._as_mixtral else 1.0
@@ -135,19 +135,16 @@ class Targets:
     def _routed(self, layer: int, role: str) -> Matrix:
         architecture, stored = self.stored.architecture, self.stored.experts[layer][role]
         module = architecture.experts_module
-        if stored.is_separate:
-            modules = tuple(name.removesuffix(".weight") for name in stored.names)
-        elif self._as_mixtral:
+        if self._as_mixtral:
             start = stored.names[0].partition(".block_sparse_moe.")[0]
             modules = tuple(f"{start}.block_sparse_moe.experts.0.{leaf}" for leaf in granite.EXPERT_NAMES[role])
+        elif stored.is_separate:
+            modules = tuple(name.removesuffix(".weight") for name in stored.names)
         else:
-            start = stored.names[0].rpartition(".experts.")[0]
+            start = re.split(r"\.(experts|(in|out)put_linear)\.", stored.names[0])[0]
             modules = tuple(f"{start}.experts.0.{leaf}" for leaf in _USUAL_EXPERT_NAMES[role])
-        is_checked = layer in architecture.moe_layers and not self._as_mixtral
-        target = f"{architecture.stack}.{layer}.{stored.tensor.name}"
-        is_taken = not is_checked or all(self._loaded_as(f"{name}.weight")[0] == target for name in modules)
-        if not is_taken or module.is_transposed or not module.is_concatenated:
-            self._refuse("keeps all its experts in one tensor, which transformers can't load as compressed-tensors")
+        if module.is_transposed or not module.is_concatenated:
+            self._refuse("has its experts transposed or interleaved, which Winnow can't write as compressed-tensors")
         rows, columns = architecture.common_form(role, stored.tensor.meta(1)).shape[1:]
         shape = (rows // len(modules), columns)
         return Matrix(role, stored.tensor.name, modules, shape, self._factor(f"{modules[0]}.weight"))
@@ -164,6 +161,22 @@ class Targets:
         if kind is NVFP4 and largest.dtype == "F16":
             self._refuse("is in float16, in which vLLM takes small NVFP4 scales for zero", "Choose format=int4")
         return kind(getattr(torch, DTYPES[largest.dtype][0]), fitting[0])
+
+    def _find_runtimes(self) -> list[str]:
+        """Return the runtimes that take the experts' names and the scheme. vLLM must also have the architecture."""
+        architecture, first = self.stored.architecture, self.stored.architecture.moe_layers[0]
+        in_transformers = bool(self._as_mixtral) or all(
+            self._loaded_as(f"{module}.weight")[0] == f"{architecture.stack}.{first}.{matrix.path}"
+            for matrix in self.matrices[first]
+            for module in matrix.modules
+        )
+        has_kernel = not (isinstance(self.scheme, INT4) and self.scheme.group_size == 16)
+        in_vllm = has_kernel and (in_transformers or architecture.model_type in _SPLIT_IN_VLLM_ONLY)
+        if not (in_vllm or in_transformers):
+            self._refuse(
+                "has fused experts, which transformers can't load as compressed-tensors and vLLM is not known to"
+            )
+        return ["vllm"] * in_vllm + ["transformers"] * in_transformers
 
     def _projections(self) -> Iterator[tuple[int, Matrix]]:
         """Yield the decoder's attention and dense projections, each with its layer."""

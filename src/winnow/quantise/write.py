@@ -52,7 +52,9 @@ def write_quantised(
     packed = Packed()  # of the layer that is being written
     files, shards = _lay_out(weights, targets, packed)
     folder.mkdir(parents=True, exist_ok=True)
-    check_free_space(folder, shards_size({name: shard for name, shard in shards.items() if not (folder / name).exists()}))
+    check_free_space(
+        folder, shards_size({name: shard for name, shard in shards.items() if not (folder / name).exists()})
+    )
 
     def write_layer(index: int, tensors: Packed) -> None:
         packed.update(tensors)
@@ -122,7 +124,9 @@ def _lay_out(weights: Weights, targets: Targets, packed: Packed) -> tuple[dict[i
         }
         for index in layers
     ]
-    rest = {name: Pending(plain.dtype, plain.shape, partial(unquantised, plain)) for name, plain in targets.plain.items()}
+    rest = {
+        name: Pending(plain.dtype, plain.shape, partial(unquantised, plain)) for name, plain in targets.plain.items()
+    }
     groups += split_by_size(rest, _SHARD_BYTES)
     shards = {f"model-{n:05}-of-{len(groups):05}.safetensors": group for n, group in enumerate(groups, 1)}
     return dict(zip(layers, shards, strict=False)), shards

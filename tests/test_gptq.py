@@ -1,0 +1,103 @@
+"""GPTQ rounds as its paper does, on the inputs that the stock model gives each matrix."""
+
+import pytest
+import torch
+from compressed_tensors.quantization import FP4_E2M1_DATA
+from torch.testing import assert_close
+
+from winnow.quantise.gptq import gptq, round_to_nearest
+from winnow.quantise.hessians import Hessian, gather_inputs
+from winnow.quantise.schemes import INT4, NVFP4
+
+import tiny
+
+SCHEMES = [INT4(torch.float32, 16), NVFP4(torch.float32, 16, global_scale=64)]
+
+
+def problem(matrices=3, rows=6, columns=80):
+    generator = torch.Generator().manual_seed(0)
+    mixing = torch.randn(matrices, columns, columns, generator=generator) * torch.logspace(0, -2, columns)[:, None]
+    inputs = torch.randn(matrices, 400, columns, generator=generator) @ mixing
+    return torch.randn(matrices, rows, columns, generator=generator), inputs.mT @ inputs
+
+
+def optimal_brain_quantiser(scheme, weights, hessian, steps):
+    """Round a column, and move the others by the inverse of their Hessian, in float64."""
+    weights, diagonal = weights.double().clone(), hessian.diagonal().double()
+    damped = hessian.double() + 0.01 * (diagonal + diagonal.sort().values[len(diagonal) // 2]).diag()
+    order = diagonal.argsort(descending=True).tolist()
+    for place, column in enumerate(order):
+        left, step = order[place:], steps[:, column // 16].double()
+        inverse = damped[left][:, left].inverse()
+        error = weights[:, column] - scheme.codes(weights[:, column] / step) * step
+        weights[:, left] -= error[:, None] * inverse[0] / inverse[0, 0]
+    return weights.float()
+
+
+def output_error(weights, rounded, hessians):
+    error = rounded.values() - weights
+    return ((error @ hessians) * error).sum()
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_batch_equals_the_slow_method_and_beats_plain_rounding(scheme):
+    weights, hessians = problem()
+    rounded = gptq(scheme, weights, hessians)
+    expected = [optimal_brain_quantiser(scheme, *each) for each in zip(weights, hessians, rounded.steps, strict=True)]
+    assert_close(rounded.values(), torch.stack(expected))
+    plain = round_to_nearest(scheme, weights)
+    assert output_error(weights, rounded, hessians) < 0.5 * output_error(weights, plain, hessians)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_zero_weights_and_no_inputs_give_plain_rounding(scheme):
+    weights, hessians = problem()
+    weights[0, 0] = 0
+    rounded = gptq(scheme, weights, torch.zeros_like(hessians))
+    assert torch.equal(rounded.values(), round_to_nearest(scheme, weights).values())
+    assert rounded.values()[0, 0].eq(0).all() and rounded.steps.gt(0).all()
+
+
+def test_a_massive_input_does_not_switch_off_the_other_columns():
+    weights, hessians = problem()
+    massive = hessians.clone()
+    massive[:, 0, 0] *= 1e8
+    scheme, others = SCHEMES[0], hessians[:, 1:, 1:]
+    errors = [
+        (r.values() - weights)[..., 1:] for r in (gptq(scheme, weights, massive), round_to_nearest(scheme, weights))
+    ]
+    fitted, plain = (((error @ others) * error).sum() for error in errors)
+    assert fitted < 0.7 * plain
+
+
+def test_fp4_values_are_those_of_compressed_tensors():
+    ratios = torch.arange(-8, 8, 1 / 16)
+    assert torch.equal(SCHEMES[1].codes(ratios.clone()), FP4_E2M1_DATA.cast_to_fp4(ratios.clamp(-6, 6)))
+
+
+def test_an_estimate_leans_on_its_prior_only_while_rows_are_few():
+    prior, generator = torch.eye(8) + 0.5, torch.Generator().manual_seed(0)
+    hessian = Hessian.empty(8, torch.device("cpu"))
+    assert_close(hessian.estimate(prior), prior / 1.5)
+    hessian.add(torch.randn(20000, 8, generator=generator) * 7, torch.full((20000,), 0.1))
+    assert_close(hessian.estimate(prior), torch.eye(8), atol=0.04, rtol=0)
+
+
+def test_the_sums_are_those_of_the_stock_model_token_by_token(checkpoint):
+    tokens, counts = tiny.tokens([9, 5, 9]), torch.tensor([1.0, 3.0, 0.5])
+    runner, paths = tiny.runner(checkpoint("qwen3"), batch_tokens=18), ["self_attn.q_proj", "self_attn.k_proj"]
+    dense, routed = gather_inputs(runner, 0, runner.layer(0), paths, [(list(runner.batches(tokens)), counts)])
+
+    model, seen = tiny.load(checkpoint("qwen3")), {}
+    layer = model.model.layers[0]
+    for name in (paths[0], "post_attention_layernorm", "mlp.experts"):
+        layer.get_submodule(name).register_forward_pre_hook(lambda _, args, name=name: seen.update({name: args}))
+    attention, experts = torch.zeros(32, 32), torch.zeros(8, 32, 32)
+    for ids, mask, count in zip(tokens.input_ids, tokens.attention_mask.bool(), counts, strict=True):
+        model(ids[mask][None])
+        attention += count * seen[paths[0]][0][0].T @ seen[paths[0]][0][0]
+        for stream, x, chosen, gates in zip(seen["post_attention_layernorm"][0][0], *seen["mlp.experts"], strict=True):
+            experts[chosen] += (count * gates.square() / stream.square().mean())[:, None, None] * x.outer(x)
+    for path in paths:
+        assert_close(dense[path].products, attention, rtol=1e-4, atol=1e-4)
+    assert_close(torch.stack([routed.hessian(e, 32).products for e in range(8)]), experts, rtol=1e-3, atol=1e-3)

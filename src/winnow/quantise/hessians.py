@@ -122,9 +122,11 @@ class _Collector:
                 self._add_routed(seen.pop(_EXPERTS)[real], routing[0][real], routing[1][real].float(), relative)
             first_reader: dict[int, str] = {}  # queries, keys and values read one tensor, and so share a matrix
             for path, inputs in seen.items():
+                if inputs[..., 0].numel() != len(mask):  # not a row for each token, so it is rounded without data
+                    continue
                 if (first := first_reader.setdefault(id(inputs), path)) != path:
                     self.hessians[path] = self.hessians[first]
-                elif inputs[..., 0].numel() == len(mask):
+                else:
                     self._hessian(path, inputs).add(inputs.flatten(0, -2)[real], counts)
         self._pieces.clear()
 

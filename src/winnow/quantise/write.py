@@ -49,6 +49,8 @@ def write_quantised(
     weights = runner.weights
     targets = Targets(weights.map, format)
     parts = [] if format == "fp8" else _calibration(format, sources, most_tokens, seed, original is not None)
+    if parts and original and getattr(weights.architecture.experts_module, "has_post_expert_norm", False):
+        raise WinnowError(f"format={format} can't be fitted to the original: {weights.layout.unable['refit']}.")
     packed = Packed()  # of the layer that is being written
     files, shards = _lay_out(weights, targets, packed)
     folder.mkdir(parents=True, exist_ok=True)

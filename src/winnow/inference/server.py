@@ -36,6 +36,7 @@ class ServerOptions:
     requests: int  # in flight at once
     timeout: float  # seconds until the server is ready, and between two replies
     trust_remote_code: bool
+    is_scoring: bool = True  # else the command is Winnow's, and not the user's `server_command`
 
 
 class Server:
@@ -43,14 +44,14 @@ class Server:
 
     def __init__(self, process: subprocess.Popen[bytes], port: int, log: Path, options: ServerOptions) -> None:
         self._process, self._log, self.options = process, log, options
-        self._url = f"http://127.0.0.1:{port}/v1"
+        self._url = f"http://127.0.0.1:{port}"
         self._model = ""
 
     def wait_until_ready(self, checkpoint: Path) -> None:
         deadline = time.monotonic() + self.options.timeout
         while self._process.poll() is None and time.monotonic() < deadline:
             with suppress(requests.RequestException, KeyError, TypeError):
-                names = [entry["id"] for entry in self._request("GET", "models", timeout=5)["data"]]
+                names = [entry["id"] for entry in self._request("GET", "v1/models", timeout=5)["data"]]
                 self._model = names[0] if len(names) == 1 else str(checkpoint)
                 return
             time.sleep(0.25)
@@ -69,12 +70,21 @@ class Server:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
+    def post(self, route: str, body: dict[str, Any]) -> Any:
+        """Return the reply to one request that is outside OpenAI's interface."""
+        try:
+            return self._request("POST", route, json=body, timeout=self.options.timeout)
+        except requests.RequestException as error:
+            raise self.fault(f"a request failed ({first_line(error)})") from error
+
     def fault(self, cause: str) -> WinnowError:
         """Return an error that gives the cause and the end of the server's log."""
         if (status := self._process.poll()) is not None:
             cause = f"the server ended with status {status}"
         lines = self._log.read_text(encoding="utf-8", errors="replace").splitlines()[-_LOG_LINES:]
         shown = "".join(f"\n    {''.join(filter(str.isprintable, line[:300]))}" for line in lines)
+        if not self.options.is_scoring:
+            return WinnowError(f"`{self.options.command}` failed: {cause}. The end of {self._log}:{shown}")
         return WinnowError(
             f"server_command={self.options.command}: {cause}. No task was scored as failed for that. Check "
             f"the command, and run again. The end of {self._log}:{shown}"
@@ -88,7 +98,7 @@ class Server:
             reraise=True,
         )
         try:
-            reply = retrying(self._request, "POST", route, json=self._adapted(body))
+            reply = retrying(self._request, "POST", f"v1/{route}", json=self._adapted(body))
         except requests.RequestException as error:
             raise self.fault(f"a request failed ({first_line(error)})") from error
         # vLLM ends a request in one of these ways when its engine fails.

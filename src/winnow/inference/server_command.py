@@ -13,6 +13,24 @@ _PROGRAM = re.compile(r"(vllm|sglang|transformers)\b")
 _TRUST_FLAG = re.compile(r"trust[-_]remote[-_]code")
 
 
+def llama_server_command(context_tokens: int = 8192, slots: int = 4) -> str:
+    """Return the `server_command` that scores a GGUF file, for `slots` answers at once.
+
+    `context_tokens` must hold a prompt and its answer. The flags keep llama.cpp's and the file's sampling defaults out
+    of the scores.
+    """
+    return (
+        "llama-server --model {checkpoint} --host 127.0.0.1 --port {port} --jinja "
+        f"--parallel {slots} --ctx-size {slots * context_tokens} --cache-ram 0 "
+        "--top-k 0 --top-p 1 --min-p 0 --repeat-penalty 1"
+    )
+
+
+def is_llama_server(command: str) -> bool:
+    """Return whether the command starts llama.cpp's server, which gives no log-probabilities for a prompt."""
+    return any(Path(word).name == "llama-server" for word in shlex.split(command))
+
+
 def server_program(command: str) -> str | None:
     """Return `vllm`, `sglang` or `transformers` if the command starts that server directly, and otherwise None."""
     for word, following in pairwise(shlex.split(command)):
@@ -36,7 +54,7 @@ def server_arguments(command: str, checkpoint: Path, port: int, gpus: int, trust
     words = shlex.split(command)
     for name, value in (("port", port), ("gpus", gpus), ("checkpoint", checkpoint)):
         words = [word.replace(f"{{{name}}}", str(value)) for word in words]
-    if not trust_remote_code or _TRUST_FLAG.search(command):
+    if not trust_remote_code or _TRUST_FLAG.search(command) or is_llama_server(command):
         return words
     if server_program(command):
         return [*words, "--trust-remote-code"]

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 
-from winnow.inference.server_command import command_variables, server_program
+from winnow.inference.server_command import command_variables, is_llama_server, server_program
 
 _VOCABULARY = "o200k_base.tiktoken"
 _VOCABULARY_URL = f"https://openaipublic.blob.core.windows.net/encodings/{_VOCABULARY}"
@@ -16,7 +16,7 @@ def server_warnings(command: str, model_type: str, environment: Mapping[str, str
 
     `environment` holds the variables that the server will inherit. No network is used.
     """
-    if model_type != "gpt_oss" or server_program(command) == "transformers":
+    if model_type != "gpt_oss" or server_program(command) == "transformers" or is_llama_server(command):
         return []
     variables = {**environment, **command_variables(command)}
     if (folder := variables.get("TIKTOKEN_ENCODINGS_BASE")) is not None:

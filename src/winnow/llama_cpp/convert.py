@@ -1,0 +1,76 @@
+"""Turn a checkpoint into a GGUF file, and quantise that. This module imports no torch."""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from winnow.errors import WinnowError
+from winnow.formats.headers import CONFIG, companion_files, read_json, shard_names
+from winnow.llama_cpp.catalog import NEED_IMPORTANCE, TYPES, canonical_type
+from winnow.llama_cpp.tools import check_architecture, find_converter, find_program, run_tool
+from winnow.storage import whole_file
+from winnow.tensors.names import INDEX, SINGLE_FILE
+
+IMPORTANCE_NAME = "imatrix.gguf"  # as the quantised file's metadata gives it
+
+
+def convert(
+    checkpoint: Path, path: Path, name: str, gguf_converter: str | Path | None = None, trust_remote_code: bool = False
+) -> None:
+    """Write a checkpoint as a GGUF file in 16 bits, from which every type is made. `name` becomes `general.name`."""
+    converter, config = find_converter(gguf_converter), read_json(checkpoint / CONFIG)
+    check_architecture(converter, config)
+    shards = shard_names(checkpoint)
+    with tempfile.TemporaryDirectory() as scratch, whole_file(path) as partial:
+        folder = converter_folder(Path(scratch), config, checkpoint, trust_remote_code)
+        for file in shards if shards == [SINGLE_FILE] else [*shards, INDEX]:
+            (folder / file).symlink_to((checkpoint / file).resolve())
+        # The converter reads braces in the name of its output as a template.
+        (output := Path(scratch) / "model.gguf").symlink_to(partial.absolute())
+        run_tool(
+            [sys.executable, converter, folder, "--outfile", output, "--outtype", "auto", f"--model-name={name}"],
+            f"llama.cpp's converter failed on {checkpoint}. Check the free disk space, or set gguf_converter to that "
+            "of a later llama.cpp.",
+        )
+
+
+def quantise(converted: Path, importance: Path | None, file_type: str, path: Path, threads: int) -> None:
+    """Write the file that `convert` made in one of llama.cpp's types."""
+    file_type = checked_type(file_type)
+    if importance is None and file_type in NEED_IMPORTANCE:
+        raise WinnowError(f"format={file_type} needs an importance matrix. Give one, or choose a type with more bits.")
+    # The converter keeps MXFP4 and NVFP4 experts as they are, and the user may ask for any type of those too.
+    words: list[str | Path] = [find_program("llama-quantize"), "--allow-requantize"]
+    with tempfile.TemporaryDirectory() as scratch, whole_file(path) as partial:
+        if importance:  # the metadata gets this path as it is given
+            (Path(scratch) / IMPORTANCE_NAME).symlink_to(importance.absolute())
+            words += ["--imatrix", IMPORTANCE_NAME]
+        run_tool(
+            [*words, converted.absolute(), partial.absolute(), file_type, str(threads)],
+            f"format={file_type}: llama-quantize failed on {converted}. Check the free disk space, and that llama.cpp "
+            "is no older than its converter.",
+            Path(scratch),
+        )
+
+
+def checked_type(name: str) -> str:
+    """Return a type's canonical name."""
+    if not (file_type := canonical_type(name)):
+        raise WinnowError(f"format={name} is no llama.cpp type. Choose one of {', '.join(TYPES)}.")
+    return file_type
+
+
+def converter_folder(scratch: Path, config: dict[str, Any], companions: Path | None, trust_remote_code: bool) -> Path:
+    """Make a folder for the converter, with the config and links to the other files that hold no weights.
+
+    The converter copies parts of the folder's name into the metadata, and runs some tokenizers' code unasked.
+    """
+    (folder := scratch / "model").mkdir()
+    (folder / CONFIG).write_text(json.dumps({k: v for k, v in config.items() if k != "_name_or_path"}), "utf-8")
+    for name in companion_files(companions) if companions else ():
+        if companions and name != CONFIG and (trust_remote_code or not name.endswith(".py")):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).symlink_to((companions / name).resolve())
+    return folder

@@ -1,0 +1,117 @@
+"""Ask llama.cpp's converter which tensors it would make of a checkpoint, from the config and the headers alone."""
+
+import json
+import re
+import sys
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Self
+
+from winnow.architecture.config_edits import with_count, without_mtp
+from winnow.formats.headers import Header
+from winnow.formats.inspection import default_mtp_key
+from winnow.formats.tensor_map import TensorMap
+from winnow.llama_cpp.convert import converter_folder
+from winnow.llama_cpp.tools import check_architecture, find_converter, run_tool
+from winnow.tensors.names import SINGLE_FILE
+
+_FEW_EXPERTS = (
+    16  # the converter's time grows with the number of tensors, and every usual number of groups divides this
+)
+_TOKEN_BYTES = 38  # of a token with its merge rule: Granite's take 36
+_WITH_EXPERT_AXIS = re.compile(r"_exps\.|\.ffn_gate_inp\.(weight|bias)$|\.exp_probs_b\.")
+
+
+@dataclass(frozen=True)
+class GgufTensor:
+    """Describes one tensor of a GGUF file. Its shape is in torch's order, so a matrix's inputs come last."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str  # ggml's name
+    sources: tuple[str, ...]  # the stored tensors that it is made from, where the converter shows them
+
+    def with_experts(self, count: int) -> Self:
+        return replace(self, shape=(count, *self.shape[1:])) if _WITH_EXPERT_AXIS.search(self.name) else self
+
+
+@dataclass(frozen=True)
+class Outline:
+    """Describes a GGUF file without its weights."""
+
+    architecture: str
+    header_bytes: int  # with the tokenizer
+    settings: list[Any]  # the architecture's metadata, as arguments of `GGUFWriter.add_key_value`
+    tensors: list[GgufTensor]
+
+
+def read_outline(
+    stored: TensorMap, gguf_converter: str | Path | None = None, companions: Path | None = None, keeps_mtp: bool = True
+) -> Outline:
+    """Return the outline of the file that `convert` would write, or raise the fault that it would meet.
+
+    `companions` is a folder with the model's tokenizer. Without it, the tokenizer's size is estimated.
+    """
+    architecture, converter = stored.architecture, find_converter(gguf_converter)
+    check_architecture(converter, architecture.config)
+    few = min(architecture.experts, _FEW_EXPERTS)
+    config, headers = with_count(architecture.config, architecture.count_keys, few), _cut_headers(stored, few)
+    if not keeps_mtp:
+        config = without_mtp(config, default_mtp_key(stored))
+        dropped = {part for name in stored.mtp_names for part in stored.tensors[name].stored}
+        headers = {name: header for name, header in headers.items() if name not in dropped}
+    trusts_code = architecture.code_folder is not None
+    answer = _ask_converter(converter, json.dumps(config), tuple(headers.items()), companions, trusts_code)
+    tensors = (GgufTensor(name, tuple(shape), dtype, tuple(parts)) for name, shape, dtype, parts in answer["tensors"])
+    return Outline(
+        answer["architecture"],
+        answer["header_bytes"] + (0 if companions else _TOKEN_BYTES * architecture.text_config.vocab_size),
+        answer["settings"],
+        [tensor.with_experts(architecture.experts) for tensor in tensors],
+    )
+
+
+def _cut_headers(stored: TensorMap, count: int) -> dict[str, Header]:
+    """Return the headers that the checkpoint would have with only its first experts."""
+    headers = dict(stored.headers)
+    for experts in (experts for roles in stored.experts.values() for experts in roles.values()):
+        kept = experts.views(experts.tensor.meta(count))
+        for name in experts.views(experts.tensor.meta(stored.architecture.experts)):
+            for part in stored.tensors[name].stored:
+                if name not in kept:
+                    del headers[part]
+                elif not experts.is_separate and len(shape := list(headers[part].shape)) > experts.axis:
+                    shape[experts.axis] = count
+                    headers[part] = replace(headers[part], shape=tuple(shape))
+    return headers
+
+
+@lru_cache(maxsize=8)
+def _ask_converter(
+    converter: Path, config: str, headers: tuple[tuple[str, Header], ...], companions: Path | None, trusts_code: bool
+) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = converter_folder(Path(scratch), json.loads(config), companions, trusts_code)
+        _write_sparse(folder / SINGLE_FILE, dict(headers))
+        result = Path(scratch) / "outline.json"
+        run_tool(
+            [sys.executable, "-P", Path(__file__).with_name("outline_script.py"), converter, folder, result],
+            f"llama.cpp's converter ({converter}) can't convert this model. Set gguf_converter to that of another "
+            "llama.cpp, or choose a `format` and a `runtime` that are not llama.cpp's.",
+        )
+        return json.loads(result.read_bytes())
+
+
+def _write_sparse(path: Path, headers: Mapping[str, Header]) -> None:
+    """Write a safetensors file of zeros, which takes no room on disk."""
+    entries, end = {}, 0
+    for name, header in headers.items():
+        entries[name] = {"dtype": header.dtype, "shape": header.shape, "data_offsets": [end, end + header.size_bytes]}
+        end += header.size_bytes
+    text = json.dumps(entries).encode()
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(file.tell() + end)

@@ -1,0 +1,90 @@
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from winnow.errors import WinnowError
+from winnow.evaluate.benchmarks import parse_tasks, smoke_release
+from winnow.evaluate.harness.models import ServedModel
+from winnow.evaluate.prompt_set import PromptSet
+from winnow.evaluate.served import request_answers
+from winnow.inference.server import serving
+from winnow.inference.server_command import llama_server_command
+from winnow.inference.server_gguf import running_gguf
+from winnow.llama_cpp import head
+from winnow.llama_cpp.convert import quantise
+
+import gguf_models
+import tiny
+from generating import generation_options, server_options
+from gguf_models import FAMILIES, needs_llama_cpp
+
+pytestmark = needs_llama_cpp
+
+TOKENS = tiny.tokens([40, 1, 23], width=48)
+
+
+def mean_kl(p, q):
+    return float((p.softmax(-1) * (p.log_softmax(-1) - q.log_softmax(-1))).sum(-1).mean())
+
+
+def stock_logits(family):
+    model = tiny.load(gguf_models.shared(family))
+    return model(TOKENS.input_ids).logits[TOKENS.attention_mask.bool()]
+
+
+def serving_for_scores(path, log):
+    return serving(server_options(server_command=f"{llama_server_command(1024, 2)} --threads 1"), path, 0, log)
+
+
+@pytest.mark.parametrize("family", [name if name == "granite" else tiny.slow(name) for name in FAMILIES])
+def test_an_unquantised_file_predicts_as_transformers_does(family, tmp_path):
+    with running_gguf(gguf_models.converted(family), 48, tmp_path / "log", 1) as model:
+        states = model.states(TOKENS)
+    expected = stock_logits(family)
+    assert states.shape == (64, 256)
+    assert mean_kl(expected, model.logits(states)) < 1e-3 * mean_kl(expected, expected.roll(1, 0))
+
+
+@pytest.mark.parametrize("family", ["granite", tiny.slow("mixtral")])
+def test_a_quantised_file_gives_the_probabilities_that_the_server_samples_from(family, tmp_path):
+    quantise(gguf_models.converted(family), None, "Q2_K", path := tmp_path / "model.gguf", 1)
+    with running_gguf(path, 48, tmp_path / "log", 1) as model:
+        logits = model.logits(model.states(TOKENS))
+    ends, real = [1, 17, 39], torch.zeros(3, 260)
+    with serving_for_scores(path, tmp_path / "log") as server:
+        for row, end in zip(real, ends, strict=True):
+            body = {"prompt": TOKENS.input_ids[0, : end + 1].tolist(), "n_predict": 1, "n_probs": 260}
+            reply = server.post("completion", body | {"cache_prompt": False, "grammar": 'root ::= "a"'})
+            for entry in reply["completion_probabilities"][0]["top_logprobs"]:
+                row[entry["id"]] = entry["logprob"]
+    assert mean_kl(real, logits[ends]) < 0.02 * mean_kl(stock_logits(family)[ends], real)
+
+
+def test_a_head_that_differs_from_the_servers_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(head, "_DIVIDE_BY_SCALE", ())
+    with pytest.raises(WinnowError, match="fidelity can't be measured"):
+        running_gguf(gguf_models.converted("granite"), 48, tmp_path / "log", 1).__enter__()
+
+
+def test_a_sequence_that_is_too_long_is_an_error(tmp_path):
+    with (
+        running_gguf(gguf_models.converted("granite"), 16, tmp_path / "log", 1) as model,
+        pytest.raises(WinnowError, match=r"llama-server .* failed: a request failed"),
+    ):
+        model.states(tiny.tokens([300]))
+
+
+@pytest.mark.parametrize("family", ["granite", tiny.slow("qwen3")])
+def test_llama_server_answers_as_transformers_does_but_scores_no_prompt(family, tmp_path):
+    folder = gguf_models.shared(family)
+    tokenizer, options = AutoTokenizer.from_pretrained(folder), generation_options(prefill=False, max_new_tokens=6)
+    prompts = PromptSet(tokenizer, "smoke", parse_tasks(smoke_release(), "smoke")[:3], options)
+    with serving_for_scores(gguf_models.converted(family), tmp_path / "log") as server:
+        answers = {answer["task_id"]: answer for answer in request_answers(server, prompts, prompts.questions)}
+        with pytest.raises(WinnowError, match="log-probabilities"):
+            ServedModel(server, folder, 1024).loglikelihood([])
+    model = tiny.load(folder)
+    for question in prompts.questions:
+        new = model.generate(torch.tensor([question.ids]), max_new_tokens=6, do_sample=False)[0, len(question.ids) :]
+        answer = answers[question.task["task_id"]]
+        assert (answer["code"], answer["new_tokens"]) == (tokenizer.decode(new, skip_special_tokens=True), len(new))

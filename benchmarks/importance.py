@@ -88,7 +88,7 @@ def main():
     if not theirs.exists():
         (folder / "text.txt").write_text("".join(map(tokenizer.decode, calibration)) + "\n.", encoding="utf-8")
         files = ["-m", converted, "-f", folder / "text.txt", "-o", theirs]
-        flags = f"-c {LENGTH} -t {options.threads} --parse-special --no-escape --no-ppl --no-warmup".split()
+        flags = f"-c {LENGTH} -t {options.threads} --parse-special --no-escape --no-ppl".split()
         with timed("llama-imatrix"):
             run_tool([find_program("llama-imatrix"), *files, *flags], "llama-imatrix failed.")
 

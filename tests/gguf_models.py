@@ -33,7 +33,8 @@ FAMILIES = {
     "granite": ("granitemoe", _GRANITE),
     "granite-shared": ("granitemoeshared", _GRANITE | {"shared_intermediate_size": 256}),
     "mixtral": ("mixtral", {"head_dim": 64, "sliding_window": None}),
-    "qwen3": ("qwen3_moe", {"moe_intermediate_size": 96, "num_experts": 20}),  # its down projections fall back
+    # 256 does not divide its experts' width, so their down projections fall back to other types.
+    "qwen3": ("qwen3_moe", {"moe_intermediate_size": 96, "num_experts": 20, "norm_topk_prob": True}),
     "qwen3.5": ("qwen3_5_moe_text", _HEADS | _LINEAR | {"num_hidden_layers": 4, "intermediate_size": None}),
     "glm": ("glm4_moe", {"moe_intermediate_size": 256, "n_group": 1, "num_mtp_layers": 0}),
     "deepseek": ("deepseek_v3", _LATENT | {"moe_intermediate_size": 256, "num_mtp_layers": 0}),
@@ -77,6 +78,12 @@ def save(family, folder, dtype="float16", **changes):
     sizes = {key: value for key, value in (_SIZES | preset | changes).items() if value is not None or key not in _SIZES}
     synthesise(tiny_config(model_type, sizes | {"vocab_size": len(tokenizer)}), folder, dtype, std=0.06)
     tokenizer.save_pretrained(folder)
+    if (
+        family == "deepseek"
+    ):  # as in the published config; transformers takes it for granted, and the converter does not
+        tiny.edit_json(folder / "config.json", scoring_func="sigmoid")
+    if family == "qwen3.5":  # or transformers would rebuild the tokenizer as Qwen's
+        tiny.edit_json(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": [None, "unused.Tokenizer"]})
     return folder
 
 

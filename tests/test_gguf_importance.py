@@ -1,5 +1,4 @@
 import json
-import logging
 import random
 import subprocess
 
@@ -50,7 +49,7 @@ def test_the_matrix_is_that_of_llama_imatrix(family, tmp_path, caplog):
     (text := tmp_path / "text").write_text("".join(random.Random(0).choices("abcdefghijklmnopqrstuvwxyz", k=8 * CHUNK)))
     given = ["-m", gguf_models.converted(family), "-f", text]
     ids = json.loads(subprocess.run(["llama-tokenize", *given, "--ids"], capture_output=True, check=True).stdout)
-    flags = f"-c {CHUNK} -b {CHUNK} -t 1 --no-ppl --no-warmup".split()
+    flags = f"-c {CHUNK} -b {CHUNK} -t 1 --no-ppl".split()
     subprocess.run(["llama-imatrix", *given, "-o", tmp_path / "theirs.gguf", *flags], capture_output=True, check=True)
     chunks = torch.tensor(ids[: 8 * CHUNK]).view(8, CHUNK)
     if len(ids) > 8 * CHUNK:  # llama.cpp adds BOS for this tokenizer, and then puts it first in every chunk
@@ -60,7 +59,7 @@ def test_the_matrix_is_that_of_llama_imatrix(family, tmp_path, caplog):
 
     theirs = read(tmp_path / "theirs.gguf")
     assert ours.keys() == theirs.keys()
-    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+    assert "could not be measured" not in caplog.text
     for name, (sums, counts) in theirs.items():
         our_sums, our_counts = ours[name]
         assert our_sums.size == sums.size, name

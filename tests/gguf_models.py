@@ -1,5 +1,6 @@
 """Make tiny random checkpoints that llama.cpp converts, quantises and serves, and find its tools."""
 
+import json
 import os
 import tempfile
 from functools import cache
@@ -27,8 +28,9 @@ _SIZES = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2, 
 _HEADS = {"head_dim": 64, "moe_intermediate_size": 256}
 _LINEAR = {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "shared_expert_intermediate_size": 256}
 _LATENT = {"q_lora_rank": 256, "kv_lora_rank": 256, "qk_nope_head_dim": 64, "qk_rope_head_dim": 32, "v_head_dim": 64}
+_GEMMA = {"head_dim": 64, "layer_types": ["sliding_attention", "full_attention"]}
 _GRANITE = tiny.PRESETS["granite"][1] | {"attention_multiplier": 0.125, "num_local_experts": 12}
-# The first three have a vocabulary of 260 and are quick. The converter accepts the others only with one of 48,000.
+# Granite, Mixtral and Gemma have a vocabulary of 261 and are quick. The converter accepts the others only with one of 48,000.
 FAMILIES = {
     "granite": ("granitemoe", _GRANITE),
     "granite-shared": ("granitemoeshared", _GRANITE | {"shared_intermediate_size": 256}),
@@ -38,6 +40,7 @@ FAMILIES = {
     "qwen3.5": ("qwen3_5_moe_text", _HEADS | _LINEAR | {"num_hidden_layers": 4, "intermediate_size": None}),
     "glm": ("glm4_moe", {"moe_intermediate_size": 256, "n_group": 1, "num_mtp_layers": 0}),
     "deepseek": ("deepseek_v3", _LATENT | {"moe_intermediate_size": 256, "num_mtp_layers": 0}),
+    "gemma4": ("gemma4", _GEMMA | {"moe_intermediate_size": 256, "final_logit_softcapping": 2.0}),
     "gpt-oss": ("gpt_oss", {"head_dim": 64, "max_position_embeddings": 131072}),
 }
 
@@ -74,7 +77,7 @@ needs_llama_cpp = pytest.mark.skipif(bool(_missing_tool()), reason=_missing_tool
 def save(family, folder, dtype="float16", **changes):
     """Write a checkpoint of one of `FAMILIES`, with a tokenizer and a chat template."""
     model_type, preset = FAMILIES[family]
-    tokenizer = _byte_fallback() if model_type.startswith(("granite", "mixtral")) else _byte_level()
+    tokenizer = _byte_fallback() if model_type.startswith(("granite", "mixtral", "gemma")) else _byte_level()
     sizes = {key: value for key, value in (_SIZES | preset | changes).items() if value is not None or key not in _SIZES}
     synthesise(tiny_config(model_type, sizes | {"vocab_size": len(tokenizer)}), folder, dtype, std=0.06)
     tokenizer.save_pretrained(folder)
@@ -82,6 +85,10 @@ def save(family, folder, dtype="float16", **changes):
         family == "deepseek"
     ):  # as in the published config; transformers takes it for granted, and the converter does not
         tiny.edit_json(folder / "config.json", scoring_func="sigmoid")
+    if family == "gemma4":  # as in the published config; transformers reads this key, but does not hand it on
+        text = json.loads((folder / "config.json").read_text())["text_config"]
+        del text["per_layer_config"]
+        tiny.edit_json(folder / "config.json", text_config=text | {"global_head_dim": 16})
     if family == "qwen3.5":  # or transformers would rebuild the tokenizer as Qwen's
         tiny.edit_json(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": [None, "unused.Tokenizer"]})
     return folder
@@ -111,8 +118,8 @@ def converted(family):
 
 
 def _byte_fallback():
-    symbols = [*_SPECIAL, *(f"<0x{byte:02X}>" for byte in range(256)), "▁"]
-    core = Tokenizer(models.BPE({symbol: n for n, symbol in enumerate(symbols)}, [], byte_fallback=True))
+    symbols = [*_SPECIAL, *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "▁▁"]
+    core = Tokenizer(models.BPE({symbol: n for n, symbol in enumerate(symbols)}, [("▁", "▁")], byte_fallback=True))
     core.normalizer = normalizers.Replace(" ", "▁")
     core.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
     return _wrapped(core, add_prefix_space=False)

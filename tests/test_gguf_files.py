@@ -66,7 +66,7 @@ def test_an_architecture_that_the_converter_lacks_is_refused():
 def test_a_file_has_its_predicted_size_and_names_no_path(tmp_path):
     folder = gguf_models.shared("granite")
     for name, size in real_sizes(folder, gguf_models.converted("granite"), ["Q4_K_M", "Q2_K"], tmp_path).items():
-        assert predicted_bytes(Weights(folder).map, 12, name.lower(), CONVERTER) == pytest.approx(size, rel=0.005)
+        assert 0 <= predicted_bytes(Weights(folder).map, 12, name.lower(), CONVERTER, folder) - size < 1024
     fields = gguf.GGUFReader(tmp_path / "Q2_K.gguf").fields
     assert fields["general.name"].contents() == "Tiny granite"
     assert fields["quantize.imatrix.file"].contents() == "imatrix.gguf"
@@ -97,6 +97,14 @@ def test_sizes_with_fewer_experts_are_predicted_from_the_original(experts, file_
     convert(folder, tmp_path / "model.gguf", "smaller", CONVERTER)
     for name, size in real_sizes(folder, tmp_path / "model.gguf", file_types, tmp_path).items():
         assert 0 <= predicted[name][experts] - size < 1024, name
+
+
+@needs_llama_cpp
+@pytest.mark.slow
+def test_without_the_tokenizer_its_size_is_estimated(tmp_path):
+    quantise(gguf_models.converted("granite"), None, "Q8_0", path := tmp_path / "model.gguf", 1)
+    predicted = predicted_bytes(Weights(gguf_models.shared("granite")).map, 12, "Q8_0", CONVERTER)
+    assert predicted == pytest.approx(path.stat().st_size, rel=0.002)
 
 
 @needs_llama_cpp

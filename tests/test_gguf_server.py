@@ -50,10 +50,10 @@ def test_a_quantised_file_gives_the_probabilities_that_the_server_samples_from(f
     quantise(gguf_models.converted(family), None, "Q2_K", path := tmp_path / "model.gguf", 1)
     with running_gguf(path, 48, tmp_path / "log", 1) as model:
         logits = model.logits(model.states(TOKENS))
-    ends, real = [1, 17, 39], torch.zeros(3, 260)
+    ends, real = [1, 17, 39], torch.zeros(3, 261)
     with serving_for_scores(path, tmp_path / "log") as server:
         for row, end in zip(real, ends, strict=True):
-            body = {"prompt": TOKENS.input_ids[0, : end + 1].tolist(), "n_predict": 1, "n_probs": 260}
+            body = {"prompt": TOKENS.input_ids[0, : end + 1].tolist(), "n_predict": 1, "n_probs": 261}
             reply = server.post("completion", body | {"cache_prompt": False, "grammar": 'root ::= "a"'})
             for entry in reply["completion_probabilities"][0]["top_logprobs"]:
                 row[entry["id"]] = entry["logprob"]

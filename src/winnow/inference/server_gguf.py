@@ -20,7 +20,7 @@ _MOST_LOGIT_ERROR = 0.05  # as a share of the logits' range; the server rounds t
 
 
 class GgufModel:
-    """A GgufModel gives the final states that llama.cpp computes, with its rounding of activations, and their logits."""
+    """A GgufModel gives llama.cpp's final states, with its rounding of activations, and their logits."""
 
     def __init__(self, server: Server, head: OutputHead) -> None:
         self._server, self._head = server, head
@@ -39,7 +39,7 @@ class GgufModel:
         return self._head.logits(states)
 
     def check_head(self) -> None:
-        """Raise unless `logits` agrees with the server, as it would not for an architecture with another output step."""
+        """Raise unless `logits` agrees with the server, as it would not if the architecture had another head."""
         ids = [1, 2]
         body = {"prompt": ids, "n_predict": 1, "n_probs": _CHECKED_TOKENS, "temperature": 0, "cache_prompt": False}
         logits = self.logits(self._states(ids))[-1].cpu()

@@ -13,6 +13,7 @@ from winnow.llama_cpp.tools import check_architecture, find_converter, find_prog
 from winnow.storage import whole_file
 from winnow.tensors.names import INDEX, SINGLE_FILE
 
+CONVERTER_SCRIPT = (sys.executable, "-P", str(Path(__file__).with_name("converter_script.py")))
 IMPORTANCE_NAME = "imatrix.gguf"  # as the quantised file's metadata gives it
 
 
@@ -30,7 +31,7 @@ def convert(
         # The converter reads braces in the name of its output as a template.
         (output := Path(scratch) / "model.gguf").symlink_to(partial.absolute())
         run_tool(
-            [sys.executable, converter, folder, "--outfile", output, "--outtype", "auto", f"--model-name={name}"],
+            [*CONVERTER_SCRIPT, "convert", converter, folder, output, f"--model-name={name}"],
             f"llama.cpp's converter failed on {checkpoint}. Check the free disk space, or set gguf_converter to that "
             "of a later llama.cpp.",
         )

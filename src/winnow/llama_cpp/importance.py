@@ -36,7 +36,7 @@ def write_importance(
     sources = [(tokens, weight) for tokens, weight in sources if weight > 0 and tokens.count]
     if not sources:
         raise WinnowError("An importance matrix needs calibration tokens. Check `dataset` and `source_weights`.")
-    outline = read_outline(runner.weights.map, gguf_converter)
+    outline = read_outline(runner.weights.map, gguf_converter, runner.weights.folder)
     sequences, length = sum(len(t) for t, _ in sources), max(t.input_ids.shape[1] for t, _ in sources)
     count = sum(tokens.input_ids.numel() for tokens, _ in sources)
     runner.prepare(importance_demand(runner.weights.layout, runner.compute.dtype.itemsize, count, length))

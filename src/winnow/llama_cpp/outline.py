@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -14,7 +13,7 @@ from winnow.architecture.config_edits import with_count, without_mtp
 from winnow.formats.headers import Header
 from winnow.formats.inspection import default_mtp_key
 from winnow.formats.tensor_map import TensorMap
-from winnow.llama_cpp.convert import converter_folder
+from winnow.llama_cpp.convert import CONVERTER_SCRIPT, converter_folder
 from winnow.llama_cpp.tools import check_architecture, find_converter, run_tool
 from winnow.tensors.names import SINGLE_FILE
 
@@ -53,7 +52,8 @@ def read_outline(
 ) -> Outline:
     """Return the outline of the file that `convert` would write, or raise the fault that it would meet.
 
-    `companions` is a folder with the model's tokenizer. Without it, the tokenizer's size is estimated.
+    `companions` is a folder with the model's tokenizer. Without it, the tokenizer's size is estimated, and Gemma
+    is refused, since the converter reads its tokenizer to cut the embeddings.
     """
     architecture, converter = stored.architecture, find_converter(gguf_converter)
     check_architecture(converter, architecture.config)
@@ -98,7 +98,7 @@ def _ask_converter(
         _write_sparse(folder / SINGLE_FILE, dict(headers))
         result = Path(scratch) / "outline.json"
         run_tool(
-            [sys.executable, "-P", Path(__file__).with_name("outline_script.py"), converter, folder, result],
+            [*CONVERTER_SCRIPT, "outline", converter, folder, result.with_suffix(".gguf")],
             f"llama.cpp's converter ({converter}) can't convert this model. Set gguf_converter to that of another "
             "llama.cpp, or choose a `format` and a `runtime` that are not llama.cpp's.",
         )

@@ -88,3 +88,12 @@ def test_llama_server_answers_as_transformers_does_but_scores_no_prompt(family, 
         new = model.generate(torch.tensor([question.ids]), max_new_tokens=6, do_sample=False)[0, len(question.ids) :]
         answer = answers[question.task["task_id"]]
         assert (answer["code"], answer["new_tokens"]) == (tokenizer.decode(new, skip_special_tokens=True), len(new))
+
+
+def test_an_answer_with_broken_characters_is_scored(tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(gguf_models.shared("granite"))
+    options = generation_options(prefill=False, max_new_tokens=40, temperature=2)  # which draws bytes at random
+    prompts = PromptSet(tokenizer, "smoke", parse_tasks(smoke_release(), "smoke")[:2], options)
+    with serving_for_scores(gguf_models.converted("granite"), tmp_path / "log") as server:
+        answers = list(request_answers(server, prompts, prompts.questions))
+    assert ["\ufffd" in answer["code"] for answer in answers] == [True, True]

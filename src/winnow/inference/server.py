@@ -1,6 +1,7 @@
 """Run an OpenAI-compatible server for the length of one job."""
 
 import json
+import logging
 import os
 import re
 import signal
@@ -21,11 +22,14 @@ import tenacity
 from winnow.errors import WinnowError, first_line
 from winnow.inference.server_command import server_arguments
 
+logger = logging.getLogger(__name__)
+
 _ATTEMPTS = 6
 _GRACE_SECONDS = 20
 _LOG_LINES = 15
 # Its input closes when the job ends, even by `kill -9`.
 _WATCHDOG = f'read _; kill -TERM "-$0" && sleep {_GRACE_SECONDS} && kill -KILL "-$0"'
+_NOT_UTF8 = re.compile(r"Failed to parse input at pos \d+: (.*\ufffd.*)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -120,9 +124,20 @@ class Server:
         with requests.Session() as session:
             session.trust_env = False  # a cluster's proxy can't reach this host's loopback
             response = session.request(method, f"{self._url}/{route}", allow_redirects=False, **options)
+        if response.status_code == 500 and (text := _quoted_answer(response)):
+            logger.warning("An answer is not valid UTF-8, so it is taken from llama-server's error: %r", text[:80])
+            return {"choices": [{"text": text}]}
         if response.status_code != 200:
             raise requests.HTTPError(f"{response.status_code}: {response.text[:300]}", response=response)
         return response.json()
+
+
+def _quoted_answer(response: requests.Response) -> str | None:
+    """Return the answer in llama-server's error for broken characters. That is the model's fault, and so is scored."""
+    with suppress(ValueError, KeyError, TypeError):
+        if match := _NOT_UTF8.fullmatch(response.json()["error"]["message"]):
+            return match[1]
+    return None
 
 
 def _is_transient(error: BaseException) -> bool:

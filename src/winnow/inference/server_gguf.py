@@ -43,7 +43,7 @@ class GgufModel:
         ids = [1, 2]
         body = {"prompt": ids, "n_predict": 1, "n_probs": _CHECKED_TOKENS, "temperature": 0, "cache_prompt": False}
         logits = self.logits(self._states(ids))[-1].cpu()
-        # The server leaves out the probabilities of a token that is half a character, so it must choose another.
+        # The server gives no probabilities if it chooses a part of a character. They are those before the grammar.
         reply = self._server.post("completion", body | {"grammar": 'root ::= "a"'})
         likeliest = reply["completion_probabilities"][0]["top_logprobs"]
         ours = logits.log_softmax(-1)[[entry["id"] for entry in likeliest]]

@@ -38,10 +38,14 @@ def _keep_config_keys(base: Any, folder: Path) -> None:
     base.load_hparams = staticmethod(load_all)
 
 
-def _skip_tokenizer(model_class: Any) -> None:
-    model_class.set_vocab = lambda _: None
-    for subclass in model_class.__subclasses__():
-        _skip_tokenizer(subclass)
+def _skip_tokenizer(base: Any) -> None:
+    write = base.write
+
+    def write_without(model: Any) -> None:
+        model.set_vocab = lambda: None
+        write(model)
+
+    base.write = write_without
 
 
 def _describe_tensors(folder: Path, result: Path) -> None:

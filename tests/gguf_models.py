@@ -30,7 +30,7 @@ _LINEAR = {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "shared_exper
 _LATENT = {"q_lora_rank": 256, "kv_lora_rank": 256, "qk_nope_head_dim": 64, "qk_rope_head_dim": 32, "v_head_dim": 64}
 _GEMMA = {"head_dim": 64, "layer_types": ["sliding_attention", "full_attention"]}
 _GRANITE = tiny.PRESETS["granite"][1] | {"attention_multiplier": 0.125, "num_local_experts": 12}
-# Granite, Mixtral and Gemma have a vocabulary of 261 and are quick. The converter accepts the others only with one of 48,000.
+# Granite, Mixtral and Gemma have a vocabulary of 261. The converter accepts the others only with one of 48,000.
 FAMILIES = {
     "granite": ("granitemoe", _GRANITE),
     "granite-shared": ("granitemoeshared", _GRANITE | {"shared_intermediate_size": 256}),

@@ -11,12 +11,13 @@ from winnow.inference.server import serving
 from winnow.inference.server_command import llama_server_command
 from winnow.inference.server_gguf import running_gguf
 from winnow.llama_cpp import head
-from winnow.llama_cpp.convert import quantise
+from winnow.llama_cpp.convert import convert, quantise
 
 import gguf_models
 import tiny
 from generating import generation_options, server_options
-from gguf_models import FAMILIES, needs_llama_cpp
+from gguf_models import CONVERTER, FAMILIES, needs_llama_cpp
+from project import Project
 
 pytestmark = needs_llama_cpp
 
@@ -58,6 +59,19 @@ def test_a_quantised_file_gives_the_probabilities_that_the_server_samples_from(f
             for entry in reply["completion_probabilities"][0]["top_logprobs"]:
                 row[entry["id"]] = entry["logprob"]
     assert mean_kl(real, logits[ends]) < 0.02 * mean_kl(stock_logits(family)[ends], real)
+
+
+@pytest.mark.slow
+def test_a_refitted_checkpoint_converts(tmp_path):
+    project = Project(tmp_path, gguf_models.shared("granite"))
+    project.make("write_checkpoint", method="reap+refit")
+    (folder,) = (project.results / "checkpoints").iterdir()
+    convert(folder, tmp_path / "model.gguf", "smaller", CONVERTER)
+    with running_gguf(tmp_path / "model.gguf", 48, tmp_path / "log", 1) as model:
+        logits = model.logits(model.states(TOKENS))
+    expected = tiny.load(folder)(TOKENS.input_ids).logits[TOKENS.attention_mask.bool()]
+    assert mean_kl(expected, logits) < 0.01 * mean_kl(expected, stock_logits("granite"))
+    assert folder.name[-12:].encode() not in (tmp_path / "model.gguf").read_bytes()
 
 
 def test_a_head_that_differs_from_the_servers_is_refused(tmp_path, monkeypatch):

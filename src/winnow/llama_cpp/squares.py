@@ -44,9 +44,11 @@ def summing_squares(
     def after(name: str, _: nn.Module, __: object, output: Tensor) -> None:
         add(name + OUTPUTS, output)
 
-    def run_experts(names: Mapping[nn.Module, str], experts: Any, hidden: Tensor, *routing: Tensor) -> Tensor:
+    def run_experts(
+        names: Mapping[nn.Module, str], experts: Any, hidden: Tensor, index: Tensor, gates: Tensor
+    ) -> Tensor:
         rows, name = real.nonzero()[:, 0], names[experts]
-        output, sums[name + INPUTS], sums[name + INNER] = _run_routed(experts, hidden, *routing, rows)
+        output, sums[name + INPUTS], sums[name + INNER] = _run_routed(experts, hidden, index, gates, rows)
         if batch.first == 0:
             sums[name + SAMPLED_INNER] = _run_all(experts, hidden[_sampled_rows(batch.mask[0])])
         return output

@@ -1,6 +1,7 @@
 """Run an OpenAI-compatible server for the length of one job."""
 
 import json
+import logging
 import os
 import re
 import signal
@@ -21,11 +22,14 @@ import tenacity
 from winnow.errors import WinnowError, first_line
 from winnow.inference.server_command import server_arguments
 
+logger = logging.getLogger(__name__)
+
 _ATTEMPTS = 6
 _GRACE_SECONDS = 20
 _LOG_LINES = 15
 # Its input closes when the job ends, even by `kill -9`.
 _WATCHDOG = f'read _; kill -TERM "-$0" && sleep {_GRACE_SECONDS} && kill -KILL "-$0"'
+_NOT_UTF8 = re.compile(r"Failed to parse input at pos \d+: (.*\ufffd.*)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,7 @@ class ServerOptions:
     requests: int  # in flight at once
     timeout: float  # seconds until the server is ready, and between two replies
     trust_remote_code: bool
+    is_scoring: bool = True  # else the command is Winnow's, and not the user's `server_command`
 
 
 class Server:
@@ -43,14 +48,14 @@ class Server:
 
     def __init__(self, process: subprocess.Popen[bytes], port: int, log: Path, options: ServerOptions) -> None:
         self._process, self._log, self.options = process, log, options
-        self._url = f"http://127.0.0.1:{port}/v1"
+        self._url = f"http://127.0.0.1:{port}"
         self._model = ""
 
     def wait_until_ready(self, checkpoint: Path) -> None:
         deadline = time.monotonic() + self.options.timeout
         while self._process.poll() is None and time.monotonic() < deadline:
             with suppress(requests.RequestException, KeyError, TypeError):
-                names = [entry["id"] for entry in self._request("GET", "models", timeout=5)["data"]]
+                names = [entry["id"] for entry in self._request("GET", "v1/models", timeout=5)["data"]]
                 self._model = names[0] if len(names) == 1 else str(checkpoint)
                 return
             time.sleep(0.25)
@@ -69,12 +74,21 @@ class Server:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
+    def post(self, route: str, body: dict[str, Any]) -> Any:
+        """Return the reply to one request that is outside OpenAI's interface."""
+        try:
+            return self._request("POST", route, json=body, timeout=self.options.timeout)
+        except requests.RequestException as error:
+            raise self.fault(f"a request failed ({first_line(error)})") from error
+
     def fault(self, cause: str) -> WinnowError:
         """Return an error that gives the cause and the end of the server's log."""
         if (status := self._process.poll()) is not None:
             cause = f"the server ended with status {status}"
         lines = self._log.read_text(encoding="utf-8", errors="replace").splitlines()[-_LOG_LINES:]
         shown = "".join(f"\n    {''.join(filter(str.isprintable, line[:300]))}" for line in lines)
+        if not self.options.is_scoring:
+            return WinnowError(f"`{self.options.command}` failed: {cause}. The end of {self._log}:{shown}")
         return WinnowError(
             f"server_command={self.options.command}: {cause}. No task was scored as failed for that. Check "
             f"the command, and run again. The end of {self._log}:{shown}"
@@ -88,7 +102,7 @@ class Server:
             reraise=True,
         )
         try:
-            reply = retrying(self._request, "POST", route, json=self._adapted(body))
+            reply = retrying(self._request, "POST", f"v1/{route}", json=self._adapted(body))
         except requests.RequestException as error:
             raise self.fault(f"a request failed ({first_line(error)})") from error
         # vLLM ends a request in one of these ways when its engine fails.
@@ -110,9 +124,20 @@ class Server:
         with requests.Session() as session:
             session.trust_env = False  # a cluster's proxy can't reach this host's loopback
             response = session.request(method, f"{self._url}/{route}", allow_redirects=False, **options)
+        if response.status_code == 500 and (text := _quoted_answer(response)):
+            logger.warning("An answer is not valid UTF-8, so it is taken from llama-server's error: %r", text[:80])
+            return {"choices": [{"text": text}]}
         if response.status_code != 200:
             raise requests.HTTPError(f"{response.status_code}: {response.text[:300]}", response=response)
         return response.json()
+
+
+def _quoted_answer(response: requests.Response) -> str | None:
+    """Return the answer in llama-server's error for broken characters. That is the model's fault, and so is scored."""
+    with suppress(ValueError, KeyError, TypeError):
+        if match := _NOT_UTF8.fullmatch(response.json()["error"]["message"]):
+            return match[1]
+    return None
 
 
 def _is_transient(error: BaseException) -> bool:

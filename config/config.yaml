@@ -40,7 +40,16 @@ dataset: python-stdlib:8
 
 ## Compression
 
-# The share of experts to remove from each layer, rounded down. A number, or a list such as [0.25, 0.5].
+# The most that the weights may take, in GB. Winnow then builds a few mixes of fewer experts and fewer bits, within
+# `ratio`, `method` and `format` where you set those, and recommends the best. Leave room for the KV cache.
+# fit_gb: null
+# Whose formats fit_gb chooses among: vllm, transformers or llama.cpp.
+# runtime: vllm
+# How the weights are stored: `source` as in the original; fp8, int4 or nvfp4 as compressed-tensors; or a llama.cpp
+# type such as Q4_K_M. With a list, every variant is written in each.
+# format: source
+# The share of experts to remove from each layer, rounded down. A number, or a list such as [0.25, 0.5]. With a
+# `format`, 0 removes bits alone.
 # ratio: 0.25
 # How many times each source's tokens count, such as {python-stdlib: 2}; else once. It needs no new observation.
 # source_weights: {}
@@ -54,7 +63,7 @@ dataset: python-stdlib:8
 # protect: none
 # true gives a merge in the REAP paper's form: every member's slot holds the merged expert, so it is no smaller.
 # merge_keep_router: false
-# The most calibration tokens that +refit reads. Each expert needs several times its width in routed tokens.
+# The most calibration tokens that +refit and GPTQ read. Each expert needs several times its width in routed tokens.
 # refit_tokens: 262144
 # Multi-token-prediction layers: `prune` cuts them to the new count, `drop` removes them.
 # mtp: prune
@@ -140,3 +149,5 @@ dataset: python-stdlib:8
 # server_timeout: 3600
 # Where bubblewrap can't run, true grades anyway: the models' code then runs with your permissions.
 # allow_unsandboxed: false
+# The path of llama.cpp's convert_hf_to_gguf.py, if it is neither on PATH nor near llama-quantize.
+# gguf_converter: null

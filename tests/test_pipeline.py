@@ -16,7 +16,7 @@ from winnow.evaluate.benchmarks import RELEASES, smoke_release
 from winnow.jobs.runner import make_in_process
 from winnow.pipeline.artifact import UndeclaredSetting
 from winnow.pipeline.graph import Pipeline
-from winnow.resolve import harness_files
+from winnow.resolve import harness_files, variants
 from winnow.resolve.resolver import resolve
 from winnow.stages.catalog import artifact_kinds, build_pipeline
 from winnow.stages.format_1 import RECIPES
@@ -71,6 +71,7 @@ EVERYTHING = {
     "temperature": 0.5,
     "lm_eval_tasks": "piqa",
 }
+EVERY_KIND_OF_FORMAT = "source,fp8,Q4_K_M"
 OTHER_VALUES = {
     **{"model": "model", "trust_remote_code": True, "dtype": "float16"},
     **{"dataset": "a.jsonl:5", "columns": {"a.jsonl": {"text": "output"}}, "text_rows": "file", "max_download_gb": 2},
@@ -82,17 +83,21 @@ OTHER_VALUES = {
     **{"max_new_tokens": 9, "temperature": 1, "top_p": 0.5, "samples": 2, "server_command": "env {checkpoint} {port}"},
     **{"off_calibration": "b.jsonl:1", "lm_eval_chat_template": True, "lm_eval_shots": 0, "lm_eval_metric": "acc"},
     "lm_eval_generation": "max_gen_toks=9",
+    "format": "fp8",
 }
+NOT_IN_THAT_RUN = ("revision", "tolerance", "fit_gb", "runtime")  # tests below and in test_fit.py cover these
 MACHINE_VALUES = {
     **{"results": "elsewhere", "device": "cpu", "gpus_per_job": 2, "shards": 2, "batch_tokens": 9, "max_memory_gb": 1},
     **{"max_host_memory_gb": 1, "compile": True, "save_seconds": 1, "server_requests": 1, "server_timeout": 1},
     "allow_unsandboxed": True,
+    "gguf_converter": "elsewhere.py",
 }
 
 
 @pytest.fixture
-def everything(pipeline, tmp_path):
+def everything(pipeline, tmp_path, monkeypatch):
     """Return a function that resolves EVERYTHING with changes."""
+    monkeypatch.setattr(variants, "predict_sizes", lambda *_: {})  # the stored model is too small for any format
     model = tiny.copy(tmp_path / "model", tmp_path / "with-mtp")
     tiny.edit_json(model / "config.json", num_nextn_predict_layers=1)
     tiny.edit_json(model / "tokenizer_config.json", auto_map={"AutoTokenizer": ["novel.Novel", None]})
@@ -103,7 +108,7 @@ def everything(pipeline, tmp_path):
     return lambda **changes: pipeline(EVERYTHING | {"allow_unsandboxed": False} | changes)
 
 
-@pytest.mark.parametrize("key", [key for key in Settings.model_fields if key not in ("revision", "tolerance")])
+@pytest.mark.parametrize("key", [key for key in Settings.model_fields if key not in NOT_IN_THAT_RUN])
 def test_a_key_changes_a_stored_results_fingerprint_unless_it_is_a_machine_setting(everything, key):
     value = (MACHINE_VALUES if key in MACHINE_KEYS else OTHER_VALUES)[key]
     usual, changed = everything(), everything(**{key: value})
@@ -139,14 +144,16 @@ def test_each_rule_has_the_inputs_of_its_stage(everything):
     for stage, rule, body in re.findall(r'stage = stages\["(\w+)"\]\s+rule (\w+):(.*?)script:', text, re.DOTALL):
         assert stage == rule
         rules[rule] = set(re.findall(r'(\w+)=stage\.input\("\1"\)', body))
-    built = everything(shards=2, compare="model")
+    built = everything(shards=2, compare="model", format=EVERY_KIND_OF_FORMAT)
     assert rules == {job.name: set(job.prerequisites()) for job in built.jobs()}
     assert rules.keys() == built.stages.keys()
 
 
 def test_the_manuals_diagram_is_up_to_date(everything):
     docs = workflow_folder() / "docs"
-    diagram = runpy.run_path(str(docs / "make_diagram.py"))["diagram"](everything(compare="model"))
+    diagram = runpy.run_path(str(docs / "make_diagram.py"))["diagram"](
+        everything(compare="model", format=EVERY_KIND_OF_FORMAT)
+    )
     assert diagram in (docs / "architecture.md").read_text(), diagram
 
 

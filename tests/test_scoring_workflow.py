@@ -82,7 +82,7 @@ def test_the_page_opens_offline_and_text_stays_text(scored):
         page.goto(address := (scored.results / "report.html").as_uri())
         assert [url for url in fetched if not url.startswith("data:")] == [address] and not complaints
         assert page.title().startswith("Winnow") and page.locator("script, b").count() == 0
-        assert f"The closest is {NAME}" in page.locator(".advice").inner_text()
+        assert f"The least damaged is {NAME}" in page.locator(".advice").inner_text()
         assert {NAME, "reap", "smoke"} <= set(page.locator("#quality text").all_text_contents())
         assert {"a.jsonl", "b.jsonl"} <= set(page.locator("#divergence text").all_text_contents())
         assert page.locator("#usage figcaption").all_inner_texts() == ["a.jsonl", "b.jsonl"]

@@ -14,6 +14,8 @@ from winnow.report.verdicts import judge
 
 import tiny
 
+FILES = SimpleNamespace(settings=tiny.settings(limit=5), run=SimpleNamespace(benchmarks={}))
+
 
 def scores(kept, lost, gained, missed, chance=0):
     before = Score.of_tasks([1] * (kept + lost) + [0] * (gained + missed), chance)
@@ -81,7 +83,7 @@ def run(*models):
 def test_a_dead_model_is_not_recommended_at_any_limit(passes):
     for limit in (*range(1, 30), 73, 164, 378, 5000):
         lost = round(passes * limit)
-        assert not recommended(run(("dead", 1, scores(0, lost, 0, limit - lost))))
+        assert not recommended(FILES, run(("dead", 1, scores(0, lost, 0, limit - lost))))
 
 
 def test_a_model_that_guesses_is_not_kept_where_the_original_guesses_too():
@@ -92,10 +94,9 @@ def test_a_model_that_guesses_is_not_kept_where_the_original_guesses_too():
 def test_the_smallest_model_whose_every_score_is_kept_is_recommended():
     kept, unsure, unpaired = scores(300, 1, 1, 98), scores(5, 0, 0, 0), (Score(9), Score(9))
     others = [("unsure", 1, kept, unsure), ("unscored", 1), ("unpaired", 1, kept, unpaired), ("no smaller", 4, kept)]
-    files = SimpleNamespace(settings=tiny.settings(limit=5), run=SimpleNamespace(benchmarks={}))
-    assert advice(files, run(("large", 3, kept), ("small", 2, kept), *others))[0].startswith("Recommended: small, at 2")
-    assert not recommended(run(*others))
-    headline, step = advice(files, run(others[0]))
+    assert advice(FILES, run(("large", 3, kept), ("small", 2, kept), *others))[0].startswith("Recommended: small, at 2")
+    assert not recommended(FILES, run(*others))
+    headline, step = advice(FILES, run(others[0]))
     assert "score1 is inconclusive (about 73 tasks" in headline and step == "Try more tasks than limit=5."
 
 

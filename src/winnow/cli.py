@@ -20,8 +20,9 @@ usage: winnow [run] [TARGET ...] [OPTION ...] [--config KEY=VALUE ...]
 
 example: winnow --config model=Qwen/Qwen3-30B-A3B dataset=my-chats.jsonl:256 ratio=0.25
 
-A run samples calibration data, observes the experts, prunes or merges them, writes a
-checkpoint, and scores it beside the original. The same command resumes a run that stopped.
+A run samples calibration data, observes the experts, prunes or merges them, quantises,
+writes a checkpoint, and scores it beside the original. The same command resumes a run that
+stopped.
 
 targets, to stop early:
   inspect     show the model's experts, and the memory and disk that each stage needs
@@ -40,6 +41,9 @@ commands, each with a --help:
 main keys, after --config or in winnow.yaml:
   model       a Hub id or a folder (default: a small Granite model)
   dataset     name[subset](split):N, with commas between sources
+  fit_gb      the size to fit; Winnow then chooses the ratio and the format
+  runtime     vllm, transformers or llama.cpp, for fit_gb (default: vllm)
+  format      source, fp8, int4, nvfp4, Q4_K_M, ..., or a list (default: source)
   ratio       the share of experts to remove, or a list (default: 0.25)
   method      reap, reconstruct+refit, ..., or a list (default: reap)
   benchmarks  humaneval, mbpp, smoke or [] (default: those at hand)

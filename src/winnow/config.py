@@ -22,6 +22,7 @@ from pydantic import (
 from winnow.data.columns import EXAMPLE, PARTS, column_key
 from winnow.data.spec import parse_spec
 from winnow.errors import WinnowError
+from winnow.llama_cpp.catalog import TYPES, canonical_type
 from winnow.methods.catalog import REFIT, find_method
 
 
@@ -47,10 +48,19 @@ def _none_if_auto(value: Any) -> Any:
 
 
 def _share(ratio: float) -> float:
-    if not 0 < ratio < 1:
+    if not 0 <= ratio < 1:
         example = f"For {ratio:g}%, write {ratio / 100:g}" if 1 < ratio < 100 else "Try 0.25"
-        raise ValueError(f"it is the share of experts to remove, above 0 and below 1. {example}")
-    return ratio
+        raise ValueError(f"{_RATIO}. {example}")
+    return abs(ratio)
+
+
+def _format(name: str) -> str:
+    if name.lower() in (SOURCE_FORMAT, *COMPRESSED_FORMATS):
+        return name.lower()
+    if not (file_type := canonical_type(name)):
+        formats = ", ".join((SOURCE_FORMAT, *COMPRESSED_FORMATS))
+        raise ValueError(f"`{name}` is not a format. Choose {formats}, or one of llama.cpp's: {', '.join(TYPES)}")
+    return file_type
 
 
 def _tolerance(loss: float) -> float:
@@ -124,6 +134,8 @@ def _server_command(command: str) -> str:
 
 
 ANY_SOURCE = ANY_TASK = "*"
+SOURCE_FORMAT, COMPRESSED_FORMATS = "source", ("fp8", "int4", "nvfp4")
+_RATIO = "it is the share of experts to remove, above 0 and below 1"
 _SERVER_EXAMPLE = '"vllm serve {checkpoint} --host 127.0.0.1 --port {port}"'
 
 Unset = BeforeValidator(_none_if_unset)
@@ -169,6 +181,13 @@ class Settings(BaseModel):
 
     ratio: Annotated[list[Annotated[float, AfterValidator(_share)]], Listed, Unique, Field(min_length=1)] = [0.25]
     method: Annotated[list[Annotated[str, AfterValidator(_method)]], Listed, Unique, Field(min_length=1)] = ["reap"]
+    format: Annotated[list[Annotated[str, AfterValidator(_format)]], Listed, Unique, Field(min_length=1)] = [
+        SOURCE_FORMAT
+    ]
+    fit_gb: Annotated[Annotated[float, Field(gt=0)] | None, Unset] = None
+    runtime: Annotated[
+        Literal["vllm", "transformers", "llama.cpp"], BeforeValidator(lambda name: str(name).lower())
+    ] = "vllm"
     source_weights: Annotated[dict[str, Annotated[float, Field(ge=0, le=1e6)]], BeforeValidator(_pairs)] = {}
     multiple_of: PositiveInt = 1
     protect: Literal["none", "super", "outliers"] = "none"
@@ -212,6 +231,7 @@ class Settings(BaseModel):
     server_requests: PositiveInt = 64
     server_timeout: Annotated[float, Field(gt=0)] = 3600.0
     allow_unsandboxed: bool = False
+    gguf_converter: Annotated[str | None, Unset] = None
 
     _read_benchmark_lists = field_validator("benchmarks", "decontaminate", mode="before")(_none_if_auto)
 
@@ -238,8 +258,9 @@ def load_settings(config: Mapping[str, Any]) -> Settings:
     _check_source_names(settings, config)
     _check_task_names(settings, config)
     _check_generation(settings)
-    if any(REFIT in method for method in settings.method):
-        _check_refit_data(settings)
+    _check_size(settings)
+    if any(REFIT in method for method in settings.method) and (fault := refit_data_fault(settings)):
+        raise WinnowError(fault)
     return settings
 
 
@@ -273,13 +294,28 @@ def _check_generation(settings: Settings) -> None:
         raise WinnowError(f"samples={settings.samples}: at temperature=0 all would be the same. Try temperature=0.8.")
 
 
-def _check_refit_data(settings: Settings) -> None:
+def _check_size(settings: Settings) -> None:
+    if 0 in settings.ratio and settings.format == [SOURCE_FORMAT] and not settings.fit_gb:
+        raise WinnowError(f"ratio=0: {_RATIO}. Try 0.25, or name a `format` to remove bits alone.")
+    if settings.runtime != "vllm" and not settings.fit_gb and "format" not in settings.model_fields_set:
+        raise WinnowError(
+            f"runtime={settings.runtime} only says which formats fit_gb tries. Set fit_gb or `format` too."
+        )
+    if settings.fit_gb and not settings.fidelity:
+        raise WinnowError(
+            f"fit_gb={settings.fit_gb:g} chooses by answer KL, which fidelity=false leaves out. Unset one."
+        )
+
+
+def refit_data_fault(settings: Settings) -> str | None:
+    """Return why the calibration data is too little for a refit, if it is."""
     need = f"{REFIT} needs two sequences, one to fit on and one to check the fit"
     counts = (source.count for source in parse_spec(settings.dataset) if settings.source_weights.get(source.label, 1))
     if sum(counts) * settings.batch_size < 2:
-        raise WinnowError(f"dataset={settings.dataset}: {need}. Raise the count.")
+        return f"dataset={settings.dataset}: {need}. Raise the count."
     if settings.refit_tokens < 2 * settings.seq_len:
-        raise WinnowError(f"refit_tokens={settings.refit_tokens}: {need}. Raise it to {2 * settings.seq_len} or more.")
+        return f"refit_tokens={settings.refit_tokens}: {need}. Raise it to {2 * settings.seq_len} or more."
+    return None
 
 
 def _explain(fault: Mapping[str, Any], config: Mapping[str, Any]) -> str:

@@ -25,7 +25,8 @@ stage = stages["fidelity"]
 rule fidelity:
     """Measure one model's divergence from the original."""
     input:
-        model=stage.input("model"),  # from write_checkpoint or fetch_compared
+        model=stage.input("model"),  # from the stage that wrote or fetched it
+        original=stage.input("original"),  # from fetch_weights, where the model lacks something of it
         heldout=stage.input("heldout"),  # from sample_heldout
         reference=stage.input("reference"),  # from fidelity_reference
     output:
@@ -33,7 +34,7 @@ rule fidelity:
     log:
         stage.log,
     conda:
-        "../envs/tools.yaml"
+        stage.environment
     threads: stage.threads
     resources:
         **stage.resources,

@@ -4,7 +4,8 @@ stage = stages["generate"]
 rule generate:
     """Generate one model's answers to one benchmark, or join the shards that did."""
     input:
-        model=stage.input("model"),  # from fetch_weights, write_checkpoint or fetch_compared
+        model=stage.input("model"),  # from the stage that wrote or fetched it
+        original=stage.input("original"),  # from fetch_weights, where the model lacks something of it
         checks=stage.input("checks"),  # the token files and lm-eval's tasks, so that bad input is refused first
         shards=stage.input("shards"),  # from generate_shard, if the work is split
     output:
@@ -12,7 +13,7 @@ rule generate:
     log:
         stage.log,
     conda:
-        "../envs/tools.yaml"
+        stage.environment
     threads: stage.threads
     resources:
         **stage.resources,
@@ -26,14 +27,15 @@ stage = stages["generate_shard"]
 rule generate_shard:
     """Generate a share of one model's answers to one benchmark."""
     input:
-        model=stage.input("model"),  # from fetch_weights, write_checkpoint or fetch_compared
+        model=stage.input("model"),  # from the stage that wrote or fetched it
+        original=stage.input("original"),  # from fetch_weights, where the model lacks something of it
         checks=stage.input("checks"),  # the token files and lm-eval's tasks, so that bad input is refused first
     output:
         temp(stage.output),
     log:
         stage.log,
     conda:
-        "../envs/tools.yaml"
+        stage.environment
     threads: stage.threads
     resources:
         **stage.resources,

@@ -4,14 +4,15 @@ stage = stages["harness"]
 rule harness:
     """Score one model on lm_eval_tasks."""
     input:
-        model=stage.input("model"),  # from fetch_weights, write_checkpoint or fetch_compared
+        model=stage.input("model"),  # from the stage that wrote or fetched it
+        original=stage.input("original"),  # from fetch_weights, where the model lacks something of it
         checks=stage.input("checks"),  # the token files and lm-eval's tasks, so that bad input is refused first
     output:
         stage.output,
     log:
         stage.log,
     conda:
-        "../envs/tools.yaml"
+        stage.environment
     threads: stage.threads
     resources:
         **stage.resources,

@@ -1,7 +1,9 @@
 rule write:
     """Stop after writing the checkpoints."""
     input:
-        stages["write_checkpoint"].all_outputs,
+        stages["write_checkpoint"].wanted_outputs,
+        stages["quantise"].all_outputs,
+        stages["quantise_gguf"].all_outputs,
 
 
 stage = stages["write_checkpoint"]

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import shlex
 import textwrap
 from pathlib import Path
 from typing import Any
@@ -57,11 +58,25 @@ def update_card(folder: Path, measurements: str | None = None) -> None:
         write_text(path, text, errors="surrogateescape")
 
 
+def serving_commands(folder: Path, record: dict[str, Any]) -> dict[str, str]:
+    """Return the command for each runtime that takes the checkpoint."""
+    quantisation = record.get("quantisation", {})
+    words = {
+        "vllm": ["vllm", "serve", str(folder)],
+        "transformers": ["transformers", "serve", str(folder)],
+        "llama.cpp": ["llama-server", "--jinja", "--model", str(folder / quantisation.get("file", ""))],
+    }
+    return {runtime: shlex.join(words[runtime]) for runtime in quantisation.get("runtimes", ("vllm", "transformers"))}
+
+
 def _card(metadata: dict[str, Any], original: dict[str, int], warning: str | None, record: dict[str, Any]) -> str:
     settings = public_settings(record)
-    metadata = {"library_name": "transformers", "tags": ["winnow", "mixture-of-experts"]} | metadata
+    quantisation = record.get("quantisation", {})
+    library = "gguf" if "file" in quantisation else "transformers"
+    metadata = {"library_name": library, "tags": ["winnow", "mixture-of-experts"]} | metadata
     if settings.get("revision"):  # only models from the Hub have one
         metadata["base_model"] = settings["model"]
+        metadata |= {"base_model_relation": "quantized"} if quantisation else {}
     environment = jinja2.Environment(loader=jinja2.PackageLoader("winnow.checkpoint", "."), keep_trailing_newline=True)
     environment.filters["text"] = markdown_text
     recipe = json.dumps(settings | ({"data": record["data"]} if "data" in record else {}), indent=2, ensure_ascii=False)
@@ -76,6 +91,8 @@ def _card(metadata: dict[str, Any], original: dict[str, int], warning: str | Non
         size_bytes=record["size_bytes"],
         settings=settings,
         warning=warning,
+        quantisation=quantisation,
+        commands=serving_commands(Path(), record).values(),
         measurements=_marked(_NOT_MEASURED),
         recipe=textwrap.indent(recipe, "    "),  # no name in the settings can break out of that
     )

@@ -44,9 +44,8 @@ def public_settings(record: dict[str, Any]) -> dict[str, Any]:
 def hub_name(record: dict[str, Any]) -> str:
     """Return a name for the checkpoint that is valid on the Hub, such as Qwen3-30B-A3B-reconstruct-refit-96e."""
     settings = public_settings(record)
-    plan = record.get("plan")
-    changes = [settings.get("method"), f"{plan['experts']}e"] if plan else []
-    ending = "".join(f"-{part}" for part in (*changes, settings.get("format")) if part)
+    changes = [] if settings.get("method") == "none" else [settings.get("method"), f"{record['plan']['experts']}e"]
+    ending = "".join(f"-{part}" for part in (*changes, settings.get("format")) if part not in (None, "source"))
     name = settings.get("model", "model").rpartition("/")[2][: _LONGEST_NAME - len(ending)] + ending
     return re.sub(r"[-.]{2,}", "-", re.sub(r"[^A-Za-z0-9_.]+", "-", name)).strip("-.")
 

@@ -48,8 +48,13 @@ def write_checkpoint(
         write_shards(draft, shards, "write")
         layout = _verified(draft, source, plan)
         record = {**record, "parameters": layout.parameters, "size_bytes": layout.size_bytes, "plan": plan.as_json()}
-        (draft / CARD).write_text(model_card(source.folder, source.layout, record), encoding="utf-8")
-        write_record(draft / RECORD, record)
+        write_description(draft, source.folder, source.layout, record)
+
+
+def write_description(folder: Path, original: Path, layout: Layout, record: dict[str, Any]) -> None:
+    """Write the card and winnow.json. `layout` is the original's."""
+    (folder / CARD).write_text(model_card(original, layout, record), encoding="utf-8")
+    write_record(folder / RECORD, record)
 
 
 def library_versions() -> dict[str, str]:

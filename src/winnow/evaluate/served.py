@@ -15,7 +15,7 @@ def request_answers(
     server: Server, prompt_set: PromptSet, questions: Sequence[Question], description: str = "generate"
 ) -> Iterator[dict[str, Any]]:
     """Yield the record of each answer as it arrives."""
-    route = "completions" if prompt_set.form == "base" else "chat/completions"
+    route = "chat/completions" if prompt_set.form == "chat" else "completions"
     common = _common_fields(prompt_set)
     bodies = [common | _question_fields(prompt_set, question) for question in questions]
     with progress(description, len(questions)) as bar:
@@ -32,7 +32,7 @@ def _common_fields(prompt_set: PromptSet) -> dict[str, Any]:
     fields: dict[str, Any] = {"max_tokens": prompt_set.max_new_tokens, "temperature": options.temperature}
     if options.temperature:
         fields["top_p"] = options.top_p
-    if prompt_set.form == "base":
+    if prompt_set.form != "chat":
         return fields | {"stop": stops_to_send(prompt_set.stops)}  # `PromptSet.record` applies them all
     if has_special_marks(prompt_set.tokenizer):  # without its marks, a draft in the reasoning passes for the answer
         fields["skip_special_tokens"] = False
@@ -43,6 +43,8 @@ def _question_fields(prompt_set: PromptSet, question: Question) -> dict[str, Any
     seed = {"seed": question.seed} if prompt_set.options.temperature else {}
     if prompt_set.form == "base":
         return {"prompt": question.text, **seed}
+    if prompt_set.form == "prefill":  # only llama-server gets these, as the tokens that a model in process would read
+        return {"prompt": question.ids, **seed}
     return {"messages": chat_messages(question.task["prompt"]), **seed}
 
 

@@ -23,14 +23,14 @@ class GgufModel:
     """A GgufModel gives llama.cpp's final states, with its rounding of activations, and their logits."""
 
     def __init__(self, server: Server, head: OutputHead) -> None:
-        self._server, self._head = server, head
+        self.server, self._head = server, head
 
     def states(self, tokens: Tokens, description: str = "fidelity") -> Tensor:
         """Return the final norm's output at every token that is not padding: [T, D]."""
         states = []
         with progress(description, tokens.count) as bar:
             for ids, mask in zip(tokens.input_ids, tokens.attention_mask.bool(), strict=True):
-                states.append(self._states(ids[mask].tolist()))
+                states.append(self.sequence_states(ids[mask].tolist()))
                 bar.update(len(states[-1]))
         return torch.cat(states)
 
@@ -42,9 +42,9 @@ class GgufModel:
         """Raise unless `logits` agrees with the server, as it would not if the architecture had another head."""
         ids = [1, 2]
         body = {"prompt": ids, "n_predict": 1, "n_probs": _CHECKED_TOKENS, "temperature": 0, "cache_prompt": False}
-        logits = self.logits(self._states(ids))[-1].cpu()
+        logits = self.logits(self.sequence_states(ids))[-1].cpu()
         # The server gives no probabilities if it chooses a part of a character. They are those before the grammar.
-        reply = self._server.post("completion", body | {"grammar": 'root ::= "a"'})
+        reply = self.server.post("completion", body | {"grammar": 'root ::= "a"'})
         likeliest = reply["completion_probabilities"][0]["top_logprobs"]
         ours = logits.log_softmax(-1)[[entry["id"] for entry in likeliest]]
         theirs = torch.tensor([entry["logprob"] for entry in likeliest])
@@ -55,11 +55,11 @@ class GgufModel:
                 "can't be measured. Set fidelity=false, and please report the architecture."
             )
 
-    def _states(self, ids: list[int]) -> Tensor:
-        rows = self._server.post("embeddings", {"content": ids})[0]["embedding"]
+    def sequence_states(self, ids: list[int]) -> Tensor:
+        rows = self.server.post("embeddings", {"content": ids})[0]["embedding"]
         # JSON has null for NaN, and the server sends zeros for a state that it lost.
         if len(rows) != len(ids) or any(None in row or not any(row) for row in rows):
-            raise self._server.fault("it did not give a finite state for each token")
+            raise self.server.fault("it did not give a finite state for each token")
         return torch.tensor(rows, dtype=torch.float32)
 
 

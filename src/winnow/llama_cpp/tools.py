@@ -25,10 +25,14 @@ _FOLDERS_UP = 3  # from build/bin to the checkout
 _LOG_LINES = 12
 
 
+class MissingTool(WinnowError):
+    pass
+
+
 def find_program(name: str) -> Path:
     """Return the path of one of llama.cpp's programs, such as `llama-quantize`."""
     if not (found := shutil.which(name)):
-        raise WinnowError(
+        raise MissingTool(
             f"A llama.cpp format needs {name}, which is not on PATH. Install it with `{_INSTALL_PROGRAMS}` or "
             "`brew install llama.cpp`, or add the folder of your build to PATH."
         )

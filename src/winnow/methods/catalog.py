@@ -40,6 +40,7 @@ METHODS = {
     "submoe": Method("merge", "merges:submoe"),
     "ream": Method("merge", "merges:ream", reroutes=True),
 }
+BEST_METHOD = "reconstruct+refit"  # of those that we have measured
 
 
 def split_method(name: str) -> tuple[str, list[str]]:

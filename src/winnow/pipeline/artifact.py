@@ -162,6 +162,13 @@ class Stage(Artifact):
         """Return what the user should know before the run starts."""
         return []
 
+    def check_tools(self, has_conda: bool) -> None:
+        """Raise if this host lacks a program that its job needs. `has_conda` says that rules get their environments."""
+
+    @property
+    def needs_llama_cpp(self) -> bool:
+        return False
+
     @property
     def can_run(self) -> bool:
         """False where this host can't make it, and the run goes on without it."""

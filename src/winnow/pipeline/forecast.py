@@ -10,6 +10,19 @@ from winnow import hub
 from winnow.pipeline.artifact import Artifact, Stage
 from winnow.pipeline.graph import Pipeline
 from winnow.pipeline.resources import Hardware, Resources
+from winnow.runtime.memory import cache_bytes
+
+
+def models_table(pipeline: Pipeline) -> str:
+    """Return each model's predicted size, and what its key-value cache adds."""
+    layout = pipeline.run.model.layout
+    rows = [["original", layout.experts, gigabytes(layout.size_bytes)]]
+    rows += [
+        [variant.label, variant.experts, gigabytes(variant.predicted_bytes) if variant.predicted_bytes else "unknown"]
+        for variant in pipeline.run.variants
+    ]
+    cache = f"The KV cache adds up to {gigabytes(1000 * cache_bytes(layout, 2))} GB per 1,000 tokens, in 16 bits."
+    return f"{tabulate(rows, ['model', 'experts', 'weights GB'], disable_numparse=True, stralign='left')}\n{cache}"
 
 
 def needs_table(pipeline: Pipeline, hardware: Hardware) -> str:

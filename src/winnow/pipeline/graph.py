@@ -38,6 +38,11 @@ class Pipeline:
         stages = (artifact for artifact in self._by_path.values() if isinstance(artifact, Stage))
         return [stage for stage in stages if stage.name in (names or self.stages)]
 
+    def checkpoints(self) -> list[Stage]:
+        """Return the jobs that write the run's models, without those whose checkpoints are only quantised."""
+        writers = (stage for stage in self.stages.values() if stage.output.startswith("checkpoints/"))
+        return [job for stage in writers for job in stage.wanted(self)]
+
     def job_for(self, output: Path | str) -> Stage | None:
         """Return the job that makes a file, if this run has one."""
         artifact = self._by_path.get(Path(output))

@@ -5,27 +5,44 @@ from collections.abc import Iterator
 from winnow.report.files import RunFiles
 from winnow.report.model_results import ModelResult
 
+SERVE = "To serve it: "
+_LEAST_AGREEMENT = 0.5  # of top-1 tokens, for a model that has no scores to show that it works
 
-def recommended(model_results: list[ModelResult]) -> ModelResult | None:
-    """Return the smallest model whose every score is kept. One without scores is never recommended."""
-    kept = [other for other in _smaller(model_results) if other.verdicts and not _not_kept(other)]
-    return min(kept, key=lambda other: (other.size_gb, _damage(other)), default=None)
+
+def recommended(files: RunFiles, model_results: list[ModelResult]) -> ModelResult | None:
+    """Return the smallest model whose every score is kept, or with `fit_gb` the one closest to the original."""
+    if files.settings.fit_gb and not files.run.variants:
+        return model_results[0]
+    candidates = _candidates(files, model_results)
+    kept = [other for other in candidates if other.verdicts and not _not_kept(other)]
+    if not files.settings.fit_gb:
+        return min(kept, key=lambda other: (other.size_gb, _damage(other)), default=None)
+    if not (files.run.benchmarks or files.run.harness):
+        kept = [other for other in candidates if other.fidelity and other.fidelity.agrees.mean() >= _LEAST_AGREEMENT]
+    return min((other for other in kept if other.answer_kl), key=_damage, default=None)
 
 
 def advice(files: RunFiles, model_results: list[ModelResult]) -> list[str]:
-    """Return the report's headline, and then what to try."""
-    original, tolerance = model_results[0], f"{100 * files.settings.tolerance:g} points"
-    if best := recommended(model_results):
-        claim = f"It is the smallest model whose every score is within {tolerance} of the original's."
-        partial = f" The scores are partial (limit={files.settings.limit})." if files.settings.limit else ""
-        return [f"Recommended: {_named(best, original)}. {claim}{partial}{_tool_calls(best)}"]
-    if not (smaller := _smaller(model_results)):
-        return ["No model is recommended: none is smaller than the original."]
-    closest = min(smaller, key=lambda other: (len(_not_kept(other, "worse")), _damage(other)))
+    """Return the report's headline, and then what to do next."""
+    settings, original, best = files.settings, model_results[0], recommended(files, model_results)
+    within = f"within {100 * settings.tolerance:g} points of the original"
+    if best is original:
+        return [f"Recommended: the original, which fits in {settings.fit_gb:g} GB as it is."]
+    if best:
+        claim = f"It is the smallest model that is {within} on every score."
+        if settings.fit_gb:
+            scores = f"are {within} on every score" if best.verdicts else "were measured by KL alone, with no scores"
+            claim = f"It has the lowest answer KL of those that fit in {settings.fit_gb:g} GB and {scores}."
+        partial = f" The scores are partial (limit={settings.limit})." if settings.limit and best.verdicts else ""
+        return [f"Recommended: {_named(best, original)}. {claim}{partial}{_tool_calls(best)}", *_use(files, best)]
+    if not (candidates := _candidates(files, model_results)):
+        return [f"No model is recommended: none {'fits' if settings.fit_gb else 'is smaller than the original'}."]
+    closest = min(candidates, key=lambda other: (len(_not_kept(other, "worse")), _damage(other)))
     findings = "; ".join(_not_kept(closest)) or "no score was measured"
-    headline = f"No model is recommended: none is shown to be within {tolerance} of the original on every score."
     return [
-        f"{headline} The closest is {_named(closest, original)}: {findings}.{_tool_calls(closest)}",
+        f"No model is recommended: none is shown to be {within} on every score. "
+        f"The least damaged is {_named(closest, original)}: {findings}.{_tool_calls(closest)}",
+        *(_use(files, closest) if settings.fit_gb else ()),
         *(f"Try {step}." for step in _steps(files, closest)),
     ]
 
@@ -41,9 +58,19 @@ def calibration_notice(files: RunFiles) -> list[str]:
     ]
 
 
-def _smaller(model_results: list[ModelResult]) -> list[ModelResult]:
+def _candidates(files: RunFiles, model_results: list[ModelResult]) -> list[ModelResult]:
     original, *others = model_results
+    if fit_gb := files.settings.fit_gb:
+        return [other for other in others if other.subject.variant and 0 < (other.size_gb or 0) <= fit_gb]
     return [other for other in others if 0 < (other.size_gb or 0) < (original.size_gb or 0)]
+
+
+def _use(files: RunFiles, result: ModelResult) -> Iterator[str]:
+    variant = result.subject.variant
+    if variant and not variant.steps and files.settings.fit_gb and any(other.steps for other in files.run.variants):
+        yield "At this size, removing no experts is best."
+    if result.serving:
+        yield f"{SERVE}{result.serving.get(files.settings.runtime) or next(iter(result.serving.values()))}"
 
 
 def _damage(result: ModelResult) -> tuple[float, float]:
@@ -79,10 +106,11 @@ def _steps(files: RunFiles, closest: ModelResult) -> Iterator[str]:
         yield "baseline=true, since a verdict needs the original's scores"
     is_losing = any(change.difference < -settings.tolerance for change in closest.changes.values())
     if variant and (is_losing or not closest.verdicts):
-        if not any("refit" in other.steps for other in run.variants) and not run.model.layout.unable:
+        if variant.steps and not any("refit" in other.steps for other in run.variants) and not run.model.layout.unable:
             yield "method=reconstruct+refit, which loses less and needs no new observation"
         if is_losing:
-            yield f"a lower ratio than {variant.ratio:g}, or more calibration data that is like the tasks"
+            smaller_loss = f"a lower ratio than {variant.ratio:g}" if variant.steps else "a format with more bits"
+            yield f"{'a larger fit_gb' if settings.fit_gb else smaller_loss}, or more calibration data like the tasks"
     if any(verdict.tasks_needed for verdict in closest.verdicts.values()):
         if settings.limit:
             yield f"more tasks than limit={settings.limit}"

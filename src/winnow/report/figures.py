@@ -49,7 +49,8 @@ def _series(model_results: Sequence[ModelResult]) -> list[tuple[str, list[ModelR
     groups: dict[str, list[ModelResult]] = {}
     for result in model_results:
         subject = result.subject
-        groups.setdefault(subject.method if subject.variant else subject.label, []).append(result)
+        name = subject.label if not subject.variant else subject.method if subject.variant.steps else "all experts"
+        groups.setdefault(name, []).append(result)
     looks = [{"color": "black", "marker": "*", "markersize": 11}]
     looks += [{"color": f"C{n % 10}", "marker": _MARKERS[n % len(_MARKERS)]} for n in range(len(groups))]
     return [(name, members, look) for (name, members), look in zip(groups.items(), looks, strict=False)]
@@ -59,11 +60,12 @@ def _series(model_results: Sequence[ModelResult]) -> list[tuple[str, list[ModelR
 def against_size(
     model_results: Sequence[ModelResult], panels: Mapping[str, Callable[[ModelResult], Score | None]]
 ) -> Figure:
-    """Draw a panel for each measure, with a line for each method that starts at the original."""
+    """Draw a panel for each measure, with a line from the original for each method, or with formats named."""
     columns = min(len(panels), _PANELS_PER_ROW)
     rows = -(-len(panels) // columns)
     figure = Figure((min(_WIDTH, 2 + 3.5 * columns), 2.6 * rows + 0.5), layout="constrained")
     legend = {}
+    is_quantised = any(result.subject.variant and result.subject.variant.is_quantised for result in model_results)
     for place, (title, measure) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, columns, place, title=title, xlabel="size (GB)")
         origin = [(model_results[0].size_gb, score.value)] if (score := measure(model_results[0])) else []
@@ -73,7 +75,10 @@ def against_size(
             if not points:
                 continue
             sizes, values = [size for size, _ in points], [score.value for _, score in points]
-            if members[0].subject.variant:
+            if is_quantised and members[0] is model_results[0]:  # as a point, it would crowd the others into a corner
+                legend[f"original, {sizes[0]:.3g} GB"] = axes.axhline(values[0], color="black", linestyle="--", lw=1)
+                continue
+            if members[0].subject.variant and not is_quantised:
                 axes.plot(
                     *zip(*zip(sizes, values, strict=True), *origin, strict=True), color=look["color"], linewidth=1
                 )
@@ -81,7 +86,12 @@ def against_size(
             for size, score in points:
                 if score.low is not None and score.high is not None:
                     axes.vlines(size, score.low, score.high, color=look["color"], alpha=0.45, linewidth=2.5)
+        for result in model_results if is_quantised else ():
+            if (variant := result.subject.variant) and result.size_gb and (score := measure(result)):
+                label, point = f"{variant.format}, {variant.experts}", (result.size_gb, score.value)
+                axes.annotate(label, point, (5, 2), textcoords="offset points", fontsize=7)
         axes.grid(alpha=0.2)
+        axes.margins(x=0.2 if is_quantised else 0.05)
     figure.legend(legend.values(), legend, loc="outside lower center", ncols=min(5, len(legend)) or 1, frameon=False)
     return figure
 

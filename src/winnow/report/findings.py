@@ -29,8 +29,10 @@ REASONS_LEGEND = "Answers that fail any test, added ones too. Looping answers ar
 
 def overview(rows: list[Row], model_results: list[ModelResult]) -> list[Row]:
     columns = all_columns(model_results)
+    is_quantised = any(result.subject.variant and result.subject.variant.is_quantised for result in model_results)
     return [
         {"method": row["model"] if row["method"] == "compare" else row["method"], "ratio": row["ratio"]}
+        | {"format": row["format"] if is_quantised else None}
         | {name: row[name] for name in _BRIEF}
         | {name: _with_interval(row, name) for name in ("answer_kl", "off_calibration_kl", "tool_calls_reproduced")}
         | {name: row[name] for name in ("kl", "top1_agreement")}
@@ -81,6 +83,11 @@ def legends(files: RunFiles, model_results: list[ModelResult]) -> list[str]:
         )
     if any(result.fidelity and result.fidelity.tool_calls for result in model_results):
         lines.append("tool_calls_reproduced is a share of the held-out calls that the original reproduces exactly.")
+    formats = {variant.format for variant in files.run.variants}
+    if "fp8" in formats:
+        lines.append("Figures for fp8 leave out vLLM's rounding of activations, except scores through server_command.")
+    if any(variant.is_gguf for variant in files.run.variants):
+        lines.append("Figures for GGUF files come from llama-server, and include its rounding of activations.")
     if files.heldout or all_columns(model_results):
         lines.append("Brackets hold 95% intervals.")
     by_options: dict[str, list[str]] = {}

@@ -1,8 +1,10 @@
 """Lay out `summary.md`, which a run prints at its end."""
 
+import textwrap
+
 from winnow.markup import markdown_text
 from winnow.report import findings
-from winnow.report.advice import advice, calibration_notice
+from winnow.report.advice import SERVE, advice, calibration_notice
 from winnow.report.files import RunFiles
 from winnow.report.model_results import ModelResult
 from winnow.report.tables import Row, markdown_table
@@ -24,5 +26,12 @@ def summary_text(
         parts += ["## Experts", "`experts.csv` gives every expert's score and fate under each method.", *coverage]
     parts += ["## Data", "`data.md` shows what was drawn from each source, and `provenance.csv` how to repeat the run."]
     parts += map(markdown_text, remarks)
-    parts += ["## Recommendation", *map(markdown_text, [*advice(files, model_results), *calibration_notice(files)])]
+    parts += ["## Recommendation", *map(_advice_text, [*advice(files, model_results), *calibration_notice(files)])]
     return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _advice_text(line: str) -> str:
+    """Return a command as an indented block, since escapes would spoil it in a terminal."""
+    if line.startswith(SERVE):
+        return f"{SERVE.strip()}\n\n{textwrap.indent(line.removeprefix(SERVE), '    ')}"
+    return markdown_text(line)

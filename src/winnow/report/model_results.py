@@ -5,6 +5,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from winnow.checkpoint.card import serving_commands
 from winnow.evaluate.benchmarks import score_columns
 from winnow.evaluate.loops import ends_in_a_loop
 from winnow.report.fidelity import Divergence
@@ -27,6 +28,7 @@ class ModelResult:
     subject: Subject
     parameters: int | None = None
     size_gb: float | None = None
+    serving: dict[str, str] = field(default_factory=dict)  # commands, by runtime
     checkpoint: str | None = None  # its folder, relative to the results folder
     fidelity: Divergence | None = None  # over the held-out sources
     off_calibration: Divergence | None = None  # over those in `off_calibration`
@@ -91,10 +93,13 @@ def _model_result(files: RunFiles, model: ModelFiles) -> ModelResult:
         sizes = read_record(model.record) if model.record.exists() else {}
     if sizes and variant:
         result.checkpoint = model.record.parent.relative_to(files.results).as_posix()
+        result.serving = serving_commands(model.record.parent, sizes)
     if sizes:
         result.parameters, result.size_gb = sizes["parameters"], sizes["size_bytes"] / 1e9
     else:
         result.notes.append("no checkpoint was written" if variant else "the model could not be read")
+    if variant and (fit_gb := files.settings.fit_gb) and (result.size_gb or 0) > fit_gb:
+        result.notes.append(f"larger than predicted, and than fit_gb={fit_gb:g}")
     if variant and not variant.is_smaller:
         result.notes.append(
             f"not smaller: merge_keep_router leaves {variant.experts} slots for {variant.groups} groups"

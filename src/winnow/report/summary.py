@@ -2,6 +2,7 @@
 
 from itertools import combinations
 
+from winnow.config import SOURCE_FORMAT
 from winnow.data.kinds import Kind
 from winnow.report.advice import recommended
 from winnow.report.fidelity import score_cells
@@ -28,7 +29,7 @@ _SETTINGS = ("prompt", "thinking", "temperature", "top_p", "samples", "max_new_t
 
 
 def summary_rows(files: RunFiles, model_results: list[ModelResult]) -> list[Row]:
-    columns, best = all_columns(model_results), recommended(model_results)
+    columns, best = all_columns(model_results), recommended(files, model_results)
     return [
         {
             **_model(files, result),
@@ -96,7 +97,7 @@ def _model(files: RunFiles, result: ModelResult) -> Row:
 
 
 def _format(subject: Subject) -> str | None:
-    return None if subject.method == "compare" else "source"
+    return subject.variant.format if subject.variant else None if subject.method == "compare" else SOURCE_FORMAT
 
 
 def _fidelity(files: RunFiles, result: ModelResult, originals: Row) -> Row:

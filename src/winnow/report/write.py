@@ -22,8 +22,8 @@ def write_report(files: RunFiles, is_finished: bool) -> None:
     devices = sorted({result.fidelity_device for result in model_results if result.fidelity_device})
     write_csv(results / "provenance.csv", provenance := provenance_rows(files, devices))
     write_csv(results / "answers.csv", summary.answer_rows(model_results), summary.ANSWER_COLUMNS)
-    planned = [(model.subject.variant, model.plan) for model in files.models]
-    plans = [(variant, Plan.load(path)) for variant, path in planned if variant and path and path.exists()]
+    planned = {model.subject.variant.unquantised: model.plan for model in files.models if model.subject.variant}
+    plans = [(variant, Plan.load(path)) for variant, path in planned.items() if path and path.exists()]
     write_csv(results / "experts.csv", [row for pair in plans for row in experts.expert_rows(*pair)], experts.COLUMNS)
     if is_finished:
         history.remember_run(files, rows)

@@ -6,8 +6,10 @@ Deriving one takes transformers' classes, so another process does it, once.
 import json
 import subprocess
 import sys
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from winnow import hub
 from winnow.architecture.layout import Layout
@@ -15,6 +17,9 @@ from winnow.errors import WinnowError, naming_model
 from winnow.formats.headers import CONFIG, read_headers, read_json
 from winnow.resolve.pins import Pins
 from winnow.storage import fingerprint
+
+if TYPE_CHECKING:
+    from winnow.formats.tensor_map import TensorMap
 
 _VERSION = 4  # raise it when the same model would give another layout
 
@@ -31,25 +36,35 @@ def layout_of(name: str, commit: str | None, trust_remote_code: bool, pins: Pins
             {key: (header.dtype, header.shape) for key, header in headers.items()},
         )
     key = fingerprint(identity, trust_remote_code, version("transformers"), _VERSION)
-    derive = _derive if "torch" in sys.modules else _derive_in_subprocess
-    return Layout.model_validate_json(pins.once(f"layout {key}", lambda: derive(name, commit, trust_remote_code)))
+    request = [name, commit, trust_remote_code]
+    return Layout.model_validate_json(pins.once(f"layout {key}", lambda: in_torch_process(_derive, request)))
 
 
-def _derive_in_subprocess(name: str, commit: str | None, trust_remote_code: bool) -> str:
-    request = json.dumps([name, commit, trust_remote_code])
-    done = subprocess.run([sys.executable, "-P", "-m", __name__, request], capture_output=True, text=True)
+def in_torch_process(function: Callable[..., str], request: list[Any]) -> str:
+    """Call a function whose module ends in `answer_request`. The first argument is the model's name."""
+    if "torch" in sys.modules:
+        return function(*request)
+    words = [sys.executable, "-P", "-m", function.__module__, json.dumps(request)]
+    done = subprocess.run(words, capture_output=True, text=True)
     if done.returncode:
         cause = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
-        raise WinnowError(f"model={name} can't be inspected ({cause}). Check that transformers can load it.")
-    answer = json.loads(done.stdout.splitlines()[-1])
-    if "error" in answer:
-        raise WinnowError(answer["error"])
-    return answer["layout"]
+        raise WinnowError(f"model={request[0]} can't be inspected ({cause}). Check that transformers can load it.")
+    reply = json.loads(done.stdout.splitlines()[-1])
+    if "error" in reply:
+        raise WinnowError(reply["error"])
+    return reply["answer"]
 
 
-def _derive(name: str, commit: str | None, trust_remote_code: bool) -> str:
+def answer_request(function: Callable[..., str]) -> None:
+    try:
+        print("\n" + json.dumps({"answer": function(*json.loads(sys.argv[1]))}))
+    except WinnowError as error:
+        print("\n" + json.dumps({"error": str(error)}))
+
+
+def tensor_map(name: str, commit: str | None, trust_remote_code: bool) -> "TensorMap":
+    """Read a model's headers, and none of its weights."""
     from winnow.architecture.derive import Architecture
-    from winnow.formats.inspection import read_layout
     from winnow.formats.tensor_map import TensorMap
 
     folder = hub.model_folder(name, commit) if commit else Path(name).expanduser()
@@ -57,12 +72,16 @@ def _derive(name: str, commit: str | None, trust_remote_code: bool) -> str:
         hub.fetch_companions(name, commit)
     with naming_model(name):
         architecture = Architecture(read_json(folder / CONFIG), folder if trust_remote_code else None)
-        headers = hub.model_headers(name, commit) if commit else read_headers(folder)
-        return read_layout(TensorMap(architecture, headers)).model_dump_json()
+        return TensorMap(architecture, hub.model_headers(name, commit) if commit else read_headers(folder))
+
+
+def _derive(name: str, commit: str | None, trust_remote_code: bool) -> str:
+    from winnow.formats.inspection import read_layout
+
+    stored = tensor_map(name, commit, trust_remote_code)
+    with naming_model(name):
+        return read_layout(stored).model_dump_json()
 
 
 if __name__ == "__main__":
-    try:
-        print("\n" + json.dumps({"layout": _derive(*json.loads(sys.argv[1]))}))
-    except WinnowError as error:
-        print("\n" + json.dumps({"error": str(error)}))
+    answer_request(_derive)

@@ -106,7 +106,7 @@ def _has_code(name: str, commit: str | None) -> bool:
 
 def _feasible_layout(settings: Settings, commit: str | None, pins: Pins) -> Layout:
     layout = layout_of(settings.model, commit, settings.trust_remote_code, pins)
-    for ratio in settings.ratio:
+    for ratio in filter(None, settings.ratio) if "ratio" in settings.model_fields_set or not settings.fit_gb else ():
         kept_experts(layout, ratio, settings.multiple_of)
     for method in settings.method:
         check_method(layout, method)

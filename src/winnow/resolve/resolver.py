@@ -4,18 +4,16 @@ import shlex
 import shutil
 import sys
 
-from winnow.architecture.feasibility import kept_experts
-from winnow.architecture.layout import Layout
 from winnow.config import Settings
 from winnow.evaluate.sandbox import SANDBOX_REMEDY, sandbox_fault
-from winnow.methods.catalog import find_method, split_method
 from winnow.resolve.devices import host_devices
 from winnow.resolve.harness_files import harness_digests
 from winnow.resolve.models import resolve_compared, resolve_original
 from winnow.resolve.pins import Pins
-from winnow.resolve.run import Original, Run, Variant, results_folder
+from winnow.resolve.run import Original, Run, results_folder
 from winnow.resolve.sources import resolve_sources
 from winnow.resolve.task_files import TaskFiles
+from winnow.resolve.variants import resolve_variants
 
 
 def resolve(settings: Settings, original: Original | None = None) -> Run:
@@ -23,6 +21,7 @@ def resolve(settings: Settings, original: Original | None = None) -> Run:
     pins = Pins(results_folder(settings))
     sources, heldout, off_calibration = resolve_sources(settings, pins)
     model = original or resolve_original(settings, pins)
+    variants, size_notices = resolve_variants(settings, model, pins)
 
     task_files = TaskFiles(settings, pins)
     benchmarks = task_files.to_score()
@@ -41,9 +40,7 @@ def resolve(settings: Settings, original: Original | None = None) -> Run:
     devices, device_notices = host_devices(settings.device)
     return Run(
         model=model,
-        variants=[
-            _variant(model.layout, settings, method, ratio) for method in settings.method for ratio in settings.ratio
-        ],
+        variants=variants,
         compared={name: resolve_compared(name, settings.trust_remote_code, pins) for name in settings.compare},
         scores_original=settings.baseline,
         sources=sources,
@@ -53,13 +50,5 @@ def resolve(settings: Settings, original: Original | None = None) -> Run:
         harness=harness_digests(settings, pins),
         devices=devices,
         can_grade=not fault or settings.allow_unsandboxed,
-        notices=notices + device_notices,
+        notices=size_notices + notices + device_notices,
     )
-
-
-def _variant(layout: Layout, settings: Settings, method: str, ratio: float) -> Variant:
-    planner, later_steps = split_method(method)
-    groups = kept_experts(layout, ratio, settings.multiple_of)
-    keeps_slots = settings.merge_keep_router and find_method(method).kind == "merge"
-    experts = layout.experts if keeps_slots else groups
-    return Variant(planner=planner, steps=("plan", *later_steps), ratio=ratio, groups=groups, experts=experts)

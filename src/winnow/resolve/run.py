@@ -11,8 +11,9 @@ from pydantic import BaseModel
 
 from winnow import hub
 from winnow.architecture.layout import Layout
-from winnow.config import Settings
+from winnow.config import SOURCE_FORMAT, Settings
 from winnow.data.spec import SourceSpec
+from winnow.llama_cpp.catalog import TYPES
 
 
 class Model(BaseModel, frozen=True):
@@ -77,17 +78,32 @@ class Source(BaseModel, frozen=True):
 
 
 class Variant(BaseModel, frozen=True):
-    """One smaller model: a plan, and the steps that follow it."""
+    """One smaller model: a plan, the steps that follow it, and a format."""
 
     planner: str  # the method that chooses the experts
-    steps: tuple[str, ...]  # `plan`, and then one for each suffix of the method, such as `refit`
+    steps: tuple[str, ...]  # `plan`, and then one for each suffix of the method, such as `refit`; none for ratio 0
     ratio: float
     groups: int  # distinct experts per layer
     experts: int  # stored per layer, which is more only with merge_keep_router
+    format: str = SOURCE_FORMAT
+    predicted_bytes: int = 0  # 0 where it is not known
 
     @property
     def identity(self) -> list[object]:
-        return [self.method, self.groups, self.experts]
+        return [self.method, self.groups, self.experts, *([self.format] if self.is_quantised else [])]
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.format != SOURCE_FORMAT
+
+    @property
+    def is_gguf(self) -> bool:
+        return self.format in TYPES
+
+    @property
+    def unquantised(self) -> "Variant":
+        """What all formats of this variant are made from."""
+        return self.model_copy(update={"format": SOURCE_FORMAT, "predicted_bytes": 0})
 
     @property
     def method(self) -> str:
@@ -95,14 +111,16 @@ class Variant(BaseModel, frozen=True):
 
     @property
     def label(self) -> str:
-        return f"{self.method} {self.ratio}"
+        if not self.steps:
+            return f"{self.format}, all experts" if self.is_quantised else "all experts"
+        return f"{self.method} {self.ratio}" + (f" {self.format}" if self.is_quantised else "")
 
     @property
     def is_smaller(self) -> bool:
         return self.groups == self.experts
 
     def first_steps(self, count: int) -> "Variant":
-        return self.model_copy(update={"steps": self.steps[:count]})
+        return self.unquantised.model_copy(update={"steps": self.steps[:count]})
 
 
 class Subject(BaseModel, frozen=True):
@@ -128,7 +146,14 @@ class Subject(BaseModel, frozen=True):
         """The start of its artifacts' names."""
         if self.method == "compare":
             return self.model.short_name
-        return f"{self.model.short_name}-{self.label.replace(' ', '-')}"
+        if not (variant := self.variant):
+            return f"{self.model.short_name}-original"
+        format = [variant.format] if variant.is_quantised else []
+        return "-".join([self.model.short_name, *format, variant.method, str(variant.ratio)])
+
+    @property
+    def is_gguf(self) -> bool:
+        return bool(self.variant and self.variant.is_gguf)
 
 
 class Devices(BaseModel, frozen=True):

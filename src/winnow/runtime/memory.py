@@ -14,6 +14,7 @@ __all__ = [
     "HEAD_TOKENS",
     "Machine",
     "Needs",
+    "cache_bytes",
     "fidelity_demand",
     "fidelity_needs",
     "generation_needs",
@@ -71,12 +72,17 @@ def generation_needs(layout: Layout, machine: Machine, *, experts: int) -> Needs
     parts, shape, size = layout.parts, layout.shape, machine.itemsize
     expert_layers = len(layout.moe_layers) + len(layout.mtp_layers)
     weights = (layout.parameters - (layout.experts - experts) * parts.expert * expert_layers) * size
-    cache = _ANSWER_TOKENS * 2 * layout.depth * shape.kv_heads * shape.head_width * size
+    cache = _ANSWER_TOKENS * cache_bytes(layout, size)
     forward = math.ceil(_ANSWER_TOKENS * bytes_per_token(shape, size, _ANSWER_TOKENS, not machine.on_cpu))
     least, ample = (weights + forward + answers * cache for answers in (1, _ANSWERS))
     # A quantised model is decoded whole in host memory, and any other passes through it about a layer at a time.
     host = weights if layout.quantisation else 2 * parts.largest_layer * size
     return Needs(max(least, min(ample, machine.device_bytes)), host, 0, least, least <= machine.device_bytes)
+
+
+def cache_bytes(layout: Layout, itemsize: int) -> int:
+    """Return one token's keys and values. Sliding, linear and latent attention may store less."""
+    return 2 * layout.depth * layout.shape.kv_heads * layout.shape.head_width * itemsize
 
 
 def writing_needs(layout: Layout, *, experts: int | None = None) -> Needs:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
 from winnow.errors import WinnowError
+from winnow.llama_cpp.tools import find_program
 from winnow.pipeline.artifact import Inputs, Stage
 from winnow.pipeline.graph import Pipeline
 from winnow.pipeline.job import Job
@@ -14,7 +15,7 @@ from winnow.runtime.memory import Needs, fidelity_needs
 from winnow.stages.fetch import FetchWeights
 from winnow.stages.machine import compute_for, device_name, open_any_model, runner_for
 from winnow.stages.sample import SampleHeldout
-from winnow.stages.subjects import model_folder, model_source
+from winnow.stages.subjects import gguf_file, model_folder, model_source
 from winnow.storage import read_tensor_record
 
 if TYPE_CHECKING:
@@ -97,6 +98,17 @@ class Fidelity(Stage):
             "reference": [FidelityReference(self.pipeline)],
         }
 
+    def waits_for(self) -> Inputs:
+        return {"original": [] if self._has_originals_head else [FetchWeights(self.pipeline)]}
+
+    @property
+    def needs_llama_cpp(self) -> bool:
+        return self.subject.is_gguf
+
+    def check_tools(self, has_conda: bool) -> None:
+        if self.needs_llama_cpp and not has_conda:
+            find_program("llama-server")
+
     def is_stale(self) -> bool:
         return self.exists() and read_tensor_record(self.path).get("lacked_memory", False)
 
@@ -133,8 +145,19 @@ class Fidelity(Stage):
     ) -> tuple["Head", dict[str, Iterator["Tensor"]], "Compute"]:
         """Return the original's head, this model's logits for each source, and what computes them."""
         from winnow.evaluate.fidelity import final_states, head_logits, head_of, whole_model_logits
+        from winnow.inference.server_gguf import running_gguf
 
         folder, stored = model_folder(self.pipeline, self.subject), None if self.subject.variant else self._opened()
+        if self.subject.is_gguf:
+            original, path = runner_for(self, job, dtype), gguf_file(self.pipeline, self.subject)
+            log, timeout = job.log.with_suffix(".server.log"), self.settings.server_timeout
+            with running_gguf(path, self.settings.seq_len, log, job.threads, timeout) as served:
+                states = {key: served.states(source, f"fidelity {self.title}") for key, source in tokens.items()}
+            return (
+                head_of(original),
+                {key: head_logits(served.logits, part) for key, part in states.items()},
+                original.compute,
+            )
         if stored and not stored.runs_by_layer:
             model = stored.load(compute := compute_for(self, job, stored, dtype))
             logits = {key: whole_model_logits(model, source) for key, source in tokens.items()}
@@ -142,8 +165,11 @@ class Fidelity(Stage):
         runner = runner_for(self, job, dtype, folder)
         states = final_states(runner, tokens, f"fidelity {self.title}")
         logits = {key: head_logits(runner.logits, source) for key, source in states.items()}
-        # No step changes the final norm or the head.
-        return runner.logits if self.subject.variant else head_of(runner_for(self, job, dtype)), logits, runner.compute
+        return (
+            runner.logits if self._has_originals_head else head_of(runner_for(self, job, dtype)),
+            logits,
+            runner.compute,
+        )
 
     def _unmeasured(self, job: Job, dtype: str) -> dict[str, object]:
         """Return the record of a model in `compare` that can't be measured, with the reason, or else nothing."""
@@ -160,6 +186,11 @@ class Fidelity(Stage):
         if not stored.runs_by_layer and not stored.fits(compute):
             return {"reason": f"it must be loaded whole, and does not fit on {compute.device}", "lacked_memory": True}
         return {}
+
+    @property
+    def _has_originals_head(self) -> bool:
+        """No step changes the final norm or the head, but a format may."""
+        return bool(self.subject.variant and not self.subject.variant.is_quantised)
 
     def _opened(self) -> "Stored":
         return open_any_model(self.subject.model.folder(), self.subject.model.trust_remote_code)

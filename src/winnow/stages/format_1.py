@@ -22,6 +22,7 @@ from winnow.stages.refit import Refit
 from winnow.stages.report import History
 from winnow.stages.sample import DescribeSamples, SampleCalibration, SampleHeldout, Sampling, all_samples
 from winnow.stages.step import VariantStage, steps_of
+from winnow.stages.subjects import model_source
 from winnow.stages.write import WriteCheckpoint
 
 RECIPES: dict[type[Artifact], KeyRecipe] = {}
@@ -180,5 +181,7 @@ def _last_step_key(stage: VariantStage) -> str:
 
 def _scored_model(artifact: Fidelity | Generate | TaskScores) -> list[object]:
     model, variant = artifact.subject.model, artifact.subject.variant
+    if variant and variant.is_quantised:
+        return [model_source(artifact.pipeline, artifact.subject).key, model.tokenizer, model.generation]
     weights = steps_of(artifact.pipeline, variant)[-1].key if variant else model.weights
     return [weights, model.tokenizer, model.generation]

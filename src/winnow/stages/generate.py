@@ -20,6 +20,7 @@ from winnow.storage import read_records, write_records
 
 log = logging.getLogger(__name__)
 
+_TEMPLATE_ROOM = 256  # tokens; a server may render a prompt a little longer
 _OPTIONS = [option.name for option in fields(GenerationOptions)]
 
 
@@ -103,8 +104,9 @@ class Generate(Scoring):
             saves.offer_record(lambda: state)
 
         def new_answers() -> Iterator[dict[str, Any]]:
-            if self.settings.server_command:
-                with self.serving(job, stored) as server:
+            if self.server_command:
+                longest = max(len(question.ids) for question in waiting) + prompt_set.max_new_tokens
+                with self.serving(job, stored, longest + _TEMPLATE_ROOM) as server:
                     yield from request_answers(server, prompt_set, waiting, description)
             else:
                 compute = stored.with_batch(self.compute(job, stored))
@@ -131,6 +133,13 @@ class GenerateShard(Shard):
 
     name = "generate_shard"
     output = "shards/{key}.jsonl"
+
+    def waits_for(self) -> Inputs:
+        return Scoring.waits_for(self.whole)
+
+    @property
+    def needs_llama_cpp(self) -> bool:
+        return self.whole.needs_llama_cpp
 
     def resources(self, hardware: Hardware) -> Resources:
         return self.whole.share_resources(hardware)

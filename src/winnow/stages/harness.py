@@ -16,11 +16,13 @@ from winnow.pipeline.resources import Hardware, Resources
 from winnow.resolve.harness_files import harness_folder
 from winnow.resolve.run import Subject
 from winnow.stages.scoring import Scoring
-from winnow.stages.subjects import model_source
+from winnow.stages.subjects import gguf_file, model_source
 from winnow.storage import read_record, write_record
 from winnow.store.checksums import record_checksums
 
 log = logging.getLogger(__name__)
+
+_GGUF_CONTEXT = 4096  # tokens of a request to llama-server, which must fit in one batch
 
 
 @dataclass(frozen=True)
@@ -136,10 +138,17 @@ class Harness(Scoring):
     def _model(self, job: Job) -> Iterator[tuple[Any, dict[str, Any]]]:
         """Yield the model as lm-eval wants it, and the settings to store beside its scores."""
         from winnow.data.render import load_tokenizer
+        from winnow.evaluate.harness.gguf_model import ServedGguf
         from winnow.evaluate.harness.models import LoadedModel, ServedModel
+        from winnow.inference.server_gguf import running_gguf
 
         stored = self.open_model()
-        if self.settings.server_command:
+        if self.subject.is_gguf:
+            context, settings = min(stored.context_length or _GGUF_CONTEXT, _GGUF_CONTEXT), self.settings
+            path, log_path = gguf_file(self.pipeline, self.subject), job.log.with_suffix(".server.log")
+            with running_gguf(path, context, log_path, job.threads, settings.server_timeout) as served:
+                yield ServedGguf(served, self.folder, context, self.subject.model.trust_remote_code), {}
+        elif self.server_command:
             with self.serving(job, stored) as server:
                 yield ServedModel(server, self.folder, stored.context_length), self.setting_values("server_command")
         else:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from winnow.pipeline.artifact import Stage
-from winnow.pipeline.forecast import needs_table, run_warnings
+from winnow.pipeline.forecast import models_table, needs_table, run_warnings
 from winnow.pipeline.graph import Pipeline
 from winnow.pipeline.job import Job
 from winnow.storage import write_text
@@ -31,13 +31,15 @@ class DescribeLayout(Stage):
     def make(self, job: Job) -> None:
         model, hardware = self.run.model, self.pipeline.hardware()
         layout, routing = model.layout, model.layout.routing
-        kept = {variant.ratio: variant.groups for variant in self.run.variants}
+        kept = {variant.ratio: variant.groups for variant in self.run.variants if variant.steps}
         lines = [
             f"{model.name}: {layout.model_type}, {layout.parameters:,} parameters, {layout.size_bytes / 1e9:.2f} GB"
             f" in {layout.quantisation or layout.dtype}",
             f"{len(layout.moe_layers)} layers of {layout.experts} experts in {routing.groups} group(s), "
             f"{routing.top_k} per token; {len(layout.mtp_layers)} more for multi-token prediction",
             *(f"ratio={ratio} keeps {experts} experts per layer" for ratio, experts in kept.items()),
+            "",
+            models_table(self.pipeline),
             "",
             needs_table(self.pipeline, hardware),
             *(f"Warning: {warning}" for warning in run_warnings(self.pipeline.jobs(), hardware)),

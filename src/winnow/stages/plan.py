@@ -35,7 +35,8 @@ class PlanVariant(Step):
 
     @classmethod
     def wanted(cls, pipeline: Pipeline) -> list[Self]:
-        return list(dict.fromkeys(cls(pipeline, variant.first_steps(1)) for variant in pipeline.run.variants))
+        planned = (variant.first_steps(1) for variant in pipeline.run.variants if variant.steps)
+        return [cls(pipeline, variant) for variant in dict.fromkeys(planned)]
 
     def inputs(self) -> Inputs:
         return {"weights": [FetchWeights(self.pipeline)], "statistics": [ObserveSources(self.pipeline)]}

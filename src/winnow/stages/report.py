@@ -94,7 +94,7 @@ class Report(Stage):
         return ModelFiles(
             subject=subject,
             record=model_source(pipeline, subject).path,
-            plan=steps_of(pipeline, variant)[0].path if variant else None,
+            plan=steps_of(pipeline, variant)[0].path if variant and variant.steps else None,
             fidelity=fidelity.path if fidelity in Fidelity.wanted(pipeline) else None,
             benchmarks={grade.answers.benchmark: BenchmarkFiles(grade.answers.path, grade.path) for grade in grades},
             harness={scores.task: scores.path for harness in harnesses for scores in harness.side_outputs()},

@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, ClassVar
 from filelock import FileLock
 
 from winnow.inference.parallelism import usable_gpus
+from winnow.inference.server_command import is_llama_server, llama_server_command
 from winnow.inference.server_warnings import server_warnings
+from winnow.llama_cpp.tools import find_program
 from winnow.pipeline.artifact import Inputs, Stage
 from winnow.pipeline.forecast import gigabytes
 from winnow.pipeline.job import Job
@@ -18,8 +20,9 @@ from winnow.pipeline.resources import Hardware, Resources, on_device, reading_mi
 from winnow.resolve.devices import shares_devices
 from winnow.resolve.run import Subject
 from winnow.runtime.memory import Machine, Needs, generation_needs
+from winnow.stages.fetch import FetchWeights
 from winnow.stages.machine import compute_for, open_any_model
-from winnow.stages.subjects import model_folder, model_source
+from winnow.stages.subjects import gguf_file, model_folder, model_source
 from winnow.storage import fingerprint, read_record, write_record
 
 if TYPE_CHECKING:
@@ -51,7 +54,27 @@ class Scoring(Stage):
         return {"model": [model_source(self.pipeline, self.subject)]}
 
     def waits_for(self) -> Inputs:
-        return {"checks": self.pipeline.early_checks}
+        return {
+            "checks": self.pipeline.early_checks,
+            "original": [FetchWeights(self.pipeline)] if self.subject.is_gguf else [],
+        }
+
+    @property
+    def needs_llama_cpp(self) -> bool:
+        return self.subject.is_gguf
+
+    @property
+    def server_command(self) -> str | None:
+        """The command that serves this model, if any. In a run with GGUF files, llama-server serves those alone."""
+        command = self.settings.server_command
+        is_for_gguf = command and is_llama_server(command) and any(variant.is_gguf for variant in self.run.variants)
+        if self.subject.is_gguf:
+            return command if is_for_gguf else llama_server_command()
+        return None if is_for_gguf else command
+
+    def check_tools(self, has_conda: bool) -> None:
+        if self.needs_llama_cpp and not has_conda:
+            find_program("llama-server")
 
     def stored_dtype(self) -> str | None:
         """Return the type that its stored results were computed in, if there are any."""
@@ -59,7 +82,7 @@ class Scoring(Stage):
 
     def gpus(self, hardware: Hardware) -> int:
         """Return how many devices the job gets: those that the model needs, and no more."""
-        command = self.settings.server_command
+        command = self.server_command
         if hardware.machine.on_cpu or not (command or shares_devices(self.settings.device)):
             return 1
         if self.settings.gpus_per_job:
@@ -77,13 +100,13 @@ class Scoring(Stage):
         """Return the resources of a job that takes as long as reading the weights `passes` times from disk."""
         gpus = self.gpus(hardware)
         needs = self._needs(hardware, gpus)
-        if self.settings.server_command:  # a worker for each GPU, its scheduler and its API server
+        if self.server_command:  # a worker for each GPU, its scheduler and its API server
             needs = replace(needs, host_bytes=(gpus + 2) * _SERVER_PROCESS_BYTES)
         return on_device(hardware, needs, (1 + passes) * reading_minutes(needs.least_device_bytes), gpus)
 
     def warnings(self, hardware: Hardware) -> list[str]:
         found = self._size_warnings(hardware)
-        if command := self.settings.server_command:
+        if command := self.server_command:
             found += server_warnings(command, self.run.model.layout.model_type, os.environ)
             if "{gpus}" in command and (gpus := self.settings.gpus_per_job) and self._usable_gpus(gpus) != gpus:
                 found.append(
@@ -113,7 +136,7 @@ class Scoring(Stage):
 
     def _has_unknown_needs(self, hardware: Hardware) -> bool:
         """Return whether the job may need more devices than the estimate says."""
-        if (command := self.settings.server_command) and "{gpus}" not in command:
+        if (command := self.server_command) and "{gpus}" not in command and not self.subject.is_gguf:
             return True  # the command may fix a parallel size
         if self.subject.method != "compare":
             return False
@@ -124,7 +147,7 @@ class Scoring(Stage):
 
     def _usable_gpus(self, gpus: int) -> int:
         shape = self.run.model.layout.shape
-        is_split_by_heads = self.settings.server_command and self.subject.method != "compare"
+        is_split_by_heads = self.server_command and self.subject.method != "compare" and not self.subject.is_gguf
         return usable_gpus(gpus, shape.heads, shape.kv_heads) if is_split_by_heads else gpus
 
     @property
@@ -140,15 +163,18 @@ class Scoring(Stage):
             self, job, stored, self._comparison_dtype(job) if self._shares_dtype else self.settings.dtype
         )
 
-    def serving(self, job: Job, stored: "Stored") -> AbstractContextManager["Server"]:
+    def serving(self, job: Job, stored: "Stored", context_tokens: int = 0) -> AbstractContextManager["Server"]:
+        """Start the server. Winnow's command for llama-server is given room for `context_tokens` in each answer."""
         from winnow.inference.server import ServerOptions, serving
 
         settings, trusts_code = self.settings, self.subject.model.trust_remote_code
-        options = ServerOptions(
-            str(settings.server_command), settings.server_requests, settings.server_timeout, trusts_code
-        )
+        command = self.server_command
+        if command != settings.server_command:
+            command = f"{llama_server_command(context_tokens)} --threads {job.threads}"
+        options = ServerOptions(str(command), settings.server_requests, settings.server_timeout, trusts_code)
+        weights = gguf_file(self.pipeline, self.subject) if self.subject.is_gguf else self.folder
         gpus = settings.gpus_per_job or usable_gpus(job.gpus, stored.shape.heads, stored.shape.kv_heads)
-        return serving(options, self.folder, gpus, job.log.with_suffix(".server.log"))
+        return serving(options, weights, gpus, job.log.with_suffix(".server.log"))
 
     def _comparison_dtype(self, job: Job) -> str:
         """Return what dtype=auto means for the original and all its smaller models.
@@ -163,7 +189,7 @@ class Scoring(Stage):
 
     @property
     def _shares_dtype(self) -> bool:
-        return self.settings.dtype == "auto" and self.subject.method != "compare" and not self.settings.server_command
+        return self.settings.dtype == "auto" and self.subject.method != "compare" and not self.server_command
 
     @property
     def _dtype_file(self) -> Path:
@@ -187,6 +213,14 @@ class Scoring(Stage):
     def _least_bytes(self, hardware: Hardware) -> float:
         """Return the least device memory. A server keeps a quantised model as it is stored; Winnow decodes it."""
         layout, least = self.run.model.layout, self._needs(hardware, 1).least_device_bytes
-        if self.settings.server_command and layout.quantisation and self.subject.method != "compare":
+        if (
+            self.server_command
+            and (variant := self.subject.variant)
+            and variant.is_quantised
+            and variant.predicted_bytes
+        ):
+            experts_removed = (layout.experts - variant.experts) * layout.parts.expert * len(layout.moe_layers)
+            return least - (layout.parameters - experts_removed) * hardware.machine.itemsize + variant.predicted_bytes
+        if self.server_command and layout.quantisation and self.subject.method != "compare":
             return least * layout.size_bytes / (layout.parameters * hardware.machine.itemsize)
         return least

@@ -6,15 +6,28 @@ from winnow.pipeline.artifact import Stage
 from winnow.pipeline.graph import Pipeline
 from winnow.resolve.run import Subject
 from winnow.stages.fetch import FetchCompared, FetchWeights
+from winnow.stages.gguf import QuantiseGguf
+from winnow.stages.quantise import Quantise
 from winnow.stages.write import WriteCheckpoint
+from winnow.storage import read_record
 
 
 def model_source(pipeline: Pipeline, subject: Subject) -> Stage:
     """Return the stage whose output stands for a model's weights."""
-    if subject.variant:
-        return WriteCheckpoint(pipeline, subject.variant)
+    if (variant := subject.variant) and variant.is_quantised:
+        return (QuantiseGguf if variant.is_gguf else Quantise)(pipeline, variant)
+    if variant:
+        return WriteCheckpoint(pipeline, variant.unquantised)
     return FetchCompared(pipeline, subject.model) if subject.method == "compare" else FetchWeights(pipeline)
 
 
 def model_folder(pipeline: Pipeline, subject: Subject) -> Path:
-    return model_source(pipeline, subject).location if subject.variant else subject.model.folder()
+    """Return the folder that transformers reads. For a GGUF file that is the original's, for its tokenizer."""
+    return (
+        model_source(pipeline, subject).location if subject.variant and not subject.is_gguf else subject.model.folder()
+    )
+
+
+def gguf_file(pipeline: Pipeline, subject: Subject) -> Path:
+    checkpoint = model_source(pipeline, subject)
+    return checkpoint.location / read_record(checkpoint.path)["quantisation"]["file"]

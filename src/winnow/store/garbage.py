@@ -45,7 +45,7 @@ def record_needs(pipeline: Pipeline) -> None:
     adopt_unrecorded(stored)
     models = [Path(model.name).expanduser().resolve() for model in (run.model, *run.compared.values())]
     keys = sorted(set(map(stored.fingerprint, (*pipeline.stored_results(), *models))) - {""})
-    checkpoints = [job.key for job in pipeline.jobs("write_checkpoint")]
+    checkpoints = [job.key for job in pipeline.checkpoints()]
     name = fingerprint(pipeline.unrestricted_settings.model_dump(exclude=MACHINE_KEYS))
     write_record(
         results / "runs" / f"{name}.needs.json", {"started": time.time(), "keys": keys, "checkpoints": checkpoints}

@@ -7,7 +7,11 @@ from winnow.pipeline.graph import Pipeline
 from winnow.stages.report import Report
 
 # What a target leaves that is worth opening, by the stage that makes it.
-_OPENED = {"sample_calibration": "Tokens", "plan_variant": "Plan", "write_checkpoint": "Checkpoint"}
+_OPENED = {
+    "sample_calibration": "Tokens",
+    "plan_variant": "Plan",
+}
+_OPENED |= dict.fromkeys(("write_checkpoint", "quantise", "quantise_gguf"), "Checkpoint")
 
 
 def print_ending(pipeline: Pipeline, targets: list[Stage]) -> None:
@@ -26,14 +30,19 @@ def print_report(pipeline: Pipeline) -> None:
     results = pipeline.results
     print("\n" + (results / "summary.md").read_text(encoding="utf-8"))
     print(f"Report: {results / 'report.html'}\nTable: {results / 'summary.csv'}")
-    for checkpoint in pipeline.jobs("write_checkpoint"):
+    for checkpoint in pipeline.checkpoints():
         if checkpoint.exists():
             print(f"Checkpoint: {checkpoint.location}", flush=True)
 
 
 def _next_steps(pipeline: Pipeline) -> str:
-    checkpoint = shlex.quote(str(pipeline.jobs("write_checkpoint")[0].location))
-    lines = ["", "To try next:", f"  winnow chat {checkpoint}", f"  winnow export {checkpoint} FOLDER"]
-    if len({variant.ratio for variant in pipeline.run.variants}) == 1:
-        lines.append("  a list of ratios, such as ratio=0.25,0.5, to see quality against size")
-    return "\n".join(lines)
+    if pipeline.unrestricted_settings.fit_gb:  # the recommendation says what to do
+        return ""
+    checkpoint = pipeline.checkpoints()[0]
+    commands = ["export {} FOLDER"] if checkpoint.needs_llama_cpp else ["chat {}", "export {} FOLDER"]
+    lines = [
+        "",
+        "To try next:",
+        *(f"  winnow {line.format(shlex.quote(str(checkpoint.location)))}" for line in commands),
+    ]
+    return "\n".join([*lines, "  fit_gb=GIGABYTES, to find the best mix of fewer experts and fewer bits for that size"])

@@ -11,7 +11,7 @@ from winnow.config import load_settings
 from winnow.errors import WinnowError
 from winnow.jobs.handover import hand_over, received
 from winnow.jobs.process import failures_folder
-from winnow.pipeline.forecast import disk_forecast, needs_table, pending_jobs, run_warnings
+from winnow.pipeline.forecast import disk_forecast, models_table, needs_table, pending_jobs, run_warnings
 from winnow.pipeline.graph import Pipeline, with_prerequisites
 from winnow.progress import tell
 from winnow.resolve.resolver import resolve
@@ -33,6 +33,9 @@ def start(config: Mapping[str, Any], workflow: Any) -> Pipeline:
             return build_pipeline(*received(config, if_latest=True))
         settings = load_settings(config)
         pipeline = build_pipeline(settings, resolve(settings).model_copy(update={"command": _command()}))
+        has_conda = any(method.name == "CONDA" for method in workflow.deployment_settings.deployment_method)
+        for job in pending_jobs(pipeline):
+            job.check_tools(has_conda)
         if workflow.output_settings.dryrun:
             _look(pipeline)
         else:
@@ -68,7 +71,7 @@ def on_success(pipeline: Pipeline, workflow: Any) -> None:
 
 def on_error(pipeline: Pipeline) -> NoReturn:
     """Leave a table of what did finish, and end with the causes."""
-    if any(checkpoint.exists() for checkpoint in pipeline.jobs("write_checkpoint")):
+    if any(checkpoint.exists() for checkpoint in pipeline.checkpoints()):
         Report(pipeline).write_tables(is_finished=False)
         print_report(pipeline)
     causes = [path.read_text(encoding="utf-8") for path in sorted(failures_folder(pipeline.results).glob("*"))]
@@ -92,7 +95,7 @@ def _look(pipeline: Pipeline) -> None:
 
 def _forecast(pipeline: Pipeline) -> None:
     hardware = pipeline.hardware()
-    tell(f"{needs_table(pipeline, hardware)}\n{disk_forecast(pipeline, hardware)}")
+    tell(f"{models_table(pipeline)}\n\n{needs_table(pipeline, hardware)}\n{disk_forecast(pipeline, hardware)}")
     for warning in run_warnings(pending_jobs(pipeline), hardware):
         tell(f"Warning: {warning}")
 

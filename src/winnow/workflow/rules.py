@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -40,6 +41,21 @@ class StageRule:
     def all_outputs(self) -> list[Path]:
         """The outputs of all the run's jobs of this stage, for a target rule."""
         return [job.path for job in self.pipeline.jobs(self.name)]
+
+    @property
+    def wanted_outputs(self) -> list[Path]:
+        """Those of `all_outputs` that are more than a step on the way to others."""
+        return [job.path for job in self.pipeline.stages[self.name].wanted(self.pipeline)]
+
+    @property
+    def key_pattern(self) -> str:
+        """A wildcard constraint, for a stage that has the same output pattern as another."""
+        return "|".join(re.escape(job.key) for job in self.pipeline.jobs(self.name)) or "(?!)"
+
+    @property
+    def environment(self) -> Callable[[Any], str]:
+        """The conda environment, for a stage that runs llama.cpp for some models."""
+        return lambda wildcards: f"../envs/{'llama-cpp' if self._job(wildcards).needs_llama_cpp else 'tools'}.yaml"
 
     def input(self, name: str) -> Any:
         """Return an input function for the stage's prerequisites of that name.

@@ -80,11 +80,13 @@ class LoadedModel(_Chatting, HFLM):
 class ServedModel(_Chatting, LocalCompletionsAPI):
     """A ServedModel sends lm-eval's requests through `Server`, so that a lost one raises and is never scored."""
 
-    def __init__(self, server: Server, folder: Path, context_length: int | None) -> None:
+    def __init__(
+        self, server: Server, folder: Path, context_length: int | None, trust_remote_code: bool = False
+    ) -> None:
         super().__init__(
             model=str(folder),
             tokenizer_backend="huggingface",
-            trust_remote_code=server.options.trust_remote_code,
+            trust_remote_code=trust_remote_code or server.options.trust_remote_code,
             batch_size=4 * server.options.requests,
             max_length=context_length or 2048,
             max_retries=1,

@@ -1,0 +1,139 @@
+"""Decide which smaller models a run makes: every combination that the settings name, or those that suit `fit_gb`."""
+
+import math
+from collections.abc import Sequence
+from itertools import product
+
+from winnow.architecture.feasibility import kept_experts, ratio_keeping, workable_counts
+from winnow.architecture.layout import Layout
+from winnow.config import COMPRESSED_FORMATS, SOURCE_FORMAT, Settings, refit_data_fault
+from winnow.errors import WinnowError
+from winnow.llama_cpp.catalog import TYPES, budget_types
+from winnow.llama_cpp.tools import MissingTool
+from winnow.methods.catalog import BEST_METHOD, find_method, split_method
+from winnow.resolve.pins import Pins
+from winnow.resolve.run import Original, Variant
+from winnow.resolve.sizes import FormatSizes, predict_sizes
+
+_CANDIDATES = 4
+_MOST_USEFUL_RATIO = 0.5  # a format that needs more experts removed is tried only if it needs the fewest
+_NO_METHOD = "none"
+
+
+def resolve_variants(settings: Settings, model: Original, pins: Pins) -> tuple[list[Variant], list[str]]:
+    """Return the variants, and notices about them."""
+    if settings.fit_gb:
+        return _candidates(settings, settings.fit_gb, model, pins)
+    try:
+        sizes = predict_sizes(model, settings.format, settings, pins)
+    except MissingTool:  # a rule's conda environment may have it, and the run's start checks that
+        sizes = predict_sizes(model, [name for name in settings.format if name not in TYPES], settings, pins)
+    if fault := next((format.fault for format in sizes.values() if format.fault), None):
+        raise WinnowError(fault)
+    combinations = product(settings.method, settings.ratio, settings.format)
+    variants = [
+        _variant(model.layout, settings, method, ratio, format, sizes.get(format, FormatSizes()))
+        for method, ratio, format in combinations
+        if ratio or format != SOURCE_FORMAT  # that is the original
+    ]
+    return sorted(dict.fromkeys(variants), key=lambda variant: bool(variant.steps)), []
+
+
+def _variant(layout: Layout, settings: Settings, method: str, ratio: float, format: str, sizes: FormatSizes) -> Variant:
+    if ratio:
+        planner, later_steps = split_method(method)
+        steps, groups = ("plan", *later_steps), kept_experts(layout, ratio, settings.multiple_of)
+        keeps_slots = settings.merge_keep_router and find_method(method).kind == "merge"
+    else:
+        planner, steps, groups, keeps_slots = _NO_METHOD, (), layout.experts, True
+    experts = layout.experts if keeps_slots else groups
+    return Variant(
+        planner=planner,
+        steps=steps,
+        ratio=ratio,
+        groups=groups,
+        experts=experts,
+        format=format,
+        predicted_bytes=sizes.size_bytes.get(experts, 0),
+    )
+
+
+def _candidates(settings: Settings, fit_gb: float, model: Original, pins: Pins) -> tuple[list[Variant], list[str]]:
+    layout, given = model.layout, settings.model_fields_set
+    sizes, notices = _usable_formats(settings, model, pins)
+    can_refit = not refit_data_fault(settings) and layout.unable.keys() <= {"merge"}
+    methods = settings.method if "method" in given or not can_refit else [BEST_METHOD]
+    every_ratio = (ratio_keeping(layout, count) for count in workable_counts(layout, settings.multiple_of))
+    ratios = sorted(settings.ratio if "ratio" in given else [0, *every_ratio])
+    # For each method and format, the variants from the fewest experts removed to the most.
+    series = [
+        [_variant(layout, settings, method, ratio, *item) for ratio in ratios]
+        for method in methods
+        for item in sizes.items()
+    ]
+    fitting = (
+        next((variant for variant in variants if variant.predicted_bytes <= 1e9 * fit_gb), None) for variants in series
+    )
+    if not (best_fits := list(dict.fromkeys(filter(None, fitting)))):
+        least = min((variant for variants in series for variant in variants), key=lambda item: item.predicted_bytes)
+        limits = ", ".join(f"`{key}`" for key in ("ratio", "format") if key in given) or f"runtime={settings.runtime}"
+        raise WinnowError(
+            f"fit_gb={fit_gb:g}: the smallest that can be had is {_rounded_up(least.predicted_bytes / 1e9):g} GB, with "
+            f"{least.experts} of {layout.experts} experts in {least.format}. Raise fit_gb, or change {limits}."
+        )
+    whole = [variant for variant in best_fits if not variant.steps]
+    if any(variant.format == SOURCE_FORMAT for variant in whole):
+        return [], [f"The original fits in fit_gb={fit_gb:g} as it is, so no smaller model is made."]
+    whole = sorted(whole, key=lambda variant: -variant.predicted_bytes)[:1]
+    pruned = sorted((variant for variant in best_fits if variant.steps), key=lambda variant: variant.ratio)
+    chosen = [*whole, *_spread(pruned, _CANDIDATES - len(whole), len(methods))]
+    if settings.runtime == "transformers" and any(variant.format in COMPRESSED_FORMATS for variant in chosen):
+        notices.append(
+            "transformers decodes quantised experts as it loads them, so there they take more memory than fit_gb. "
+            "To fit its memory, set format=source."
+        )
+    return chosen, notices
+
+
+def _usable_formats(settings: Settings, model: Original, pins: Pins) -> tuple[dict[str, FormatSizes], list[str]]:
+    """Return the formats that `fit_gb` chooses among, and notices of those that this model can't take."""
+    is_given = "format" in settings.model_fields_set
+    usual = (
+        budget_types(model.layout.quantisation)
+        if settings.runtime == "llama.cpp"
+        else (SOURCE_FORMAT, *COMPRESSED_FORMATS)
+    )
+    usable, notices = {}, []
+    for name, sizes in predict_sizes(model, settings.format if is_given else list(usual), settings, pins).items():
+        fault = sizes.fault
+        if (
+            not fault
+            and settings.runtime not in sizes.runtimes
+            and (not is_given or "runtime" in settings.model_fields_set)
+        ):
+            fault = (
+                f"runtime={settings.runtime} can't load this model in format={name}. Try runtime={sizes.runtimes[0]}."
+            )
+        if fault and is_given:
+            raise WinnowError(fault)
+        if fault:
+            notices.append(f"fit_gb leaves out {name}: {fault}")
+        else:
+            usable[name] = sizes
+    return usable, notices
+
+
+def _spread(pruned: Sequence[Variant], room: int, methods: int) -> list[Variant]:
+    """Return the variants of a few formats, spread evenly from the fewest experts removed to the most."""
+    formats, count = list(dict.fromkeys(variant.format for variant in pruned)), max(1, room // methods)
+    useful = len({variant.format for variant in pruned if variant.ratio <= _MOST_USEFUL_RATIO})
+    formats = formats[: max(useful, 1)]
+    if len(formats) > count:
+        formats = [formats[round(place * (len(formats) - 1) / max(1, count - 1))] for place in range(count)]
+    return [variant for variant in pruned if variant.format in formats]
+
+
+def _rounded_up(size: float) -> float:
+    """Return the size to three digits, so that it works as a budget."""
+    step = 10 ** (math.floor(math.log10(size)) - 2)
+    return math.ceil(size / step) * step

@@ -1,0 +1,127 @@
+"""The GGUF stages convert a variant with llama.cpp's converter, measure its importance matrix, and quantise it."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from winnow.checkpoint.public import hub_name
+from winnow.llama_cpp.catalog import IGNORE_IMPORTANCE
+from winnow.llama_cpp.tools import find_converter, find_program
+from winnow.pipeline.artifact import Inputs
+from winnow.pipeline.graph import Pipeline
+from winnow.pipeline.job import Job
+from winnow.pipeline.resources import Hardware, Resources, forward_minutes, on_device, reading_minutes
+from winnow.runtime.importance_memory import importance_needs
+from winnow.runtime.memory import writing_needs
+from winnow.stages.machine import runner_for
+from winnow.stages.quantised import QuantisedCheckpoint, ReadsUnquantised
+from winnow.stages.sample import weighted_samples
+from winnow.storage import whole_folder
+
+_QUANTISED_PER_MINUTE = 2e8  # parameters, by llama-quantize in its slowest types; a cautious figure for eight cores
+
+
+@dataclass(frozen=True)
+class ConvertGguf(ReadsUnquantised):
+    """Writes a variant as GGUF in 16 bits, once for all its types."""
+
+    name = "convert_gguf"
+    output = "converted/{key}.gguf"
+
+    def check_tools(self, has_conda: bool) -> None:
+        find_converter(self.settings.gguf_converter)
+
+    def stored_bytes(self) -> float:
+        layout = self.run.model.layout
+        return (
+            2 * layout.parameters * writing_needs(layout, experts=self.variant.experts).output_bytes / layout.size_bytes
+        )
+
+    def resources(self, hardware: Hardware) -> Resources:
+        layout = self.run.model.layout
+        return Resources(2 * writing_needs(layout).host_bytes, minutes=4 * reading_minutes(layout.size_bytes))
+
+    def make(self, job: Job) -> None:
+        from winnow.llama_cpp.convert import convert
+
+        name, trusts_code = _public_name(self), self.run.model.trust_remote_code
+        convert(self.unquantised_folder, self.path, name, self.settings.gguf_converter, trusts_code)
+
+
+@dataclass(frozen=True)
+class Importance(ReadsUnquantised):
+    """Writes a variant's importance matrix, which follows the smaller model's routing."""
+
+    name = "importance"
+    output = "importance/{key}.gguf"
+    setting_names = ("dtype", "seq_len", "source_weights")
+
+    def inputs(self) -> Inputs:
+        return super().inputs() | {"tokens": list(weighted_samples(self))}
+
+    def check_tools(self, has_conda: bool) -> None:
+        find_converter(self.settings.gguf_converter)
+
+    def resources(self, hardware: Hardware) -> Resources:
+        layout, tokens = self.run.model.layout, self.calibration_tokens
+        needs = importance_needs(layout, hardware.machine, tokens=tokens, seq_len=self.settings.seq_len)
+        return on_device(hardware, needs, 2 * forward_minutes(layout, tokens))
+
+    def make(self, job: Job) -> None:
+        from winnow.data.tokens import Tokens
+        from winnow.llama_cpp.importance import write_importance
+
+        runner = runner_for(self, job, self.settings.dtype, self.unquantised_folder)
+        sources = [(Tokens.load(sample.path), weight) for sample, weight in weighted_samples(self).items()]
+        write_importance(
+            runner, sources, self.path, job.saves(), self.settings.gguf_converter, f"importance {self.title}"
+        )
+
+
+@dataclass(frozen=True)
+class QuantiseGguf(QuantisedCheckpoint):
+    """Runs llama-quantize."""
+
+    name = "quantise_gguf"
+    setting_names = (*QuantisedCheckpoint.setting_names, "source_weights")
+
+    @classmethod
+    def wanted(cls, pipeline: Pipeline) -> list[Self]:
+        return [cls(pipeline, variant) for variant in pipeline.run.variants if variant.is_gguf]
+
+    @property
+    def needs_llama_cpp(self) -> bool:
+        return True
+
+    def inputs(self) -> Inputs:
+        converted = [ConvertGguf(self.pipeline, self.variant.unquantised)]
+        return super().inputs() | {"converted": converted, "importance": [self._importance] if self._importance else []}
+
+    def check_tools(self, has_conda: bool) -> None:
+        if not has_conda:
+            find_program("llama-quantize")
+
+    def resources(self, hardware: Hardware) -> Resources:
+        layout = self.run.model.layout
+        return Resources(
+            2 * writing_needs(layout).host_bytes, minutes=layout.parameters / _QUANTISED_PER_MINUTE, cores=8
+        )
+
+    def make(self, job: Job) -> None:
+        from winnow.llama_cpp.convert import quantise
+
+        (converted,), importance = self.inputs()["converted"], self._importance
+        with whole_folder(self.location) as draft:
+            path = draft / f"{_public_name(self)}.gguf"
+            quantise(converted.path, importance.path if importance else None, self.variant.format, path, job.threads)
+            quantisation = {"file": path.name, "runtimes": ["llama.cpp"], "size_bytes": path.stat().st_size}
+            self.finish(draft, list(weighted_samples(self)) if importance else [], quantisation)
+
+    @property
+    def _importance(self) -> Importance | None:
+        return None if self.variant.format in IGNORE_IMPORTANCE else Importance(self.pipeline, self.variant.unquantised)
+
+
+def _public_name(stage: ReadsUnquantised) -> str:
+    model, variant = stage.run.model, stage.variant
+    settings = {"model": model.name, "revision": model.commit, "method": variant.method, "format": variant.format}
+    return hub_name({"settings": settings, "plan": {"experts": variant.experts}})

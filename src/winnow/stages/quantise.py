@@ -1,0 +1,68 @@
+"""The quantise stage writes a variant as a compressed-tensors checkpoint."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from winnow.config import COMPRESSED_FORMATS
+from winnow.pipeline.artifact import Inputs
+from winnow.pipeline.graph import Pipeline
+from winnow.pipeline.job import Job
+from winnow.pipeline.resources import Hardware, Resources, forward_minutes, on_device
+from winnow.runtime.quantise_memory import quantise_needs
+from winnow.stages.machine import runner_for
+from winnow.stages.quantised import QuantisedCheckpoint
+from winnow.stages.sample import SampleCalibration, weighted_samples
+from winnow.storage import whole_folder
+
+_PASSES, _REFIT_PASSES = 5, 10  # forward passes that GPTQ costs, and that fitting to the original adds
+
+
+@dataclass(frozen=True)
+class Quantise(QuantisedCheckpoint):
+    """Rounds the weights a layer at a time: by GPTQ on the calibration tokens, or for fp8 without data."""
+
+    name = "quantise"
+    setting_names = (*QuantisedCheckpoint.setting_names, "source_weights", "refit_tokens")
+
+    @classmethod
+    def wanted(cls, pipeline: Pipeline) -> list[Self]:
+        return [cls(pipeline, variant) for variant in pipeline.run.variants if variant.format in COMPRESSED_FORMATS]
+
+    def inputs(self) -> Inputs:
+        return super().inputs() | {"tokens": list(self._samples)}
+
+    def resources(self, hardware: Hardware) -> Resources:
+        layout, tokens = self.run.model.layout, min(self.settings.refit_tokens, self.calibration_tokens)
+        sizes = {"kept": self.variant.experts, "tokens": tokens, "seq_len": self.settings.seq_len}
+        needs = quantise_needs(
+            layout, hardware.machine, format=self.variant.format, against_original=self._refits, **sizes
+        )
+        passes = bool(self._samples) * (_PASSES + self._refits * _REFIT_PASSES)
+        return on_device(hardware, needs, forward_minutes(layout, passes * tokens))
+
+    def make(self, job: Job) -> None:
+        from winnow.data.tokens import Tokens
+        from winnow.quantise.write import write_quantised
+
+        runner = runner_for(self, job, self.settings.dtype, self.unquantised_folder)
+        with whole_folder(self.location, job.progress / "checkpoint") as draft:
+            quantisation = write_quantised(
+                runner,
+                self.variant.format,
+                [(Tokens.load(sample.path), weight) for sample, weight in self._samples.items()],
+                draft,
+                job.saves(),
+                original=runner_for(self, job, runner.compute.dtype_name) if self._refits else None,
+                most_tokens=self.settings.refit_tokens,
+                seed=self.settings.seed,
+                description=f"quantise {self.title}",
+            )
+            self.finish(draft, list(self._samples), quantisation)
+
+    @property
+    def _samples(self) -> dict[SampleCalibration, float]:
+        return {} if self.variant.format == "fp8" else weighted_samples(self)
+
+    @property
+    def _refits(self) -> bool:
+        return bool(self._samples) and "refit" in self.variant.steps

@@ -1,0 +1,94 @@
+# All three write into checkpoints/. These two match only the keys of their jobs, and write_checkpoint takes the rest.
+ruleorder: quantise > quantise_gguf > write_checkpoint
+
+
+stage = stages["quantise"]
+
+
+rule quantise:
+    """Write one variant as compressed-tensors."""
+    input:
+        weights=stage.input("weights"),  # from fetch_weights
+        checkpoint=stage.input("checkpoint"),  # from write_checkpoint, if experts are removed
+        tokens=stage.input("tokens"),  # from sample_calibration
+    output:
+        stage.output,
+    log:
+        stage.log,
+    wildcard_constraints:
+        key=stage.key_pattern,
+    conda:
+        "../envs/tools.yaml"
+    threads: stage.threads
+    resources:
+        **stage.resources,
+    script:
+        "../scripts/run_stage.py"
+
+
+stage = stages["convert_gguf"]
+
+
+rule convert_gguf:
+    """Convert one variant to GGUF in 16 bits."""
+    input:
+        weights=stage.input("weights"),  # from fetch_weights
+        checkpoint=stage.input("checkpoint"),  # from write_checkpoint, if experts are removed
+    output:
+        stage.output,
+    log:
+        stage.log,
+    conda:
+        "../envs/llama-cpp.yaml"
+    threads: stage.threads
+    resources:
+        **stage.resources,
+    script:
+        "../scripts/run_stage.py"
+
+
+stage = stages["importance"]
+
+
+rule importance:
+    """Measure one variant's importance matrix."""
+    input:
+        weights=stage.input("weights"),  # from fetch_weights
+        checkpoint=stage.input("checkpoint"),  # from write_checkpoint, if experts are removed
+        tokens=stage.input("tokens"),  # from sample_calibration
+    output:
+        stage.output,
+    log:
+        stage.log,
+    conda:
+        "../envs/llama-cpp.yaml"
+    threads: stage.threads
+    resources:
+        **stage.resources,
+    script:
+        "../scripts/run_stage.py"
+
+
+stage = stages["quantise_gguf"]
+
+
+rule quantise_gguf:
+    """Write one variant in a llama.cpp type."""
+    input:
+        weights=stage.input("weights"),  # from fetch_weights
+        checkpoint=stage.input("checkpoint"),  # from write_checkpoint, if experts are removed
+        converted=stage.input("converted"),  # from convert_gguf
+        importance=stage.input("importance"),  # from importance, if the type uses one
+    output:
+        stage.output,
+    log:
+        stage.log,
+    wildcard_constraints:
+        key=stage.key_pattern,
+    conda:
+        "../envs/llama-cpp.yaml"
+    threads: stage.threads
+    resources:
+        **stage.resources,
+    script:
+        "../scripts/run_stage.py"

@@ -52,6 +52,13 @@ ROWS = {
         turn("tool", "Given3"),
     ],
     "text and a call": [CHAT[0], turn("assistant", "Said1", tool_calls=calls(1)), turn("tool", "Given3"), CHAT[3]],
+    "a repeated question": [*CHAT[:2], CHAT[0], turn("assistant", tool_calls=calls(1)), turn("tool", "Given3")],
+    "a result as the user's": [
+        *CHAT[:1],
+        turn("assistant", "Said1", reasoning="Thought1"),
+        turn("user", "<tool_response>Given2</tool_response>"),
+        CHAT[3],
+    ],
     "two answers": [*CHAT[:2], CHAT[3]],
 }
 KINDS = {"Given": Kind.PROMPT, "Said": Kind.ANSWER_TEXT, "Thought": Kind.REASONING, "Called": Kind.TOOL_CALL}

@@ -128,7 +128,9 @@ def test_a_budget_ends_with_one_recommended_file_and_its_command(project):
 
 
 def test_missing_tools_are_found_at_the_start(project):
-    project.environment["PATH"] = os.pathsep.join(folder for folder in os.get_exec_path() if not shutil.which("llama-quantize", path=folder))
+    project.environment["PATH"] = os.pathsep.join(
+        folder for folder in os.get_exec_path() if not shutil.which("llama-quantize", path=folder)
+    )
     assert "conda install -c conda-forge llama.cpp" in project.run(
         succeeds=False, format="q4_k_m", gguf_converter=__file__
     )

@@ -129,6 +129,15 @@ def test_an_lm_eval_option_changes_only_the_scores_of_its_task(everything):
     assert {"gsm8k" in path for path in changed - usual if path.endswith(".json")} == {True}
 
 
+def test_thinking_changes_lm_evals_scores_only_in_the_chat_template(everything):
+    for is_chat in (False, True):
+        keys = {
+            everything(lm_eval_chat_template=is_chat, thinking=thinks).jobs("harness")[0].key
+            for thinks in (False, True)
+        }
+        assert len(keys) == 1 + is_chat
+
+
 def test_a_revision_changes_every_fingerprint(pipeline, tmp_path, monkeypatch):
     monkeypatch.setattr(hub, "model_commit", lambda name, revision, key: f"commit of {revision}")
     monkeypatch.setattr(hub, "model_folder", lambda *_: tmp_path / "model")

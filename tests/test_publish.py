@@ -62,6 +62,13 @@ def test_an_export_loads_and_holds_no_local_path(written, tmp_path, capsys):
     assert export(copy, tmp_path / "named") == tmp_path / "named"
 
 
+def test_a_file_that_holds_a_local_path_is_warned_of(written, tmp_path, capsys):
+    checkpoint = tiny.copy(written.checkpoint, tmp_path / "edited")
+    (checkpoint / "args.json").write_text('{"data": "/home/me/rows.jsonl"}')
+    main([str(checkpoint), str(tmp_path / "copy")])
+    assert [line.split()[1] for line in capsys.readouterr().err.splitlines()] == [str(tmp_path / "copy/args.json")]
+
+
 def test_a_bad_export_is_refused_and_changes_nothing(written, tmp_path):
     (tmp_path / "Base-reap-refit-6e").write_text("mine")
     damaged = shutil.copytree(written.results, tmp_path / "results") / "checkpoints" / written.checkpoint.name

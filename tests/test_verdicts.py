@@ -72,7 +72,7 @@ def run(*models):
     """Return the results of models that are each a name, a size and the scores of the original and of that model."""
     results = [ModelResult(SimpleNamespace(label="original"), size_gb=4)]
     for name, size, *pairs in models:
-        result = ModelResult(SimpleNamespace(label=name, variant=None), size_gb=size)
+        result = ModelResult(SimpleNamespace(label=name, variant=None), size_gb=size, partial={"score0"})
         result.verdicts = {f"score{n}": verdict(*pair) for n, pair in enumerate(pairs)}
         result.changes = {f"score{n}": change for n, pair in enumerate(pairs) if (change := paired_change(*pair))}
         results.append(result)
@@ -98,6 +98,7 @@ def test_the_smallest_model_whose_every_score_is_kept_is_recommended():
     assert not recommended(FILES, run(*others))
     headline, step = advice(FILES, run(others[0]))
     assert "score1 is inconclusive (about 73 tasks" in headline and step == "Try more tasks than limit=5."
+    assert advice(FILES, run(("one lost", 1, scores(19, 1, 0, 0))))[1:] == [step]  # and not to drop that score
 
 
 @pytest.mark.parametrize("rows", [6, 20, tiny.slow(100)])

@@ -2,8 +2,10 @@
 
 import argparse
 import json
+import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 from huggingface_hub.errors import HFValidationError
@@ -19,6 +21,10 @@ from winnow.store import checksums
 # Where transformers notes the folder that it read a model from.
 _CONFIGS = ("config.json", "generation_config.json", "tokenizer_config.json")
 _PATH_KEYS = ("_name_or_path", "name_or_path", "tokenizer_file", "special_tokens_map_file")
+_LOCAL_PATH = re.compile(
+    rb"""(?:^|[\s"'=:])(?:~|/(?:home|Users|root|mnt|scratch|tmp|data|workspace))/\w""", re.MULTILINE
+)
+_LARGEST_SEARCHED = 10**7  # bytes
 
 
 def main(arguments: list[str]) -> None:
@@ -27,6 +33,8 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("folder", type=Path, help="the copy; or an existing folder, in which Winnow names the copy")
     given = parser.parse_args(arguments)
     copy = export(given.checkpoint.expanduser(), given.folder.expanduser())
+    for name in _files_with_paths(copy):
+        print(f"Warning: {copy / name} holds what looks like a local path. Edit or delete it.", file=sys.stderr)
     print(f"Exported to {copy}. Read its README.md, and then publish it:")
     print(f"  {shlex.join(['hf', 'upload', copy.name, str(copy)])}")
 
@@ -65,6 +73,13 @@ def _destination(checkpoint: Path, folder: Path, name: str) -> Path:
     except HFValidationError as error:
         raise WinnowError(f"'{copy.name}' is no valid name on the Hub. Try {copy.with_name(name)}.") from error
     return copy
+
+
+def _files_with_paths(copy: Path) -> list[Path]:
+    """Return files such as an edited card, or training logs that came with the original."""
+    files = (path for path in sorted(copy.rglob("*")) if path.is_file() and path.stat().st_size <= _LARGEST_SEARCHED)
+    searched = (path for path in files if path.suffix not in (".safetensors", ".gguf", ".model"))
+    return [path.relative_to(copy) for path in searched if _LOCAL_PATH.search(path.read_bytes())]
 
 
 def _remove_paths(path: Path) -> None:

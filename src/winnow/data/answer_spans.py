@@ -6,6 +6,7 @@ conversation that stopped there. Templates rewrite earlier turns, so only the te
 """
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, takewhile
@@ -48,12 +49,17 @@ class _Rendering:
         return start + _shared_length(_UNIT.findall(tail), _UNIT.findall(self.text, start, start + 2 * len(tail) + 99))
 
 
-def answer_spans(messages: Sequence[Message], render: Render, text: str) -> list[Span] | None:
+def answer_spans(messages: Sequence[Message], render: Render, text: str, has_call_markup: bool) -> list[Span] | None:
     """Return the spans of `text`, of which later ones override earlier ones, or None if the markers change it."""
     marked = [_with_markers(message, number) for number, message in enumerate(messages)]
-    whole = _Rendering.of(render(marked))
-    if whole.text != text:
-        return None
+    if (whole := _Rendering.of(render(marked))).text != text:
+        # Some templates compare the user's turns with each other, or look for tags at their ends.
+        repeats = Counter(message["content"] for message in messages)
+        for number, message in enumerate(messages):
+            if message["role"] == "user" and (repeats[message["content"]] > 1 or message["content"].startswith("<")):
+                marked[number] = message
+        if (whole := _Rendering.of(render(marked))).text != text:
+            return None
     places: list[dict[str, int]] = [{} for _ in messages]
     for (number, part), place in whole.places.items():
         places[number][part] = place
@@ -71,6 +77,9 @@ def answer_spans(messages: Sequence[Message], render: Render, text: str) -> list
                 only_calls = {"role": "assistant", "content": "", "tool_calls": marked[number]["tool_calls"]}
                 calls_end = whole.agrees_until(_Rendering.of(render([*context, only_calls])))
                 spans += _call_spans(text, start, end, calls_end, parts, message["tool_calls"], calls)
+                if not has_call_markup:  # Winnow made up what opens the call, so no model can know it
+                    opening = next(span for span in spans[::-1] if span.call == calls)
+                    spans.append(Span(opening.start, parts["Call0"], Kind.PROMPT))
                 calls += len(message["tool_calls"])
     return spans
 

@@ -83,7 +83,7 @@ class ChatTemplate:
         def render(messages: Sequence[Message], **options: Any) -> str:
             return self._tried(messages, support, example.tools, **options)
 
-        return answer_spans(example.messages, render, rendered.text)
+        return answer_spans(example.messages, render, rendered.text, support.arguments is not None)
 
     def _plain_text(self, example: Example) -> str:
         try:

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 
+from winnow.methods.catalog import BEST_METHOD
 from winnow.report.files import RunFiles
 from winnow.report.model_results import ModelResult
+from winnow.report.verdicts import NO_BASELINE, NO_SCORE, TOO_CLOSE, TOO_LOW, UNPAIRED
 
 SERVE = "To serve it: "
 _LEAST_AGREEMENT = 0.5  # of top-1 tokens, for a model that has no scores to show that it works
@@ -33,7 +35,7 @@ def advice(files: RunFiles, model_results: list[ModelResult]) -> list[str]:
         if settings.fit_gb:
             scores = f"are {within} on every score" if best.verdicts else "were measured by KL alone, with no scores"
             claim = f"It has the lowest answer KL of those that fit in {settings.fit_gb:g} GB and {scores}."
-        partial = f" The scores are partial (limit={settings.limit})." if settings.limit and best.verdicts else ""
+        partial = f" The scores are partial (limit={settings.limit})." if best.partial else ""
         return [f"Recommended: {_named(best, original)}. {claim}{partial}{_tool_calls(best)}", *_use(files, best)]
     if not (candidates := _candidates(files, model_results)):
         return [f"No model is recommended: none {'fits' if settings.fit_gb else 'is smaller than the original'}."]
@@ -47,14 +49,14 @@ def advice(files: RunFiles, model_results: list[ModelResult]) -> list[str]:
     ]
 
 
-def calibration_notice(files: RunFiles) -> list[str]:
-    """Return a notice if all that was measured is of the calibration data's kind, or code."""
-    calibrated = {source.spec.label for source in files.run.sources}
-    if files.run.harness or any(sample.label not in calibrated for sample in files.heldout):
+def calibration_notice(files: RunFiles, model_results: list[ModelResult]) -> list[str]:
+    """Return a notice unless `off_calibration` or an lm-eval task was measured."""
+    if not files.run.variants or any(result.off_calibration or result.metrics for result in model_results[1:]):
         return []
+    unless = ", unless `heldout` holds some" if files.settings.heldout else ""
     return [
-        "No other kind of text than the calibration data was measured, and a smaller model loses most on other kinds. "
-        "Name some in `off_calibration`, or set lm_eval_tasks=arc_easy."
+        f"No other kind of text than the calibration data was measured{unless}. A smaller model loses most on other "
+        "kinds: name some in `off_calibration`, or set lm_eval_tasks=arc_easy."
     ]
 
 
@@ -100,24 +102,27 @@ def _tool_calls(result: ModelResult) -> str:
 
 def _steps(files: RunFiles, closest: ModelResult) -> Iterator[str]:
     settings, run, variant = files.settings, files.run, closest.subject.variant
+    obstacles = {column: verdict.obstacle for column, verdict in closest.verdicts.items()}
     if not closest.verdicts:
         yield "benchmarks=humaneval,mbpp, or the lm_eval_tasks that are closest to your use"
     elif not settings.baseline:
         yield "baseline=true, since a verdict needs the original's scores"
-    is_losing = any(change.difference < -settings.tolerance for change in closest.changes.values())
+    elif not {NO_SCORE, NO_BASELINE}.isdisjoint(obstacles.values()):
+        yield "the same command again, once the cause of the missing scores is mended"
+    is_losing = any(change.difference <= 1e-9 - settings.tolerance for change in closest.changes.values())
     if variant and (is_losing or not closest.verdicts):
         if variant.steps and not any("refit" in other.steps for other in run.variants) and not run.model.layout.unable:
-            yield "method=reconstruct+refit, which loses less and needs no new observation"
+            yield f"method={BEST_METHOD}, which loses less and needs no new observation"
         if is_losing:
             smaller_loss = f"a lower ratio than {variant.ratio:g}" if variant.steps else "a format with more bits"
             yield f"{'a larger fit_gb' if settings.fit_gb else smaller_loss}, or more calibration data like the tasks"
-    if any(verdict.tasks_needed for verdict in closest.verdicts.values()):
-        if settings.limit:
+    if any(verdict.tasks_needed or verdict.obstacle == TOO_CLOSE for verdict in closest.verdicts.values()):
+        if closest.partial:
             yield f"more tasks than limit={settings.limit}"
         elif "smoke" in run.benchmarks:
             yield "benchmarks=humaneval,mbpp, since smoke has too few tasks to show a small loss"
         elif not is_losing:
             loss = max(-change.low for change in closest.changes.values())
             yield f"tolerance={loss + 0.0005:.3f}, if you accept that loss: these tasks rule out a larger one"
-    if unjudged := [column for column, verdict in closest.verdicts.items() if verdict.obstacle and settings.baseline]:
-        yield f"a run without {', '.join(unjudged)}, or with tasks in its place that can show a loss"
+    if unjudged := [column for column, obstacle in obstacles.items() if obstacle in (UNPAIRED, TOO_LOW)]:
+        yield f"other tasks in place of {', '.join(unjudged)}, which can't show a loss here"

@@ -35,7 +35,8 @@ def as_positive(score: Score) -> Score:
     """Return the interval for a mean that can't be negative. Rare large rows make it reach further up than down."""
     if score.low is None or score.high is None or score.value <= 0:
         return score
-    return Score(score.value, max(0.0, score.low), score.value * math.exp(min(score.high / score.value - 1, 20)))
+    on_log_scale = score.value * math.exp(min(score.high / score.value - 1, 20))
+    return Score(score.value, max(0.0, score.low), min(on_log_scale, 2 * score.high))  # or a few rows give millions
 
 
 def share_over_rows(successes: np.ndarray, counts: np.ndarray) -> Score:

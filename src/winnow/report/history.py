@@ -2,6 +2,7 @@
 
 from datetime import UTC, datetime
 
+from winnow.config import HARNESS_OPTIONS
 from winnow.report.files import RunFiles
 from winnow.report.tables import Row, write_csv
 from winnow.storage import read_record, write_record
@@ -11,6 +12,8 @@ _SETTINGS = (
     *("multiple_of", "protect", "merge_keep_router", "probe_tokens", "refit_tokens", "mtp"),
     *("revision", "dtype", "limit", "server_command"),
 )
+# After the summary's columns, so that those keep their places.
+_LATER_SETTINGS = ("off_calibration", *HARNESS_OPTIONS, "fit_gb", "runtime")
 
 
 def remember_run(files: RunFiles, rows: list[Row]) -> None:
@@ -24,11 +27,14 @@ def remember_run(files: RunFiles, rows: list[Row]) -> None:
 def write_runs(files: RunFiles) -> None:
     paths = files.results.glob(files.history_pattern.format(key="*"))
     records = sorted(map(read_record, paths), key=lambda record: (record["finished"], record["run"]))
+    pairs = [(record, row) for record in records for row in record["rows"]]
     rows = [
-        {"run": record["run"], "finished": record["finished"]}
-        | {name: None if (value := record["settings"].get(name)) == {} else value for name in _SETTINGS}
-        | row
-        for record in records
-        for row in record["rows"]
+        {name: record[name] for name in ("run", "finished")} | _cells(record, _SETTINGS) | row for record, row in pairs
     ]
-    write_csv(files.results / "runs.csv", rows, None if rows else ["run", "finished"])
+    columns = list(dict.fromkeys(["run", "finished", *(name for row in rows for name in row)]))
+    rows = [row | _cells(record, _LATER_SETTINGS) for row, (record, _) in zip(rows, pairs, strict=True)]
+    write_csv(files.results / "runs.csv", rows, [*columns, *_LATER_SETTINGS] if rows else columns)
+
+
+def _cells(record: Row, settings: tuple[str, ...]) -> Row:
+    return {name: None if (value := record["settings"].get(name)) == {} else value for name in settings}

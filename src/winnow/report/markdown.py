@@ -26,7 +26,10 @@ def summary_text(
         parts += ["## Experts", "`experts.csv` gives every expert's score and fate under each method.", *coverage]
     parts += ["## Data", "`data.md` shows what was drawn from each source, and `provenance.csv` how to repeat the run."]
     parts += map(markdown_text, remarks)
-    parts += ["## Recommendation", *map(_advice_text, [*advice(files, model_results), *calibration_notice(files)])]
+    parts += [
+        "## Recommendation",
+        *map(_advice_text, [*advice(files, model_results), *calibration_notice(files, model_results)]),
+    ]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 

@@ -21,6 +21,7 @@ AWAITS_SANDBOX = "awaits sandbox"
 HARNESS_MEAN = "lm_eval_mean"
 
 _USUAL_K = (5, 10, 100)
+_FEW_ROWS = 5
 
 
 @dataclass
@@ -125,8 +126,13 @@ def _add_fidelity(result: ModelResult, files: RunFiles, path: Path) -> None:
     result.fidelity = Divergence.load(path, [sample.key for sample in files.heldout if not sample.is_off_calibration])
     if keys := [sample.key for sample in files.heldout if sample.is_off_calibration]:
         result.off_calibration = Divergence.load(path, keys)
+    cells = result.fidelity.cells()
     if not result.answer_kl:
         result.notes.append("no answer_kl: the held-out text has no assistant's turn")
+    elif (rows := cells["answer_rows"]) < _FEW_ROWS:
+        result.notes.append(f"answer_kl rests on {rows} row(s): name more in `heldout`")
+    if cells["tool_calls"] and not cells["tool_calls_compared"]:
+        result.notes.append(f"the original reproduces none of the {cells['tool_calls']} held-out tool calls")
 
 
 def _add_benchmark(result: ModelResult, files: RunFiles, name: str, benchmark: BenchmarkFiles) -> None:

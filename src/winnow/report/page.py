@@ -44,7 +44,7 @@ def page_text(
     return environment.get_template("page.html").render(
         model=files.run.model.name,
         dataset=files.settings.dataset,
-        advice=[*advice(files, model_results), *calibration_notice(files)],
+        advice=[*advice(files, model_results), *calibration_notice(files, model_results)],
         findings=findings,
         model_results=model_results,
         overview=findings.overview(rows, model_results),

@@ -6,6 +6,13 @@ from typing import Literal
 
 from winnow.report.statistics import Change, Score, change_interval
 
+NO_SCORE, NO_BASELINE = "it has no score", "the original has no score"
+UNPAIRED, TOO_LOW = (
+    "it is no share of tasks, and so has no paired interval",
+    "the original scores too low to show a loss",
+)
+TOO_CLOSE = "its loss is about equal to the tolerance"
+
 _MOST_TASKS = 1_000_000
 
 
@@ -18,13 +25,13 @@ class Verdict:
 
 def judge(original: Score | None, other: Score | None, change: Change | None, tolerance: float) -> Verdict:
     if original is None or other is None:
-        return Verdict("inconclusive", obstacle=f"{'the original' if other else 'it'} has no score")
+        return Verdict("inconclusive", obstacle=NO_BASELINE if other else NO_SCORE)
     if change is None:
-        return Verdict("inconclusive", obstacle="it is no share of tasks, and so has no paired interval")
+        return Verdict("inconclusive", obstacle=UNPAIRED)
     if change.high < -tolerance:
         return Verdict("worse")
     if original.value - original.chance <= tolerance + 1e-9:  # then a model that does not work at all would pass
-        return Verdict("inconclusive", obstacle="the original scores too low there to show a loss")
+        return Verdict("inconclusive", obstacle=TOO_LOW)
     if change.low >= -tolerance:
         return Verdict("kept")
     tasks = sum(map(len, original.outcomes))
@@ -34,5 +41,5 @@ def judge(original: Score | None, other: Score | None, change: Change | None, to
         return low >= -tolerance or high < -tolerance
 
     if not settles(_MOST_TASKS):
-        return Verdict("inconclusive", obstacle="its loss is too close to the tolerance")
+        return Verdict("inconclusive", obstacle=TOO_CLOSE)
     return Verdict("inconclusive", bisect_left(range(_MOST_TASKS), True, lo=tasks + 1, key=settles))

@@ -83,7 +83,7 @@ class TaskScores(Artifact):
         return TaskOptions.of(self.task, ANY_TASK, self.settings.thinking, **by_task)
 
     def facts(self) -> dict[str, object]:
-        return self.options.changes
+        return {"options": changes} if (changes := self.options.changes) else {}
 
     @property
     def label(self) -> str:

@@ -1,7 +1,3 @@
-# All three write into checkpoints/. These two match only the keys of their jobs, and write_checkpoint takes the rest.
-ruleorder: quantise > quantise_gguf > write_checkpoint
-
-
 stage = stages["quantise"]
 
 

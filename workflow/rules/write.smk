@@ -18,6 +18,8 @@ rule write_checkpoint:
         stage.output,
     log:
         stage.log,
+    wildcard_constraints:
+        key=stage.key_pattern,
     priority: 1
     conda:
         "../envs/tools.yaml"

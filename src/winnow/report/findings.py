@@ -153,7 +153,9 @@ def _with_interval(cells: Row, name: str) -> float | str | None:
 def shown(score: Score | str | None) -> str | None:
     if not isinstance(score, Score):
         return score
-    return f"{score.value:.3f}" + ("" if score.low is None else f" ({score.low:.3f} to {score.high:.3f})")
+    digits = 4 if 0 < abs(score.value) < 0.01 else 3
+    interval = "" if score.low is None else f" ({score.low:.{digits}f} to {score.high:.{digits}f})"
+    return f"{score.value:.{digits}f}{interval}"
 
 
 def described(settings: Row) -> str:

@@ -49,7 +49,7 @@ class StageRule:
 
     @property
     def key_pattern(self) -> str:
-        """A wildcard constraint, for a stage that has the same output pattern as another."""
+        """A wildcard constraint that matches only this stage's keys, for stages that share an output pattern."""
         return "|".join(re.escape(job.key) for job in self.pipeline.jobs(self.name)) or "(?!)"
 
     @property

@@ -18,6 +18,8 @@ import gguf_models
 import tiny
 from gguf_models import CONVERTER, FAMILIES, needs_llama_cpp
 
+QUICK_TYPES = [name for name in TYPES if not name.startswith(("IQ1", "IQ2"))]  # those take 10 s and more to start
+
 
 def real_sizes(folder, converted, file_types, scratch):
     write_importance(tiny.runner(folder), [(tiny.tokens([30]), 1)], scratch / "matrix.gguf", None, CONVERTER)
@@ -89,7 +91,9 @@ def test_sizes_are_predicted_for_each_family(family, tmp_path):
 
 @needs_llama_cpp
 @pytest.mark.slow
-@pytest.mark.parametrize(("experts", "file_types"), [(10, ["Q2_K", "IQ3_XXS"]), (8, ["Q2_K", "Q4_0"]), (2, TYPES)])
+@pytest.mark.parametrize(
+    ("experts", "file_types"), [(10, ["Q2_K", "IQ3_XXS"]), (8, ["Q2_K", "Q4_0"]), (2, QUICK_TYPES)]
+)
 def test_sizes_with_fewer_experts_are_predicted_from_the_original(experts, file_types, tmp_path):
     original = gguf_models.shared("granite")
     predicted = predicted_sizes(Weights(original).map, range(2, 13), file_types, CONVERTER, original)

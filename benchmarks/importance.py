@@ -2,8 +2,9 @@
 
     python benchmarks/importance.py code.jsonl scratch
 
-The rows have `instruction` and `output`. Both matrices see the same conversations in the chat template: Winnow one to
-a sequence, and llama-imatrix as one text that it cuts into chunks. Files that are already in the folder are kept.
+The rows have `instruction` and `output`. Both matrices see the same conversations in the chat template: Winnow as
+token ids, and llama-imatrix as text. Files that are already in the folder are kept. The interval covers the choice of
+answers, and not the luck of one rounding.
 """
 
 import argparse
@@ -73,10 +74,12 @@ def main():
     random.Random(0).shuffle(rows)
     unused = iter(rows)
     heldout = conversations(unused, tokenizer, options.heldout_tokens)
-    calibration = [ids for ids, _ in conversations(unused, tokenizer, options.tokens)]
-    # llama-imatrix drops what does not fill a chunk, so Winnow does not get that either.
-    calibration[-1] = calibration[-1][: len(calibration[-1]) - sum(map(len, calibration)) % LENGTH] or calibration[-1]
-    print(f"{sum(map(len, calibration))} calibration tokens in {len(calibration)} conversations")
+    # Packed, as by default: each sequence starts with a conversation, and the last one in it is cut.
+    calibration = [
+        [token for ids, _ in conversations(unused, tokenizer, LENGTH) for token in ids][:LENGTH]
+        for _ in range(options.tokens // LENGTH)
+    ]
+    print(f"{len(calibration)} calibration sequences of {LENGTH} tokens")
 
     converted, ours, theirs = folder / "converted.gguf", folder / "winnow.gguf", folder / "llama-imatrix.gguf"
     if not converted.exists():

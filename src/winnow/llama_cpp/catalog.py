@@ -13,17 +13,8 @@ IGNORE_IMPORTANCE = frozenset(("BF16", "F16", "Q8_0", "MXFP4_MOE"))
 
 _ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
 _FOR_A_BUDGET = (
-    "Q8_0",
-    "Q6_K",
-    "Q5_K_M",
-    "Q4_K_M",
-    "IQ4_XS",
-    "Q3_K_M",
-    "IQ3_S",
-    "IQ3_XXS",
-    "IQ2_M",
-    "IQ2_XS",
-    "IQ2_XXS",
+    *("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_K_S", "IQ4_XS", "Q3_K_M"),
+    *("IQ3_S", "IQ3_XS", "IQ3_XXS", "Q2_K", "IQ2_M", "IQ2_S", "IQ2_XS", "IQ2_XXS"),
 )
 
 

@@ -7,6 +7,7 @@ import re
 import shlex
 import shutil
 
+import published_formats
 import pytest
 import torch
 import transformers
@@ -16,6 +17,10 @@ from winnow.data.labels import Labels
 from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
 from winnow.inference.server import ServerOptions, serving
+from winnow.llama_cpp.sizes import predicted_sizes
+from winnow.resolve import variants
+from winnow.resolve.layouts import tensor_map
+from winnow.resolve.sizes import FormatSizes
 
 import gguf_models
 import tiny
@@ -42,8 +47,8 @@ def described(pipeline):
 
 def sizes(project, **config):
     """Return every predicted size in GB, by experts and format."""
-    variants = project.pipeline(ratio=",".join(str(removed / 8) for removed in range(7)), **config).run.variants
-    return {(variant.experts, variant.format): variant.predicted_bytes / 1e9 for variant in variants}
+    built = project.pipeline(ratio=",".join(str(removed / 8) for removed in range(7)), **config).run.variants
+    return {(variant.experts, variant.format): variant.predicted_bytes / 1e9 for variant in built}
 
 
 def test_stock_transformers_gives_the_reported_kl_for_each_format(project):
@@ -85,6 +90,22 @@ def test_each_format_loses_the_fewest_experts_that_fit_and_one_candidate_loses_n
     ]
 
 
+@pytest.mark.parametrize(
+    ("bits", "expected"),
+    [(2.9, [(8, "IQ2_M"), (7, "IQ3_XS"), (6, "IQ3_S"), (5, "Q3_K_M")]), (4.9, [(8, "Q4_K_M"), (4, "Q8_0")])],
+)
+def test_few_bits_get_a_spread_of_candidates_and_many_bits_one_rival(project, monkeypatch, bits, expected):
+    per_bit = project.pipeline().run.model.layout.parameters / 8
+    widths = {"Q8_0": 8.5, "Q4_K_M": 4.8, "Q3_K_M": 3.9, "IQ3_S": 3.5, "IQ3_XS": 3.3, "IQ3_XXS": 3.1, "IQ2_M": 2.7}
+    known = {
+        name: FormatSizes(size_bytes={n: int(width * per_bit * n / 8) for n in range(2, 9)}, runtimes=["llama.cpp"])
+        for name, width in widths.items()
+    }
+    monkeypatch.setattr(variants, "predict_sizes", lambda *_: known)
+    found = described(project.pipeline(fit_gb=bits * per_bit / 1e9, runtime="llama.cpp"))
+    assert [candidate[1:] for candidate in found] == expected
+
+
 def test_a_budget_that_nothing_meets_is_refused_with_one_that_works(project):
     with pytest.raises(WinnowError, match=r"fit_gb=1e-06: the smallest .* with 2 of 8 experts in int4") as refusal:
         project.pipeline(fit_gb=1e-6)
@@ -103,6 +124,7 @@ def test_an_original_that_fits_is_recommended(project):
         ({"format": "int5"}, "`int5` is not a format. Choose source, fp8"),
         ({"ratio": 0}, "name a `format`"),
         ({"fit_gb": 1, "fidelity": False}, "chooses by answer KL"),
+        ({"runtime": "llama.cpp", "format": "int4"}, "can't load this model in format=int4"),
         ({"runtime": "llama.cpp"}, "Set fit_gb or `format` too"),
         ({"fit_gb": 1, "runtime": "llama.cpp", "format": "int4"}, "can't load this model in format=int4"),
     ],
@@ -145,12 +167,7 @@ def test_a_gguf_file_is_fitted_scored_and_served(tmp_path):
     project.config |= {"gguf_converter": gguf_models.CONVERTER, "dtype": "float32"}
     (whole,) = project.pipeline(format="Q4_K_M", ratio=0).run.variants
     project.config |= {"fit_gb": whole.predicted_bytes / 1e9, "runtime": "llama.cpp"}
-    candidates = described(project.pipeline())
-    assert candidates[0] == ("none", 12, "Q4_K_M") and [format for *_, format in candidates[1:]] == [
-        "Q5_K_M",
-        "Q6_K",
-        "Q8_0",
-    ]
+    assert [format for *_, format in described(project.pipeline())] == ["Q4_K_M", "Q5_K_M"]
 
     project.config |= {
         "format": "q4_k_m,Q8_0",
@@ -191,5 +208,18 @@ def test_lm_evals_likelihoods_through_llama_server_are_the_originals(tmp_path):
     requests = [Instance("loglikelihood", {}, ("Row 1?", choice), 0) for choice in (" sift", " toss it")]
     stock = HFLM(tiny.load(folder), tokenizer=transformers.AutoTokenizer.from_pretrained(folder))
     with running_gguf(gguf_models.converted("granite"), 64, tmp_path / "log", 1) as served:
-        found = ServedGguf(served, folder, 64, False).loglikelihood(requests)
+        found = ServedGguf(served, folder, 64, 64, False).loglikelihood(requests)
     assert [pair[0] for pair in found] == pytest.approx([pair[0] for pair in stock.loglikelihood(requests)], abs=0.05)
+
+
+@needs_llama_cpp
+@pytest.mark.slow
+def test_an_int4_original_has_the_predicted_size_of_an_unquantised_one(tmp_path):
+    def size(folder):
+        return predicted_sizes(tensor_map(str(folder), None, False), [8], ["Q4_K_M"], gguf_models.CONVERTER, folder)[
+            "Q4_K_M"
+        ][8]
+
+    unquantised = size(folder := gguf_models.save("mixtral", tmp_path / "model", "bfloat16"))
+    published_formats.compressed_tensors(folder, weights=published_formats.INT4)
+    assert size(folder) == pytest.approx(unquantised, rel=0.001)

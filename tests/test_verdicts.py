@@ -70,7 +70,7 @@ def test_a_loss_just_beyond_the_tolerance_is_seldom_called_kept(tasks, tolerance
 
 def run(*models):
     """Return the results of models that are each a name, a size and the scores of the original and of that model."""
-    results = [ModelResult(SimpleNamespace(label="original"), size_gb=4)]
+    results = [ModelResult(SimpleNamespace(label="original", variant=None), size_gb=4)]
     for name, size, *pairs in models:
         result = ModelResult(SimpleNamespace(label=name, variant=None), size_gb=size, partial={"score0"})
         result.verdicts = {f"score{n}": verdict(*pair) for n, pair in enumerate(pairs)}

@@ -11,6 +11,7 @@ log = logging.getLogger(__name__)
 # Each of these takes --trust-remote-code.
 _PROGRAM = re.compile(r"(vllm|sglang|transformers)\b")
 _TRUST_FLAG = re.compile(r"trust[-_]remote[-_]code")
+NO_SAMPLING_DEFAULTS = "--top-k 0 --top-p 1 --min-p 0 --repeat-penalty 1"  # for llama-server
 
 
 def llama_server_command(context_tokens: int = 8192, slots: int = 4) -> str:
@@ -21,8 +22,7 @@ def llama_server_command(context_tokens: int = 8192, slots: int = 4) -> str:
     """
     return (
         "llama-server --model {checkpoint} --host 127.0.0.1 --port {port} --jinja "
-        f"--parallel {slots} --ctx-size {slots * context_tokens} --cache-ram 0 "
-        "--top-k 0 --top-p 1 --min-p 0 --repeat-penalty 1"
+        f"--parallel {slots} --ctx-size {slots * context_tokens} --cache-ram 0 " + NO_SAMPLING_DEFAULTS
     )
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
 from winnow.inference.server import Server, ServerOptions, serving
+from winnow.inference.server_command import NO_SAMPLING_DEFAULTS
 from winnow.llama_cpp.head import OutputHead
 from winnow.llama_cpp.tools import find_program
 from winnow.progress import progress
@@ -65,18 +66,26 @@ class GgufModel:
 
 @contextmanager
 def running_gguf(
-    path: Path, seq_len: int, log: Path, threads: int, timeout: float = 3600, device: torch.device | str = "cpu"
+    path: Path,
+    seq_len: int,
+    log: Path,
+    threads: int,
+    timeout: float = 3600,
+    device: torch.device | str = "cpu",
+    new_tokens: int = 0,
 ) -> Iterator[GgufModel]:
     """Start `llama-server` for sequences of up to `seq_len` tokens, yield the model, and stop the server.
 
-    llama.cpp uses whichever GPUs it sees and was built for. `device` holds the output matrix.
+    llama.cpp uses whichever GPUs it sees and was built for. `device` holds the output matrix. `new_tokens` is room
+    to generate beyond `seq_len`.
     """
     head = OutputHead(path, device)
     command = (
         f"{shlex.quote(str(find_program('llama-server')))} --model {{checkpoint}} --host 127.0.0.1 --port {{port}} "
         f"--embeddings --pooling none --parallel 1 --threads {threads} --no-warmup --cache-ram 0 "
         # A sequence must fit in one batch. No template is used, so the model's need not be one that llama.cpp reads.
-        f"--ctx-size {seq_len + 8} --batch-size {seq_len + 8} --ubatch-size {seq_len + 8} --chat-template chatml"
+        f"--ctx-size {seq_len + new_tokens + 8} --batch-size {seq_len + 8} --ubatch-size {seq_len + 8} "
+        f"--chat-template chatml {NO_SAMPLING_DEFAULTS}"
     )
     with serving(ServerOptions(command, 1, timeout, False, is_scoring=False), path, 0, log) as server:
         model = GgufModel(server, head)

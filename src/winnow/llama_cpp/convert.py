@@ -51,7 +51,7 @@ def quantise(converted: Path, importance: Path | None, file_type: str, path: Pat
         run_tool(
             [*words, converted.absolute(), partial.absolute(), file_type, str(threads)],
             f"format={file_type}: llama-quantize failed on {converted}. Check the free disk space, and that llama.cpp "
-            "is no older than its converter.",
+            "is no older than its converter. After changing the converter, delete that file.",
             Path(scratch),
         )
 

@@ -64,7 +64,9 @@ def read_outline(
         dropped = {part for name in stored.mtp_names for part in stored.tensors[name].stored}
         headers = {name: header for name, header in headers.items() if name not in dropped}
     trusts_code = architecture.code_folder is not None
-    answer = _ask_converter(converter, json.dumps(config), tuple(headers.items()), companions, trusts_code)
+    parts = ((part, packed.shape) for packed in stored.tensors.values() for part in packed.stored)
+    shapes = tuple((part, tuple(shape)) for part, shape in parts if part.endswith(".weight_shape") and part in headers)
+    answer = _ask_converter(converter, json.dumps(config), tuple(headers.items()), shapes, companions, trusts_code)
     tensors = (GgufTensor(name, tuple(shape), dtype, tuple(parts)) for name, shape, dtype, parts in answer["tensors"])
     return Outline(
         answer["architecture"],
@@ -91,11 +93,16 @@ def _cut_headers(stored: TensorMap, count: int) -> dict[str, Header]:
 
 @lru_cache(maxsize=8)
 def _ask_converter(
-    converter: Path, config: str, headers: tuple[tuple[str, Header], ...], companions: Path | None, trusts_code: bool
+    converter: Path,
+    config: str,
+    headers: tuple[tuple[str, Header], ...],
+    shapes: tuple[tuple[str, tuple[int, ...]], ...],
+    companions: Path | None,
+    trusts_code: bool,
 ) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = converter_folder(Path(scratch), json.loads(config), companions, trusts_code)
-        _write_sparse(folder / SINGLE_FILE, dict(headers))
+        _write_sparse(folder / SINGLE_FILE, dict(headers), dict(shapes))
         result = Path(scratch) / "outline.json"
         run_tool(
             [*CONVERTER_SCRIPT, "outline", converter, folder, result.with_suffix(".gguf")],
@@ -105,13 +112,17 @@ def _ask_converter(
         return json.loads(result.read_bytes())
 
 
-def _write_sparse(path: Path, headers: Mapping[str, Header]) -> None:
-    """Write a safetensors file of zeros, which takes no room on disk."""
-    entries, end = {}, 0
+def _write_sparse(path: Path, headers: Mapping[str, Header], shapes: Mapping[str, tuple[int, ...]]) -> None:
+    """Write a safetensors file of zeros, which takes no room on disk. Only tensors that hold `shapes` get values."""
+    entries: dict[str, Any] = {}
+    end = 0
     for name, header in headers.items():
         entries[name] = {"dtype": header.dtype, "shape": header.shape, "data_offsets": [end, end + header.size_bytes]}
         end += header.size_bytes
     text = json.dumps(entries).encode()
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        file.truncate(file.tell() + end)
+        file.truncate((start := file.tell()) + end)
+        for name, shape in shapes.items():
+            file.seek(start + entries[name]["data_offsets"][0])
+            file.write(b"".join(size.to_bytes(headers[name].size_bytes // 2, "little") for size in shape[-2:]))

@@ -56,6 +56,16 @@ def disk_forecast(pipeline: Pipeline, hardware: Hardware) -> str:
     return text
 
 
+def disk_warnings(pipeline: Pipeline, jobs: list[Stage]) -> list[str]:
+    needed = sum(item.stored_bytes() for job in jobs for item in (job, *job.side_outputs()) if not item.exists())
+    if needed <= (free := shutil.disk_usage(pipeline.results).free):
+        return []
+    return [
+        f"This run stores about {gigabytes(needed)} GB more in {pipeline.results}, where {gigabytes(free)} GB are "
+        "free. Free some, or ask for fewer models; --dry-run shows what takes it."
+    ]
+
+
 def run_warnings(jobs: list[Stage], hardware: Hardware) -> list[str]:
     return list(dict.fromkeys(warning for job in jobs for warning in job.warnings(hardware)))
 

@@ -19,9 +19,9 @@ def recommended(files: RunFiles, model_results: list[ModelResult]) -> ModelResul
     kept = [other for other in candidates if other.verdicts and not _not_kept(other)]
     if not files.settings.fit_gb:
         return min(kept, key=lambda other: (other.size_gb, _damage(other)), default=None)
-    if not (files.run.benchmarks or files.run.harness):
+    if not (files.settings.baseline and (files.run.benchmarks or files.run.harness)):  # no verdict can be had
         kept = [other for other in candidates if other.fidelity and other.fidelity.agrees.mean() >= _LEAST_AGREEMENT]
-    return min((other for other in kept if other.answer_kl), key=_damage, default=None)
+    return min((other for other in kept if other.fidelity), key=_damage, default=None)
 
 
 def advice(files: RunFiles, model_results: list[ModelResult]) -> list[str]:
@@ -33,10 +33,13 @@ def advice(files: RunFiles, model_results: list[ModelResult]) -> list[str]:
     if best:
         claim = f"It is the smallest model that is {within} on every score."
         if settings.fit_gb:
-            scores = f"are {within} on every score" if best.verdicts else "were measured by KL alone, with no scores"
+            scores = f"are {within} on every score" if best.changes else "were compared with the original by KL alone"
             claim = f"It has the lowest answer KL of those that fit in {settings.fit_gb:g} GB and {scores}."
         partial = f" The scores are partial (limit={settings.limit})." if best.partial else ""
-        return [f"Recommended: {_named(best, original)}. {claim}{partial}{_tool_calls(best)}", *_use(files, best)]
+        return [
+            f"Recommended: {_named(best, original)}. {claim}{partial}{_tool_calls(best)}",
+            *_use(files, best, model_results),
+        ]
     if not (candidates := _candidates(files, model_results)):
         return [f"No model is recommended: none {'fits' if settings.fit_gb else 'is smaller than the original'}."]
     closest = min(candidates, key=lambda other: (len(_not_kept(other, "worse")), _damage(other)))
@@ -44,7 +47,7 @@ def advice(files: RunFiles, model_results: list[ModelResult]) -> list[str]:
     return [
         f"No model is recommended: none is shown to be {within} on every score. "
         f"The least damaged is {_named(closest, original)}: {findings}.{_tool_calls(closest)}",
-        *(_use(files, closest) if settings.fit_gb else ()),
+        *(_use(files, closest, model_results) if settings.fit_gb else ()),
         *(f"Try {step}." for step in _steps(files, closest)),
     ]
 
@@ -67,17 +70,21 @@ def _candidates(files: RunFiles, model_results: list[ModelResult]) -> list[Model
     return [other for other in others if 0 < (other.size_gb or 0) < (original.size_gb or 0)]
 
 
-def _use(files: RunFiles, result: ModelResult) -> Iterator[str]:
-    variant = result.subject.variant
-    if variant and not variant.steps and files.settings.fit_gb and any(other.steps for other in files.run.variants):
-        yield "At this size, removing no experts is best."
+def _use(files: RunFiles, result: ModelResult, model_results: list[ModelResult]) -> Iterator[str]:
+    pruned = (other for other in model_results if other.subject.variant and other.subject.variant.steps)
+    gaps = [gap for other in pruned if (gap := other.minus(result))]
+    if files.settings.fit_gb and gaps and all(gap.value > 0 for gap in gaps):  # so this one keeps every expert
+        is_clear = all((gap.low or 0) > 0 for gap in gaps)
+        yield f"At this size, removing no experts is best{'' if is_clear else ', though not beyond noise'}."
     if result.serving:
         yield f"{SERVE}{result.serving.get(files.settings.runtime) or next(iter(result.serving.values()))}"
 
 
 def _damage(result: ModelResult) -> tuple[float, float]:
-    kl = result.answer_kl
-    return kl.value if kl else float("inf"), -sum(change.difference for change in result.changes.values())
+    all_tokens = float(result.fidelity.kl.mean()) if result.fidelity else float("inf")
+    return result.answer_kl.value if result.answer_kl else all_tokens, -sum(
+        change.difference for change in result.changes.values()
+    )
 
 
 def _named(result: ModelResult, original: ModelResult) -> str:

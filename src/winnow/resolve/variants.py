@@ -16,7 +16,8 @@ from winnow.resolve.run import Original, Variant
 from winnow.resolve.sizes import FormatSizes, predict_sizes
 
 _CANDIDATES = 4
-_MOST_USEFUL_RATIO = 0.5  # a format that needs more experts removed is tried only if it needs the fewest
+# A format beyond either limit is tried only if it needs the fewest experts removed.
+_MOST_USEFUL_RATIO, _ENOUGH_BITS = 0.5, 4
 _NO_METHOD = "none"
 
 
@@ -30,6 +31,9 @@ def resolve_variants(settings: Settings, model: Original, pins: Pins) -> tuple[l
         sizes = predict_sizes(model, [name for name in settings.format if name not in TYPES], settings, pins)
     if fault := next((format.fault for format in sizes.values() if format.fault), None):
         raise WinnowError(fault)
+    for name, format in sizes.items() if "runtime" in settings.model_fields_set else ():
+        if name != SOURCE_FORMAT and settings.runtime not in format.runtimes:
+            raise WinnowError(_unloadable(settings, name, format))
     combinations = product(settings.method, settings.ratio, settings.format)
     variants = [
         _variant(model.layout, settings, method, ratio, format, sizes.get(format, FormatSizes()))
@@ -81,12 +85,25 @@ def _candidates(settings: Settings, fit_gb: float, model: Original, pins: Pins) 
             f"fit_gb={fit_gb:g}: the smallest that can be had is {_rounded_up(least.predicted_bytes / 1e9):g} GB, with "
             f"{least.experts} of {layout.experts} experts in {least.format}. Raise fit_gb, or change {limits}."
         )
-    whole = [variant for variant in best_fits if not variant.steps]
-    if any(variant.format == SOURCE_FORMAT for variant in whole):
+    if any(not variant.steps and not variant.is_quantised for variant in best_fits):
         return [], [f"The original fits in fit_gb={fit_gb:g} as it is, so no smaller model is made."]
-    whole = sorted(whole, key=lambda variant: -variant.predicted_bytes)[:1]
-    pruned = sorted((variant for variant in best_fits if variant.steps), key=lambda variant: variant.ratio)
-    chosen = [*whole, *_spread(pruned, _CANDIDATES - len(whole), len(methods))]
+    # Of the formats that fit with the same experts, only the largest is worth building.
+    by_size = sorted(best_fits, key=lambda variant: (variant.ratio, variant.predicted_bytes))
+    largest = {variant.unquantised: variant for variant in by_size}.values()
+    whole, pruned = (
+        [variant for variant in largest if bool(variant.steps) == is_pruned] for is_pruned in (False, True)
+    )
+    bits = {name: 8 * format.size_bytes[layout.experts] / layout.parameters for name, format in sizes.items()}
+    # With that many bits, removing experts loses in the published comparisons, so one candidate is enough to show it.
+    room = 1 if whole and "format" not in given and bits[whole[0].format] > _ENOUGH_BITS else _CANDIDATES - len(whole)
+    useful = [
+        variant for variant in pruned if variant.ratio <= _MOST_USEFUL_RATIO and bits[variant.format] <= _ENOUGH_BITS
+    ]
+    chosen = [*whole, *_spread(pruned if "format" in given else useful or pruned[: len(methods)], room, len(methods))]
+    if 0 not in ratios:
+        notices.append(
+            f"fit_gb tries only ratio={settings.ratio}. Unset `ratio`, or add 0, to try keeping every expert."
+        )
     if settings.runtime == "transformers" and any(variant.format in COMPRESSED_FORMATS for variant in chosen):
         notices.append(
             "transformers decodes quantised experts as it loads them, so there they take more memory than fit_gb. "
@@ -111,9 +128,7 @@ def _usable_formats(settings: Settings, model: Original, pins: Pins) -> tuple[di
             and settings.runtime not in sizes.runtimes
             and (not is_given or "runtime" in settings.model_fields_set)
         ):
-            fault = (
-                f"runtime={settings.runtime} can't load this model in format={name}. Try runtime={sizes.runtimes[0]}."
-            )
+            fault = _unloadable(settings, name, sizes)
         if fault and is_given:
             raise WinnowError(fault)
         if fault:
@@ -123,11 +138,13 @@ def _usable_formats(settings: Settings, model: Original, pins: Pins) -> tuple[di
     return usable, notices
 
 
+def _unloadable(settings: Settings, name: str, sizes: FormatSizes) -> str:
+    return f"runtime={settings.runtime} can't load this model in format={name}. Try runtime={sizes.runtimes[0]}."
+
+
 def _spread(pruned: Sequence[Variant], room: int, methods: int) -> list[Variant]:
     """Return the variants of a few formats, spread evenly from the fewest experts removed to the most."""
     formats, count = list(dict.fromkeys(variant.format for variant in pruned)), max(1, room // methods)
-    useful = len({variant.format for variant in pruned if variant.ratio <= _MOST_USEFUL_RATIO})
-    formats = formats[: max(useful, 1)]
     if len(formats) > count:
         formats = [formats[round(place * (len(formats) - 1) / max(1, count - 1))] for place in range(count)]
     return [variant for variant in pruned if variant.format in formats]

@@ -5,17 +5,15 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
 from winnow.errors import WinnowError
-from winnow.llama_cpp.tools import find_program
 from winnow.pipeline.artifact import Inputs, Stage
 from winnow.pipeline.graph import Pipeline
 from winnow.pipeline.job import Job
 from winnow.pipeline.resources import Hardware, Resources, forward_minutes, on_device
-from winnow.resolve.run import Subject
 from winnow.runtime.memory import Needs, fidelity_needs
 from winnow.stages.fetch import FetchWeights
 from winnow.stages.machine import compute_for, device_name, open_any_model, runner_for
 from winnow.stages.sample import SampleHeldout
-from winnow.stages.subjects import gguf_file, model_folder, model_source
+from winnow.stages.subjects import SubjectStage, gguf_file, model_folder, model_source
 from winnow.storage import read_tensor_record
 
 if TYPE_CHECKING:
@@ -70,10 +68,8 @@ class FidelityReference(Stage):
 
 
 @dataclass(frozen=True)
-class Fidelity(Stage):
+class Fidelity(SubjectStage):
     """Stores, for each held-out token, how far one model's prediction is from the original's."""
-
-    subject: Subject
 
     name = "fidelity"
     output = "divergence/{key}.safetensors"
@@ -82,14 +78,6 @@ class Fidelity(Stage):
     @classmethod
     def wanted(cls, pipeline: Pipeline) -> list[Self]:
         return [cls(pipeline, subject) for subject in pipeline.run.subjects[1:] if pipeline.run.heldout]
-
-    @property
-    def label(self) -> str:
-        return self.subject.stem
-
-    @property
-    def title(self) -> str:
-        return self.subject.label
 
     def inputs(self) -> Inputs:
         return {
@@ -100,14 +88,6 @@ class Fidelity(Stage):
 
     def waits_for(self) -> Inputs:
         return {"original": [] if self._has_originals_head else [FetchWeights(self.pipeline)]}
-
-    @property
-    def needs_llama_cpp(self) -> bool:
-        return self.subject.is_gguf
-
-    def check_tools(self, has_conda: bool) -> None:
-        if self.needs_llama_cpp and not has_conda:
-            find_program("llama-server")
 
     def is_stale(self) -> bool:
         return self.exists() and read_tensor_record(self.path).get("lacked_memory", False)

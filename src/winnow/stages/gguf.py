@@ -15,7 +15,7 @@ from winnow.runtime.memory import writing_needs
 from winnow.stages.machine import runner_for
 from winnow.stages.quantised import QuantisedCheckpoint, ReadsUnquantised
 from winnow.stages.sample import weighted_samples
-from winnow.storage import whole_folder
+from winnow.storage import check_free_space, whole_folder
 
 _QUANTISED_PER_MINUTE = 2e8  # parameters, by llama-quantize in its slowest types; a cautious figure for eight cores
 
@@ -26,6 +26,7 @@ class ConvertGguf(ReadsUnquantised):
 
     name = "convert_gguf"
     output = "converted/{key}.gguf"
+    is_result = False  # it is large and quick to make again, so `winnow gc` removes it
 
     def check_tools(self, has_conda: bool) -> None:
         find_converter(self.settings.gguf_converter)
@@ -43,6 +44,7 @@ class ConvertGguf(ReadsUnquantised):
     def make(self, job: Job) -> None:
         from winnow.llama_cpp.convert import convert
 
+        check_free_space(self.path, int(self.stored_bytes()))
         name, trusts_code = _public_name(self), self.run.model.trust_remote_code
         convert(self.unquantised_folder, self.path, name, self.settings.gguf_converter, trusts_code)
 
@@ -111,6 +113,7 @@ class QuantiseGguf(QuantisedCheckpoint):
 
         (converted,), importance = self.inputs()["converted"], self._importance
         with whole_folder(self.location) as draft:
+            check_free_space(self.location, self.variant.predicted_bytes)
             path = draft / f"{_public_name(self)}.gguf"
             quantise(converted.path, importance.path if importance else None, self.variant.format, path, job.threads)
             quantisation = {"file": path.name, "runtimes": ["llama.cpp"], "size_bytes": path.stat().st_size}

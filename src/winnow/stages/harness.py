@@ -146,8 +146,16 @@ class Harness(Scoring):
         if self.subject.is_gguf:
             context, settings = min(stored.context_length or _GGUF_CONTEXT, _GGUF_CONTEXT), self.settings
             path, log_path = gguf_file(self.pipeline, self.subject), job.log.with_suffix(".server.log")
-            with running_gguf(path, context, log_path, job.threads, settings.server_timeout) as served:
-                yield ServedGguf(served, self.folder, context, self.subject.model.trust_remote_code), {}
+            new_tokens = max(scores.options.generation.get("max_gen_toks", context) for scores in self.side_outputs())
+            with running_gguf(
+                path, context, log_path, job.threads, settings.server_timeout, new_tokens=new_tokens
+            ) as served:
+                yield (
+                    ServedGguf(
+                        served, self.folder, context, stored.context_length, self.subject.model.trust_remote_code
+                    ),
+                    {},
+                )
         elif self.server_command:
             with self.serving(job, stored) as server:
                 yield ServedModel(server, self.folder, stored.context_length), self.setting_values("server_command")

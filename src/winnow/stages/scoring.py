@@ -12,17 +12,15 @@ from filelock import FileLock
 from winnow.inference.parallelism import usable_gpus
 from winnow.inference.server_command import is_llama_server, llama_server_command
 from winnow.inference.server_warnings import server_warnings
-from winnow.llama_cpp.tools import find_program
-from winnow.pipeline.artifact import Inputs, Stage
+from winnow.pipeline.artifact import Inputs
 from winnow.pipeline.forecast import gigabytes
 from winnow.pipeline.job import Job
 from winnow.pipeline.resources import Hardware, Resources, on_device, reading_minutes
 from winnow.resolve.devices import shares_devices
-from winnow.resolve.run import Subject
 from winnow.runtime.memory import Machine, Needs, generation_needs
 from winnow.stages.fetch import FetchWeights
 from winnow.stages.machine import compute_for, open_any_model
-from winnow.stages.subjects import gguf_file, model_folder, model_source
+from winnow.stages.subjects import SubjectStage, gguf_file, model_folder, model_source
 from winnow.storage import fingerprint, read_record, write_record
 
 if TYPE_CHECKING:
@@ -37,18 +35,8 @@ _NODE_GPUS = 8  # the most that a cluster's node is assumed to have
 
 
 @dataclass(frozen=True)
-class Scoring(Stage):
-    subject: Subject
-
+class Scoring(SubjectStage):
     setting_names: ClassVar[tuple[str, ...]] = ("limit", "dtype", "server_command")
-
-    @property
-    def label(self) -> str:
-        return self.subject.stem
-
-    @property
-    def title(self) -> str:
-        return self.subject.label
 
     def inputs(self) -> Inputs:
         return {"model": [model_source(self.pipeline, self.subject)]}
@@ -60,10 +48,6 @@ class Scoring(Stage):
         }
 
     @property
-    def needs_llama_cpp(self) -> bool:
-        return self.subject.is_gguf
-
-    @property
     def server_command(self) -> str | None:
         """The command that serves this model, if any. In a run with GGUF files, llama-server serves those alone."""
         command = self.settings.server_command
@@ -71,10 +55,6 @@ class Scoring(Stage):
         if self.subject.is_gguf:
             return command if is_for_gguf else llama_server_command()
         return None if is_for_gguf else command
-
-    def check_tools(self, has_conda: bool) -> None:
-        if self.needs_llama_cpp and not has_conda:
-            find_program("llama-server")
 
     def stored_dtype(self) -> str | None:
         """Return the type that its stored results were computed in, if there are any."""

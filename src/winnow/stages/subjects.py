@@ -1,7 +1,9 @@
 """Find the weights of each model that a run measures."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
+from winnow.llama_cpp.tools import find_program
 from winnow.pipeline.artifact import Stage
 from winnow.pipeline.graph import Pipeline
 from winnow.resolve.run import Subject
@@ -10,6 +12,29 @@ from winnow.stages.gguf import QuantiseGguf
 from winnow.stages.quantise import Quantise
 from winnow.stages.write import WriteCheckpoint
 from winnow.storage import read_record
+
+
+@dataclass(frozen=True)
+class SubjectStage(Stage):
+    """A stage that runs one of the summary's models."""
+
+    subject: Subject
+
+    @property
+    def label(self) -> str:
+        return self.subject.stem
+
+    @property
+    def title(self) -> str:
+        return self.subject.label
+
+    @property
+    def needs_llama_cpp(self) -> bool:
+        return self.subject.is_gguf
+
+    def check_tools(self, has_conda: bool) -> None:
+        if self.needs_llama_cpp and not has_conda:
+            find_program("llama-server")
 
 
 def model_source(pipeline: Pipeline, subject: Subject) -> Stage:

@@ -11,7 +11,7 @@ from winnow.config import load_settings
 from winnow.errors import WinnowError
 from winnow.jobs.handover import hand_over, received
 from winnow.jobs.process import failures_folder
-from winnow.pipeline.forecast import disk_forecast, models_table, needs_table, pending_jobs, run_warnings
+from winnow.pipeline.forecast import disk_forecast, disk_warnings, models_table, needs_table, pending_jobs, run_warnings
 from winnow.pipeline.graph import Pipeline, with_prerequisites
 from winnow.progress import tell
 from winnow.resolve.resolver import resolve
@@ -61,7 +61,7 @@ def on_start(pipeline: Pipeline, workflow: Any) -> None:
     shutil.rmtree(failures_folder(pipeline.results), ignore_errors=True)
     requested = {artifact.path for artifact in with_prerequisites(target_jobs(pipeline, workflow))}
     jobs = [job for job in pending_jobs(pipeline) if job.path in requested]
-    for warning in run_warnings(jobs, pipeline.hardware(is_on_cluster(workflow))):
+    for warning in run_warnings(jobs, pipeline.hardware(is_on_cluster(workflow))) + disk_warnings(pipeline, jobs):
         tell(f"Warning: {warning}")
 
 

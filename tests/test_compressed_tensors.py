@@ -239,7 +239,7 @@ def test_a_quantised_original_with_multi_token_prediction(checkpoint, format, tm
         ("mixtral", {"hidden_size": 8}, "int4", "are 8 and 16 wide, and groups of 16 must divide both"),
         ("mixtral", {"hidden_size": 8}, "int3", "Choose from fp8, int4, nvfp4"),
         ("gpt_oss", {}, "fp8", "transposed or interleaved"),
-        tiny.slow("granitemoehybrid", {}, "fp8", "has fused experts"),
+        tiny.slow("granitemoehybrid", {}, "fp8", "would load nowhere: transformers takes its experts only fused"),
         tiny.slow("mixtral", {"dtype": "float16"}, "nvfp4", "is in float16"),
     ],
 )
@@ -280,3 +280,11 @@ def test_the_estimates_cover_what_is_used(against_original, tmp_path):
 def test_the_estimates_import_no_torch():
     code = "import sys, winnow.runtime.quantise_memory; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model_type", "error"), [("kimi_linear", RuntimeError), ("qwen3_vl_moe", AssertionError)])
+def test_transformers_is_left_out_only_where_it_fails(model_type, error, tmp_path):
+    assert check(tiny.shared(model_type), "nvfp4", tmp_path)["runtimes"] == ["vllm"]
+    with pytest.raises(error, match=r"conversion of the weights|missing_keys': \{'model"):
+        stock_logits(tmp_path)

@@ -38,6 +38,7 @@ _CACHE_SCALE = re.compile(r"\.(q|k|v|kv|prob)_(scale|zero_point)$")
 _USUAL_EXPERT_NAMES = {"gate_up": ("gate_proj", "up_proj"), "down": ("down_proj",)}
 # transformers has only fused experts for these. vLLM's classes pass single ones on to its common loader.
 _SPLIT_IN_VLLM_ONLY = ("gemma4", "gemma4_text", "granitemoeshared", "qwen3_vl_moe")
+_RUNTIMES = ("vllm", "transformers")
 _FLOATS = ("F32", "BF16", "F16")
 
 
@@ -83,10 +84,10 @@ class Targets:
         # By layer, those for multi-token prediction too.
         self.matrices = {layer: [self._routed(layer, role) for role in EXPERT_ROLES] for layer in stored.experts}
         self.scheme = self._choose_scheme()
-        self.runtimes = self._find_runtimes()
         for layer, matrix in self._projections():
             self.matrices.setdefault(layer, []).append(matrix)
         self.plain = dict(self._plain_tensors())
+        self.runtimes = self._find_runtimes()
 
     @property
     def ignored(self) -> list[str]:
@@ -163,20 +164,26 @@ class Targets:
         return kind(getattr(torch, DTYPES[largest.dtype][0]), fitting[0])
 
     def _find_runtimes(self) -> list[str]:
-        """Return the runtimes that take the experts' names and the scheme. vLLM must also have the architecture."""
+        """Return the runtimes that take the names and the scheme. vLLM must also have the architecture."""
         architecture, first = self.stored.architecture, self.stored.architecture.moe_layers[0]
-        in_transformers = bool(self._as_mixtral) or all(
+        faults = {}
+        takes_single_experts = bool(self._as_mixtral) or all(
             self._loaded_as(f"{module}.weight")[0] == f"{architecture.stack}.{first}.{matrix.path}"
             for matrix in self.matrices[first]
+            if matrix.is_routed
             for module in matrix.modules
         )
-        has_kernel = not (isinstance(self.scheme, INT4) and self.scheme.group_size == 16)
-        in_vllm = has_kernel and (in_transformers or architecture.model_type in _SPLIT_IN_VLLM_ONLY)
-        if not (in_vllm or in_transformers):
-            self._refuse(
-                "has fused experts, which transformers can't load as compressed-tensors and vLLM is not known to"
-            )
-        return ["vllm"] * in_vllm + ["transformers"] * in_transformers
+        if not takes_single_experts:
+            faults["transformers"] = "takes its experts only fused and unquantised"
+            if architecture.model_type not in _SPLIT_IN_VLLM_ONLY:
+                faults["vllm"] = "is not known to take its experts one by one"
+        elif self.format != "fp8" and any(str(self._loaded_as(name)[1]).endswith(".weight") for name in self.plain):
+            faults["transformers"] = "takes every weight that it converts for a packed one"
+        if self.format == "int4" and self.scheme.group_size == 16:
+            faults.setdefault("vllm", "needs groups of 32 or more, which don't divide its experts' widths")
+        if len(faults) == len(_RUNTIMES):
+            self._refuse(f"would load nowhere: transformers {faults['transformers']}, and vLLM {faults['vllm']}")
+        return [runtime for runtime in _RUNTIMES if runtime not in faults]
 
     def _projections(self) -> Iterator[tuple[int, Matrix]]:
         """Yield the decoder's attention and dense projections, each with its layer."""

@@ -35,6 +35,7 @@ Exchange = tuple[list[int], int]  # its tokens, and where the answer starts
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="JSON Lines with `instruction` and `output`")
+    parser.add_argument("--model", type=Path, help=f"the folder of a Granite MoE other than {MODEL}")
     parser.add_argument("--llm-compressor", metavar="PYTHON", help="the Python of an environment that has it")
     parser.add_argument("--experts-see", nargs="+", choices=("all", "routed"), default=["all"], help="its two modes")
     parser.add_argument("--formats", nargs="+", default=["int4"], help="Winnow's rows")
@@ -126,7 +127,8 @@ def answer_log_probabilities(first: Any, rest: Any, exchange: Exchange) -> Tenso
 
 
 def main() -> None:
-    options, folder = parse_arguments(), snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    options = parse_arguments()
+    folder = options.model or snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"])
     tokens, heldout = draw(options, tokenizer := AutoTokenizer.from_pretrained(folder))
     rest = load(folder, options.device)
     rest.model.layers = rest.model.layers[options.layers :]

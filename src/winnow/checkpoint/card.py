@@ -40,7 +40,7 @@ _EARLIER_CARD = re.compile(
 def model_card(original: Path, layout: Layout, record: dict[str, Any]) -> str:
     """Return the text of README.md. The original's is left out, since its scores and sizes are not this model's."""
     metadata = {key: value for key, value in _metadata(original).items() if key in _INHERITED}
-    sizes = {"experts": layout.experts, "parameters": layout.parameters, "size_bytes": layout.size_bytes}
+    sizes = layout.model_dump(include={"model_type", "experts", "parameters", "size_bytes"})
     return _card(metadata, sizes, expert_count_warning(layout, record["plan"]["experts"]), record)
 
 
@@ -69,7 +69,7 @@ def serving_commands(folder: Path, record: dict[str, Any]) -> dict[str, str]:
     return {runtime: shlex.join(words[runtime]) for runtime in quantisation.get("runtimes", ("vllm", "transformers"))}
 
 
-def _card(metadata: dict[str, Any], original: dict[str, int], warning: str | None, record: dict[str, Any]) -> str:
+def _card(metadata: dict[str, Any], original: dict[str, Any], warning: str | None, record: dict[str, Any]) -> str:
     settings = public_settings(record)
     quantisation = record.get("quantisation", {})
     library = "gguf" if "file" in quantisation else "transformers"

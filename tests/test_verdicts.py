@@ -7,7 +7,7 @@ import pytest
 from scipy import optimize, stats
 
 from winnow.report.advice import advice, recommended
-from winnow.report.bootstrap import as_positive, mean_over_rows, share_over_rows
+from winnow.report.bootstrap import mean_over_rows, share_over_rows
 from winnow.report.model_results import ModelResult
 from winnow.report.statistics import Score, change_interval, paired_change
 from winnow.report.verdicts import judge
@@ -107,7 +107,7 @@ def test_the_interval_of_a_skewed_kl_covers(rows):
     for _ in range(400):
         counts, sources = generator.integers(20, 600, rows), np.arange(rows) % 2
         kl = generator.lognormal(-0.32, 0.8, rows) * (0.5 + sources)  # its mean is 1
-        score = as_positive(mean_over_rows(counts * kl, counts, sources))
+        score = mean_over_rows(counts * kl, counts, sources, is_positive=True)
         covered.append(score.low < 1 < score.high)
     assert 0.92 < np.mean(covered) < 0.99
 
@@ -120,3 +120,9 @@ def test_the_interval_of_tool_calls_covers_where_a_rows_calls_go_together(rows, 
         score = share_over_rows(generator.binomial(counts, generator.beta(share, 1 - share, rows)), counts)
         covered.append(score.low < share < score.high)
     assert 0.925 < np.mean(covered) < 0.99
+
+
+def test_one_far_row_leaves_a_usable_interval():
+    kl, counts = np.array([0.05, 0.06, 0.05, 0.07, 0.04, 0.06, 1.2]), np.full(7, 100)
+    score = mean_over_rows(counts * kl, counts, np.zeros(7), is_positive=True)
+    assert 0 < score.low < score.value < score.high < 2 * kl.max()

@@ -9,13 +9,15 @@ from winnow.report.statistics import Score
 
 _RESAMPLES = 2000
 _TAILS = (0.025, 0.975)
+_MOST_LOG_FACTOR = math.log(10)  # from a mean to an end of its interval; two or three rows would give millions
 
 
-def mean_over_rows(sums: np.ndarray, counts: np.ndarray, sources: np.ndarray) -> Score:
+def mean_over_rows(sums: np.ndarray, counts: np.ndarray, sources: np.ndarray, is_positive: bool = False) -> Score:
     """Return Σ sums / Σ counts, for arrays with an entry per row. Rows are resampled within their source.
 
     The bootstrap is studentised, since a few rows hold much of the divergence and plain percentiles then cover too
-    little. The interval is never narrower than Student's, which matters for a handful of rows.
+    little. One far row can send it anywhere, so it is kept within the rows' range. The interval is never narrower than
+    Student's. Both are on a log scale for a mean that `is_positive`, since rare large rows are often missed.
     """
     mean, rows = float(sums.sum() / counts.sum()), len(sums)
     if rows < 2:
@@ -28,15 +30,14 @@ def mean_over_rows(sums: np.ndarray, counts: np.ndarray, sources: np.ndarray) ->
     varies = errors > 1e-9 * error  # a resample of one row has no spread
     pivots = np.quantile((means - mean)[varies] / errors[varies], _TAILS) if varies.any() else np.zeros(2)
     student = stats.t.ppf(_TAILS[1], max(1, _effective_rows(counts) - len(strata)))
-    return Score(mean, float(mean - max(pivots[1], student) * error), float(mean + max(-pivots[0], student) * error))
 
+    def end(errors_away: float) -> float:
+        if not is_positive or mean <= 0:
+            return float(mean + errors_away * error)
+        return mean * math.exp(np.clip(errors_away * error / mean, -_MOST_LOG_FACTOR, _MOST_LOG_FACTOR))
 
-def as_positive(score: Score) -> Score:
-    """Return the interval for a mean that can't be negative. Rare large rows make it reach further up than down."""
-    if score.low is None or score.high is None or score.value <= 0:
-        return score
-    on_log_scale = score.value * math.exp(min(score.high / score.value - 1, 20))
-    return Score(score.value, max(0.0, score.low), min(on_log_scale, 2 * score.high))  # or a few rows give millions
+    least, most = float(min(sums / counts)), float(max(sums / counts))
+    return Score(mean, min(max(end(-pivots[1]), least), end(-student)), max(min(end(-pivots[0]), most), end(student)))
 
 
 def share_over_rows(successes: np.ndarray, counts: np.ndarray) -> Score:

@@ -10,7 +10,7 @@ import numpy as np
 from safetensors import safe_open
 
 from winnow.data.kinds import NO_CALL, Kind
-from winnow.report.bootstrap import as_positive, mean_over_rows, share_over_rows
+from winnow.report.bootstrap import mean_over_rows, share_over_rows
 from winnow.report.statistics import Score
 from winnow.report.tables import Row
 
@@ -42,8 +42,7 @@ class Divergence:
     @cached_property
     def answer_kl(self) -> Score | None:
         """The mean over the tokens that the model would generate."""
-        score = self._answer_mean(self.kl)
-        return as_positive(score) if score else None
+        return self._answer_mean(self.kl, is_positive=True)
 
     @cached_property
     def tool_calls(self) -> Score | None:
@@ -81,11 +80,13 @@ class Divergence:
         )
         return self.rows[in_call][firsts][original], other[original]
 
-    def _answer_mean(self, values: np.ndarray) -> Score | None:
+    def _answer_mean(self, values: np.ndarray, is_positive: bool = False) -> Score | None:
         if not (is_answer := self.kinds != Kind.PROMPT).any():
             return None
         _, firsts, rows = np.unique(self.rows[is_answer], return_index=True, return_inverse=True)
-        return mean_over_rows(np.bincount(rows, values[is_answer]), np.bincount(rows), self.sources[is_answer][firsts])
+        return mean_over_rows(
+            np.bincount(rows, values[is_answer]), np.bincount(rows), self.sources[is_answer][firsts], is_positive
+        )
 
 
 def score_cells(name: str, score: Score | None) -> Row:

@@ -102,9 +102,10 @@ def _not_kept(result: ModelResult, *names: str) -> list[str]:
 
 
 def _tool_calls(result: ModelResult) -> str:
-    if not (share := result.fidelity and result.fidelity.tool_calls):
+    if not (result.fidelity and (share := result.fidelity.tool_calls)):
         return ""
-    return f" It reproduces {share.value:.0%} of the original's tool calls ({share.low:.0%} to {share.high:.0%})."
+    calls = f"the original's {result.fidelity.cells()['tool_calls_compared']:,} tool calls"
+    return f" It reproduces {share.value:.0%} of {calls} ({share.low:.0%} to {share.high:.0%})."
 
 
 def _steps(files: RunFiles, closest: ModelResult) -> Iterator[str]:

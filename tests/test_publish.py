@@ -44,7 +44,7 @@ def test_a_later_evaluation_adds_to_the_card_and_keeps_what_its_publisher_wrote(
     assert card.text.lstrip().startswith("# Base-reap-refit-6e") and card.text.endswith("Thanks to all.\n")
     rows = {line.split("|")[1].strip(): line for line in card.text.splitlines() if line.startswith("|")}
     assert (
-        "{:.3f} ({:.3f} to {:.3f})".format(*(float(smaller[f"answer_kl{end}"]) for end in ("", "_low", "_high")))
+        "{:.4f} ({:.4f} to {:.4f})".format(*(float(smaller[f"answer_kl{end}"]) for end in ("", "_low", "_high")))
         in rows["Answer KL, a.jsonl"]
     )
     assert "12 tasks, acc_norm" in rows["sifting"] and "2 tasks, partial" in rows["sayings"]

@@ -51,7 +51,7 @@ def keys(pipeline):
         "statistics": keys_of(pipeline, "statistics"),
         "plan": keys_of(pipeline, "plan_variant"),
         "checkpoint": keys_of(pipeline, "write_checkpoint"),
-        "fidelity": keys_of(pipeline, "fidelity"),
+        "fidelity": keys_of(pipeline, "fidelity")[0],  # those of `compare` follow
         "original's answers": original_answers,
         "answers": answers,
     }

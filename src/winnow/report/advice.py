@@ -76,8 +76,15 @@ def _use(files: RunFiles, result: ModelResult, model_results: list[ModelResult])
     if files.settings.fit_gb and gaps and all(gap.value > 0 for gap in gaps):  # so this one keeps every expert
         is_clear = all((gap.low or 0) > 0 for gap in gaps)
         yield f"At this size, removing no experts is best{'' if is_clear else ', though not beyond noise'}."
+    elif files.settings.fit_gb and (close := [other for other in model_results if _is_level(other, result)]):
+        yield f"Its answer KL is within noise of that of {close[0].subject.label}. More `heldout` rows would tell."
     if result.serving:
         yield f"{SERVE}{result.serving.get(files.settings.runtime) or next(iter(result.serving.values()))}"
+
+
+def _is_level(other: ModelResult, result: ModelResult) -> bool:
+    gap = other.minus(result) if other is not result and other.subject.variant else None
+    return bool(gap and (gap.low or 0) <= 0 <= (gap.high or 0))
 
 
 def _damage(result: ModelResult) -> tuple[float, float]:

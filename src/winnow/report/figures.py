@@ -91,7 +91,9 @@ def against_size(
                 label, point = f"{variant.format}, {variant.experts}", (result.size_gb, score.value)
                 axes.annotate(label, point, (5, 2), textcoords="offset points", fontsize=7)
         axes.grid(alpha=0.2)
-        axes.margins(x=0.2 if is_quantised else 0.05)
+        if is_quantised:  # room for the names, and so that near-equal sizes don't look far apart
+            left, right = axes.get_xlim()
+            axes.set_xlim(0.9 * left, 1.15 * right)
     figure.legend(legend.values(), legend, loc="outside lower center", ncols=min(5, len(legend)) or 1, frameon=False)
     return figure
 

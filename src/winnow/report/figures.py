@@ -58,7 +58,7 @@ def _series(model_results: Sequence[ModelResult]) -> list[tuple[str, list[ModelR
 
 @_svg
 def against_size(
-    model_results: Sequence[ModelResult], panels: Mapping[str, Callable[[ModelResult], Score | None]]
+    model_results: Sequence[ModelResult], panels: Mapping[str, Callable[[ModelResult], Score | None]], unit: str = ""
 ) -> Figure:
     """Draw a panel for each measure, with a line from the original for each method, or with formats named."""
     columns = min(len(panels), _PANELS_PER_ROW)
@@ -67,7 +67,7 @@ def against_size(
     legend = {}
     is_quantised = any(result.subject.variant and result.subject.variant.is_quantised for result in model_results)
     for place, (title, measure) in enumerate(panels.items(), 1):
-        axes = figure.add_subplot(rows, columns, place, title=title, xlabel="size (GB)")
+        axes = figure.add_subplot(rows, columns, place, title=title, xlabel="size (GB)", ylabel=unit)
         origin = [(model_results[0].size_gb, score.value)] if (score := measure(model_results[0])) else []
         for name, members, look in _series(model_results):
             measured = ((member.size_gb, score) for member in members if member.size_gb and (score := measure(member)))

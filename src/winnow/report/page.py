@@ -51,7 +51,7 @@ def page_text(
         legends=findings.legends(files, model_results),
         checkpoints=[(result.subject.label, result.checkpoint) for result in model_results],
         quality=figures.against_size(model_results, quality) if quality else None,
-        divergence=figures.against_size(model_results, by_source) if by_source else None,
+        divergence=figures.against_size(model_results, by_source, "answer KL") if by_source else None,
         plans=[variant.label for variant, _ in plans],
         usage=list(_usage(files, [plan for _, plan in plans])),
         losses=[loss for result in model_results[1:] for loss in _losses(model_results[0], result)],

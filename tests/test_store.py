@@ -60,7 +60,7 @@ def winnow_files(folder):
 
 @pytest.mark.parametrize(
     "path",
-    [path for release in ("0.1", "0.2", "5fe4d2b/results") for path in winnow_files(STORED / release)],
+    [path for release in ("0.1", "0.2", "0.4", "5fe4d2b/results") for path in winnow_files(STORED / release)],
     ids=lambda path: f"{path.parent.name[:12]}/{path.name[-24:]}",
 )
 def test_every_stored_file_opens_and_a_newer_one_is_refused_by_name(path, tmp_path):

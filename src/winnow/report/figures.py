@@ -89,7 +89,8 @@ def against_size(
         for result in model_results if is_quantised else ():
             if (variant := result.subject.variant) and result.size_gb and (score := measure(result)):
                 label, point = f"{variant.format}, {variant.experts}", (result.size_gb, score.value)
-                axes.annotate(label, point, (5, 2), textcoords="offset points", fontsize=7)
+                offset, side = (6, "left") if variant.steps else (-6, "right")  # rivals have about one size
+                axes.annotate(label, point, (offset, 2), textcoords="offset points", fontsize=7, ha=side)
         axes.grid(alpha=0.2)
         if is_quantised:  # room for the names, and so that near-equal sizes don't look far apart
             left, right = axes.get_xlim()

@@ -8,9 +8,13 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from winnow.data.decontaminate import BenchmarkOverlap
+from winnow.data.kinds import Kind
+from winnow.data.labels import Labels
 from winnow.data.pack import Encoded, PackedSequences
 from winnow.data.render import load_tokenizer
 from winnow.data.stdlib import stdlib_rows
+from winnow.data.token_file import write_token_file
+from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
 
 import tiny
@@ -121,6 +125,19 @@ def test_heldout_rows_are_never_calibration_rows_even_as_duplicates():
     calibration = sample(rows)
     heldout = sample(rows, sequences=40, calibrated_on=set(calibration.row_digests))
     assert set(texts(heldout)) == {str(number) for number in range(20)} - set(texts(calibration))
+
+
+@pytest.mark.parametrize("packing", [True, False])
+def test_a_calibration_file_labels_the_answers(tmp_path, packing):
+    rows = listed([{"prompt": "p" * size, "completion": "Z" * size} for size in range(5, 40)])
+    drawn, tokenizer = sample(rows, seq_len=64, packing=packing), tiny.tokenizer()
+    write_token_file(path := tmp_path / "tokens", Tokens.padded(drawn.sequences, 64, 0), drawn, tokenizer, 35, [])
+    tokens, labels = Tokens.load(path), Labels.load(path)
+    ids = tokens.input_ids[tokens.attention_mask.bool()].numpy()
+    assert len(ids) == len(labels.kinds) == len(labels.rows) == len(labels.calls)
+    for letter, kind in (("p", Kind.PROMPT), ("Z", Kind.ANSWER_TEXT)):
+        is_letter = ids == tokenizer.convert_tokens_to_ids(letter)
+        assert set(labels.kinds[:-1][is_letter[:-1] & is_letter[1:]]) == {kind}
 
 
 TASK = "return the sum of all even numbers that stand before the last one"

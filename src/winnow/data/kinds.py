@@ -1,4 +1,4 @@
-"""The kinds of token that fidelity tells apart."""
+"""The kinds of token that fidelity and the refit tell apart."""
 
 from enum import IntEnum
 from typing import NamedTuple

@@ -20,7 +20,10 @@ from winnow.data.values import RowFault
 _FIRST_PASS_ROWS = 256  # rows; the sizes of later passes are estimated from what these gave
 _BATCH_CHARACTERS = 2**19  # tokenised at once, at most
 _SPARED_SHARE = 1 / 8  # of the rows, left to be held out if the others suffice
-_NO_SPANS = "The assistant's turns can't be found in some rows, so answer_kl leaves those rows out"
+_NO_SPANS = (
+    "The assistant's turns can't be found in some rows, so a refit takes all their tokens for prompt, "
+    "and answer_kl leaves those rows out"
+)
 
 
 @dataclass
@@ -31,7 +34,7 @@ class Sample:
     cut_tokens: int = 0  # of the rows used, in no sequence
     skipped: Counter[str] = field(default_factory=Counter)  # rows, by reason
     warnings: Counter[str] = field(default_factory=Counter)  # rows used, by what the template did to them
-    labels: Labels | None = None  # of a held-out draw
+    labels: Labels | None = None  # None if there is no sequence
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,6 @@ def draw(corpus: Corpus, tokenizer: PreTrainedTokenizerBase, drawing: Drawing) -
     kind = PackedSequences if drawing.packing else Sequences
     filling, sample = kind(drawing.sequences, drawing.seq_len, tokenizer.bos_token_id, drawing.seed), Sample()
     labeller = Labeller(kind, drawing.sequences, drawing.seq_len, drawing.seed, tokenizer.bos_token_id)
-    is_heldout = drawing.calibrated_on is not None
     spared_from = len(corpus) - max(1, int(_SPARED_SHARE * len(corpus)))
     template, characters = ChatTemplate(tokenizer), min(_BATCH_CHARACTERS, drawing.sequences * drawing.seq_len)
     passes = (
@@ -79,20 +81,17 @@ def draw(corpus: Corpus, tokenizer: PreTrainedTokenizerBase, drawing: Drawing) -
             sample.warnings.update(candidate.outcome.warnings)
             sample.long_rows += len(row.ids) > drawing.seq_len
             sample.cut_tokens += len(row.ids)
-            if is_heldout:
-                spans = (
-                    template.answer_spans(candidate.example, candidate.outcome) if candidate.example.messages else None
-                )
-                if candidate.example.messages and spans is None:
-                    sample.warnings[_NO_SPANS] += 1
-                    spans = []
-                labeller.add(row, token_labels(tokenizer, row, candidate.outcome.text, spans))
+            spans = template.answer_spans(candidate.example, candidate.outcome) if candidate.example.messages else None
+            if candidate.example.messages and spans is None:
+                sample.warnings[_NO_SPANS] += 1
+                spans = []
+            labeller.add(row, token_labels(tokenizer, row, candidate.outcome.text, spans))
         if filling.is_full or (seen >= spared_from and filling.could_fill):
             break
     filling.finish()
     sample.sequences, sample.skipped = filling.done, corpus.skipped + sample.skipped
     sample.cut_tokens -= filling.row_tokens
-    sample.labels = labeller.finish() if is_heldout and sample.sequences else None
+    sample.labels = labeller.finish() if sample.sequences else None
     return sample
 
 

@@ -60,10 +60,10 @@ class Sampling(Stage):
         return {"tokenizer": [FetchCompanions(self.pipeline)], "rows": rows}
 
     def stored_bytes(self) -> float:
-        return 16 * self.most_tokens
+        return 25 * self.most_tokens
 
     def resources(self, hardware: Hardware) -> Resources:
-        return Resources(host_bytes=1e9 + 100 * self.most_tokens, minutes=self.most_tokens * 1e-6, cores=4)
+        return Resources(host_bytes=1e9 + 250 * self.most_tokens, minutes=self.most_tokens * 2e-6, cores=4)
 
     def _draw(self, job: Job, count_setting: str | None, kept_out: list[Task], used_rows: Set[str] | None) -> None:
         """Write the token file. `count_setting` is the key that gave the count; without one, fewer will do."""

@@ -22,6 +22,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, CompressedTensorsC
 
 from winnow.data.tokens import Tokens
 from winnow.formats.weights import Weights
+from winnow.methods.calibration import Weighted
 from winnow.quantise.write import write_quantised
 from winnow.runtime.compute import choose_compute
 from winnow.runtime.runner import LayerRunner
@@ -107,7 +108,9 @@ def run_winnow(
     compute = choose_compute("float32", weights.layout.parameters, "float32", options.device)
     runner, original = (LayerRunner(weights, compute, scratch / "offloaded") for _ in range(2))
     started = time.perf_counter(), time.process_time()
-    write_quantised(runner, format, [(tokens, 1)], folder, Saves(), original=original if against_original else None)
+    write_quantised(
+        runner, format, [Weighted.evenly(tokens)], folder, Saves(), original=original if against_original else None
+    )
     seconds = [time.perf_counter() - started[0], time.process_time() - started[1]]
     return load(folder, options.device, quantization_config=CompressedTensorsConfig(dequantize=True)), seconds
 

@@ -15,6 +15,7 @@ from winnow.checkpoint.plan import LayerPlan, Plan
 from winnow.checkpoint.write import write_checkpoint
 from winnow.errors import WinnowError
 from winnow.formats.weights import Weights
+from winnow.methods.calibration import Weighted
 from winnow.quantise import calibrate, layer
 from winnow.quantise.granite import AsMixtral
 from winnow.quantise.size import predicted_bytes
@@ -30,7 +31,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:You passed `quantization_config`
 
 FORMATS = ("fp8", "int4", "nvfp4")
 CALIBRATION = tiny.tokens([48, 40] * 16)
-SOURCES = [(CALIBRATION[::2], 1), (CALIBRATION[1::2], 2)]
+SOURCES = [Weighted.evenly(CALIBRATION[::2]), Weighted.evenly(CALIBRATION[1::2], 2)]
 HELDOUT = tiny.tokens([24] * 8, seed=1)
 WIDE = {"hidden_size": 64, "intermediate_size": 32}
 
@@ -253,7 +254,7 @@ def test_too_little_data_and_damaged_weights_are_refused(checkpoint, tmp_path):
     with pytest.raises(WinnowError, match="needs 1 or more calibration sequences, and has 0"):
         write_quantised(runner, "int4", SOURCES, tmp_path / "none", Saves(), most_tokens=10)
     with pytest.raises(WinnowError, match="needs 2 or more calibration sequences, and has 1"):
-        write_quantised(runner, "int4", [(CALIBRATION[:1], 1)], tmp_path / "one", Saves(), original=runner)
+        write_quantised(runner, "int4", [Weighted.evenly(CALIBRATION[:1])], tmp_path / "one", Saves(), original=runner)
     source = tiny.copy(checkpoint("granite"), tmp_path / "source")
     tiny.rewrite(source, lambda name, tensor: {name: tensor * torch.nan if "output_linear" in name else tensor})
     with pytest.raises(WinnowError, match=r"experts\.\*\.w2 holds NaN"):

@@ -17,7 +17,8 @@ from winnow.inference import load
 from winnow.inference.decode import replay, rows, schedule
 from winnow.inference.decode.drafts import Sampler
 from winnow.inference.load import load_model
-from winnow.methods.refit import refit_layers, split_sequences
+from winnow.methods.calibration import Weighted, split_sequences
+from winnow.methods.refit import refit_layers
 from winnow.observe import measure, observer
 from winnow.runtime import backends, compiling, packed
 from winnow.runtime.batching import with_batch
@@ -134,7 +135,7 @@ def test_running_out_of_memory_halves_the_batch_and_counts_no_token_twice(model_
     folder = tiny.shared(model_type)
     machine = {"batch_tokens": 1000} | ({} if is_resident else {"memory_bytes": tiny.too_little_memory(folder)})
     planned = planning.plan(folder, planning.evidence(folder, TOKENS), "reap", 4)
-    sequences = split_sequences([(tiny.tokens([40, 64] * 4), 1)], 10**6, 0)
+    sequences = split_sequences([Weighted.evenly(tiny.tokens([40, 64] * 4))], 10**6, 0)
 
     def work():
         refits = refit_layers(tiny.runner(folder, **machine), planned.layer, *sequences)

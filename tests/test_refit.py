@@ -9,7 +9,8 @@ from torch.testing import assert_close
 from winnow.checkpoint.apply import refit_file
 from winnow.evaluate.fidelity import divergence, final_states
 from winnow.methods import ridge
-from winnow.methods.refit import refit_layers, split_sequences
+from winnow.methods.calibration import Weighted, split_sequences
+from winnow.methods.refit import refit_layers
 from winnow.methods.ridge import Equations, fit_down_projections
 from winnow.runtime.memory import refit_demand
 from winnow.runtime.offload import OffloadStore
@@ -21,7 +22,8 @@ import tiny
 from peak_memory import PeakMemory
 
 CALIBRATION = tiny.tokens([64, 50] * 64)
-WEIGHTED = [(CALIBRATION[::2], 1), (CALIBRATION[1::2], 3)]
+BY_POSITION = CALIBRATION.attention_mask * torch.tensor([1, 0.1, 1, 4] * 16)
+WEIGHTED = [Weighted(CALIBRATION[::2], BY_POSITION[::2]), Weighted(CALIBRATION[1::2], 3 * BY_POSITION[1::2])]
 EXPERTS, WIDTH, STREAM = 3, 4, 5
 ROUNDING_OF_FP8 = 0.03  # the reported gain is from before the last layer's change is rounded
 OFFLOAD = OffloadStore(10**9, None)
@@ -67,7 +69,7 @@ def test_a_fit_that_does_not_carry_over_to_unseen_tokens_changes_nothing():
 
 
 def test_checking_sequences_are_apart_and_the_budget_holds():
-    (fitting, _), (checking, _) = split_sequences([(CALIBRATION, 1)], 1000, seed=0)
+    (fitting, _), (checking, _) = split_sequences([Weighted.evenly(CALIBRATION)], 1000, seed=0)
     assert 1000 - 64 < fitting.count + checking.count <= 1000
     sequences = torch.cat([fitting.input_ids, checking.input_ids])
     assert len(checking) == 2 and len(sequences.unique(dim=0)) == len(sequences)
@@ -124,8 +126,8 @@ def test_the_last_layers_reported_gain_is_that_of_the_written_model(model_type, 
     but_last = planning.write(planned, tmp_path / "but last")
 
     checking, counts = split_sequences(WEIGHTED, 10**6, 0)[1]
-    assert set(counts.tolist()) == {1, 3}
-    times = counts.repeat_interleave(checking.attention_mask.sum(1))
+    times = counts[checking.attention_mask.bool()]
+    assert len(times.unique()) == 6
 
     def stream(folder):
         model, seen = quantisers.load(folder), []
@@ -146,7 +148,7 @@ def bytes_per_added_token(model_type, dtype, measure):
     planned = planning.plan(folder, planning.evidence(folder, CALIBRATION[:1]), "reap", 4)
     for sequences in (8, 16):
         runner = tiny.runner(folder, batch_tokens=128, dtype=dtype)
-        split = split_sequences([(tiny.tokens([128] * sequences), 1)], 10**6, 0)
+        split = split_sequences([Weighted.evenly(tiny.tokens([128] * sequences))], 10**6, 0)
         measured = measure(runner, refit_layers(runner, planned.layer, *split))
         estimate = refit_demand(runner.weights.layout, dtype.itemsize, 4, 128 * sequences, 128).streamed
         sizes.append((measured, estimate.activations, estimate.device))

@@ -12,7 +12,8 @@ from winnow.evaluate.generate import generate_answers
 from winnow.evaluate.grade import Grader
 from winnow.evaluate.prompt_set import PromptSet
 from winnow.inference.load import open_model
-from winnow.methods.refit import refit_layers, split_sequences
+from winnow.methods.calibration import Weighted, split_sequences
+from winnow.methods.refit import refit_layers
 from winnow.observe.observer import observe
 from winnow.observe.probe import probe_weights
 from winnow.saves import Saves
@@ -153,7 +154,7 @@ def test_a_save_of_another_mode_is_not_used(pieces, uninterrupted, tmp_path, cap
 def test_refit(tmp_path, model_type):
     folder = tiny.shared(model_type)
     planned = planning.plan(folder, planning.evidence(folder, SOURCES[0]), "reap", 4)
-    sequences = split_sequences([(tiny.tokens([64, 50] * 6), 1)], 10**6, 0)
+    sequences = split_sequences([Weighted.evenly(tiny.tokens([64, 50] * 6))], 10**6, 0)
 
     def work(saves, _):
         layers = refit_layers(tiny.runner(folder, batch_tokens=256), planned.layer, *sequences, saves)

@@ -13,7 +13,8 @@ from torch.testing import assert_close
 
 from winnow.errors import WinnowError
 from winnow.evaluate.fidelity import final_states
-from winnow.methods.refit import refit_layers, split_sequences
+from winnow.methods.calibration import Weighted, split_sequences
+from winnow.methods.refit import refit_layers
 from winnow.observe.observer import observe
 from winnow.runtime import offload
 from winnow.runtime.background import BackgroundWorker
@@ -64,7 +65,7 @@ def test_a_refit_agrees(source):
     planned = planning.plan(source, planning.evidence(source, SOURCES[1]), "reap", 4)
 
     def work(runner):
-        layers = refit_layers(runner, planned.layer, *split_sequences([(SOURCES[0], 1)], 10**6, 0))
+        layers = refit_layers(runner, planned.layer, *split_sequences([Weighted.evenly(SOURCES[0])], 10**6, 0))
         changed = {index: tensors["down"] for index, tensors, _ in layers if tensors}
         assert changed
         return changed
@@ -169,7 +170,7 @@ def test_an_accelerator_that_is_not_cuda_is_used_by_one_thread_at_a_time():
 
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "gemma4_text"])
 def test_a_refit_in_host_memory_agrees_and_needs_no_disk(model_type):
-    folder, sequences = tiny.shared(model_type), split_sequences([(SOURCES[0], 1)], 10**6, 0)
+    folder, sequences = tiny.shared(model_type), split_sequences([Weighted.evenly(SOURCES[0])], 10**6, 0)
     planned = planning.plan(folder, planning.evidence(folder, SOURCES[1]), "reap", 4)
     whole = tiny.runner(folder, batch_tokens=512)
     hosted = tiny.runner(folder, batch_tokens=512, memory_bytes=tiny.too_little_memory(folder), host_bytes=10**9)

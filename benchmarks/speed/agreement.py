@@ -15,9 +15,10 @@ from winnow.formats.weights import Weights
 from winnow.inference.decode.drafts import Draft, Sampler
 from winnow.inference.decode.schedule import complete
 from winnow.inference.load import load_model
+from winnow.methods.calibration import Weighted, split_sequences
 from winnow.methods.evidence import Evidence, ProbedLayer
 from winnow.methods.planner import plan_layer
-from winnow.methods.refit import refit_layers, split_sequences
+from winnow.methods.refit import refit_layers
 from winnow.observe.observer import observe
 from winnow.runtime.compute import Compute
 from winnow.runtime.experts import all_outputs
@@ -74,7 +75,9 @@ def _outcomes(folder: Path, compute: Compute, scratch: Path, compiles: bool) -> 
     kept = [plan_layer(method, evidence, 6)[0].keep for method in ("reconstruct", "razor", "ream")]
 
     plan = Plan(experts=6, layers=dict.fromkeys(layout.moe_layers, LayerPlan(keep=list(range(6)))))
-    fits = refit_layers(runner, PlannedExperts(weights, plan).layer, *split_sequences([(tokens, 1)], tokens.count, 0))
+    fits = refit_layers(
+        runner, PlannedExperts(weights, plan).layer, *split_sequences([Weighted.evenly(tokens)], tokens.count, 0)
+    )
     states = final_states(runner, {"": tokens[:4]}, "fidelity")[""]
 
     drafts = [Draft(row[: 20 + number]) for number, row in enumerate(tokens.input_ids[:5].tolist())]

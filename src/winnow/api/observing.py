@@ -1,6 +1,5 @@
 """Observe the experts of a model that is already loaded."""
 
-import operator
 import tempfile
 import warnings
 from collections.abc import Iterable, Mapping
@@ -19,6 +18,7 @@ from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
 from winnow.formats.weights import Weights
 from winnow.jobs.sampling import draw_calibration
+from winnow.methods.calibration import Weighted, load_weighted, weights_in_probe
 from winnow.observe.measure import fastest_measure
 from winnow.observe.probe import probe_weights
 from winnow.observe.watch import Seen, watching
@@ -38,7 +38,8 @@ class Observation:
     _model: Any
     _source: Weights
     _layers: dict[int, Seen]
-    _batches: list[Tokens]
+    _calibration: list[Weighted]  # for each source
+    _weights_in_probe: Tensor | None  # None for batches, whose answers are not known
     _settings: dict[str, Any]
 
     @property
@@ -69,15 +70,18 @@ def observe(
         raise WinnowError(f"probe_tokens={probe_tokens}: give a whole number above 0.")
     if isinstance(batches, str):
         settings, recorded = load_settings(given | {"dataset": batches}), recorded | {"dataset": batches}
-        sources = [list(tokens.split(settings.batch_tokens or _BATCH_TOKENS)) for tokens in _drawn(settings, original)]
+        calibration = _drawn(settings, original)
+        sources = [list(tokens.split(settings.batch_tokens or _BATCH_TOKENS)) for tokens, _ in calibration]
     elif options:
         raise WinnowError(f"{min(options)} applies only to a dataset spec. Leave it out, or give one for `batches`.")
     else:
         settings = load_settings(given | {"dataset": "batches:1"})
         sources = [checked_batches(batches, original.layout.vocabulary)]
+        calibration = [Weighted.evenly(_padded_on_the_right(sources[0]))]
     use_experts_interface(model)
     seen = reduce(_added, (_watch(model, original, source, probe_tokens, settings.seed) for source in sources))
-    return Observation(model, original, seen, reduce(operator.add, sources), recorded)
+    in_probe = weights_in_probe(calibration, probe_tokens, settings.seed) if isinstance(batches, str) else None
+    return Observation(model, original, seen, calibration, in_probe, recorded)
 
 
 def decoder_layers(model: Any, original: Weights) -> dict[int, Any]:
@@ -87,13 +91,19 @@ def decoder_layers(model: Any, original: Weights) -> dict[int, Any]:
         raise WinnowError(f"Load the model as {type(original.architecture.model).__name__}.") from error
 
 
-def _drawn(settings: Settings, original: Weights) -> list[Tokens]:
+def _drawn(settings: Settings, original: Weights) -> list[Weighted]:
     with tempfile.TemporaryDirectory(prefix="winnow-") as results:
         token_files = draw_calibration(settings, original.layout, Path(results))
         for source, path in token_files.items():
             for text in read_tensor_record(path)["warnings"]:
                 warnings.warn(f"{source}: {text}.", stacklevel=3)
-        return [Tokens.load(path) for path in token_files.values()]
+        return load_weighted(dict.fromkeys(token_files.values(), 1.0))
+
+
+def _padded_on_the_right(batches: list[Tokens]) -> Tokens:
+    rows = (row for batch in batches for row in zip(batch.input_ids, batch.attention_mask, strict=True))
+    sequences = [ids[mask.bool()].tolist() for ids, mask in rows if mask.any()]
+    return Tokens.padded(sequences, max(map(len, sequences)), pad_id=0)
 
 
 def _watch(model: Any, original: Weights, batches: list[Tokens], probe_tokens: int, seed: int) -> dict[int, Seen]:

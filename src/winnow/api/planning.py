@@ -15,9 +15,8 @@ from winnow.architecture.feasibility import kept_experts
 from winnow.checkpoint.apply import PlannedExperts
 from winnow.checkpoint.write import library_versions, write_checkpoint
 from winnow.config import Settings, load_settings
-from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
-from winnow.methods.catalog import check_method, split_method
+from winnow.methods.catalog import check_method, find_method, split_method
 from winnow.methods.evidence import ProbedLayer
 from winnow.methods.planner import PlanOptions, plan_model
 from winnow.methods.refit_folder import write_refit
@@ -59,10 +58,11 @@ def plan(observation: Observation, ratio: float = 0.25, method: str = "reap", **
     (ratio,), (method,) = settings.ratio, settings.method
     check_method(observation._source.layout, method)
     planner, later_steps = split_method(method)
-    tokens = _refit_tokens(observation, settings) if "refit" in later_steps else None
+    if "refit" in later_steps:
+        _check_refit_data(observation, settings)
     experts = _planned_experts(observation, planner, ratio, settings)
     record = {"settings": observation._settings | given, "versions": library_versions(), "token_files": []}
-    return Planned(experts, record) if tokens is None else _refitted(observation, experts, tokens, settings, record)
+    return _refitted(observation, experts, settings, record) if "refit" in later_steps else Planned(experts, record)
 
 
 def write(planned: Planned, folder: str | Path) -> Path:
@@ -82,7 +82,10 @@ def _planned_experts(observation: Observation, method: str, ratio: float, settin
     def probed(index: int) -> ProbedLayer:
         layer = decoder_layers(observation._model, original)[index]
         experts = layer.get_submodule(original.architecture.experts_path)
-        probe = observation._layers[index].probe.to(device := experts.down_proj.device)
+        probe = observation._layers[index].probe
+        if find_method(method).weights_answers and observation._weights_in_probe is not None:
+            probe = replace(probe, weight=observation._weights_in_probe)
+        probe = probe.to(device := experts.down_proj.device)
         weights = original.architecture.weights_of(layer)
         return ProbedLayer(probe, weights, partial(all_outputs, experts), free_device_bytes(device))
 
@@ -100,21 +103,19 @@ def _planned_experts(observation: Observation, method: str, ratio: float, settin
     return PlannedExperts(original, decided, alignments)
 
 
-def _refit_tokens(observation: Observation, settings: Settings) -> Tokens:
-    """Return the observed sequences, padded on the right to one length."""
-    rows = (row for batch in observation._batches for row in zip(batch.input_ids, batch.attention_mask, strict=True))
-    sequences = [ids[mask.bool()].tolist() for ids, mask in rows if mask.any()]
-    length, need = max(map(len, sequences)), "+refit needs two sequences, one to fit on and one to check the fit"
-    if len(sequences) < 2:
+def _check_refit_data(observation: Observation, settings: Settings) -> None:
+    need = "+refit needs two sequences, one to fit on and one to check the fit"
+    if sum(len(tokens) for tokens, _ in observation._calibration) < 2:
         raise WinnowError(f"method={settings.method[0]}: {need}. Observe more.")
-    if settings.refit_tokens < 2 * length:
-        raise WinnowError(f"refit_tokens={settings.refit_tokens}: {need}. Raise it to {2 * length} or more.")
-    return Tokens.padded(sequences, length, pad_id=0)
+    if settings.refit_tokens < (least := 2 * _sequence_length(observation)):
+        raise WinnowError(f"refit_tokens={settings.refit_tokens}: {need}. Raise it to {least} or more.")
 
 
-def _refitted(
-    observation: Observation, experts: PlannedExperts, tokens: Tokens, settings: Settings, record: dict[str, Any]
-) -> Planned:
+def _sequence_length(observation: Observation) -> int:
+    return max(int(tokens.attention_mask.sum(1).max()) for tokens, _ in observation._calibration)
+
+
+def _refitted(observation: Observation, experts: PlannedExperts, settings: Settings, record: dict[str, Any]) -> Planned:
     """Run the refit on layers that are read from the original's files, so that the loaded model stays as it is."""
     model, layout = observation._model, observation._source.layout
     compute = choose_compute(
@@ -128,6 +129,8 @@ def _refitted(
     files = tempfile.TemporaryDirectory(prefix="winnow-refit-")
     folder, options = Path(files.name), {"refit_tokens": settings.refit_tokens, "seed": settings.seed}
     with tempfile.TemporaryDirectory(prefix="winnow-") as scratch, torch.no_grad():
-        runner = LayerRunner(observation._source, compute, Path(scratch), tokens.input_ids.shape[1])
-        fit = write_refit(runner, experts, [(tokens, 1.0)], folder, Saves(), description="refit", **options)
+        runner = LayerRunner(
+            observation._source, compute, Path(scratch), observation._calibration[0].tokens.input_ids.shape[1]
+        )
+        fit = write_refit(runner, experts, observation._calibration, folder, Saves(), description="refit", **options)
     return Planned(replace(experts, refit_folder=folder), record | {"refit": fit}, files)

@@ -20,10 +20,11 @@ class Method:
     kind: Literal["score", "search", "merge"]
     function: str  # `module:name` within winnow.methods
     reroutes: bool = False  # whether it works out what the router would choose
+    weights_answers: bool = False  # whether its probe is weighted by `methods.calibration`; published ones are not
 
 
 METHODS = {
-    "reconstruct": Method("search", "reconstruct:reconstruct", reroutes=True),
+    "reconstruct": Method("search", "reconstruct:reconstruct", reroutes=True, weights_answers=True),
     "reap": Method("score", "scores:reap"),
     "frequency": Method("score", "scores:frequency"),
     "ean_sum": Method("score", "scores:ean_sum"),

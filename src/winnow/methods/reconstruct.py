@@ -13,6 +13,9 @@ from winnow.methods.layer_error import LayerError
 
 # Where tokens pick groups, a removal moves them between groups, so the best single step can end badly.
 _GROUPED_BEAM = 4
+# An attention sink's stream is hundreds of times the usual size, and all later tokens depend on it. Relative to that
+# size, losing the one expert that makes it would look harmless.
+_LARGEST_STREAM = 4  # times the median
 
 
 class _Candidate(NamedTuple):
@@ -30,7 +33,8 @@ def reconstruct(evidence: Evidence, kept: int) -> LayerPlan:
     """
     layer, groups = evidence.probed, evidence.routing.groups
     error = LayerError(layer, evidence.routing)
-    weight = (layer.share / layer.probe.stream_norm.clamp(min=1e-6) ** 2).double()
+    norms = layer.probe.stream_norm
+    weight = (layer.share / norms.minimum(_LARGEST_STREAM * norms.median()).clamp(min=1e-6) ** 2).double()
     width = _GROUPED_BEAM if evidence.routing.top_groups < groups else 1
 
     def successors(candidate: _Candidate, errors: Tensor) -> Iterator[_Candidate]:

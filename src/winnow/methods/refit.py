@@ -4,37 +4,29 @@ Both models run side by side, a layer at a time, so each layer also mends the er
 stream is not linear in the experts' output, as when a norm follows them, that output is fitted instead.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, islice, pairwise
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from winnow.architecture.expert_weights import ExpertWeights
-from winnow.data.tokens import Tokens
+from winnow.methods.calibration import Weighted
 from winnow.methods.ridge import Equations, Fit, fit_down_projections
 from winnow.runtime.backends import intercept, routed_rows, run_experts
 from winnow.runtime.background import BackgroundWorker
 from winnow.runtime.batch import Batch, stored_streams, with_streams
 from winnow.runtime.devices import CPU
 from winnow.runtime.experts import inner_activation, ungated
-from winnow.runtime.memory import CHECKING_SHARE, refit_demand
+from winnow.runtime.memory import refit_demand
 from winnow.runtime.offload import Offloaded, OffloadStore
 from winnow.runtime.runner import LayerRunner
 from winnow.saves import Saves
 
 _LINEAR_WITHIN = 0.05  # well above rounding in bfloat16, and well below the effect of a norm
-
-
-class Weighted(NamedTuple):
-    """Holds sequences, and how many times each counts."""
-
-    tokens: Tokens
-    weights: Tensor  # [sequences]
 
 
 class _Routed(NamedTuple):
@@ -52,7 +44,7 @@ class Streams:
 
     original: list[Batch]
     smaller: list[Batch]
-    weights: Tensor  # [sequences]
+    weights: Tensor  # [sequences, length]
 
     def __post_init__(self) -> None:
         ends = list(accumulate((int(batch.mask.sum()) for batch in self.original), initial=0))
@@ -78,16 +70,6 @@ class _Table:
         if self._stored is None:
             self._stored = self._offload.zeros((self._rows[-1].stop, values.shape[1]), values.dtype)
         self[place].copy_(values)
-
-
-def split_sequences(sources: Sequence[tuple[Tokens, float]], most_tokens: int, seed: int) -> tuple[Weighted, Weighted]:
-    """Return a seeded draw of sequences within the budget: those to fit on, and those to check the fit on."""
-    tokens = Tokens.join([source for source, _ in sources])
-    weights = torch.cat([torch.full((len(source),), float(weight)) for source, weight in sources])
-    order = torch.from_numpy(np.random.RandomState(seed).permutation(len(tokens)))
-    order = order[tokens.attention_mask.sum(1)[order].cumsum(0) <= most_tokens]
-    checking, fitting = order.tensor_split([max(1, int(len(order) * CHECKING_SHARE))])
-    return Weighted(tokens[fitting], weights[fitting]), Weighted(tokens[checking], weights[checking])
 
 
 def refit_layers(
@@ -331,5 +313,4 @@ def _tokens(batch: Batch) -> Tensor:
 
 def _importance(target: Tensor, batch: Batch, weights: Tensor) -> Tensor:
     """Return each token's factor, [T, 1]. A norm follows the target, so an error counts relative to its size."""
-    counts = weights[batch.first : batch.first + len(batch.ids), None].to(target.device).expand_as(batch.mask)
-    return counts[batch.mask, None].sqrt() / target.norm(dim=1, keepdim=True).clamp(min=1e-6)
+    return batch.part_of(weights)[batch.mask, None].sqrt() / target.norm(dim=1, keepdim=True).clamp(min=1e-6)

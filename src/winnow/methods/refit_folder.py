@@ -7,8 +7,8 @@ from typing import Any
 
 from winnow.checkpoint.apply import PlannedExperts
 from winnow.checkpoint.refit_files import has_refit_layer, read_refit_record, write_refit_layer
-from winnow.data.tokens import Tokens
-from winnow.methods.refit import refit_layers, split_sequences
+from winnow.methods.calibration import Weighted, split_sequences
+from winnow.methods.refit import refit_layers
 from winnow.progress import progress
 from winnow.runtime.runner import LayerRunner
 from winnow.saves import Saves
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 def write_refit(
     runner: LayerRunner,
     planned: PlannedExperts,
-    sources: Sequence[tuple[Tokens, float]],
+    sources: Sequence[Weighted],
     folder: Path,
     saves: Saves,
     *,
@@ -27,7 +27,7 @@ def write_refit(
     seed: int,
     description: str = "refit",
 ) -> dict[str, Any]:
-    """Write each layer's replacement tensors, and return the record of the fit. `sources` are tokens with weights."""
+    """Write each layer's replacement tensors, and return the record of the fit."""
     fitting, checking = split_sequences(sources, refit_tokens, seed)
     layers = sorted(planned.plan.layers)
     if not has_refit_layer(folder, layers[0]):  # saved activations are useless without the layers before them

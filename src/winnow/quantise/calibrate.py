@@ -7,7 +7,8 @@ from itertools import islice
 
 from torch import Tensor
 
-from winnow.methods.refit import Streams, Weighted, refit_loaded_layer
+from winnow.methods.calibration import Weighted
+from winnow.methods.refit import Streams, refit_loaded_layer
 from winnow.quantise.layer import Packed, fit_layer
 from winnow.quantise.targets import Targets
 from winnow.runtime.batch import stored_streams, with_streams

@@ -107,7 +107,7 @@ class _Collector:
             if self._index in self._runner.weights.architecture.moe_layers:
                 stack.enter_context(intercept(self._runner.experts_of(self._layer), listen))
             passed = self._runner.through({self._index: self._layer}, batch)
-        counts = weights[batch.first : batch.first + len(batch.ids), None].to(batch.mask.device) * batch.mask
+        counts = batch.part_of(weights)
         # A norm follows, so an error counts relative to the size of the stream.
         sizes = passed.hidden.flatten(2).float().square().mean(2)
         relative = torch.where(batch.mask, counts / sizes.clamp(min=1e-12), 0)

@@ -10,11 +10,10 @@ from typing import Any
 
 from torch import Tensor
 
-from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
 from winnow.formats.headers import CONFIG, companion_files, shard_names
 from winnow.formats.weights import Weights
-from winnow.methods.refit import Weighted, split_sequences
+from winnow.methods.calibration import Weighted, split_sequences
 from winnow.progress import progress
 from winnow.quantise.calibrate import fit_layers
 from winnow.quantise.layer import Packed, round_layer
@@ -32,7 +31,7 @@ _NOT_COPIED = (CONFIG, "README.md", "winnow.json", "hf_quant_config.json", "quan
 def write_quantised(
     runner: LayerRunner,
     format: str,
-    sources: Sequence[tuple[Tokens, float]],
+    sources: Sequence[Weighted],
     folder: Path,
     saves: Saves,
     *,
@@ -94,7 +93,7 @@ def write_quantised(
 
 
 def _calibration(
-    format: str, sources: Sequence[tuple[Tokens, float]], most_tokens: int, seed: int, is_checked: bool
+    format: str, sources: Sequence[Weighted], most_tokens: int, seed: int, is_checked: bool
 ) -> list[Weighted]:
     parts = [part for part in split_sequences(sources, most_tokens, seed) if len(part.tokens)] if sources else []
     if len(parts) < (least := 2 if is_checked else 1):

@@ -28,6 +28,10 @@ class Batch:
         assert self.outputs[0] is not None
         return self.outputs[0].get().to(self.ids.device)
 
+    def part_of(self, values: Tensor) -> Tensor:
+        """Return this batch's share of a value for each of its source's tokens, on its device: [sequences, length]."""
+        return values[self.first : self.first + len(self.ids), : self.ids.shape[1]].to(self.ids.device)
+
     def piece(self, start: int, count: int) -> Self:
         """Return a batch of some of the sequences, which shares this one's memory."""
         rows = slice(start, start + count)

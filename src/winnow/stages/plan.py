@@ -1,6 +1,6 @@
 """The plan stage decides which experts stay or merge, for one method and ratio."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -17,6 +17,8 @@ from winnow.stages.sample import weighted_samples
 from winnow.stages.step import Step
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from winnow.checkpoint.apply import PlannedExperts
     from winnow.formats.weights import Weights
 
@@ -40,6 +42,10 @@ class PlanVariant(Step):
 
     def inputs(self) -> Inputs:
         return {"weights": [FetchWeights(self.pipeline)], "statistics": [ObserveSources(self.pipeline)]}
+
+    def facts(self) -> dict[str, object]:
+        # Not the stage's version, so that the other methods' plans keep their keys.
+        return {"method version": 2} if find_method(self.variant.method).weights_answers else {}
 
     def resources(self, hardware: Hardware) -> Resources:
         layout, method = self.run.model.layout, find_method(self.variant.method)
@@ -89,10 +95,12 @@ class PlanVariant(Step):
         # Most methods need neither, and transformers takes longer to import than a score takes to compute.
         runner = cache(lambda: runner_for(self, job, settings.dtype, needs_float64=True))
         source = cache(lambda: open_weights(model.folder(), model.trust_remote_code))  # needs no device
+        counts = self._weights_in_probe() if find_method(self.variant.method).weights_answers else None
 
         def probed(index: int) -> ProbedLayer:
             compute = runner().compute
-            layer, probe = runner().build_layer(index), read_probe(observations, index).to(compute.device)
+            layer, probe = runner().build_layer(index), read_probe(observations, index)
+            probe = (probe if counts is None else replace(probe, weight=counts)).to(compute.device)
             weights = runner().weights.architecture.weights_of(layer)
             free_bytes = free_device_bytes(compute.device, compute.memory_bytes)
             return ProbedLayer(probe, weights, partial(all_outputs, runner().experts_of(layer)), free_bytes)
@@ -110,3 +118,9 @@ class PlanVariant(Step):
         if alignments:
             write_tensors(self.path.with_name(ALIGNMENTS), {str(index): order for index, order in alignments.items()})
         plan.save(self.path)
+
+    def _weights_in_probe(self) -> "Tensor":
+        from winnow.methods.calibration import load_weighted, weights_in_probe
+
+        sources = load_weighted({sample.path: weight for sample, weight in weighted_samples(self).items()})
+        return weights_in_probe(sources, self.settings.probe_tokens, self.settings.seed)

@@ -24,6 +24,9 @@ class Quantise(QuantisedCheckpoint):
     name = "quantise"
     setting_names = (*QuantisedCheckpoint.setting_names, "source_weights", "refit_tokens")
 
+    def facts(self) -> dict[str, object]:
+        return super().facts() | ({"calibration version": 2} if self._samples else {})  # fp8 keeps its key
+
     @classmethod
     def wanted(cls, pipeline: Pipeline) -> list[Self]:
         return [cls(pipeline, variant) for variant in pipeline.run.variants if variant.format in COMPRESSED_FORMATS]
@@ -41,7 +44,7 @@ class Quantise(QuantisedCheckpoint):
         return on_device(hardware, needs, forward_minutes(layout, passes * tokens))
 
     def make(self, job: Job) -> None:
-        from winnow.data.tokens import Tokens
+        from winnow.methods.calibration import load_weighted
         from winnow.quantise.write import write_quantised
 
         runner = runner_for(self, job, self.settings.dtype, self.unquantised_folder)
@@ -49,7 +52,7 @@ class Quantise(QuantisedCheckpoint):
             quantisation = write_quantised(
                 runner,
                 self.variant.format,
-                [(Tokens.load(sample.path), weight) for sample, weight in self._samples.items()],
+                load_weighted({sample.path: weight for sample, weight in self._samples.items()}),
                 draft,
                 job.saves(),
                 original=runner_for(self, job, runner.compute.dtype_name) if self._refits else None,

@@ -27,6 +27,7 @@ class Refit(Step):
     name = "refit"
     step = "refit"
     output = "refits/{key}/refit.json"
+    version = 2
     setting_names = ("refit_tokens", "source_weights", "dtype", "seed", "seq_len")
 
     def inputs(self) -> Inputs:
@@ -53,12 +54,12 @@ class Refit(Step):
         return replace(self.previous.experts(original), refit_folder=self.location)
 
     def make(self, job: Job) -> None:
-        from winnow.data.tokens import Tokens
+        from winnow.methods.calibration import load_weighted
         from winnow.methods.refit_folder import write_refit
 
         runner = runner_for(self, job, self.settings.dtype)
         planned = self.previous.experts(runner.weights)
-        sources = [(Tokens.load(sample.path), weight) for sample, weight in weighted_samples(self).items()]
+        sources = load_weighted({sample.path: weight for sample, weight in weighted_samples(self).items()})
         options = self.setting_values("refit_tokens", "seed")
         options["description"] = f"refit {self.title}"
         with whole_folder(self.location, job.progress / "layers") as draft:

@@ -1,8 +1,10 @@
+from dataclasses import replace
 from itertools import combinations
 
 import pytest
 import torch
 
+from winnow.methods.evidence import ProbedLayer
 from winnow.methods.layer_error import LayerError
 from winnow.methods.planner import plan_layer
 
@@ -77,3 +79,20 @@ def test_the_greedy_choice_is_close_to_exhaustive_search(model, layers, kept):
     chosen = tuple(plan_layer("reconstruct", layers[2], kept)[0].keep)
     assert errors[chosen] <= 1.1 * min(errors.values())
     assert max(errors.values()) > 1.2 * min(errors.values())
+
+
+def test_the_expert_that_makes_an_attention_sink_stays_however_little_its_token_counts():
+    evidence = planning.evidence(tiny.shared("granitemoe"), TOKENS)[0]
+    probe, weights = evidence.probed.probe, evidence.probed.weights
+    logits = probe.logits.index_fill(1, torch.tensor(7), -99)
+    logits[0, 7] = 99  # only the first token uses it
+
+    def run_all(inputs, logits):
+        outputs = evidence.probed.run_all(inputs, logits)
+        outputs[7] = 1000 * probe.stream_norm[0] / outputs.shape[2] ** 0.5
+        return outputs
+
+    first = torch.arange(len(logits)) == 0
+    norms, counts = probe.stream_norm * torch.where(first, 1000, 1), torch.where(first, 1e-3, 1)
+    sunk = ProbedLayer(replace(probe, logits=logits, stream_norm=norms, weight=counts), weights, run_all)
+    assert 7 in plan_layer("reconstruct", replace(evidence, load=lambda: sunk), 4)[0].keep

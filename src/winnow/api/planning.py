@@ -112,7 +112,7 @@ def _check_refit_data(observation: Observation, settings: Settings) -> None:
 
 
 def _sequence_length(observation: Observation) -> int:
-    return max(int(tokens.attention_mask.sum(1).max()) for tokens, _ in observation._calibration)
+    return max(tokens.input_ids.shape[1] for tokens, _ in observation._calibration)
 
 
 def _refitted(observation: Observation, experts: PlannedExperts, settings: Settings, record: dict[str, Any]) -> Planned:
@@ -129,8 +129,6 @@ def _refitted(observation: Observation, experts: PlannedExperts, settings: Setti
     files = tempfile.TemporaryDirectory(prefix="winnow-refit-")
     folder, options = Path(files.name), {"refit_tokens": settings.refit_tokens, "seed": settings.seed}
     with tempfile.TemporaryDirectory(prefix="winnow-") as scratch, torch.no_grad():
-        runner = LayerRunner(
-            observation._source, compute, Path(scratch), observation._calibration[0].tokens.input_ids.shape[1]
-        )
+        runner = LayerRunner(observation._source, compute, Path(scratch), _sequence_length(observation))
         fit = write_refit(runner, experts, observation._calibration, folder, Saves(), description="refit", **options)
     return Planned(replace(experts, refit_folder=folder), record | {"refit": fit}, files)

@@ -84,9 +84,8 @@ def split_sequences(sources: Sequence[Weighted], most_tokens: int, seed: int) ->
 
     Sources share the budget by their weights, and keep their shares of the weight in both parts.
     """
-    drawn = [
-        (source, rows) for source, rows in zip(sources, _draw(sources, most_tokens, seed), strict=True) if len(rows)
-    ]
+    draws = zip(sources, _draw(sources, most_tokens, seed), strict=True)
+    drawn = [(source, rows) for source, rows in draws if len(rows)]
     checked = [max(1, int(len(rows) * CHECKING_SHARE)) if len(rows) > 1 else 0 for _, rows in drawn]
     if drawn and not any(checked):
         checked[-1] = 1

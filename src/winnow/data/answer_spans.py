@@ -1,126 +1,96 @@
 """Find the text that the model would itself generate in a rendered conversation, for any chat template.
 
-The conversation is rendered again with markers around each message's parts, which shows where the template put them.
-An assistant's turn then starts where the template's generation prompt ends, and ends where the template would end a
-conversation that stopped there. Templates rewrite earlier turns, so only the text next to a marker is compared.
+Markers show where the template put each message's parts. An assistant's turn then starts where the template's
+generation prompt ends, and ends where the template would end a conversation that stopped there. Templates rewrite
+earlier turns, so only the text next to a marker is compared.
 """
 
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise, takewhile
-from typing import Any
 
+from winnow.data.fitting import NO_TEXT, thinking_options
 from winnow.data.kinds import Kind, Span
+from winnow.data.markers import Rendering, answers_in_context, with_markers
 from winnow.data.messages import Message
 from winnow.data.reasoning_marks import REASONING_MARKS
 
-Render = Callable[..., str]  # messages and the template's options -> text, which is empty if the template refuses
+Excerpt = Callable[..., Rendering]  # a few turns and the template's options -> text, empty if the template refuses
 
-# Letters and digits, which no template escapes or trims.
-_MARKER = re.compile(r"WinnowMarker(\d+)(Text|TextEnd|Thought|ThoughtEnd|Call\d+)Q")
 _UNIT = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|.", re.DOTALL)  # so that two special tokens share no start
 _CLOSINGS = "|".join(map(re.escape, [*REASONING_MARKS.values(), "<|end|>"]))  # the last is gpt-oss's, before a call
 _UP_TO_REASONINGS_END = re.compile(rf"(?:.*(?:{_CLOSINGS})\s*)?", re.DOTALL)
-_THINKING_OFF = {"enable_thinking": False, "thinking": False}
 _ANY_ANSWER = {"role": "assistant", "content": "WinnowAnswer"}
+_EMPTY_ANSWER = {"role": "assistant", "content": NO_TEXT}  # which Winnow added
 
 
-@dataclass(frozen=True)
-class _Rendering:
-    text: str  # without the markers
-    places: dict[tuple[int, str], int]  # by turn and part, in the order in which they first occur
-
-    @classmethod
-    def of(cls, marked: str) -> "_Rendering":
-        places: dict[tuple[int, str], int] = {}
-        removed = 0
-        for match in _MARKER.finditer(marked):
-            places.setdefault((int(match[1]), match[2]), match.start() - removed)
-            removed += len(match[0])
-        return cls(_MARKER.sub("", marked), places)
-
-    def agrees_until(self, excerpt: "_Rendering") -> int:
-        """Return how far this text goes on as `excerpt` does, from the last marker that both have."""
-        if not (marker := next((marker for marker in reversed(excerpt.places) if marker in self.places), None)):
-            return 0
-        start, tail = self.places[marker], excerpt.text[excerpt.places[marker] :]
-        return start + _shared_length(_UNIT.findall(tail), _UNIT.findall(self.text, start, start + 2 * len(tail) + 99))
-
-
-def answer_spans(messages: Sequence[Message], render: Render, text: str, has_call_markup: bool) -> list[Span] | None:
-    """Return the spans of `text`, of which later ones override earlier ones, or None if the markers change it."""
-    marked = [_with_markers(message, number) for number, message in enumerate(messages)]
-    if (whole := _Rendering.of(render(marked))).text != text:
-        # Some templates compare the user's turns with each other, or look for tags at their ends.
-        repeats = Counter(message["content"] for message in messages)
-        for number, message in enumerate(messages):
-            if message["role"] == "user" and (repeats[message["content"]] > 1 or message["content"].startswith("<")):
-                marked[number] = message
-        if (whole := _Rendering.of(render(marked))).text != text:
-            return None
-    places: list[dict[str, int]] = [{} for _ in messages]
+def answer_spans(turns: Sequence[Message], whole: Rendering, excerpt: Excerpt, has_call_markup: bool) -> list[Span]:
+    """Return the spans of the rendered text, of which later ones override earlier ones."""
+    places: list[dict[str, int]] = [{} for _ in turns]
     for (number, part), place in whole.places.items():
         places[number][part] = place
     spans: list[Span] = []
-    end = calls = 0
-    for number, message in enumerate(messages):
-        if message["role"] == "assistant" and (parts := places[number]):
-            context = _context(marked, number)
-            prompt_end = _prompt_end(whole, context, render, has_reasoning="Thought" in parts)
-            start = min(max(prompt_end, end), *parts.values()) if prompt_end else min(parts.values())
-            end = max(whole.agrees_until(_Rendering.of(render([*context, marked[number]]))), *parts.values())
-            end = start + len(text[start:end].rstrip())  # a model stops before the line break after its turn
-            spans += _turn_spans(text, start, end, parts)
-            if "Call0" in parts:
-                only_calls = {"role": "assistant", "content": "", "tool_calls": marked[number]["tool_calls"]}
-                calls_end = whole.agrees_until(_Rendering.of(render([*context, only_calls])))
-                spans += _call_spans(text, start, end, calls_end, parts, message["tool_calls"], calls)
-                if not has_call_markup:  # Winnow made up what opens the call, so no model can know it
-                    opening = next(span for span in spans[::-1] if span.call == calls)
-                    spans.append(Span(opening.start, parts["Call0"], Kind.PROMPT))
-                calls += len(message["tool_calls"])
+    text, end, calls = whole.text, 0, 0
+    for number, earlier in answers_in_context(turns):
+        if not (parts := places[number]) or turns[number] == _EMPTY_ANSWER:
+            continue
+        context = _outline([turns[place] for place in earlier])
+        turn = with_markers(turns[number], len(context), keeps_text=False)
+        agreed = partial(_agreed_length, whole, [*earlier, number])
+        prompt_end = max(map(agreed, _prompts(context, excerpt, has_reasoning="Thought" in parts)), default=0)
+        start = min(max(prompt_end, end), *parts.values()) if prompt_end else min(parts.values())
+        end = max(agreed(excerpt([*context, turn])), *parts.values())
+        end = start + len(text[start:end].rstrip())  # a model stops before the line break after its turn
+        spans += _turn_spans(text, start, end, parts)
+        if "Call0" in parts:
+            calls_end = end
+            if any(parts.get(part, 0) > parts["Call0"] for part in ("Thought", "Text")):
+                only_calls = {"role": "assistant", "content": "", "tool_calls": turn["tool_calls"]}
+                calls_end = agreed(excerpt([*context, only_calls]))
+            called = list(_call_spans(text, start, end, calls_end, parts, turn["tool_calls"], calls))
+            spans += called
+            if not has_call_markup:  # Winnow made up what opens the call, so no model can know it
+                opening = next(span for span in called if span.call == calls)
+                spans.append(Span(opening.start, parts["Call0"], Kind.PROMPT))
+            calls += len(turn["tool_calls"])
     return spans
 
 
-def _with_markers(message: Message, number: int) -> Message:
-    def marker(part: str) -> str:
-        return f"WinnowMarker{number}{part}Q"
-
-    def around(text: str, part: str) -> str:
-        core = text.strip()  # templates trim it
-        return text.replace(core, marker(part) + core + marker(f"{part}End"), 1) if core else text
-
-    def named(call: dict[str, Any], place: int) -> dict[str, Any]:
-        return call | {"function": call["function"] | {"name": marker(f"Call{place}") + call["function"]["name"]}}
-
-    marked = message | {"content": around(message["content"], "Text")}
-    if "reasoning" in message:
-        marked["reasoning"] = around(message["reasoning"], "Thought")
-    if "tool_calls" in message:
-        marked["tool_calls"] = [named(call, place) for place, call in enumerate(message["tool_calls"])]
-    return marked
+def _outline(context: list[Message]) -> list[Message]:
+    """Return the turns as markers, less all that stands before the last marker. Most outlines are then the same."""
+    outline = [with_markers(turn, number, keeps_text=False) for number, turn in enumerate(context)]
+    if context and context[-1]["role"] == "tool" and context[-1]["content"].strip():
+        for call in (call for turn in outline for call in turn.get("tool_calls", ())):
+            call["function"]["arguments"] = {}
+    return outline
 
 
-def _context(messages: Sequence[Message], number: int) -> list[Message]:
-    """Return a few turns before this one that a template accepts. Rendering all of them would take quadratic time."""
-    before = range(number - 1, -1, -1)
-    question = next((place for place in before if messages[place]["role"] == "user"), 0)
-    step = next((place for place in before if messages[place]["role"] == "assistant"), 0)
-    return [messages[question], *messages[step:number]] if step > question else list(messages[question:number])
-
-
-def _prompt_end(whole: _Rendering, context: list[Message], render: Render, has_reasoning: bool) -> int:
-    """Return where the generation prompt after the context ends, or 0 if that can't be told."""
+def _prompts(context: list[Message], excerpt: Excerpt, has_reasoning: bool) -> list[Rendering]:
+    """Return the context with each generation prompt that the turn may have followed."""
     if not context:
-        return 0
-    prompts = [render(context, add_generation_prompt=True)]
-    if prompts[0] == render(context):  # the template has none, so take what it puts before an answer
-        prompts = [render([*context, _ANY_ANSWER]).rpartition(_ANY_ANSWER["content"])[0] or prompts[0]]
-    elif not has_reasoning:
-        prompts.append(render(context, add_generation_prompt=True, **_THINKING_OFF))
-    return max(whole.agrees_until(_Rendering.of(prompt)) for prompt in prompts)
+        return []
+    prompt = excerpt(context, add_generation_prompt=True)
+    if prompt.marked == excerpt(context).marked:  # the template has none, so take what it puts before an answer
+        header = excerpt([*context, _ANY_ANSWER]).marked.rpartition(_ANY_ANSWER["content"])[0]
+        return [Rendering.of(header) if header else prompt]
+    if has_reasoning:
+        return [prompt]
+    return [prompt, excerpt(context, add_generation_prompt=True, **thinking_options(False))]
+
+
+def _agreed_length(whole: Rendering, numbers: list[int], excerpt: Rendering) -> int:
+    """Return how far the whole text goes on as the excerpt does, from the last marker that both have.
+
+    `numbers` are those of the excerpt's turns in the whole.
+    """
+    for (turn, part), place in reversed(excerpt.places.items()):
+        if (start := whole.places.get((numbers[turn], part))) is not None:
+            if whole.text.startswith(tail := excerpt.text[place:], start):
+                return start + len(tail)
+            units = _UNIT.findall(whole.text, start, start + 2 * len(tail) + 99)
+            return start + _shared_length(_UNIT.findall(tail), units)
+    return 0
 
 
 def _turn_spans(text: str, start: int, end: int, parts: dict[str, int]) -> Iterator[Span]:

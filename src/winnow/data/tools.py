@@ -1,20 +1,25 @@
 """Convert tool definitions and calls to the OpenAI form that chat templates expect."""
 
+import json
 import re
 from typing import Any
 
-from winnow.data.values import RowFault, as_object, without_nulls
+from winnow.data.values import RowFault, as_object, is_blank, parse_json, without_nulls
 
 _JSON_TYPES = {
     **{name: name for name in ("string", "integer", "number", "boolean", "array", "object", "null")},
     **{"str": "string", "int": "integer", "float": "number", "bool": "boolean", "dict": "object"},
     **dict.fromkeys(("list", "tuple", "set"), "array"),
 }
+_SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+_RESULT_KEYS = ("returns", "return", "response", "responses", "results", "output_schema", "outputSchema")
 
 
 def tool_definition(given: Any) -> dict[str, Any]:
     function = without_nulls(_function(given, "tools"))
-    parameters = without_nulls(as_object(function.get("parameters") or function.get("input_schema"), "parameters"))
+    schema = next(filter(None, map(function.get, _SCHEMA_KEYS)), None)
+    parameters = without_nulls(as_object(schema, "parameters"))
     if all(isinstance(argument, dict) for argument in parameters.values()) and not _is_schema(parameters):
         # xlam's form: the arguments themselves, with types such as "str, optional".
         required = [
@@ -22,7 +27,8 @@ def tool_definition(given: Any) -> dict[str, Any]:
         ]
         parameters = {"type": "object", "properties": parameters, "required": required}
     described = {"name": function["name"], "description": function.get("description", "")}
-    return {"type": "function", "function": described | {"parameters": _schema(parameters)}}
+    returned = {key: function[key] for key in _RESULT_KEYS if not is_blank(function.get(key))}
+    return {"type": "function", "function": described | {"parameters": _schema(parameters)} | returned}
 
 
 def tool_call(given: Any, number: int) -> dict[str, Any]:
@@ -31,9 +37,22 @@ def tool_call(given: Any, number: int) -> dict[str, Any]:
     Its id is the same on every run, and has the nine letters and digits that Mistral's templates insist on.
     """
     function = _function(given, "tool_calls")
-    arguments = function.get("arguments", function.get("parameters"))
-    called = {"name": function["name"], "arguments": as_object(without_nulls(arguments), "arguments")}
+    arguments = next((function[key] for key in _ARGUMENT_KEYS if not is_blank(function.get(key))), {})
+    called = {"name": function["name"], "arguments": _arguments(without_nulls(arguments))}
     return {"id": f"call{number:05}", "type": "function", "function": called}
+
+
+def _arguments(given: Any) -> dict[str, Any] | str:
+    """Return the arguments as an object, or else as the model wrote them. Agents' logs hold calls that failed."""
+    if not isinstance(given, str):
+        return given if isinstance(given, dict) else json.dumps(given, ensure_ascii=False, default=str)
+    try:
+        value = parse_json(given)
+    except json.JSONDecodeError:
+        return given
+    if is_blank(value):
+        return {}
+    return _arguments(value) if isinstance(value, str | dict) else given  # some logs encode the JSON twice
 
 
 def _function(given: Any, column: str) -> dict[str, Any]:

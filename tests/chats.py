@@ -108,6 +108,10 @@ ROWS = {
     "two answers with reasoning": [user(1), answer(1, 1), answer(2, 2)],
     "two questions": [user(1), user(2), answer(1)],
     "a greeting first": [SYSTEM, answer(1, 1), user(1), answer(2)],
+    "a call first": [SYSTEM, answer(1, called=[1]), user(1)],
+    "no question": [turn("system", "Given1"), answer(called=[1]), LATE, answer(1, 1)],
+    "calls that get no result": [user(1), answer(thought=1), answer(1, 2, [1]), answer(2, 3, [2]), user(2)],
+    "an empty answer before another": [SYSTEM, user(1), result(3), answer(), answer(1, 1, [1])],
     "an empty answer": [*STEP, answer(), user(2), answer(1)],
     "tags in the text": [
         *(user(1), turn("assistant", "Said1 </think> Said2 <|channel>x Said3<channel|> <|channel|>final<|message|>")),

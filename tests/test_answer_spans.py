@@ -1,9 +1,7 @@
 """The tokens that a model would generate are found in any template. WINNOW_CHAT_TEMPLATES has real ones."""
 
-import os
 import re
-from itertools import groupby, pairwise
-from pathlib import Path
+from itertools import chain, groupby, pairwise
 
 import numpy as np
 import pytest
@@ -19,48 +17,8 @@ from winnow.data.template import ChatTemplate
 
 import sampling
 import tiny
+from chats import ANY_TEMPLATE, CHAT, REAL, ROWS, TEMPLATES, WORD, calls, chat_template, example, needs_real, row, turn
 
-FOLDER = Path(os.environ.get("WINNOW_CHAT_TEMPLATES", Path(__file__).parents[2] / "shared/data/templates"))
-REAL = {path.stem: path.read_text() for path in sorted(FOLDER.glob("*.jinja"))}
-TEMPLATES = {"none": None, "no generation prompt": tiny.TEMPLATE, **sampling.TEMPLATES, **REAL}
-if not REAL:
-    TEMPLATES["real"] = pytest.mark.skip(reason="WINNOW_CHAT_TEMPLATES holds no templates")
-ANY_TEMPLATE = [pytest.param(name, marks=[TEMPLATES[name]] if name == "real" else []) for name in TEMPLATES]
-
-
-def turn(role, content="", **more):
-    return {"role": role, "content": content, **more}
-
-
-def calls(*numbers):
-    return [{"name": f"Called{number}", "arguments": {"city": f"Called{number}0"}} for number in numbers]
-
-
-# Each word says what kind it is.
-TOOLS = [{"name": "weather", "description": "Given9", "parameters": {"city": {"type": "str", "description": "Any"}}}]
-CHAT = [turn("user", "Given1"), turn("assistant", " Said1\n"), turn("user", "Given2"), turn("assistant", "Said2")]
-ROWS = {
-    "chat": [turn("system", "Given0"), *CHAT],
-    "reasoning": [*CHAT[:3], turn("assistant", "Said2", reasoning="Thought1")],
-    "calls": [
-        *(CHAT[0], turn("assistant", tool_calls=calls(1, 2)), turn("tool", "Given3"), turn("tool", "Given4")),
-        *(turn("assistant", "Said3", tool_calls=calls(3)), turn("tool", ""), *CHAT[1:]),
-    ],
-    "reasoning and a call": [
-        CHAT[0],
-        turn("assistant", reasoning="Thought1", tool_calls=calls(1)),
-        turn("tool", "Given3"),
-    ],
-    "text and a call": [CHAT[0], turn("assistant", "Said1", tool_calls=calls(1)), turn("tool", "Given3"), CHAT[3]],
-    "a repeated question": [*CHAT[:2], CHAT[0], turn("assistant", tool_calls=calls(1)), turn("tool", "Given3")],
-    "a result as the user's": [
-        *CHAT[:1],
-        turn("assistant", "Said1", reasoning="Thought1"),
-        turn("user", "<tool_response>Given2</tool_response>"),
-        CHAT[3],
-    ],
-    "two answers": [*CHAT[:2], CHAT[3]],
-}
 KINDS = {"Given": Kind.PROMPT, "Said": Kind.ANSWER_TEXT, "Thought": Kind.REASONING, "Called": Kind.TOOL_CALL}
 
 
@@ -70,13 +28,21 @@ def heldout(rows, template=tiny.TEMPLATE, **changes):
 
 def labelled(messages, template):
     """Return a row's text, and each character's kind and call."""
-    tokenizer, has_calls = tiny.tokenizer(template), any("tool_calls" in message for message in messages)
-    drawn = heldout([{"messages": messages, "tools": TOOLS if has_calls else []}], template, seq_len=10**5)
+    tokenizer, drawn = tiny.tokenizer(template), heldout([row(messages)], template, seq_len=10**5)
     assert not any("can't be found" in warning for warning in drawn.warnings)
     kinds, numbers = [Kind.PROMPT, *drawn.labels.kinds[:-1]], [NO_CALL, *drawn.labels.calls[:-1]]
     runs = groupby(zip(kinds, numbers, drawn.sequences[0], strict=True), lambda token: token[:2])
     pieces = [(*label, tokenizer.decode([token[2] for token in run])) for label, run in runs]
     return "".join(text for *_, text in pieces), [(kind, call) for kind, call, text in pieces for _ in text]
+
+
+def spanned(messages, name):
+    """Return the same from the spans alone, which is quicker."""
+    rendered = chat_template(name).render(given := example(messages))
+    labels = [(Kind.PROMPT, NO_CALL)] * len(rendered.text)
+    for span in chat_template(name).answer_spans(given, rendered):
+        labels[span.start : span.end] = [(span.kind, span.call)] * (span.end - span.start)
+    return rendered.text, labels
 
 
 def generated(text, labels):
@@ -87,8 +53,8 @@ def generated(text, labels):
 @pytest.mark.parametrize("name", ANY_TEMPLATE)
 def test_every_word_of_a_row_has_its_kind_and_no_turns_header_is_generated(name):
     for shape, messages in ROWS.items():
-        text, labels = labelled(messages, TEMPLATES[name])
-        words = {word[0]: word for word in reversed(list(re.finditer(r"(Given|Said|Thought|Called)(\d)\d?", text)))}
+        text, labels = labelled(messages, TEMPLATES[name]) if shape == "calls" else spanned(messages, name)
+        words = {word[0]: word for word in reversed(list(re.finditer(WORD, text)))}
         assert "Given1" in words and len(words) > 1
         for word in words.values():
             call = int(word[2]) - 1 if word[1] == "Called" else NO_CALL
@@ -97,7 +63,9 @@ def test_every_word_of_a_row_has_its_kind_and_no_turns_header_is_generated(name)
         called = [labels[word.start()][1] for word in words.values() if word[1] == "Called"]
         assert len(set(called)) == len({word[2] for word in words.values() if word[1] == "Called"})
         if shape in ("chat", "calls"):
-            assert not re.search(r"(?i)user|assistant|model|INST|result|observation", "".join(generated(text, labels)))
+            # In gpt-oss's format, a model that has said something opens its call with a header.
+            pieces = re.sub(r"Said3<\|end\|><\|start\|>assistant", "", "".join(generated(text, labels)))
+            assert not re.search(r"(?i)user|assistant|model|INST|result|observation", pieces)
 
 
 @pytest.mark.parametrize("name", REAL)
@@ -107,7 +75,7 @@ def test_an_answer_is_what_follows_it_in_a_finished_conversation_up_to_the_end_o
     assert generated(text, labels) == ["Said2" + render_chat(tokenizer, CHAT[2:]).partition("Said2")[2].rstrip()]
 
 
-@pytest.mark.skipif(not REAL, reason="WINNOW_CHAT_TEMPLATES holds no templates")
+@needs_real
 @pytest.mark.parametrize(
     ("name", "thought", "call"),
     [
@@ -116,6 +84,12 @@ def test_an_answer_is_what_follows_it_in_a_finished_conversation_up_to_the_end_o
             "<think>\nThought1\n</think>\n\n",
             '<tool_call>\n{"name": "Called1", "arguments": {"city": "Called10"}}\n</tool_call><|im_end|>',
         ),
+        (
+            "gemma4",
+            "<|channel>thought\nThought1\n<channel|>",
+            '<|tool_call>call:Called1{city:<|"|>Called10<|"|>}<tool_call|><|tool_response>',
+        ),
+        ("ministral-reason", "[THINK]Thought1[/THINK]", '[TOOL_CALLS]Called1[ARGS]{"city": "Called10"}</s>'),
         (
             "gpt-oss",
             "<|channel|>analysis<|message|>Thought1<|end|>",
@@ -129,16 +103,37 @@ def test_reasoning_and_a_call_include_their_markup(name, thought, call):
         assert "".join(character for character, label in zip(text, labels, strict=True) if label[0] == kind) == expected
 
 
+@pytest.mark.parametrize("name", REAL)
+def test_the_reasoning_of_an_earlier_round_is_generated_as_that_of_the_last_is(name):
+    text, labels = spanned(ROWS["reasoning in every round"], name)
+    thoughts = "".join(character for character, label in zip(text, labels, strict=True) if label[0] == Kind.REASONING)
+    last = thoughts[-len(thoughts) // 3 :]
+    assert "Thought3" in last and thoughts == "".join(last.replace("3", number) for number in "123")
+
+
+def test_the_turns_of_a_long_row_cost_a_few_short_renderings_each_which_are_remembered(monkeypatch):
+    steps = [[turn("assistant", f"Said {n}", tool_calls=calls(1)), turn("tool", "Given " * 500)] for n in range(100)]
+    tokenizer, given = tiny.tokenizer(sampling.TEMPLATES["dict"]), example([CHAT[0], *chain(*steps)])
+    rendered = (template := ChatTemplate(tokenizer)).render(given)
+    texts, apply = [], tokenizer.apply_chat_template
+    monkeypatch.setattr(tokenizer, "apply_chat_template", lambda *a, **k: texts.append(apply(*a, **k)) or texts[-1])
+    assert {span.call for span in template.answer_spans(given, rendered)} == {NO_CALL, *range(100)}
+    assert len(texts) <= 4 * len(steps) and max(map(len, texts)) < 1000
+    texts.clear()
+    template.answer_spans(given, rendered)
+    assert texts == []
+
+
 def test_a_template_that_changes_the_markers_is_warned_of():
     drawn = heldout([{"messages": CHAT}], "{% for m in messages %}{{ m.content | upper }}{% endfor %}")
     assert not drawn.labels.kinds.any() and "answer_kl leaves those rows out" in next(iter(drawn.warnings))
 
 
 def test_a_tokenizer_without_offsets_gives_the_same_labels(monkeypatch):
-    tokenizer, example = tiny.tokenizer(sampling.TEMPLATES["dict"]), recognise({"messages": ROWS["calls"]})
-    rendered = (template := ChatTemplate(tokenizer)).render(example)
-    row = Encoded(tokenizer.encode(rendered.text, add_special_tokens=False))
-    arguments = (tokenizer, row, rendered.text, template.answer_spans(example, rendered))
+    tokenizer, given = tiny.tokenizer(sampling.TEMPLATES["dict"]), recognise({"messages": ROWS["calls"]})
+    rendered = (template := ChatTemplate(tokenizer)).render(given)
+    encoded = Encoded(tokenizer.encode(rendered.text, add_special_tokens=False))
+    arguments = (tokenizer, encoded, rendered.text, template.answer_spans(given, rendered))
     with_offsets = token_labels(*arguments)
     monkeypatch.setattr(type(tokenizer), "is_fast", False)
     assert np.array_equal(token_labels(*arguments), with_offsets)
@@ -170,10 +165,10 @@ def test_every_token_of_plain_text_counts():
 
 
 def test_a_call_that_is_cut_is_not_counted():
-    row, template = {"messages": [CHAT[0], turn("assistant", tool_calls=calls(1))]}, sampling.TEMPLATES["dict"]
-    length = len(heldout([row], template, seq_len=1000).sequences[0])
+    called, template = {"messages": [CHAT[0], turn("assistant", tool_calls=calls(1))]}, sampling.TEMPLATES["dict"]
+    length = len(heldout([called], template, seq_len=1000).sequences[0])
     counts = [
-        len(set(heldout([row], template, seq_len=n, packing=True).labels.calls) - {NO_CALL})
+        len(set(heldout([called], template, seq_len=n, packing=True).labels.calls) - {NO_CALL})
         for n in (length, length - 1)
     ]
     assert counts == [1, 0]

@@ -2,14 +2,18 @@
 
 import json
 import os
+from functools import cache
 from pathlib import Path
 
 import pytest
 from huggingface_hub import try_to_load_from_cache
 
+from winnow.data.kinds import NO_CALL
 from winnow.data.render import load_tokenizer
 from winnow.data.template import ChatTemplate
+from winnow.data.values import strings
 
+import chats
 import tiny
 from sampling import TEMPLATES, read, sample
 
@@ -62,3 +66,28 @@ def test_every_row_of_a_file_is_read_and_rendered(path):
     corpus, template = read(path), ChatTemplate(tiny.tokenizer(TEMPLATES["dict"]))
     assert len(corpus) == path.read_bytes().count(b"\n")
     assert not any(template.render(example).warnings for example in corpus.take(range(len(corpus))))
+
+
+def pieces_of(example):
+    """Return a row's texts, and those of its calls' arguments."""
+    texts = [message.get(key, "").strip() for message in example.messages for key in ("reasoning", "content")]
+    called = [call["function"] for message in example.messages for call in message.get("tool_calls", ())]
+    return texts + list(strings(called))
+
+
+@pytest.mark.parametrize("name", chats.REAL)
+def test_all_of_the_agent_and_tool_rows_reaches_the_text_in_a_real_template(name):
+    for example in agent_and_tool_rows():
+        rendered = chats.chat_template(name).render(example)
+        lacking = [piece for piece in pieces_of(example) if piece not in rendered.text]
+        assert [piece for piece in lacking if json.dumps(piece, ensure_ascii=False)[1:-1] not in rendered.text] == []
+        assert all("as text" in warning or "details of tool definitions" in warning for warning in rendered.warnings)
+        spans = chats.chat_template(name).answer_spans(example, rendered)
+        called = sum(len(message.get("tool_calls", ())) for message in example.messages)
+        assert {span.call for span in spans} == {NO_CALL, *range(called)}
+
+
+@cache
+def agent_and_tool_rows():
+    corpora = [read(path) for path in FILES if path.name.startswith(("agent", "tools"))]
+    return [example for corpus in corpora for example in corpus.take(range(min(len(corpus), 10)))]

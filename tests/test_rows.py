@@ -28,7 +28,7 @@ EXCHANGE = [QUESTION, ANSWER]
         {"messages": [QUESTION], "response": "A"},
         {"messages": EXCHANGE, "response": "A"},
         {"question": "Q", "solution": "A", "answer": 7},
-        {"messages": [{"role": "user", "content": [{"type": "text", "text": "Q"}, {"type": "image"}]}, ANSWER]},
+        {"messages": [{"role": "user", "content": [{"type": "text", "text": "Q"}, {"type": "text"}]}, ANSWER]},
         {"conversations": [{"from": "Human", "value": "Q"}, {"from": "gpt", "value": "A"}], "tools": "[]"},
         {"trajectory": [{"role": "user", "text": "Q", "system_prompt": None}, {"role": "ai", "text": "A"}]},
     ],
@@ -203,20 +203,24 @@ def test_a_base_model_reads_everything_as_text():
     assert rendered(AGENT, None)[0] == f"<s>{json.dumps([TOOL])}\n\nQ\n\n{INLINE}\n\nR</s>"
 
 
-def test_a_template_that_drops_earlier_reasoning_or_later_calls_is_reported():
+def test_a_template_that_drops_earlier_reasoning_or_later_calls_still_gets_them():
     forgetful = TEMPLATES["dict"].replace("if m.reasoning_content", "if m.reasoning_content and loop.last")
-    assert rendered(AGENT, forgetful)[1] == [
-        "The chat template drops the reasoning of some turns, which calibration never sees"
-    ]
+    assert rendered(AGENT, forgetful) == rendered(AGENT, TEMPLATES["dict"])
     two = calling({"tool_calls": [CALL, {"name": "toss", "arguments": {"what": "chaff"}}]})
     first_only = TEMPLATES["dict"].replace("m.tool_calls or []", "(m.tool_calls or [])[:1]")
-    assert "drops some tool calls" in rendered(as_json(two), first_only)[1][0]
+    text, warnings = rendered(as_json(two), first_only)
+    assert text.endswith('[call sift]{"n": 3}</s>[tool]R</s>[assistant][call toss]{"what": "chaff"}</s>')
+    assert warnings == []
 
 
-def test_a_row_that_the_template_refuses_goes_in_as_text_or_is_named():
+def test_a_row_that_the_template_refuses_is_reshaped_or_goes_in_as_text_or_is_named():
     single = template("{% if loop.index > 1 %}{{ raise_exception('one call') }}{% endif %}{{ call | tojson }}")
     text, warnings = rendered(as_json(calling({"tool_calls": [CALL, CALL]})), single)
-    assert json.dumps([CALL, CALL]) in text and "refuses some rows" in warnings[0]
+    assert (text.count("[assistant][call sift]"), warnings) == (2, [])
+    picky = template("{% if call.function.name == 'sift' %}{{ raise_exception('no') }}{% endif %}{{ call | tojson }}")
+    text, warnings = rendered(as_json(calling({"tool_calls": [CALL, CALL]})), picky)
+    assert json.dumps([CALL, CALL]) in text
+    assert warnings == ["The chat template drops tool calls, so Winnow writes that as text"]
     with pytest.raises(WinnowError, match=r"rows, row 1.*roles must alternate"):
         rendered({"messages": EXCHANGE}, "{{ raise_exception('roles must alternate') }}")
 

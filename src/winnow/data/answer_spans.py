@@ -30,6 +30,9 @@ def answer_spans(turns: Sequence[Message], whole: Rendering, excerpt: Excerpt, h
     places: list[dict[str, int]] = [{} for _ in turns]
     for (number, part), place in whole.places.items():
         places[number][part] = place
+    marks_before = {
+        later.turn: mark.place for mark, later in reversed(list(pairwise(whole.marks))) if mark.turn != later.turn
+    }
     spans: list[Span] = []
     text, end, calls = whole.text, 0, 0
     for number, earlier in answers_in_context(turns):
@@ -39,7 +42,10 @@ def answer_spans(turns: Sequence[Message], whole: Rendering, excerpt: Excerpt, h
         turn = with_markers(turns[number], len(context), keeps_text=False)
         agreed = partial(_agreed_length, whole, [*earlier, number])
         prompt_end = max(map(agreed, _prompts(context, excerpt, has_reasoning="Thought" in parts)), default=0)
-        start = min(max(prompt_end, end), *parts.values()) if prompt_end else min(parts.values())
+        start = min(parts.values())
+        # A prompt that ends before another turn's text was not found: the template has moved that turn.
+        if prompt_end and prompt_end >= min(marks_before.get(number, 0), start):
+            start = min(max(prompt_end, end), start)
         end = max(agreed(excerpt([*context, turn])), *parts.values())
         end = start + len(text[start:end].rstrip())  # a model stops before the line break after its turn
         spans += _turn_spans(text, start, end, parts)

@@ -3,6 +3,8 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -15,32 +17,51 @@ _TEXT_OF = {"system": "system prompts", "user": "user text", "assistant": "assis
 _ESCAPES_AND_SIGNS = re.compile(r"\\+[nrt]|[\W_]")
 
 
+@dataclass
+class _Text:
+    text: str
+
+    def holds(self, value: Any) -> bool:
+        """Return whether the text has the value: as it is, as JSON, or with other spacing, signs or letter case."""
+        if value is None or (isinstance(value, str) and value in self.text):
+            return True
+        if json.dumps(value, ensure_ascii=False, default=str).strip('"') in self.text:
+            return True
+        if isinstance(value, list | dict):
+            return all(map(self.holds, [*value, *value.values()] if isinstance(value, dict) else value))
+        return any(_letters(form) in self._only_letters for form in (str(value), json.dumps(str(value))))
+
+    @cached_property
+    def _only_letters(self) -> str:
+        return _letters(self.text)
+
+
 def losses(turns: Sequence[Message], tools: Sequence[Any], rendering: Rendering) -> list[str]:
     """Return the kind of each piece that the text lacks.
 
     A piece is looked for at its markers, since a short one may well occur elsewhere. Without any, all the text counts.
     """
-    text, places = rendering.text, rendering.places
-    lost = ["tool definitions" for tool in tools if not _holds(text, tool["function"]["name"])]
+    whole, places = _Text(rendering.text), rendering.places
+    lost = ["tool definitions" for tool in tools if not whole.holds(tool["function"]["name"])]
     calls = _call_surroundings(rendering)
     for number, turn in enumerate(turns):
         for part, key in TEXT_PARTS.items():
             if (piece := marked_text(turn, key)) in ("", NO_TEXT):
                 continue
             start, end = places.get((number, part)), places.get((number, f"{part}End"))
-            is_enclosed = start is not None and end is not None
-            if not ((is_enclosed or not places) and _holds(text[start:end], piece)):
+            enclosed = "" if start is None or end is None else rendering.text[start:end]
+            if (places and not enclosed) or not (_Text(enclosed) if places else whole).holds(piece):
                 lost.append(_TEXT_OF[turn["role"]] if key == "content" else key)
         for place, call in enumerate(turn.get("tool_calls", ())):
-            found = calls.get((number, f"Call{place}"), "") if places else text
-            pieces = (call["function"]["name"], *_keys_and_values(call["function"]["arguments"]))
-            lost += [] if all(_holds(found, piece) for piece in pieces) else ["tool calls"]
+            found = _Text(calls.get((number, f"Call{place}"), "")) if places else whole
+            if not (found.holds(call["function"]["name"]) and found.holds(call["function"]["arguments"])):
+                lost.append("tool calls")
     return lost + ["names of the tools that gave a result"] * _misnamed_results(turns, rendering)
 
 
 def lacks_descriptions(tools: Sequence[Any], text: str) -> bool:
     """Return whether the text lacks an argument's name, a description or a choice of any tool."""
-    return not all(_holds(text, piece) for tool in tools for piece in _described(tool["function"]))
+    return not all(map(_Text(text).holds, (piece for tool in tools for piece in _described(tool["function"]))))
 
 
 def _call_surroundings(rendering: Rendering) -> dict[tuple[int, str], str]:
@@ -64,16 +85,6 @@ def _misnamed_results(turns: Sequence[Message], rendering: Rendering) -> int:
     return count
 
 
-def _keys_and_values(value: Any) -> Iterator[str]:
-    if isinstance(value, dict):
-        yield from map(str, value)
-    if isinstance(value, list | dict):
-        for member in value.values() if isinstance(value, dict) else value:
-            yield from _keys_and_values(member)
-    elif value is not None:
-        yield str(value)
-
-
 def _described(schema: Any) -> Iterator[str]:
     members = schema.items() if isinstance(schema, dict) else enumerate(schema) if isinstance(schema, list) else ()
     for key, value in members:
@@ -84,17 +95,6 @@ def _described(schema: Any) -> Iterator[str]:
             yield from _described(value) if isinstance(value, dict) else strings(value)
         else:
             yield from _described(value)
-
-
-def _holds(text: str, piece: str) -> bool:
-    """Return whether the text has the piece, as it is, escaped, or with other spacing or letter case."""
-    if piece in text:
-        return True
-    escaped = [json.dumps(piece, ensure_ascii=is_ascii)[1:-1] for is_ascii in (False, True)]
-    if any(form in text for form in escaped):
-        return True
-    letters = _letters(text)
-    return any(_letters(form) in letters for form in (piece, escaped[1]))
 
 
 def _letters(text: str) -> str:

@@ -107,4 +107,5 @@ def answers_in_context(turns: Sequence[Message]) -> Iterator[tuple[int, list[int
             question = number
         elif turn["role"] == "assistant":
             yield number, [question, *range(step, number)] if step > question else list(range(question, number))
-            step = number
+            if turn["content"].strip() or len(turn) > 2:  # an empty one has no marker to compare from
+                step = number

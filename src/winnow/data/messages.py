@@ -53,8 +53,11 @@ def _take_call(
 ) -> dict[str, Any] | None:
     """Remove and return the call that a result answers: by its id, or else by its tool's name, or else the first."""
     call_id = result.get("tool_call_id")
-    by_id = [place for place, (other, _) in enumerate(latest) if other == call_id] if call_id else []
-    if not by_id and isinstance(call_id, str) and call_id in earlier:
+    if call_id is not None:
+        for place, (other, _) in enumerate(latest):
+            if other == call_id:
+                return latest.pop(place)[1]
+    if isinstance(call_id, str) and call_id in earlier:
         return earlier.pop(call_id)
-    by_name = (place for place, (_, call) in enumerate(latest) if call["function"]["name"] == result.get("name"))
-    return latest.pop(next(chain(by_id, by_name), 0))[1] if latest else None
+    by_name = (place for place, (_, call) in enumerate(latest) if call["function"]["name"] == result["name"])
+    return latest.pop(next(by_name, 0) if "name" in result else 0)[1] if latest else None

@@ -14,10 +14,12 @@ class Shape:
 
     turns: tuple[Message, ...]
     support: TemplateSupport
-    as_text: frozenset[str] = frozenset()  # the kinds of turn that became the user's
+    as_text: frozenset[str] = frozenset()  # the kinds of turn that became the user's text
 
 
 Reshaping = Callable[[Shape], Shape]
+
+_CALL_KEYS = ("tool_call_id", "name")  # of a result
 
 
 def _results_after_their_calls(shape: Shape) -> Shape:
@@ -44,20 +46,14 @@ def _one_call_per_turn(shape: Shape) -> Shape:
 def _further_results_of_the_same_call(shape: Shape) -> Shape:
     turns: list[Message] = []
     for turn in shape.turns:
-        follows_result = turn["role"] == "tool" and turns and turns[-1]["role"] == "tool"
-        turns.append(
-            {key: turns[-1][key] for key in ("tool_call_id", "name") if key in turns[-1]} | turn
-            if follows_result
-            else turn
-        )
+        before = turns[-1] if turns and turns[-1]["role"] == turn["role"] == "tool" else {}
+        turns.append({key: before[key] for key in _CALL_KEYS if key in before} | turn)
     return replace(shape, turns=tuple(turns))
 
 
 def _as_user_text(shape: Shape, kind: str, numbers: set[int]) -> Shape:
     turns = (
-        {key: turn[key] for key in turn if key not in ("tool_call_id", "name")} | {"role": "user"}
-        if number in numbers
-        else turn
+        {key: turn[key] for key in turn if key not in _CALL_KEYS} | {"role": "user"} if number in numbers else turn
         for number, turn in enumerate(shape.turns)
     )
     return Shape(tuple(turns), shape.support, shape.as_text | {kind}) if numbers else shape
@@ -115,6 +111,11 @@ def _an_empty_answer_between_a_call_and_a_question(shape: Shape) -> Shape:
     return replace(shape, turns=tuple(turns))
 
 
+def _alternating_roles(shape: Shape) -> Shape:
+    """Apply three reshapings at once, since one alone can put a row out of turn that the template accepted."""
+    return _an_empty_answer_between_a_call_and_a_question(_an_empty_question_first(_answers_joined_to_the_next(shape)))
+
+
 def _without(**support: Any) -> Reshaping:
     return lambda shape: replace(shape, support=replace(shape.support, **support))
 
@@ -141,9 +142,10 @@ RESHAPINGS: tuple[Reshaping, ...] = (
     _results_without_a_call_as_user_text,
     _answers_joined_to_the_next,
     _where(_has_all_parts, _without(text_with_reasoning=False)),
-    _empty_answers_kept,
     _an_empty_question_first,
     _an_empty_answer_between_a_call_and_a_question,
+    _alternating_roles,
+    _empty_answers_kept,
     _without(any_text=False),
     _without(tools=False),
     _where(lambda turn: turn["role"] == "system", _without(system=False)),

@@ -14,6 +14,7 @@ from winnow.data.messages import Message
 Render = Callable[[Sequence[Message]], str]  # empty if the template refuses
 
 _STOP = "WinnowStop"
+_FIRST_ROUND = ({"role": "user", "content": "Ask"}, {"role": "assistant", "content": "Answer"})
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ def _other_openings(opening: _Opening, earlier: list[Message], turn: Message, re
 
     kept = marker(opening.before.turn, opening.before.part)
     yield opening_of([*earlier, turn], kept)
+    yield opening_of([*_FIRST_ROUND, *earlier, turn], kept)  # the template may not count the user's turn as a question
     if opening.before.part != "Call0":
         return
     # The text beside this call is dropped even there, so it is written as the start of an answer would be.

@@ -80,9 +80,9 @@ class ChatTemplate:
         support = rendered.shape.support
 
         def excerpt(turns: Sequence[Message], **options: Any) -> Rendering:
-            given = json.dumps(turns, default=str)
+            given = json.dumps([turns, _tools_for(turns, example.tools)], default=str)
             render = self._remembered_excerpt if len(given) <= _LONGEST_EXCERPT else self._excerpt
-            return render(given, support, bool(example.tools), **options)
+            return render(given, support, **options)
 
         return answer_spans(rendered.shape.turns, rendered.rendering, excerpt, support.arguments is not None)
 
@@ -94,12 +94,8 @@ class ChatTemplate:
     def _support_without_thinking(self) -> TemplateSupport:
         return replace(self._support, needs_thinking_on=False)
 
-    def _excerpt(self, turns: str, support: TemplateSupport, has_tools: bool, **options: Any) -> Rendering:
-        return Rendering.of(self._few_turns(support, has_tools, json.loads(turns), **options))
-
-    def _few_turns(self, support: TemplateSupport, has_tools: bool, turns: Sequence[Message], **options: Any) -> str:
-        """Render a few of a row's turns. A small tool stands for the row's, which are slow to render each time."""
-        return try_turns(self._tokenizer, support, turns, [ANY_TOOL] if has_tools else (), **options)
+    def _excerpt(self, turns_and_tools: str, support: TemplateSupport, **options: Any) -> Rendering:
+        return Rendering.of(try_turns(self._tokenizer, support, *json.loads(turns_and_tools), **options))
 
     def _best_attempt(self, given: Shape, tools: Sequence[Any]) -> _Attempt:
         """Add reshapings until nothing is lost, and then take back each that turns out to be needless.
@@ -135,9 +131,15 @@ class ChatTemplate:
         if rendering.text != text:  # the template reacts to the markers
             rendering = Rendering(text, text, [], {})
         if lost := losses(shape.turns, tools, rendering):
-            rendering = restored(shape.turns, rendering, partial(self._few_turns, shape.support, bool(tools)))
+            render = partial(try_turns, self._tokenizer, shape.support)
+            rendering = restored(shape.turns, rendering, lambda turns: render(turns, _tools_for(turns, tools)))
             lost = losses(shape.turns, tools, rendering)
         return _Attempt(shape, rendering, lost)
+
+
+def _tools_for(turns: Sequence[Message], tools: Sequence[Any]) -> Sequence[Any]:
+    """Return the tools for a few of a row's turns. They come before a question, so a small one can stand for them."""
+    return [ANY_TOOL] if tools and any(turn["role"] == "user" for turn in turns) else tools
 
 
 def _template_warnings(attempt: _Attempt, tools: Sequence[Any], text: str) -> list[str]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from winnow.data.tools import tool_call
 from winnow.data.values import RowFault, as_list, as_object, as_text, is_blank, parse_json, strings
 
 # Templates skip roles that they don't know, without a word.
@@ -92,8 +93,11 @@ def _move_reasoning(turn: Turn) -> None:
 
 def _move_calls(turn: Turn, role: str) -> None:
     """Move the calls out of the text of a turn whose role says that it calls. They may be in <tool_call> tags."""
-    if turn.calls:  # from a field, which the text may repeat
-        turn.content = "" if _CALL_START.match(turn.content.lstrip()) else turn.content
+    if turn.calls:  # from a field, which the text may repeat as JSON
+        is_repeat = _CALL_START.match(turn.content.lstrip()) and all(
+            tool_call(call, 0)["function"]["name"] in turn.content for call in turn.calls
+        )
+        turn.content = "" if is_repeat else turn.content
         return
     said = []
     for piece in [turn.content] if _CALL_START.match(turn.content.lstrip()) else _CALL_TAGS.split(turn.content):
@@ -140,7 +144,9 @@ def _add_parts(turn: Turn, parts: list[dict[str, Any]]) -> None:
 
 def _is_empty_text(part: Mapping[str, Any]) -> bool:
     is_text = str(part["type"]).endswith(("text", *_REASONING_KEYS))
-    return is_text and all(is_blank(value) or _METADATA.fullmatch(key) for key, value in part.items())
+    return is_text and not any(
+        text.strip() for key in part if not _METADATA.fullmatch(key) for text in strings(part[key])
+    )
 
 
 def _unread(given: Mapping[str, Any], read: list[str | None], turn: Turn) -> Iterator[str]:

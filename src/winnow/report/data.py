@@ -26,8 +26,14 @@ def write_data_tables(results: Path, samples: list[SampleFiles]) -> list[str]:
 
 
 def data_warnings(samples: list[SampleFiles]) -> list[str]:
-    records = _records(samples).items()
-    return list(dict.fromkeys(f"{sample.label}: {text}." for sample, record in records for text in record["warnings"]))
+    """Return each source's warnings, with the number of rows that each concerns."""
+    counts: dict[str, list[str]] = {}
+    for sample, record in _records(samples).items():
+        rows = record.get("warned_rows", {})  # older token files have no counts
+        for text in record["warnings"]:
+            counted = [f"{sample.use}: {rows[text]:,} of {len(record['rows']):,} rows"] if text in rows else []
+            counts.setdefault(f"{sample.label}: {text}", []).extend(counted)
+    return [f"{warning} ({'; '.join(uses)})." if uses else f"{warning}." for warning, uses in counts.items()]
 
 
 def _records(samples: list[SampleFiles]) -> dict[SampleFiles, dict[str, Any]]:

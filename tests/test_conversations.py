@@ -303,3 +303,24 @@ def test_data_md_counts_the_rows_of_each_cause_where_the_token_file_does(tmp_pat
     expected = ["a: Pooled.", "a: Images (calibration: 3 of 8 rows; held out: 1 of 2 rows).", "b: Images."]
     assert write_data_tables(tmp_path, samples) == expected
     assert all(f"Warning: {warning}" in (tmp_path / "data.md").read_text() for warning in expected)
+
+
+@pytest.mark.parametrize("name", ANY_TEMPLATE)
+def test_arguments_of_every_type_pass_the_check(name):
+    arguments = {
+        "text": 'a "é"\n\\n\x1b',
+        "on": True,
+        "none": None,
+        "deep": [{"n": 1e-07, "m": ["x\ty", False]}],
+        "e": "",
+    }
+    messages = [user(1), turn("assistant", tool_calls=[{"name": "f", "arguments": arguments}]), result(3)]
+    assert chat_template(name).render(example(messages)).warnings == chat_template(name).render(example(STEP)).warnings
+
+
+def test_a_call_of_which_the_template_drops_an_argument_goes_in_as_text():
+    first_only = sampling.template("{{ dict((call.function.arguments.items() | list)[:1]) | tojson }}")
+    call = {"name": "f", "arguments": {"a": "x", "second": "Any"}}
+    text, warnings = sampling.rendered({"messages": [user(1), turn("assistant", tool_calls=[call])]}, first_only)
+    assert json.dumps(call) in text
+    assert warnings == ["The chat template drops tool calls, so Winnow writes that as text"]

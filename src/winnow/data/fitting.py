@@ -96,9 +96,13 @@ def joined(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
 
 
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
 def _fitted(messages: Sequence[Message], tools: Sequence[Any], support: TemplateSupport) -> list[Message]:
     if tools and not support.tools:
-        offer = {"role": "system", "content": _json(list(tools))}
+        offer = {"role": "system", "content": as_json(list(tools))}
         messages = [offer, *messages]
     turns: list[Message] = []
     for message in messages:
@@ -119,7 +123,7 @@ def _fitted_turn(message: Message, support: TemplateSupport) -> Message:
     if turn["role"] == "assistant" and not support.any_text:
         turn["content"], reasoning = _hidden_inside_spaces(turn["content"]), _hidden_inside_spaces(reasoning)
     if calls and support.arguments is None:
-        turn["content"] = joined(turn["content"], _json([call["function"] for call in calls]))
+        turn["content"] = joined(turn["content"], as_json([call["function"] for call in calls]))
     elif calls:
         turn["tool_calls"] = [call | {"function": _fitted_function(call["function"], support)} for call in calls]
         if reasoning and not support.text_with_reasoning:
@@ -139,13 +143,9 @@ def _fitted_function(function: dict[str, Any], support: TemplateSupport) -> dict
         if support.broken_arguments:  # the model wrote them without the quotes that `tojson` adds
             return function | {"arguments": f"WinnowArguments{hidden(arguments)}"}
         arguments = {"arguments": arguments}
-    return function | {"arguments": arguments if support.arguments is dict else _json(arguments)}
+    return function | {"arguments": arguments if support.arguments is dict else as_json(arguments)}
 
 
 def _hidden_inside_spaces(text: str) -> str:
     """Hide the text but for the whitespace at its ends, which the template may want to trim."""
     return text.replace(core, hidden(core), 1) if (core := text.strip()) and core != NO_TEXT else text
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
-from winnow.data.fitting import NO_TEXT
+from winnow.data.fitting import NO_TEXT, as_json
 from winnow.data.markers import TEXT_PARTS, Rendering, marked_text
 from winnow.data.messages import Message
 from winnow.data.values import strings
@@ -20,16 +20,25 @@ _ESCAPES_AND_SIGNS = re.compile(r"\\+[nrt]|[\W_]")
 @dataclass
 class _Text:
     text: str
+    last_found: int = 0  # searching on from here first keeps a long list of values from taking quadratic time
 
-    def holds(self, value: Any) -> bool:
-        """Return whether the text has the value: as it is, as JSON, or with other spacing, signs or letter case."""
-        if value is None or (isinstance(value, str) and value in self.text):
+    def holds(self, piece: str) -> bool:
+        """Return whether the text has the piece: as it is, escaped, or with other spacing, signs or letter case."""
+        if self._has(piece) or self._has(as_json(piece)[1:-1]):
             return True
-        if json.dumps(value, ensure_ascii=False, default=str).strip('"') in self.text:
+        return any(_letters(form) in self._only_letters for form in (piece, json.dumps(piece)))
+
+    def holds_arguments(self, arguments: dict[str, Any] | str) -> bool:
+        if self._has(as_json(arguments)):
             return True
-        if isinstance(value, list | dict):
-            return all(map(self.holds, [*value, *value.values()] if isinstance(value, dict) else value))
-        return any(_letters(form) in self._only_letters for form in (str(value), json.dumps(str(value))))
+        members = [*arguments, *arguments.values()] if isinstance(arguments, dict) else [arguments]
+        return all(self._has(as_json(member)) or all(map(self.holds, _keys_and_values(member))) for member in members)
+
+    def _has(self, piece: str) -> bool:
+        if (place := self.text.find(piece, self.last_found)) < 0 and (place := self.text.find(piece)) < 0:
+            return False
+        self.last_found = place
+        return True
 
     @cached_property
     def _only_letters(self) -> str:
@@ -54,7 +63,7 @@ def losses(turns: Sequence[Message], tools: Sequence[Any], rendering: Rendering)
                 lost.append(_TEXT_OF[turn["role"]] if key == "content" else key)
         for place, call in enumerate(turn.get("tool_calls", ())):
             found = _Text(calls.get((number, f"Call{place}"), "")) if places else whole
-            if not (found.holds(call["function"]["name"]) and found.holds(call["function"]["arguments"])):
+            if not (found.holds(call["function"]["name"]) and found.holds_arguments(call["function"]["arguments"])):
                 lost.append("tool calls")
     return lost + ["names of the tools that gave a result"] * _misnamed_results(turns, rendering)
 
@@ -83,6 +92,14 @@ def _misnamed_results(turns: Sequence[Message], rendering: Rendering) -> int:
             call = turns[name.turn]["tool_calls"][int(name.part.removeprefix("Call"))]
             count += call["function"]["name"] != turns[result.turn]["name"]
     return count
+
+
+def _keys_and_values(value: Any) -> Iterator[str]:
+    if isinstance(value, list | dict):
+        for member in chain(*value.items()) if isinstance(value, dict) else value:
+            yield from _keys_and_values(member)
+    elif value is not None:
+        yield json.dumps(value) if isinstance(value, bool) else str(value)
 
 
 def _described(schema: Any) -> Iterator[str]:

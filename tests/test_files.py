@@ -1,12 +1,17 @@
 """Test the reading of local files, as people save them."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 
 import datasets
+import openpyxl
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from winnow.data.files import json_rows
@@ -36,7 +41,36 @@ def windows(text):
     return b"\xef\xbb\xbf" + text.replace("\n", "\r\n").rstrip("\r\n").encode()
 
 
+def zstd(content):
+    return pa.compress(content, "zstd", asbytes=True)
+
+
+def workbook(hidden=(), **sheets):
+    book, written = openpyxl.Workbook(), io.BytesIO()
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        sheet.sheet_state = "hidden" if title in hidden else "visible"
+        for row in rows:
+            sheet.append(list(row))
+    book.save(written)
+    return written.getvalue()
+
+
+FRAME, ORIENTS = pd.DataFrame(ROWS), ("columns", "index", "split", "table", "records")
 FILES = {
+    **{f"{orient}.json": FRAME.to_json(orient=orient).encode() for orient in ORIENTS},
+    "indented.json": windows(FRAME.to_json(indent=2)),
+    "without lines.jsonl": FRAME.to_json().encode(),
+    "lists.json": json.dumps(FRAME.to_dict("list")).encode(),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}).encode(),
+    "wrapped by hand.json": ('{"rows": [\n' + ",\n".join(map(json.dumps, ROWS)) + "\n]}").encode(),
+    "splits.json": json.dumps({"train": ROWS[:5], "test": ROWS[5:]}).encode(),
+    "joined.jsonl": b"".join(windows(json.dumps(row)) + b"\r\n" for row in ROWS),
+    "two frames.jsonl.zst": zstd(LINES.encode()[:50]) + zstd(LINES.encode()[50:]),
+    "rows.csv.bz2": bz2.compress(table().encode()),
+    "rows.jsonl.xz": lzma.compress(LINES.encode()),
+    "titled.xlsx": workbook(rows=[["My rows"], [], *TYPED]),
+    "two sheets.xlsx": workbook(a=TYPED[:4], b=[TYPED[0], *TYPED[4:]]),
     "as saved.jsonl": windows(LINES.replace("}\n", "}\n\n{}\n")),
     "lines.json": LINES.encode(),
     "list.json": windows(json.dumps(ROWS, indent=2)),
@@ -57,6 +91,7 @@ FILES = {
 def test_every_format_gives_the_tokens_of_the_rows(tmp_path, name):
     (tmp_path / name).write_bytes(FILES[name])
     drawn, clean = (sample(corpus, seq_len=99) for corpus in (read(tmp_path / name), listed(ROWS)))
+    assert read(tmp_path / name).warnings == []
     assert drawn.sequences == clean.sequences
     assert "2025[user]007[assistant]NA" in texts(drawn)
 
@@ -89,6 +124,112 @@ def test_a_text_file_has_a_row_per_line_paragraph_or_file(tmp_path, text_rows, r
 def test_a_single_column_may_hold_any_delimiter(tmp_path):
     (tmp_path / "one.csv").write_text('text\na, b; c\n"d\ne"\n')
     assert [example.text for example in read(tmp_path / "one.csv").take([0, 1])] == ["a, b; c", "d\ne"]
+
+
+def exchanges(tmp_path, name, content):
+    """Return the turns of each of a file's rows, and its corpus."""
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    corpus = read(tmp_path / name)
+    examples = corpus.take(range(len(corpus)))
+    return [[turn["content"] for turn in example.messages] or [example.text] for example in examples], corpus
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [["a", '"Hello'], ["b", "c"], ["d", 'a 5"'], ["e", "f"]],
+        [['"a', "b"], ['c"', "d"]],
+        [["a", '"Hello" she said'], ["b", '"c"']],
+        [["a", '"never closed'], ["b", "c"]],
+    ],
+)
+def test_a_stray_quote_in_a_tsv_is_text(tmp_path, rows):
+    found, corpus = exchanges(tmp_path, "a.tsv", "prompt\tcompletion\n" + "\n".join(map("\t".join, rows)))
+    assert found == rows
+    assert "a.tsv, line 2: a quote does not close within its cell" in corpus.warnings[0]
+
+
+def test_a_tsv_may_quote_code_that_is_indented_with_tabs(tmp_path):
+    found, corpus = exchanges(tmp_path, "a.tsv", 'prompt\tcompletion\na\t"if b:\n\tc"\nd\te\n')
+    assert (found, corpus.warnings) == ([["a", "if b:\n\tc"], ["d", "e"]], [])
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.tsv", 'prompt\tcompletion\na\t"b\nc\td\ne\tf"\ng\t"h\ni"\n'),
+        ("a.tsv", 'text\n"a\nb\nc"\n'),
+        ("a.csv", 'prompt,completion\na,"b\nc,d\ne,f"\n'),
+    ],
+)
+def test_a_quoted_cell_that_may_hold_rows_is_warned_of(tmp_path, name, content):
+    (warning,) = exchanges(tmp_path, name, content)[1].warnings
+    assert f"{name}, line 2: a quote opens a cell that holds the next lines" in warning
+
+
+@pytest.mark.parametrize(
+    "second", ["prompt,completion\nc,d", '\ufeff"Prompt","Completion"\nc,d', "completion,prompt\nd,c"]
+)
+def test_a_repeated_header_is_counted_and_names_the_rows_below_it(tmp_path, second):
+    found, corpus = exchanges(tmp_path, "a.csv", f"prompt,completion\nprompt,prompt\n{second}")
+    assert (found, corpus.skipped) == ([["prompt", "prompt"], ["c", "d"]], {"repeats the header": 1})
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "warning"),
+    [
+        ("a.csv", "text,,\na,what it is about,\n", "not read: 'column 2'"),
+        ("a.json", '{"data": [{"text": "a"}], "notes": ["b"]}', "are left out: notes"),
+        ("a.txt", '{"text": "a"}\n', "make its name end in .jsonl"),
+        ("a.txt", "prompt\tcompletion\n", "make its name end in .tsv"),
+        ("a.xlsx", workbook(a=[["text"], ["a"]], b=[["notes"], ["b"]]), "the sheet 'b' is left out"),
+        ("a.xlsx", workbook("b", a=[["text"], ["a"]], b=[["text"], ["b"]]), "the hidden sheet 'b' is left out"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_part_of_a_file_that_is_not_read_is_warned_of(tmp_path, name, content, warning):
+    found, corpus = exchanges(tmp_path, name, content)
+    assert len(found) == len(corpus.warnings) == 1 and warning in corpus.warnings[0]
+
+
+def test_a_workbooks_numbers_and_dates_become_text(tmp_path):
+    cells = [["prompt", "completion"], [7, 1.5], [pd.Timestamp("2025-03-04"), "a_x000D_\nb"]]
+    assert exchanges(tmp_path, "a.xlsx", workbook(a=cells))[0] == [["7", "1.5"], ["2025-03-04", "a\nb"]]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.xlsx", "a.json"])
+def test_messages_come_back_from_what_pandas_writes(tmp_path, name):
+    question, answer = {"role": "user", "content": "It's Q"}, {"role": "assistant", "content": "A", "tool_calls": None}
+    for row in ({"messages": [question, answer]}, {"prompt": [question], "completion": [answer]}):
+        frame = pd.DataFrame([row])
+        {"a.csv": frame.to_csv, "a.xlsx": frame.to_excel, "a.json": frame.to_json}[name](tmp_path / name)
+        assert read(tmp_path / name).take([0]) == listed([row]).take([0])
+
+
+def test_one_row_of_lists_is_no_table(tmp_path):
+    row = {"prompt": [{"role": "user", "content": "Q"}], "completion": [{"role": "assistant", "content": "A"}]}
+    assert exchanges(tmp_path, "a.json", json.dumps(row))[0] == [["Q", "A"]]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"dictionary_pagesize_limit": 100},
+        {"use_dictionary": False, "column_encoding": {"text": "DELTA_BYTE_ARRAY"}},
+    ],
+)
+def test_parquet_of_any_encoding_and_nesting_is_read(tmp_path, options):
+    words = [f"row {number % 2500}" for number in range(3000)]
+    extras = {
+        "lists": [None, [], [{"a": "b"}, None, {"a": None}]] * 1000,
+        "map": pa.array([[("k", "v")], None] * 1500, pa.map_(pa.string(), pa.string())),
+        "category": pa.array(["a", None] * 1500).dictionary_encode(),
+        "nothing": pa.nulls(3000, pa.string()),
+        "pair": pa.array([["a", "b"]] * 3000, pa.list_(pa.string(), 2)),
+    }
+    pq.write_table(pa.table({"text": words} | extras), tmp_path / "a.parquet", row_group_size=2900, **options)
+    assert [example.text for example in read(tmp_path / "a.parquet").take(range(3000))] == words
 
 
 def nested(levels):
@@ -133,6 +274,14 @@ def test_a_broken_row_is_named_by_file_and_line(tmp_path, line, cause):
         ("a.json", b'[{"text": "a"}, {"text": []}, {"text": [1]}]', "item 3: `text` must be text"),
         ("a.json", b"[" + b" " * 200 + b"]", "Save it as JSON Lines"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-9], "can't be read"),
+        ("a.jsonl.zst", zstd(LINES.encode())[:-9], "can't be read"),
+        ("a.jsonl.xz", LINES.encode(), "can't be read"),
+        ("a.xlsx", LINES.encode(), "can't be read as a workbook"),
+        ("a.xlsx", workbook(a=[[], ["x", "y"], [1, 2]]), r"sheet 'a', row 3: its columns \('x', 'y'\)"),
+        ("a.json", b'{"data": [{"x": "a"}]}', r"item 1: its columns \('x'\)"),
+        ("a.json", b'{"x": {"0": "a"}, "y": {"0": "b"}}', r"item 1: its columns \('x', 'y'\)"),
+        ("a.json", b'\n{"messages": [{"role": "bot", "content": "x"}]}', "line 2: the role 'bot' is unknown"),
+        ("a.txt", b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "git lfs pull"),
         ("a.parquet", b"PAR1", "can't be read as Parquet"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -20,6 +20,12 @@ EXCHANGE = [QUESTION, ANSWER]
         {"Instruction ": "Q", "input": "", "Response": "A"},
         {"prompt": "Q", "completion": "A", "messages": None},
         {"prompt": [QUESTION], "completion": [ANSWER]},
+        {"prompt": json.dumps([QUESTION]), "completion": json.dumps([ANSWER], indent=1)},
+        {"prompt": json.dumps([QUESTION]), "completion": "A"},
+        {"input": "Q", "output": json.dumps(ANSWER)},
+        {"prompt": repr([QUESTION]), "completion": ANSWER},
+        {"messages": repr([QUESTION]), "response": json.dumps([ANSWER])},
+        {"text": json.dumps(EXCHANGE)},
         {"prompt": "Q", "body": "A"},
         {"question": "Q", "answer": "A", "id": 3, "context": float("nan")},
         {"query": "Q", "answer": "A", "lang": "c", "messages": []},
@@ -77,6 +83,51 @@ def test_a_key_that_some_rows_leave_out_is_an_empty_cell():
     assert corpus.skipped == {"lacks a column": 1}
     with pytest.raises(WinnowError, match="`columns` names 'personna'"):
         listed(rows, columns={"system": "personna"})
+
+
+@pytest.mark.parametrize(
+    "text", ["[1, 2]", "[]", '{"role": "user", "name": "Al"}', '[{"role": "admin"}]', f"{json.dumps(EXCHANGE)} Why?"]
+)
+def test_other_json_in_a_cell_stays_text(text):
+    assert recognise({"prompt": text, "completion": text}).content == f"{text}\n\n{text}"
+
+
+def test_messages_that_are_cut_off_are_refused():
+    with pytest.raises(WinnowError, match="row 1: `prompt` opens as a list of messages, but is cut off"):
+        listed([{"prompt": json.dumps(EXCHANGE)[:-9], "completion": "A"}])
+
+
+@pytest.mark.parametrize(
+    ("row", "unread"),
+    [
+        ({"text": "T", "Title": "H", "id": 1}, "'Title'"),
+        ({"text": "T", "Text": "U"}, "'text'"),
+        ({"text": "T", "system": "S", "译文": "这是一句很短的话"}, "'system', '译文'"),
+        ({"question": "Q", "answer": "A", "steps": ["add the two numbers"]}, "'steps'"),
+        ({"question": "Q", "solution": "S", "answer": 7}, "'answer'"),
+        ({"messages": [QUESTION], "completion": "B"}, "'completion'"),
+        ({"messages": EXCHANGE, "response": "B", "context": "C"}, "'response', 'context'"),
+        ({"messages": [{"role": "system", "content": "S"}, *EXCHANGE], "system": "Z"}, "'system'"),
+        ({"prompt": [QUESTION], "completion": [ANSWER], "input": "I", "reasoning": "R"}, "'input', 'reasoning'"),
+    ],
+)
+def test_a_column_whose_content_is_not_read_is_warned_of(row, unread):
+    (warning,) = listed([{"text": "first"}, row]).warnings
+    assert f"not read: {unread}. " in warning
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"text": "T", "id": "f" * 64, "score": 0.5, "time": "2025-01-01 10:00", "tags": ["a", "b"], "tools": "[]"},
+        {"messages": EXCHANGE, "prompt": "Q", "response": "A"},
+        {"question": "Q", "input": "I", "context": ["C"], "choices": ["x"], "answer": 0, "reasoning": "R"},
+        {"instruction": "Q", "output": "<think>T</think>A", "history": [["q", "a"]], "system": "S"},
+        {"query": "Q", "answers": [{"name": "f"}], "tools": [{"name": "f"}]},
+    ],
+)
+def test_labels_and_repeats_are_not_warned_of(row):
+    assert listed([row]).warnings == []
 
 
 def test_plain_text_gets_no_template_and_one_bos():

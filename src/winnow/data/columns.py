@@ -26,6 +26,8 @@ EXTRAS = {
 
 PARTS = ("text", "messages", "prompt", "response", "calls", *EXTRAS)
 USUAL_NAMES = {name for names in (*(shape.values() for shape in SHAPES), *EXTRAS.values()) for name in names}
+# A column of such a name is warned of if it is not read, however short its cells are.
+CONTENT_NAMES = USUAL_NAMES | {"chosen", "rejected", "content", "title", "code", "explanation", "rationale", "thinking"}
 EXAMPLE = 'columns="{prompt: NAME, response: NAME}"'
 
 

@@ -8,17 +8,19 @@ from typing import Any
 
 import numpy as np
 
+from winnow.data.cells import is_content, structured
 from winnow.data.columns import column_key
 from winnow.data.files.base import Numbered, RowStore
 from winnow.data.files.json_rows import JsonRows
 from winnow.data.files.table_rows import TableRows
-from winnow.data.files.text_rows import TextRows
+from winnow.data.files.text_rows import Document, TextRows
 from winnow.data.paths import data_format
-from winnow.data.rows import Columns, Example, HalfExchange, Row, UnknownShape, lacking, misnamed, recognise
-from winnow.data.values import RowFault
+from winnow.data.rows import Columns, Example, HalfExchange, Row, UnknownShape, lacking, misnamed, read_row
+from winnow.data.values import RowFault, is_blank, some_of
 from winnow.errors import WinnowError
 
-_MOST_SHAPELESS_LINES = 1000  # lines, before a file in which no row has a shape is refused
+_MOST_SHAPELESS_ROWS = 1000  # before a file in which no row has a shape is refused
+_MOST_FILE_WARNINGS = 20
 
 
 class ListedRows(RowStore):
@@ -38,11 +40,17 @@ def open_file(path: Path, text_rows: str = "line", columns: Columns | None = Non
             from winnow.data.files.parquet_rows import ParquetRows  # pyarrow is slow to import
 
             return ParquetRows(path)
+        case "workbook":
+            from winnow.data.files.workbook_rows import WorkbookRows  # and so is openpyxl
+
+            return WorkbookRows(path, columns or {})
+        case "document":
+            return Document(path)
         case "table":
             return TableRows(path, columns or {})
         case "text":
             return TextRows(path, text_rows)
-    return JsonRows(path)
+    return JsonRows(path, columns or {})
 
 
 class Corpus:
@@ -51,7 +59,7 @@ class Corpus:
     It reads every row once, so that a broken one is found whatever the seed, and empty ones take no position.
 
     With `skips_faults`, for rows that the user can't mend, a broken row is counted instead. With `columns_optional`,
-    rows that lack the named columns are recognised by their shape.
+    rows that lack the named columns are recognised by their shape. `warnings` says what is unread or in doubt.
     """
 
     def __init__(
@@ -66,11 +74,23 @@ class Corpus:
         self._columns_optional, self._skips_faults = columns_optional, skips_faults
         self.skipped: Counter[str] = Counter()
         self.lacked_columns: set[str] = set()
-        self._numbers = [array("q", self._usable_numbers(store)) for store in stores]
+        self._unread_columns: dict[str, None] = {}
+        self._file_warnings: list[str] = []
+        self._documents = sum(isinstance(store, Document) for store in stores)
+        self._numbers = list(map(self._index, stores))
         self._starts = np.cumsum([0, *map(len, self._numbers)])
 
     def __len__(self) -> int:
         return int(self._starts[-1])
+
+    @property
+    def warnings(self) -> list[str]:
+        warnings = self._file_warnings[:_MOST_FILE_WARNINGS]
+        if more := len(self._file_warnings) - len(warnings):
+            warnings.append(f"There are {more:,} more warnings about its files")
+        if names := some_of(f"'{name[:60]}'" for name in self._unread_columns):
+            warnings.append(f"These columns hold text that is not read: {names}. To read one, name it in `columns`")
+        return warnings
 
     def take(self, positions: Sequence[int]) -> list[Example]:
         """Return the examples at these positions, in one pass over the files that hold them."""
@@ -78,7 +98,7 @@ class Corpus:
         for position, (store, number) in zip(positions, self._locate(positions), strict=True):
             wanted[store][number] = position
         found = {
-            numbers[number]: self._recognise(row)
+            numbers[number]: self._read(self._stores[store], row)[0]
             for store, numbers in wanted.items()
             for number, row in self._stores[store].scan(numbers)
             if number in numbers
@@ -95,18 +115,50 @@ class Corpus:
         offsets = (positions - self._starts[stores]).tolist()
         return [(store, self._numbers[store][offset]) for store, offset in zip(stores.tolist(), offsets, strict=True)]
 
-    def _recognise(self, row: Row) -> Example:
+    def _read(self, store: RowStore, row: Row) -> tuple[Example, list[str]]:
+        if isinstance(store, Document):  # it has no columns, and is text even if it spells messages
+            return Example(text=row["text"]), []
         if self._columns and self._columns_optional and (absent := lacking(row, self._columns)):
             self.lacked_columns.update(absent)
-            return recognise(row)
-        return recognise(row, self._columns)
+            return read_row(row)
+        return read_row(row, self._columns)
+
+    def _index(self, store: RowStore) -> "array[int]":
+        numbers, skipped = array("q"), self.skipped.copy()
+        try:
+            numbers.extend(self._usable_numbers(store))
+        except WinnowError as error:
+            if numbers or not self._may_hold_no_rows(store):
+                raise
+            self.skipped = skipped + Counter({"a file that can't be read as rows": 1})
+            self._file_warnings.append(f"Left out: {str(error).removesuffix('.')}")
+        self.skipped.update(store.skipped)
+        self._file_warnings += store.warnings.values()
+        return numbers
+
+    def _may_hold_no_rows(self, store: RowStore) -> bool:
+        """Return whether the file may be one of the settings and fixtures that lie among source code."""
+        if not self._documents or len(self._stores) == 1:
+            return False
+        is_usual = isinstance(store, Document) or (isinstance(store, JsonRows) and store.may_be_settings)
+        return is_usual or 2 * self._documents > len(self._stores)
+
+    def _note_unread(self, row: Row, columns: list[str], content: str) -> None:
+        for name in columns:
+            if name not in self._unread_columns and is_content(column_key(name), value := row[name]):
+                # Many datasets repeat a turn in a column, or write an empty list as text.
+                is_repeat = isinstance(value, str) and value.strip() in content
+                if not (is_repeat or is_blank(structured(value))):
+                    self._unread_columns[name] = None
 
     def _usable_numbers(self, store: RowStore) -> Iterator[int]:
         names: dict[str, Any] = {}  # the columns of the rows that have a shape
         shapeless: dict[frozenset[str], tuple[int, UnknownShape]] = {}
-        for number, row in store.scan():
+        for count, (number, row) in enumerate(store.scan()):
             try:
-                if self._recognise(row).content.strip():
+                example, unread = self._read(store, row)
+                self._note_unread(row, unread, content := example.content)
+                if content.strip():
                     names.update(row)
                     yield number
                 else:
@@ -114,7 +166,7 @@ class Corpus:
             except UnknownShape as fault:
                 shapeless.setdefault(frozenset(row), (number, fault))
                 self.skipped["lacks a column"] += 1
-                if not names and number > _MOST_SHAPELESS_LINES:
+                if not names and count > _MOST_SHAPELESS_ROWS:
                     break
             except RowFault as fault:
                 self._refuse(store, number, fault)
@@ -122,6 +174,8 @@ class Corpus:
         for columns, (number, unknown) in shapeless.items():
             if not (names and (self._skips_faults or columns <= names.keys())):
                 raise store.fault(number, unknown)
+        if isinstance(store, Document):
+            return
         if names and (absent := sorted(set(self._columns.values()) - set(map(column_key, names)))):
             if not self._columns_optional:
                 raise WinnowError(f"{store.name}: {misnamed(absent[0], names)}.")

@@ -11,6 +11,7 @@ import datasets
 import numpy as np
 from huggingface_hub import HfFileSystem
 
+from winnow.data.files.compression import OTHER_RATIO, check_expansion
 from winnow.data.spec import SourceSpec
 from winnow.data.values import MOST_CHARACTERS, parse_json
 from winnow.errors import WinnowError, first_line
@@ -21,6 +22,7 @@ _LEAST_ROW_GROUPS = 2
 _ROWS_PER_SEQUENCE = 4
 _CHARACTERS_PER_TOKEN = 32
 _READ_BYTES = 2**20
+_MOST_LINE_BYTES = 4 * MOST_CHARACTERS + 2
 
 Run = Generator[str, None, None]  # lines from one place, which are read only on demand
 
@@ -65,7 +67,12 @@ class HubSplit:
         return total
 
     def all_lines(self) -> Iterator[str]:
-        return map(_line, _rows(self._stream()))
+        stored_bytes, expanded = sum(map(HfFileSystem().size, self.files)), 0
+        for row in _rows(self._stream()):
+            line = json.dumps(row, default=str)
+            expanded += len(line)
+            check_expansion(f"The split '{self.split}'", expanded, stored_bytes, OTHER_RATIO, "Choose another source")
+            yield _checked(line)
 
     def pool(self, seed: int, most_bytes: float) -> dict[int, list[Run]]:
         """Return, by shard, the runs of lines that a large split is sampled from.
@@ -124,9 +131,17 @@ def _from_a_place(path: str, part: int, parts: int, share: float) -> Run:
         for start, end in ((middle, high), (low, middle)):
             file.seek(max(0, start - 1))
             if start:
-                file.readline()
+                _next_line(file)
             while file.tell() < end:
-                yield _checked(file.readline().decode("utf-8-sig", "replace").strip())
+                yield _checked(_next_line(file).decode("utf-8-sig", "replace").strip())
+
+
+def _next_line(file: io.BufferedReader) -> bytes:
+    """Return the next line, or nothing if it is too long to hold a row."""
+    line = piece = file.readline(_MOST_LINE_BYTES)
+    while len(piece) == _MOST_LINE_BYTES and not piece.endswith(b"\n"):
+        line, piece = b"", file.readline(_MOST_LINE_BYTES)
+    return line
 
 
 def _rows(stream: Any) -> Generator[dict[str, Any], None, None]:

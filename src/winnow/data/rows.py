@@ -6,14 +6,18 @@ from functools import lru_cache
 from string import ascii_uppercase
 from typing import Any
 
+from winnow.data.cells import as_turns, is_message, structured
 from winnow.data.columns import EXAMPLE, EXTRAS, SHAPES, column_key
 from winnow.data.messages import Message, conversation, is_plain
 from winnow.data.tools import tool_definition
-from winnow.data.values import RowFault, as_list, as_text, decoded, is_blank, strings
+from winnow.data.values import MOST_COLUMNS, TOO_WIDE, RowFault, as_list, as_text, decoded, is_blank, strings
 from winnow.storage import fingerprint
 
 Row = Mapping[str, Any]
 Columns = Mapping[str, str]  # a part, such as `prompt` -> the column that plays it
+
+_LISTS = ("messages", "history", "tools", "calls", "choices")  # parts that are never plain text
+_TURNS = ("text", "prompt", "response")  # parts that are text or messages
 
 
 class UnknownShape(RowFault):
@@ -49,32 +53,59 @@ def _texts(message: Message) -> tuple[str, ...]:
 
 def recognise(row: Row, named: Columns | None = None) -> Example:
     """Return the row as an example. `named` is the user's choice of which column plays which part."""
-    values = {column_key(name): value for name, value in row.items()}
-    filled = tuple(name for name, value in values.items() if not is_blank(value))
+    return read_row(row, named)[0]
+
+
+def read_row(row: Row, named: Columns | None = None) -> tuple[Example, list[str]]:
+    """Return the row as an example, and the filled columns that had no part in it."""
+    if len(row) > MOST_COLUMNS:
+        raise RowFault(TOO_WIDE)
+    filled = {name: column_key(name) for name, value in row.items() if not is_blank(value)}
     if not filled:
-        return Example()
+        return Example(), []
+    names = {key: name for name, key in filled.items()}  # of two that differ in letter case, the last
     # Filled columns decide first, since Arrow pads each row with nulls for the columns of other rows.
     chosen = tuple((named or {}).items())
-    shape = _shape(filled, chosen) or _shape(tuple(values), chosen)
+    shape = _shape(tuple(names), chosen) or _shape(tuple(map(column_key, row)), chosen)
     if shape is None:
         raise UnknownShape(_unknown(row, named))
-    parts = {part: values[column] for part, column in shape.items() if column in filled}
-    if "text" in shape:
-        return Example(text=as_text(parts.get("text"), shape["text"]))
+    parts = {part: row[names[column]] for part, column in shape.items() if column in names}
+    example = _example(parts, shape, is_literal="text" in (named or {}))
+    read = {names.get(column) for part, column in shape.items() if part not in parts}
+    return example, [name for name in filled if name not in read]
+
+
+def _example(parts: dict[str, Any], shape: Columns, is_literal: bool) -> Example:
+    """Return the example that the parts make, and remove from `parts` those that it holds."""
+    for part, value in parts.items():
+        if part in _LISTS:
+            parts[part] = structured(value)
+        elif part in _TURNS and not is_literal:
+            parts[part] = as_turns(value, shape[part])
+    if "text" in shape and not _are_messages(parts.get("text")):
+        return Example(text=as_text(parts.pop("text", None), shape["text"]))
     if "prompt" in shape and "response" in shape and not ("response" in parts and {"prompt", "input"} & parts.keys()):
         raise HalfExchange("no prompt or no response")
-    if "messages" in shape:
-        messages = conversation(as_list(parts.get("messages"), shape["messages"]))
+    if "messages" in shape or "text" in shape:
+        main = "text" if "text" in shape else "messages"
+        turns = as_list(parts.pop(main, None), shape[main])
+        messages = conversation(turns)
         if messages and messages[-1]["role"] == "user" and isinstance(parts.get("response"), str):
-            messages += conversation([_turn("assistant", parts["response"])])
+            messages += conversation([_turn("assistant", parts.pop("response"))])
+        elif messages and messages[-1]["role"] != "assistant" and _are_messages(parts.get("response")):
+            messages = conversation([*turns, *parts.pop("response")])
     elif parts.keys() - {"input"} == {"prompt", "response"} and all(map(is_plain, parts.values())):  # most rows are
-        prompt = "\n\n".join(parts[part] for part in ("prompt", "input") if part in parts)
-        return Example(messages=(_turn("user", prompt), _turn("assistant", parts["response"])))
+        prompt = "\n\n".join(parts.pop(part) for part in ("prompt", "input") if part in parts)
+        return Example(messages=(_turn("user", prompt), _turn("assistant", parts.pop("response"))))
     else:
         messages = conversation(_exchange(parts, shape))
     if "system" in parts and messages and messages[0]["role"] != "system":
-        messages = ({"role": "system", "content": as_text(parts["system"], shape["system"])}, *messages)
-    return Example(messages=messages, tools=tuple(map(tool_definition, as_list(parts.get("tools"), "tools"))))
+        messages = ({"role": "system", "content": as_text(parts.pop("system"), shape["system"])}, *messages)
+    return Example(messages=messages, tools=tuple(map(tool_definition, as_list(parts.pop("tools", None), "tools"))))
+
+
+def _are_messages(value: Any) -> bool:
+    return isinstance(value, list) and all(map(is_message, value))
 
 
 def has_shape(names: Iterable[str], named: Columns) -> bool:
@@ -118,26 +149,27 @@ def _unknown(row: Row, named: Columns | None) -> str:
     )
 
 
-def _exchange(parts: Row, shape: Columns) -> Iterator[Any]:
+def _exchange(parts: dict[str, Any], shape: Columns) -> Iterator[Any]:
     def text(part: str) -> str:
-        value = parts.get(part)
+        value = parts.pop(part, None)
         passages = value if part == "context" and isinstance(value, list) else [value]
         return "\n\n".join(as_text(passage, shape.get(part, part)) for passage in passages)
 
-    for pair in as_list(parts.get("history"), "history"):
+    for pair in as_list(parts.pop("history", None), "history"):
         if not isinstance(pair, dict) and not (isinstance(pair, list) and len(pair) == 2):
             raise RowFault("`history` must be a list of [question, answer] pairs, or of messages")
         yield from [pair] if isinstance(pair, dict) else map(_turn, ("user", "assistant"), pair)
     options, answer = _options(parts.get("choices")), parts.get("response")
     if isinstance(parts.get("prompt"), list):
-        yield from parts["prompt"]
+        yield from parts.pop("prompt")
     else:
+        parts.pop("choices", None)
         yield _turn("user", "\n\n".join(filter(None, [*map(text, ("prompt", "input", "context")), "\n".join(options)])))
     if isinstance(answer, list) and all(isinstance(turn, dict) for turn in answer):
-        yield from answer
+        yield from parts.pop("response")
     elif not parts.keys().isdisjoint(("response", "calls", "reasoning")):
         content = _chosen(options, text("response"), isinstance(answer, int))
-        yield _turn("assistant", content) | {"reasoning": text("reasoning"), "tool_calls": parts.get("calls")}
+        yield _turn("assistant", content) | {"reasoning": text("reasoning"), "tool_calls": parts.pop("calls", None)}
 
 
 def _turn(role: str, content: Any) -> Message:

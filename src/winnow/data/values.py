@@ -1,13 +1,15 @@
 """Read a row's values as text, lists and objects, whether they were stored as such or as JSON in a string."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 MOST_CHARACTERS = 10_000_000  # of a row
 MOST_LEVELS = 64  # of lists and objects within each other
+MOST_COLUMNS = 10_000
 
 TOO_LONG = f"the row is longer than the limit of {MOST_CHARACTERS:,} characters. Split or remove it"
+TOO_WIDE = f"it has more than the limit of {MOST_COLUMNS:,} columns. Remove those that are not to be read"
 _TOO_DEEP = f"the row is nested more than the limit of {MOST_LEVELS} levels deep. Flatten or remove it"
 # Python refuses to convert thousands of digits.
 _DECODER = json.JSONDecoder(parse_int=lambda digits: int(digits) if len(digits) < 100 else digits)
@@ -70,6 +72,12 @@ def without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def some_of(names: Iterable[str], most: int = 10) -> str:
+    """Return the first names for a message, and how many more there are."""
+    listed = list(names)
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most:,} more" if len(listed) > most else "")
 
 
 def strings(value: Any) -> Iterator[str]:

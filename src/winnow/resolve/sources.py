@@ -6,7 +6,8 @@ from contextlib import suppress
 from winnow import hub
 from winnow.config import ANY_SOURCE, Settings
 from winnow.data import stdlib
-from winnow.data.paths import data_files, is_local
+from winnow.data.folders import data_files
+from winnow.data.paths import is_local
 from winnow.data.spec import SourceSpec, parse_spec
 from winnow.errors import WinnowError
 from winnow.resolve.pins import Pins
@@ -44,12 +45,20 @@ def _source(key: str, spec: SourceSpec, settings: Settings, pins: Pins) -> Sourc
             raise WinnowError(f"only Hub datasets have subsets and splits. Write {spec.name}:{spec.count}.")
         if spec.name == stdlib.NAME:
             return Source(spec=spec, kind="stdlib", content=platform.python_version(), first_label=spec.label)
-        files = data_files(spec.name)
+        files, left_out = data_files(spec.name, results_folder(settings))
         digests = list(pins.digests(files).values())
         content = fingerprint(*digests)
         # Not in pins.json, which users delete in order to move to newer commits.
         first_label = Pins(results_folder(settings), "runs/labels.json").once(content, lambda: spec.label)
-        return Source(spec=spec, kind="local", content=content, first_label=first_label, files=files, sha256=digests)
+        return Source(
+            spec=spec,
+            kind="local",
+            content=content,
+            first_label=first_label,
+            files=files,
+            sha256=digests,
+            left_out=left_out,
+        )
     except WinnowError as error:
         raise WinnowError(f"{key}={spec}: {error}") from error
 

@@ -1,18 +1,21 @@
 """Define what all formats share: the numbering of rows, and the reading of UTF-8 lines."""
 
-import gzip
-import zlib
+import io
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
+from winnow.data.files.compression import READ_ERRORS, check_compression, decompressed
 from winnow.data.rows import Row
 from winnow.data.values import MOST_CHARACTERS, TOO_LONG, strings
 from winnow.errors import WinnowError, first_line
 
 Numbered = Iterator[tuple[int, Row]]
+
+_LFS_POINTER = "version https://git-lfs.github.com/spec/"
 
 
 class RowStore(ABC):
@@ -22,13 +25,22 @@ class RowStore(ABC):
 
     def __init__(self, name: object) -> None:
         self.name = name
+        # Every scan finds these again, so they are read after the first.
+        self.skipped: Counter[str] = Counter()  # what is not given as a row, by reason
+        self.warnings: dict[str, str] = {}  # the first of each kind
 
     @abstractmethod
     def scan(self, wanted: Container[int] | None = None) -> Numbered:
         """Yield each row with its number. `wanted` only saves work: other rows may come too."""
 
+    def place(self, number: int) -> str:
+        return f"{self.name}, {self.unit} {number}"
+
     def fault(self, number: int, cause: object) -> WinnowError:
-        return WinnowError(f"{self.name}, {self.unit} {number}: {cause}.")
+        return WinnowError(f"{self.place(number)}: {cause}.")
+
+    def warn(self, number: int, cause: str) -> None:
+        self.warnings.setdefault(cause, f"{self.place(number)}: {cause}")
 
     def check_length(self, number: int, value: Any) -> None:
         if sum(map(len, strings(value))) > MOST_CHARACTERS:
@@ -38,16 +50,21 @@ class RowStore(ABC):
 class TextStore(RowStore):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self.path = path
+        self.path, self._is_checked = path, False
 
     @contextmanager
     def opened(self) -> Iterator[TextIO]:
-        opener: Any = gzip.open if self.path.suffix.lower() == ".gz" else open
         try:
+            if not self._is_checked:
+                check_compression(self.path)
+                self._is_checked = True
             # Bytes that are not UTF-8 are let through, so that `check_encoding` can name their line.
-            with opener(self.path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
+            with (
+                self.path.open("rb") as stored,
+                io.TextIOWrapper(decompressed(self.path, stored), "utf-8-sig", "surrogateescape") as file,
+            ):
                 yield file
-        except (OSError, EOFError, zlib.error) as error:
+        except READ_ERRORS as error:
             raise WinnowError(f"{self.path} can't be read ({first_line(error)}). Copy or save it again.") from error
 
     def lines(self) -> Iterator[tuple[int, str]]:
@@ -55,6 +72,8 @@ class TextStore(RowStore):
             for number, line in enumerate(iter(lambda: file.readline(MOST_CHARACTERS + 2), ""), 1):
                 if len(line) > MOST_CHARACTERS + 1:
                     raise self.fault(number, TOO_LONG)
+                if number == 1 and line.startswith(_LFS_POINTER):
+                    raise self.fault(number, "it is a git-lfs pointer, and not the data. Run `git lfs pull`")
                 self.check_encoding(number, line)
                 yield number, line
 

@@ -5,7 +5,8 @@ from itertools import groupby
 from pathlib import Path
 
 from winnow.data.files.base import Numbered, TextStore
-from winnow.data.values import MOST_CHARACTERS, TOO_LONG
+from winnow.data.rows import has_shape
+from winnow.data.values import MOST_CHARACTERS, TOO_LONG, parse_json
 
 # From a line's number and text, what the lines of one row have in common.
 _RUNS: dict[str, Callable[[tuple[int, str]], object]] = {
@@ -28,5 +29,24 @@ class TextRows(TextStore):
                 lines.append(line)
                 if (length := length + len(line)) > MOST_CHARACTERS + 1:
                     raise self.fault(first, TOO_LONG)
+            if first == 1 and (ending := _truer_ending(lines[0])):
+                self.warn(1, f"it is read as plain text. To read it by its columns, make its name end in {ending}")
             yield first, {"text": "".join(lines).lstrip("\n").rstrip()}
             first += len(lines)
+
+
+class Document(TextRows):
+    """A Document is a file of source code or markup, which is one row."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, "file")
+
+
+def _truer_ending(line: str) -> str | None:
+    """Return the ending that suits a file with this first line. Excel saves TSV as .txt."""
+    if "\t" in line and has_shape(line.split("\t"), {}):
+        return ".tsv"
+    try:
+        return ".jsonl" if line.startswith("{") and has_shape(parse_json(line), {}) else None
+    except ValueError:
+        return None

@@ -1,0 +1,70 @@
+"""Find a table's header, and name the cells below it. CSV, TSV and workbooks share this."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from winnow.data.columns import USUAL_NAMES, column_key
+from winnow.data.files.base import Numbered, RowStore
+from winnow.data.rows import Columns, has_shape
+from winnow.data.values import MOST_COLUMNS, TOO_WIDE
+
+MOST_TITLE_LINES = 10
+
+
+def header_index(lines: Iterable[Sequence[str]], columns: Columns) -> int:
+    """Return which of a table's first lines is its header.
+
+    It is the widest line whose cells name a known shape, since a title may stand above it.
+    """
+    header, header_width, widest_above = 0, 0, 0
+    for index, line in enumerate(lines):
+        cells = [column_key(cell) for cell in line[: MOST_COLUMNS + 1] if cell.strip()]
+        # A cell of data may read "text" too.
+        stands_out = len(cells) > widest_above or 2 * sum(cell in USUAL_NAMES for cell in cells) > len(cells)
+        if len(cells) > header_width and stands_out and has_shape(cells, columns):
+            header, header_width = index, len(cells)
+        widest_above = max(widest_above, len(cells))
+    return header
+
+
+def named_rows(store: RowStore, records: Iterable[tuple[int, Sequence[str]]]) -> Numbered:
+    """Yield the records that follow the first, with its cells as their names."""
+    names: list[str] | None = None
+    for number, cells in records:
+        if names is None:
+            names = _names(store, number, cells)
+            empty = dict.fromkeys(filter(None, names), "")
+        elif _is_header(cells, empty):  # as where files were joined, whose columns may be in another order
+            names = _names(store, number, list(map(_bare, cells)))
+            store.skipped["repeats the header"] += 1
+        else:
+            store.check_length(number, cells)
+            row = empty | dict(zip(names, cells, strict=False))
+            if "" in row or len(cells) > len(names):
+                row.pop("", None)
+                filled = (place for place, cell in enumerate(cells) if cell.strip())
+                row |= {f"column {at + 1}": cells[at] for at in filled if at >= len(names) or not names[at]}
+            yield number, row
+
+
+def _names(store: RowStore, number: int, cells: Sequence[str]) -> list[str]:
+    if sum(1 for cell in cells if cell) > MOST_COLUMNS:
+        raise store.fault(number, TOO_WIDE)
+    names = list(map(column_key, cells))
+    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise store.fault(number, f"two columns are named '{repeated[0]}'. Rename one")
+    return names
+
+
+def _is_header(cells: Sequence[str], names: dict[str, str]) -> bool:
+    found = set()
+    for name in filter(None, map(_bare, cells)):
+        if name not in names or name in found:
+            return False
+        found.add(name)
+    return len(found) == len(names) > 0
+
+
+def _bare(cell: str) -> str:
+    # A joined file's byte-order mark comes before its first quote, which then stays in the cell.
+    return column_key(cell[1:].strip('"') if cell.startswith("\ufeff") else cell)

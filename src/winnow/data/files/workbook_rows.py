@@ -1,0 +1,113 @@
+"""Read the sheets of an Excel workbook. Every cell becomes text."""
+
+import warnings
+import zipfile
+from collections.abc import Container, Iterator
+from contextlib import closing, contextmanager
+from datetime import datetime, time
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from openpyxl import load_workbook
+from openpyxl.utils.escape import unescape
+
+from winnow.data.files.base import Numbered, RowStore
+from winnow.data.files.compression import DEFLATE_RATIO, OTHER_RATIO, check_expansion
+from winnow.data.files.header import MOST_TITLE_LINES, header_index, named_rows
+from winnow.data.rows import Columns, has_shape
+from winnow.errors import WinnowError, first_line
+
+_SHEET_ROWS = 2**20  # Excel's limit. A row's number counts this many for each sheet before it
+_REMEDY = "If it is real data, save it as CSV"
+
+Records = Iterator[tuple[int, list[str]]]
+
+
+class WorkbookRows(RowStore):
+    def __init__(self, path: Path, columns: Columns) -> None:
+        super().__init__(path)
+        self.path, self._columns = path, columns
+        self._titles: list[str] = []
+
+    def place(self, number: int) -> str:
+        sheet, row = divmod(number - 1, _SHEET_ROWS)
+        return f"{self.name}, sheet '{self._titles[sheet]}', row {row + 1}"
+
+    def scan(self, wanted: Container[int] | None = None) -> Numbered:
+        with self._reading():
+            stored_bytes = self.path.stat().st_size
+            with zipfile.ZipFile(self.path) as archive:  # which never gives more of a member than its stated size
+                expanded = sum(member.file_size for member in archive.infolist())
+            check_expansion(self.path, expanded, stored_bytes, DEFLATE_RATIO, _REMEDY)
+        with closing(self._book(computed=True)) as values, closing(self._book(computed=False)) as formulas:
+            self._titles, characters = [sheet.title for sheet in values.worksheets], 0
+            for records in self._tables(values, formulas):
+                for number, row in named_rows(self, records):
+                    characters += sum(map(len, row.values()))  # any number of cells may share one stored text
+                    check_expansion(self.path, characters, stored_bytes, OTHER_RATIO, _REMEDY)
+                    yield number, row
+
+    def _tables(self, values: Any, formulas: Any) -> list[Records]:
+        """Return the records, from the header on, of each visible sheet that has a known shape."""
+        known: list[Records] = []
+        others: dict[int, Records] = {}
+        for index, sheet in enumerate(values.worksheets):
+            records = self._records(index * _SHEET_ROWS, sheet, formulas.worksheets[index])
+            if not (top := list(islice(records, MOST_TITLE_LINES + 1))):
+                continue
+            top = top[header_index((cells for _, cells in top), self._columns) :]
+            number, header = top[0]
+            if sheet.sheet_state != "visible":
+                self.warn(number, f"the hidden sheet '{sheet.title}' is left out")
+            elif has_shape(header, self._columns):
+                known.append(chain(top, records))
+            else:
+                others[number] = chain(top, records)
+        if not known:  # the first is refused with the names of its columns
+            known = [others.pop(number) for number in list(others)[:1]]
+        for number in others:
+            title = self._titles[(number - 1) // _SHEET_ROWS]
+            self.warn(number, f"the sheet '{title}' is left out, since its columns match no known shape")
+        return known
+
+    def _records(self, offset: int, values: Any, formulas: Any) -> Records:
+        values.reset_dimensions()  # some programs state a size that is too small
+        formulas.reset_dimensions()
+        rows = enumerate(zip(values.iter_rows(), formulas.iter_rows(values_only=True), strict=True), 1)
+        while True:
+            with self._reading():
+                batch = list(islice(rows, 64))
+            if not batch:
+                return
+            for number, (cells, written) in batch:
+                if number > _SHEET_ROWS:
+                    raise self.fault(offset + _SHEET_ROWS, f"the sheet goes on past Excel's limit. {_REMEDY}")
+                if any(texts := list(map(_text, cells, written))):
+                    yield offset + number, texts
+
+    def _book(self, computed: bool) -> Any:
+        with self._reading():
+            return load_workbook(self.path, read_only=True, data_only=computed, keep_links=False)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", module="openpyxl")  # about styles, which it could not save again
+                yield
+        except WinnowError:
+            raise
+        except Exception as error:  # openpyxl has no error class for a damaged file
+            cause = f"can't be read as a workbook ({first_line(error)})"
+            raise WinnowError(f"{self.path} {cause}. Save it again, without a password.") from error
+
+
+def _text(cell: Any, written: Any) -> str:
+    """Return a cell's text. Text that opens with = is often stored as a formula, whose value is missing or an error."""
+    value = cell.value
+    if isinstance(written, str) and (cell.data_type == "e" or (value is None and cell.data_type == "n")):
+        value = written
+    if isinstance(value, datetime) and value.time() == time():
+        value = value.date()
+    return "" if value is None else unescape(str(value)).replace("\r\n", "\n")

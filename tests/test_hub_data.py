@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import pandas as pd
+import pyarrow as pa
 import pytest
 import yaml
 from safetensors.torch import load_file
@@ -32,6 +33,8 @@ def publish(folder, subsets):
             lines = "".join(json.dumps(row) + "\n" for row in rows).encode()
             if name.endswith(".parquet"):
                 pd.DataFrame(rows).to_parquet(folder / name, row_group_size=100, compression=None)
+            elif name.endswith(".zst"):
+                (folder / name).write_bytes(pa.compress(lines, "zstd", asbytes=True))
             elif name.endswith(".csv"):
                 pd.DataFrame(rows).to_csv(folder / name, index=False)
             else:
@@ -124,6 +127,7 @@ def fetched(tmp_path_factory):
         "org/b": {"default": {split: {f"{split}.jsonl": [{"text": split}]} for split in ("dev", "test")}},
         "org/c": {"default": {"test": {f"{shard}.json.gz": numbered(shard)[:99] for shard in range(40)}}},
         "org/d": {"default": {"train": {"one.jsonl": numbered(0)}}},
+        "org/f": {"default": {"train": {"one.json.zst": [{"text": "a" * 10**6}] * 60}}},
         "org/e": {"default": {"train": {"one.csv": CELLS}}},
     }
     served = {name: publish(root / name[-1], subsets) for name, subsets in repositories.items()} | {
@@ -135,6 +139,7 @@ def fetched(tmp_path_factory):
         "org/c",
         "org/d",
         "org/e",
+        "org/f",
         "org/a[zip]",
         "org/a",
         "org/b",
@@ -204,6 +209,7 @@ def test_a_hub_tables_cells_stay_text(fetched):
         ("org/b", "has no split 'train'. Name one in round brackets: dev, test."),
         ("org/gated(dev)", "datasets/org/gated and run `hf auth login`"),
         ("org/b@v2", "@revision"),
+        ("org/f", "expands past the limit of 1,000 times its size"),
     ],
 )
 def test_a_refusal_gives_the_choices_or_the_remedy(fetched, spec, remedy):

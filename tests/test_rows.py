@@ -272,6 +272,11 @@ def test_a_row_that_the_template_refuses_goes_in_as_text_or_is_named():
         rendered({"messages": EXCHANGE}, "{{ raise_exception('roles must alternate') }}")
 
 
+def test_a_header_that_became_a_row_is_skipped_and_counted():
+    corpus = listed([{"prompt": "Q", "completion": "A"}, {"prompt": "prompt", "completion": "completion"}])
+    assert (len(corpus), corpus.skipped) == (1, {"repeats the header": 1})
+
+
 def test_half_an_exchange_is_skipped_and_counted():
     corpus = listed([{"prompt": "Q", "completion": ""}, {"instruction": None, "output": "A"}])
     assert (len(corpus), corpus.skipped) == (0, {"no prompt or no response": 2})

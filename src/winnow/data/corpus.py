@@ -11,6 +11,7 @@ import numpy as np
 from winnow.data.cells import is_content, structured
 from winnow.data.columns import column_key
 from winnow.data.files.base import Numbered, RowStore
+from winnow.data.files.header import REPEATED_HEADER
 from winnow.data.files.json_rows import JsonRows
 from winnow.data.files.table_rows import TableRows
 from winnow.data.files.text_rows import Document, TextRows
@@ -155,6 +156,9 @@ class Corpus:
         names: dict[str, Any] = {}  # the columns of the rows that have a shape
         shapeless: dict[frozenset[str], tuple[int, UnknownShape]] = {}
         for count, (number, row) in enumerate(store.scan()):
+            if len(row) > 1 and all(value == name for name, value in row.items()):  # converted from joined tables
+                self.skipped[REPEATED_HEADER] += 1
+                continue
             try:
                 example, unread = self._read(store, row)
                 self._note_unread(row, unread, content := example.content)

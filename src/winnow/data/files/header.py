@@ -9,6 +9,7 @@ from winnow.data.rows import Columns, has_shape
 from winnow.data.values import MOST_COLUMNS, TOO_WIDE
 
 MOST_TITLE_LINES = 10
+REPEATED_HEADER = "repeats the header"
 
 
 def header_index(lines: Iterable[Sequence[str]], columns: Columns) -> int:
@@ -36,7 +37,7 @@ def named_rows(store: RowStore, records: Iterable[tuple[int, Sequence[str]]]) ->
             empty = dict.fromkeys(filter(None, names), "")
         elif _is_header(cells, empty):  # as where files were joined, whose columns may be in another order
             names = _names(store, number, list(map(_bare, cells)))
-            store.skipped["repeats the header"] += 1
+            store.skipped[REPEATED_HEADER] += 1
         else:
             store.check_length(number, cells)
             row = empty | dict(zip(names, cells, strict=False))

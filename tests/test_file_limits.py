@@ -70,6 +70,7 @@ FILES = {
     "bomb.jsonl.zst": (lambda path: path.write_bytes(pa.compress(ROWS, "zstd", asbytes=True) * 20_000), EXPANDS),
     "bomb.txt.xz": (lambda path: path.write_bytes(lzma.compress(b"\n" * 10**6) * 20_000), EXPANDS),
     "bomb.csv.bz2": (lambda path: path.write_bytes(bz2.compress(b"\n" * 10**6) * 20_000), EXPANDS),
+    "lines.txt.gz": (lambda path: path.write_bytes(gzip.compress(b"\n" * 10**6) * 40), EXPANDS),
     "bomb.xlsx": (padded_workbook, EXPANDS),
     "dictionary.parquet": (lambda path: parquet(path, repeated(LONG, 256)), EXPANDS),
     "one list.parquet": (lambda path: parquet(path, lists(repeated(LONG, 256))), EXPANDS),

@@ -149,6 +149,11 @@ def test_a_stray_quote_in_a_tsv_is_text(tmp_path, rows):
     assert "a.tsv, line 2: a quote does not close within its cell" in corpus.warnings[0]
 
 
+def test_a_stray_quote_is_found_where_a_tsvs_first_column_is_empty(tmp_path):
+    found, _ = exchanges(tmp_path, "a.tsv", 'system\tprompt\tcompletion\n\ta\t"b\n\tc\td"\n')
+    assert found == [["a", '"b'], ["c", 'd"']]
+
+
 def test_a_tsv_may_quote_code_that_is_indented_with_tabs(tmp_path):
     found, corpus = exchanges(tmp_path, "a.tsv", 'prompt\tcompletion\na\t"if b:\n\tc"\nd\te\n')
     assert (found, corpus.warnings) == ([["a", "if b:\n\tc"], ["d", "e"]], [])

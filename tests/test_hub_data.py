@@ -127,7 +127,7 @@ def fetched(tmp_path_factory):
         "org/b": {"default": {split: {f"{split}.jsonl": [{"text": split}]} for split in ("dev", "test")}},
         "org/c": {"default": {"test": {f"{shard}.json.gz": numbered(shard)[:99] for shard in range(40)}}},
         "org/d": {"default": {"train": {"one.jsonl": numbered(0)}}},
-        "org/f": {"default": {"train": {"one.json.zst": [{"text": "a" * 10**6}] * 60}}},
+        "org/f": {"default": {"train": {"one.json.zst": [{"text": "a" * 10**5}] * 600}}},
         "org/e": {"default": {"train": {"one.csv": CELLS}}},
     }
     served = {name: publish(root / name[-1], subsets) for name, subsets in repositories.items()} | {

@@ -65,7 +65,12 @@ def is_content(name: str, value: Any) -> bool:
     """Return whether a cell holds what a model could learn from, unlike an id, a date, a score or a tag."""
     if name in CONTENT_NAMES:
         return True
-    return any(
-        len(text) > _LONGEST_LABEL or len(text.split()) > 2 or len(text.encode(errors="replace")) > len(text) + 8
-        for text in strings(value)  # the last is for scripts that have no spaces
-    )
+    if isinstance(value, int | float):
+        return False
+    return _is_prose(value) if isinstance(value, str) else any(map(_is_prose, strings(value)))
+
+
+def _is_prose(text: str) -> bool:
+    if len(text) > _LONGEST_LABEL or len(text.split()) > 2:
+        return True
+    return len(text.encode(errors="replace")) > len(text) + 8  # a script that has no spaces

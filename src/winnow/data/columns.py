@@ -1,5 +1,7 @@
 """List the parts that a row's columns can play, and the names by which each is recognised."""
 
+from functools import lru_cache
+
 # Each gives its parts' usual columns. The first whose columns are all there decides.
 SHAPES = (
     {"messages": "messages", "response": "response"},
@@ -31,5 +33,6 @@ CONTENT_NAMES = USUAL_NAMES | {"chosen", "rejected", "content", "title", "code",
 EXAMPLE = 'columns="{prompt: NAME, response: NAME}"'
 
 
+@lru_cache(1024)  # every row asks for each of its columns
 def column_key(name: object) -> str:
     return str(name).strip().lower()

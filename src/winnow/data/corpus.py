@@ -1,5 +1,6 @@
 """Index a source's examples by position, keeping only their row numbers in memory."""
 
+import operator
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterator, Sequence
@@ -77,6 +78,7 @@ class Corpus:
         self.lacked_columns: set[str] = set()
         self._unread_columns: dict[str, None] = {}
         self._file_warnings: list[str] = []
+        self._unreadable: dict[str, str] = {}  # a file that is left out -> why
         self._documents = sum(isinstance(store, Document) for store in stores)
         self._numbers = list(map(self._index, stores))
         self._starts = np.cumsum([0, *map(len, self._numbers)])
@@ -89,6 +91,9 @@ class Corpus:
         warnings = self._file_warnings[:_MOST_FILE_WARNINGS]
         if more := len(self._file_warnings) - len(warnings):
             warnings.append(f"There are {more:,} more warnings about its files")
+        if files := some_of(self._unreadable):
+            cause = next(iter(self._unreadable.values()))
+            warnings.append(f"Left out as giving no rows: {files}. The first is {cause}")
         if names := some_of(f"'{name[:60]}'" for name in self._unread_columns):
             warnings.append(f"These columns hold text that is not read: {names}. To read one, name it in `columns`")
         return warnings
@@ -132,7 +137,7 @@ class Corpus:
             if numbers or not self._may_hold_no_rows(store):
                 raise
             self.skipped = skipped + Counter({"a file that can't be read as rows": 1})
-            self._file_warnings.append(f"Left out: {str(error).removesuffix('.')}")
+            self._unreadable[str(store.name)] = str(error).removesuffix(".")
         self.skipped.update(store.skipped)
         self._file_warnings += store.warnings.values()
         return numbers
@@ -156,7 +161,7 @@ class Corpus:
         names: dict[str, Any] = {}  # the columns of the rows that have a shape
         shapeless: dict[frozenset[str], tuple[int, UnknownShape]] = {}
         for count, (number, row) in enumerate(store.scan()):
-            if len(row) > 1 and all(value == name for name, value in row.items()):  # converted from joined tables
+            if len(row) > 1 and all(map(operator.eq, row, row.values())):  # converted from joined tables
                 self.skipped[REPEATED_HEADER] += 1
                 continue
             try:

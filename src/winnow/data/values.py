@@ -34,8 +34,9 @@ def parse_json(text: str) -> Any:
 
 
 def is_blank(value: Any) -> bool:
-    # pandas writes a missing cell as NaN, which differs from itself.
-    return not value.strip() if isinstance(value, str) else value is None or value != value or value in ([], {})
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or value != value or value in ([], {})  # pandas writes a missing cell as NaN
 
 
 def as_text(value: Any, name: str) -> str:

@@ -20,6 +20,7 @@ FREE_BYTES = 50_000_000  # that any file may expand to
 # Past those, the most bytes per stored byte. Text gives 3 to 10. Rows that repeat a long system prompt give up to 137
 # with deflate, which gzip and xlsx use, and some hundreds with the others.
 DEFLATE_RATIO, OTHER_RATIO = 150, 1000
+_LINE_BYTES = 32  # added for each line, which takes time to read however short it is
 READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError)
 
 _OPENERS: dict[str, Callable[..., Any]] = {
@@ -43,7 +44,7 @@ def check_compression(path: Path) -> None:
     ratio, expanded = DEFLATE_RATIO if path.suffix.lower() == ".gz" else OTHER_RATIO, 0
     with path.open("rb") as stored, decompressed(path, stored) as file:
         while chunk := file.read(2**20):
-            expanded += len(chunk)
+            expanded += len(chunk) + _LINE_BYTES * chunk.count(b"\n")
             check_expansion(path, expanded, stored.tell(), ratio, "If it is real data, decompress it first")
 
 

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Sequence
 from winnow.data.columns import USUAL_NAMES, column_key
 from winnow.data.files.base import Numbered, RowStore
 from winnow.data.rows import Columns, has_shape
-from winnow.data.values import MOST_COLUMNS, TOO_WIDE
+from winnow.data.values import MOST_CHARACTERS, MOST_COLUMNS, TOO_LONG, TOO_WIDE
 
 MOST_TITLE_LINES = 10
+_PADDED_COLUMNS = 100
 REPEATED_HEADER = "repeats the header"
 
 
@@ -28,18 +29,22 @@ def header_index(lines: Iterable[Sequence[str]], columns: Columns) -> int:
     return header
 
 
-def named_rows(store: RowStore, records: Iterable[tuple[int, Sequence[str]]]) -> Numbered:
+def named_rows(store: RowStore, records: Iterable[tuple[int, Sequence[str]]], columns: Columns) -> Numbered:
     """Yield the records that follow the first, with its cells as their names."""
     names: list[str] | None = None
     for number, cells in records:
         if names is None:
             names = _names(store, number, cells)
-            empty = dict.fromkeys(filter(None, names), "")
-        elif _is_header(cells, empty):  # as where files were joined, whose columns may be in another order
+            header = set(filter(None, names))
+            # A short row is not padded with thousands of columns that would never be read.
+            needed = {*names[:_PADDED_COLUMNS], *USUAL_NAMES, *columns.values()} & header
+            empty = {name: "" for name in names if name in needed}
+        elif _is_header(cells, header):  # as where files were joined, whose columns may be in another order
             names = _names(store, number, list(map(_bare, cells)))
             store.skipped[REPEATED_HEADER] += 1
         else:
-            store.check_length(number, cells)
+            if sum(map(len, cells)) > MOST_CHARACTERS:
+                raise store.fault(number, TOO_LONG)
             row = empty | dict(zip(names, cells, strict=False))
             if "" in row or len(cells) > len(names):
                 row.pop("", None)
@@ -57,7 +62,7 @@ def _names(store: RowStore, number: int, cells: Sequence[str]) -> list[str]:
     return names
 
 
-def _is_header(cells: Sequence[str], names: dict[str, str]) -> bool:
+def _is_header(cells: Sequence[str], names: set[str]) -> bool:
     found = set()
     for name in filter(None, map(_bare, cells)):
         if name not in names or name in found:

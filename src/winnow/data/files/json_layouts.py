@@ -1,11 +1,12 @@
 """Find the rows in a JSON object that is a whole table, as pandas and many programs write it."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
 from winnow.data.cells import is_message
 from winnow.data.rows import Columns, has_shape, recognise
-from winnow.data.values import MOST_COLUMNS, TOO_WIDE, RowFault
+from winnow.data.values import RowFault
 
 
 def table_in(value: dict[str, Any], columns: Columns) -> tuple[Iterable[Any], list[str]] | None:
@@ -19,8 +20,7 @@ def table_in(value: dict[str, Any], columns: Columns) -> tuple[Iterable[Any], li
     if _is_list_of(members, dict) and not any(map(is_message, members)):
         is_numbered = all(map(str.isdigit, members[0])) and bool(members[0])
         if is_by_column or is_numbered:  # pandas' default
-            index = dict.fromkeys(key for column in members for key in column)
-            return _named(list(value), ([column.get(key) for column in members] for key in index)), []
+            return _transposed(value), []
         if all(map(str.isdigit, value)) or has_shape(members[0], columns):  # pandas' index, or rows by their ids
             return members, []
     if is_by_column:
@@ -52,9 +52,15 @@ def _is_list_of(value: Any, kind: type) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(item, kind) for item in value)
 
 
+def _transposed(columns: dict[str, dict[str, Any]]) -> Iterable[dict[str, Any]]:
+    rows: dict[str, dict[str, Any]] = defaultdict(dict)
+    for name, column in columns.items():
+        for index, cell in column.items():
+            rows[index][name] = cell
+    return rows.values()
+
+
 def _named(names: list[str], records: Iterable[Any]) -> Iterable[dict[str, Any]]:
-    if len(names) > MOST_COLUMNS:
-        raise RowFault(TOO_WIDE)
     for cells in records:
         if len(cells) != len(names):
             raise RowFault(f"it has {len(cells)} cells, and `columns` has {len(names)}. Give it one for each")

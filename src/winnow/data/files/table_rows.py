@@ -44,7 +44,7 @@ class TableRows(TextStore):
         self._columns = columns
 
     def scan(self, wanted: Container[int] | None = None) -> Numbered:
-        return named_rows(self, self._checked_records())
+        return named_rows(self, self._checked_records(), self._columns)
 
     def _checked_records(self) -> Iterator[tuple[int, list[str]]]:
         dialect = self._dialect
@@ -53,7 +53,7 @@ class TableRows(TextStore):
                 if len(cells) > dialect.width and "".join(cells[dialect.width :]).strip():
                     counts = f"it has {len(cells)} cells, and the header on line {dialect.start} has {dialect.width}"
                     raise self.fault(number, f"{counts}. Put quotes around cells that hold {dialect.delimiter!r}")
-                if dialect.is_tsv and _looks_fused(cells, dialect):
+                if dialect.delimiter == "\t" and _looks_fused(cells, dialect):
                     self.warn(number, _FUSED)
                 yield number, cells
         except _BadQuote as bad:
@@ -106,7 +106,7 @@ class TableRows(TextStore):
             is_plain = dialect.is_tsv and dialect.width > 1  # with one column, any cell's lines look like rows
         except _BadQuote as bad:
             suspect, is_plain = suspect or bad.number, dialect.is_tsv
-        if suspect:
+        if suspect and (is_plain or not any('""' in line for _, line in self.lines())):
             self.warn(suspect, _STRAY if is_plain else _FUSED)
         return replace(dialect, has_quoting=not (suspect and is_plain))
 
@@ -130,8 +130,8 @@ def _looks_fused(cells: list[str], dialect: _Dialect) -> bool:
     if "\n" not in (text := dialect.delimiter.join(cells)):
         return False
     first, *later = filter(str.strip, text.split("\n")) if text.strip() else [""]
-    # A line that opens with a tab is likelier to be indented code.
-    whole = [line.count(dialect.delimiter) == dialect.width - 1 and line[0] != dialect.delimiter for line in later]
+    # A line whose only tab opens it is likelier to be indented code.
+    whole = [line.count(dialect.delimiter) == dialect.width - 1 and line.rfind("\t") != 0 for line in later]
     return first.count(dialect.delimiter) == dialect.width - 1 and 2 * sum(whole) >= len(whole) > 0
 
 

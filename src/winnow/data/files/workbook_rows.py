@@ -19,6 +19,7 @@ from winnow.data.rows import Columns, has_shape
 from winnow.errors import WinnowError, first_line
 
 _SHEET_ROWS = 2**20  # Excel's limit. A row's number counts this many for each sheet before it
+_CELL_BYTES = 16
 _REMEDY = "If it is real data, save it as CSV"
 
 Records = Iterator[tuple[int, list[str]]]
@@ -29,6 +30,7 @@ class WorkbookRows(RowStore):
         super().__init__(path)
         self.path, self._columns = path, columns
         self._titles: list[str] = []
+        self._stored_bytes = self._expanded_bytes = 0
 
     def place(self, number: int) -> str:
         sheet, row = divmod(number - 1, _SHEET_ROWS)
@@ -36,17 +38,14 @@ class WorkbookRows(RowStore):
 
     def scan(self, wanted: Container[int] | None = None) -> Numbered:
         with self._reading():
-            stored_bytes = self.path.stat().st_size
+            self._stored_bytes, self._expanded_bytes = self.path.stat().st_size, 0
             with zipfile.ZipFile(self.path) as archive:  # which never gives more of a member than its stated size
                 expanded = sum(member.file_size for member in archive.infolist())
-            check_expansion(self.path, expanded, stored_bytes, DEFLATE_RATIO, _REMEDY)
+            check_expansion(self.path, expanded, self._stored_bytes, DEFLATE_RATIO, _REMEDY)
         with closing(self._book(computed=True)) as values, closing(self._book(computed=False)) as formulas:
-            self._titles, characters = [sheet.title for sheet in values.worksheets], 0
+            self._titles = [sheet.title for sheet in values.worksheets]
             for records in self._tables(values, formulas):
-                for number, row in named_rows(self, records):
-                    characters += sum(map(len, row.values()))  # any number of cells may share one stored text
-                    check_expansion(self.path, characters, stored_bytes, OTHER_RATIO, _REMEDY)
-                    yield number, row
+                yield from named_rows(self, records, self._columns)
 
     def _tables(self, values: Any, formulas: Any) -> list[Records]:
         """Return the records, from the header on, of each visible sheet that has a known shape."""
@@ -83,7 +82,11 @@ class WorkbookRows(RowStore):
             for number, (cells, written) in batch:
                 if number > _SHEET_ROWS:
                     raise self.fault(offset + _SHEET_ROWS, f"the sheet goes on past Excel's limit. {_REMEDY}")
-                if any(texts := list(map(_text, cells, written))):
+                texts = list(map(_text, cells, written))
+                # Any number of cells may share one stored text, and those before a row's last need not be stored.
+                self._expanded_bytes += sum(map(len, texts)) + _CELL_BYTES * len(texts)
+                check_expansion(self.path, self._expanded_bytes, self._stored_bytes, OTHER_RATIO, _REMEDY)
+                if any(texts):
                     yield offset + number, texts
 
     def _book(self, computed: bool) -> Any:

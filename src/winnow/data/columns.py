@@ -1,5 +1,7 @@
 """List the parts that a row's columns can play, and the names by which each is recognised."""
 
+from functools import lru_cache
+
 # Each gives its parts' usual columns. The first whose columns are all there decides.
 SHAPES = (
     {"messages": "messages", "response": "response"},
@@ -26,8 +28,11 @@ EXTRAS = {
 
 PARTS = ("text", "messages", "prompt", "response", "calls", *EXTRAS)
 USUAL_NAMES = {name for names in (*(shape.values() for shape in SHAPES), *EXTRAS.values()) for name in names}
+# A column of such a name is warned of if it is not read, however short its cells are.
+CONTENT_NAMES = USUAL_NAMES | {"chosen", "rejected", "content", "title", "code", "explanation", "rationale", "thinking"}
 EXAMPLE = 'columns="{prompt: NAME, response: NAME}"'
 
 
+@lru_cache(1024)  # every row asks for each of its columns
 def column_key(name: object) -> str:
     return str(name).strip().lower()

@@ -11,6 +11,7 @@ from pathlib import Path
 from snakemake.cli import parse_config
 
 from winnow.config import load_settings
+from winnow.jobs.redraw import check_stored_samples
 from winnow.jobs.runner import make_in_process
 from winnow.resolve.resolver import resolve
 from winnow.stages.catalog import build_pipeline
@@ -54,6 +55,7 @@ class Project:
         pipeline = self.pipeline(**config)
         with chdir(self.folder):
             prepare_results(pipeline)
+            pipeline = check_stored_samples(pipeline)
             return [job.name for job in make_in_process(pipeline.jobs(stage))]
 
     def summary(self):

@@ -131,7 +131,7 @@ def test_heldout_rows_are_never_calibration_rows_even_as_duplicates():
 def test_a_calibration_file_labels_the_answers(tmp_path, packing):
     rows = listed([{"prompt": "p" * size, "completion": "Z" * size} for size in range(5, 40)])
     drawn, tokenizer = sample(rows, seq_len=64, packing=packing), tiny.tokenizer()
-    write_token_file(path := tmp_path / "tokens", Tokens.padded(drawn.sequences, 64, 0), drawn, tokenizer, 35, [])
+    write_token_file(path := tmp_path / "tokens", Tokens.padded(drawn.sequences, 64, 0), drawn, tokenizer, 35, [], 1)
     tokens, labels = Tokens.load(path), Labels.load(path)
     ids = tokens.input_ids[tokens.attention_mask.bool()].numpy()
     assert len(ids) == len(labels.kinds) == len(labels.rows) == len(labels.calls)

@@ -81,12 +81,15 @@ def test_an_earlier_releases_results_are_used_whole(tmp_path):
         == 2 * read_probe({statistics: 1}, 0).weight.sum().round()
     )
     assert Plan.load(plan).aligned
-    old, before = project.summary(), project.times("tokens", "statistics", "plans", "refits", "checkpoints", "answers")
+    old, before = project.summary(), project.times("statistics", "plans", "refits", "checkpoints", "answers")
+    (tokens,) = project.results.glob("tokens/*")
     (checkpoint,) = project.results.glob("checkpoints/*")
     weights = load_file(checkpoint / "model.safetensors")
     project.make()
     assert not (project.results / "damaged").exists()
-    after = project.times("tokens", "statistics", "plans", "refits", "checkpoints", "answers")
+    assert list(project.results.glob("tokens/*")) == [tokens]
+    assert_close(vars(Tokens.load(tokens)), load_file(STORED / "0.1/tokens" / tokens.name), rtol=0, atol=0)
+    after = project.times("statistics", "plans", "refits", "checkpoints", "answers")
     assert {path.name for path, _ in before.items() ^ after.items()} == {"README.md"}
     assert_same_cells(old, project.summary())
     shutil.rmtree(checkpoint)  # from the stored plan and refit
@@ -104,9 +107,12 @@ def assert_same_cells(earlier_table, table):
 def test_the_results_of_commit_5fe4d2b_need_no_work_but_fidelity_and_the_tables(tmp_path):
     project = stored_project(tmp_path, "5fe4d2b/results")
     project.config = json.loads((STORED / "5fe4d2b/config.json").read_text())
-    stores = ("tokens", "heldout", "statistics", "plans", "refits", "checkpoints", "fidelity", "answers", "grades")
+    stores = ("heldout", "statistics", "plans", "refits", "checkpoints", "fidelity", "answers", "grades")
     table, before = project.summary(), project.times(*stores)
     assert "is damaged" not in project.run()
+    for tokens in project.results.glob("tokens/*"):
+        earlier = load_file(STORED / "5fe4d2b/results/tokens" / tokens.name)
+        assert_close(vars(Tokens.load(tokens)), earlier, rtol=0, atol=0)
     done = {log.parent.name for log in project.results.glob("logs/*/*.log")}
     assert done == {"sample_heldout", "describe_samples", "fidelity_reference", "fidelity", "report"}
     assert {path.name for path, _ in before.items() - project.times(*stores).items()} == {"README.md"}

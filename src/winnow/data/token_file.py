@@ -53,12 +53,14 @@ def write_token_file(
     tokenizer: PreTrainedTokenizerBase,
     rows_available: int,
     warnings: list[str],
+    revision: int,
 ) -> None:
     """Write the tokens with the record from which `data.csv` and `data.md` are made."""
     labels = {name: torch.from_numpy(values) for name, values in vars(sample.labels).items()} if sample.labels else {}
     write_tensors(
         path,
         vars(tokens) | labels,
+        sampling_revision=revision,
         rows=sample.row_digests,
         rows_available=rows_available,
         skipped=sample.skipped,

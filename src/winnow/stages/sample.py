@@ -3,6 +3,7 @@
 import os
 from collections.abc import Set
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Self
 
 from winnow.errors import WinnowError
@@ -17,6 +18,7 @@ from winnow.resolve.run import Source
 from winnow.resolve.task_files import task_folder
 from winnow.stages.fetch import FetchCompanions, FetchRows
 from winnow.storage import read_record, read_tensor_record
+from winnow.store.sample_keys import SAMPLING_REVISION, SampleKeys
 
 if TYPE_CHECKING:
     from winnow.data.corpus import Corpus
@@ -65,9 +67,19 @@ class Sampling(Stage):
     def resources(self, hardware: Hardware) -> Resources:
         return Resources(host_bytes=1e9 + 250 * self.most_tokens, minutes=self.most_tokens * 2e-6, cores=4)
 
-    def _draw(self, job: Job, count_setting: str | None, kept_out: list[Task], used_rows: Set[str] | None) -> None:
-        """Write the token file. `count_setting` is the key that gave the count; without one, fewer will do."""
+    def make(self, job: Job) -> None:
         os.environ["RAYON_NUM_THREADS"] = str(job.threads)  # the tokenizer's
+        self.draw(self.path)
+
+    def draw(self, path: Path) -> None:
+        """Write its token file to that path."""
+        raise NotImplementedError
+
+    def _new_key(self) -> str:
+        return SampleKeys(self.pipeline.results).current(super()._new_key())
+
+    def _draw(self, path: Path, count_setting: str | None, kept_out: list[Task], used_rows: Set[str] | None) -> None:
+        """Write the token file. `count_setting` is the key that gave the count; without one, fewer will do."""
         from winnow.data.decontaminate import BenchmarkOverlap
         from winnow.data.render import load_tokenizer
         from winnow.data.sample import Drawing, draw
@@ -87,7 +99,7 @@ class Sampling(Stage):
                 "Lower the count, name other text in `heldout`, or set fidelity=false."
             )
         tokens = padded_tokens(spec.label, sample, tokenizer, settings.seq_len, model.layout.vocabulary)
-        write_token_file(self.path, tokens, sample, tokenizer, len(corpus), warnings)
+        write_token_file(path, tokens, sample, tokenizer, len(corpus), warnings, SAMPLING_REVISION)
 
     def _corpus(self) -> tuple["Corpus", list[str]]:
         """Return the source's rows, and warnings about how they were read."""
@@ -127,9 +139,9 @@ class SampleCalibration(Sampling):
         # Sorted, so that the order of a spec changes nothing, not even rounding.
         return sorted((cls(pipeline, source) for source in pipeline.run.sources), key=lambda sample: sample.key)
 
-    def make(self, job: Job) -> None:
+    def draw(self, path: Path) -> None:
         files = (task_folder(self.pipeline.results) / name for name in self.source.decontaminate.values())
-        self._draw(job, "dataset", [task for file in files for task in read_tasks(file)], None)
+        self._draw(path, "dataset", [task for file in files for task in read_tasks(file)], None)
 
 
 @dataclass(frozen=True)
@@ -167,9 +179,9 @@ class SampleHeldout(Sampling):
     def resources(self, hardware: Hardware) -> Resources:
         return Resources(host_bytes=super().resources(hardware).host_bytes)
 
-    def make(self, job: Job) -> None:
+    def draw(self, path: Path) -> None:
         used_rows = {row for sample in self.inputs()["calibration"] for row in read_tensor_record(sample.path)["rows"]}
-        self._draw(job, self.count_setting, [], used_rows)
+        self._draw(path, self.count_setting, [], used_rows)
 
 
 @dataclass(frozen=True)

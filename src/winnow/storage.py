@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,8 @@ from winnow.errors import WinnowError
 
 FORMAT_VERSION = 1
 
+_write_checks: list[Callable[[], None]] = []  # of the process, since a job also writes from other threads
+
 
 class NewerFormat(WinnowError):
     pass
@@ -24,6 +26,12 @@ class NewerFormat(WinnowError):
 def fingerprint(*parts: object) -> str:
     """Return a short digest of JSON values."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:12]
+
+
+def file_stamp(path: Path) -> list[int]:
+    """Return a file's size and times. Unlike the modification time, no copy can keep the inode's change time."""
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 class WriteFault(WinnowError):
@@ -51,6 +59,21 @@ def check_free_space(path: Path, needed_bytes: int) -> None:
 
 
 @contextmanager
+def checking_writes(check: Callable[[], None]) -> Iterator[None]:
+    """Call `check` before each whole file or folder of the block takes its name. If it raises, that is not kept."""
+    _write_checks.append(check)
+    try:
+        yield
+    finally:
+        _write_checks.remove(check)
+
+
+def _check_write() -> None:
+    for check in _write_checks:
+        check()
+
+
+@contextmanager
 def whole_file(path: Path) -> Iterator[Path]:
     """Yield a sibling to write, which takes the name `path` if the block succeeds."""
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
@@ -58,6 +81,7 @@ def whole_file(path: Path) -> Iterator[Path]:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield partial
+            _check_write()
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
@@ -79,6 +103,7 @@ def whole_folder(path: Path, kept_draft: Path | None = None) -> Iterator[Path]:
             unfinished.unlink()
         try:
             yield draft
+            _check_write()
             shutil.rmtree(path, ignore_errors=True)
             if kept_draft:
                 shutil.move(draft, sibling)  # a copy, if that is on another disk

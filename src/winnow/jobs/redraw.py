@@ -6,6 +6,7 @@ This comes before a run's jobs, since other tokens mean other keys. Each step ca
 import shutil
 
 from winnow.errors import WinnowError
+from winnow.jobs.input_files import with_unchanged_inputs
 from winnow.jobs.runner import make_in_process
 from winnow.pipeline.artifact import Artifact
 from winnow.pipeline.graph import Pipeline
@@ -83,7 +84,8 @@ def _redraw(sample: Sampling) -> str | None:
     drawn = pipeline.results / "scratch" / f"{sample.name}-{sample.key}" / sample.path.name
     try:
         make_in_process(item for items in sample.inputs().values() for item in items)
-        sample.draw(drawn)
+        with with_unchanged_inputs(sample):
+            sample.draw(drawn)
         # Labels count too where it has them, since measurements of fidelity hold a copy.
         stored, new = load_file(sample.path), load_file(drawn)
         if not all(np.array_equal(stored[name], new.get(name, ())) for name in stored):

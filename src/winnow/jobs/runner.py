@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
+from winnow.jobs.input_files import with_unchanged_inputs
 from winnow.pipeline.artifact import Artifact, Stage
 from winnow.pipeline.job import Job
 from winnow.store.checksums import record_checksums
@@ -23,7 +24,8 @@ def run_stage(stage: Stage, threads: int, gpus: int, log_path: Path) -> None:
     for unfinished in job.progress.glob("*.partial"):
         unfinished.unlink()
     try:
-        stage.make(job)
+        with with_unchanged_inputs(stage):
+            stage.make(job)
     finally:
         shutil.rmtree(job.scratch, ignore_errors=True)
     if stage.is_result:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 from winnow.config import MACHINE_KEYS, Settings
+from winnow.formats.headers import CONFIG, any_weight_files, companion_files
 from winnow.pipeline.job import Job
 from winnow.pipeline.keys import new_key
 from winnow.pipeline.resources import Hardware, Resources
@@ -145,6 +146,19 @@ class Stage(Artifact):
     def waits_for(self) -> Inputs:
         """Return the artifacts that its job needs, but that do not decide its content."""
         return {}
+
+    def input_files(self) -> set[Path]:
+        """Return the user's files that its job may read, as they are listed now. A change to one stops the job.
+
+        Unless a stage says otherwise, those are all that the run has hashed but the sources' rows.
+        """
+        run = self.run
+        rows = {file for source in (*run.sources, *run.heldout, *run.off_calibration) for file in source.files}
+        files = run.hashed_files.keys() - rows
+        for model in (run.model, *run.compared.values()):
+            if not model.commit and (folder := model.folder()) / CONFIG in run.hashed_files:
+                files |= {folder / name for name in (*companion_files(folder), *any_weight_files(folder))}
+        return files
 
     def side_outputs(self) -> Sequence[Artifact]:
         """Return what its job stores besides the output. Snakemake is not told, so it never deletes these."""

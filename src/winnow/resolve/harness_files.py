@@ -10,6 +10,7 @@ from winnow.config import Settings
 from winnow.data.values import strings
 from winnow.errors import WinnowError, first_line
 from winnow.resolve.pins import Pins
+from winnow.resolve.run import results_folder
 from winnow.storage import fingerprint
 
 
@@ -21,14 +22,22 @@ def harness_digests(settings: Settings, pins: Pins) -> dict[str, str]:
     """Return, by task, a digest of lm-eval's version, the folder's files, and the files that its definitions read."""
     if not settings.lm_eval_tasks:
         return {}
-    files: list[Path] = []
-    if folder := harness_folder(settings.lm_eval_folder):
-        if not folder.is_dir():
-            raise WinnowError(f"lm_eval_folder={settings.lm_eval_folder}: no such folder. Check the path.")
-        files = [path for path in _matches(f"{glob.escape(str(folder))}/**") if "__pycache__" not in path.parts]
-        files += [data for path in files if path.suffix in (".yaml", ".yml") for data in _data_files(path)]
+    files = harness_files(settings)
     content = sorted((path.name, digest) for path, digest in pins.digests(files).items())
     return dict.fromkeys(settings.lm_eval_tasks, fingerprint(version("lm_eval"), content))
+
+
+def harness_files(settings: Settings) -> list[Path]:
+    """Return the folder's files, and the files that its definitions read."""
+    if not (folder := harness_folder(settings.lm_eval_folder)):
+        return []
+    if not folder.is_dir():
+        raise WinnowError(f"lm_eval_folder={settings.lm_eval_folder}: no such folder. Check the path.")
+    files = [path for path in _matches(f"{glob.escape(str(folder))}/**") if "__pycache__" not in path.parts]
+    results = results_folder(settings).resolve()  # with lm_eval_folder=. it lies within, and changes as jobs run
+    if results.is_relative_to(folder.resolve()):
+        files = [path for path in files if not path.resolve().is_relative_to(results)]
+    return files + [data for path in files if path.suffix in (".yaml", ".yml") for data in _data_files(path)]
 
 
 def _data_files(definition: Path) -> list[Path]:
@@ -39,7 +48,10 @@ def _data_files(definition: Path) -> list[Path]:
             f"lm_eval_folder: {definition} is not YAML ({first_line(error)}). Mend or move it."
         ) from error
     given = config if isinstance(config, dict) else {}
-    patterns = strings([given.get("dataset_path"), given.get("dataset_kwargs")])
+    options = given.get("dataset_kwargs")
+    if isinstance(options, dict):
+        options.pop("cache_dir", None)  # `datasets` writes there
+    patterns = strings([given.get("dataset_path"), options])
     return [path for text in patterns for path in _matches(f"{text}/**" if text and Path(text).is_dir() else text)]
 
 

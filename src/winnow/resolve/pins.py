@@ -6,16 +6,24 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
+from pydantic import BaseModel
+
 from winnow.errors import WinnowError
-from winnow.storage import read_record, write_record
+from winnow.storage import file_stamp, read_record, write_record
 
 T = TypeVar("T")
+
+
+class HashedFile(BaseModel, frozen=True):
+    stamp: list[int]  # as `file_stamp` gave it when the file was hashed
+    sha256: str
 
 
 class Pins:
     def __init__(self, results: Path, name: str = "pins.json") -> None:
         self.path = results / name
         self._pins: dict[str, Any] = read_record(self.path) if self.path.exists() else {}
+        self.hashed_files: dict[Path, HashedFile] = {}  # all that `digests` was asked for
 
     def once(self, key: str, resolve: Callable[[], T]) -> T:
         if key not in self._pins:
@@ -30,7 +38,7 @@ class Pins:
         write_record(self.path, self._pins)
 
     def digests(self, paths: Iterable[Path]) -> dict[Path, str]:
-        """Return the files' SHA-256. Each is computed again only when the file's size or time has changed."""
+        """Return the files' SHA-256. Each is computed again only when the file's size or times have changed."""
         before, files = dict(self._pins), list(paths)
         pool = ThreadPoolExecutor()  # hashing releases the interpreter's lock
         try:
@@ -43,11 +51,15 @@ class Pins:
     def _digest(self, path: Path) -> str:
         key = f"file {path.resolve()}"
         try:
-            status = path.stat()
-            stamp = [status.st_size, status.st_mtime_ns]
+            stamp = file_stamp(path)  # first, so that a change while it is read shows later
             if (self.get(key) or {}).get("stamp") != stamp:
-                with path.open("rb") as file:
-                    self._pins[key] = {"stamp": stamp, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+                self._pins[key] = {"stamp": stamp, "sha256": file_sha256(path)}
         except OSError as error:
             raise WinnowError(f"{path} can't be read ({error.strerror}). Check it and its permissions.") from error
+        self.hashed_files.setdefault(path, HashedFile(**self._pins[key]))
         return self._pins[key]["sha256"]
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

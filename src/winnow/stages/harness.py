@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 from winnow.config import ANY_TASK, HARNESS_OPTIONS
@@ -13,7 +14,7 @@ from winnow.pipeline.artifact import Artifact, Inputs, Stage
 from winnow.pipeline.graph import Pipeline
 from winnow.pipeline.job import Job
 from winnow.pipeline.resources import Hardware, Resources
-from winnow.resolve.harness_files import harness_folder
+from winnow.resolve.harness_files import harness_files, harness_folder
 from winnow.resolve.run import Subject
 from winnow.stages.scoring import Scoring
 from winnow.stages.subjects import gguf_file, model_source
@@ -43,6 +44,9 @@ class FetchHarnessData(Stage):
 
     def is_stale(self) -> bool:
         return any(harness.is_stale() for harness in Harness.wanted(self.pipeline))  # the cache may have been emptied
+
+    def input_files(self) -> set[Path]:
+        return set(harness_files(self.settings))
 
     def catalog(self) -> Any:
         import datasets  # it reads the offline switch when it is imported
@@ -112,6 +116,9 @@ class Harness(Scoring):
 
     def is_stale(self) -> bool:
         return not all(scores.exists() for scores in self.side_outputs())
+
+    def input_files(self) -> set[Path]:
+        return super().input_files() | FetchHarnessData(self.pipeline).input_files()
 
     def resources(self, hardware: Hardware) -> Resources:
         return self.model_resources(hardware, 4 * len(self.run.harness))

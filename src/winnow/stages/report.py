@@ -1,6 +1,7 @@
 """The report stage writes the tables and the page."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 from winnow.config import MACHINE_KEYS, Settings
@@ -59,6 +60,9 @@ class Report(Stage):
 
     def facts(self) -> dict[str, object]:
         return {"notices": self.run.notices}
+
+    def input_files(self) -> set[Path]:
+        return set()  # it reads only results, and rewrites model cards, which a model in `compare` may hold
 
     def is_stale(self) -> bool:
         tables = [self.pipeline.results / name for name in TABLES]

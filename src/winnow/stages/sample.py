@@ -61,6 +61,9 @@ class Sampling(Stage):
         rows = [FetchRows(self.pipeline, self.source)] if self.source.kind == "hub" else []
         return {"tokenizer": [FetchCompanions(self.pipeline)], "rows": rows}
 
+    def input_files(self) -> set[Path]:
+        return super().input_files() | set(self.source.files)
+
     def stored_bytes(self) -> float:
         return 25 * self.most_tokens
 

@@ -7,7 +7,7 @@ import xxhash
 
 from winnow.errors import WinnowError
 from winnow.formats.headers import read_headers
-from winnow.storage import NewerFormat, read_record, read_records, read_tensor_record, write_record
+from winnow.storage import NewerFormat, file_stamp, read_record, read_records, read_tensor_record, write_record
 
 _EDITABLE = ("README.md",)  # a model card is for its publisher to finish
 
@@ -19,12 +19,12 @@ def checksum_path(results: Path, artifact: Path) -> Path:
 def record_checksums(results: Path, artifact: Path) -> None:
     """Record the checksums of a file, or of a folder's files."""
     files = [path for path in (artifact, *artifact.rglob("*")) if path.is_file() and path.name not in _EDITABLE]
-    recorded = {str(path.relative_to(artifact)): [_stamp(path), _digest(path)] for path in files}
+    recorded = {str(path.relative_to(artifact)): [file_stamp(path), _digest(path)] for path in files}
     write_record(checksum_path(results, artifact), {"files": recorded})
 
 
 def damage(results: Path, artifact: Path) -> str | None:
-    """Return what is wrong with an artifact, if anything. A file is read only if its size or time has changed."""
+    """Return what is wrong with an artifact, if anything. A file is read only if its size or times have changed."""
     try:
         recorded = read_record(checksum_path(results, artifact))["files"]
     except NewerFormat:
@@ -38,10 +38,10 @@ def damage(results: Path, artifact: Path) -> str | None:
     for name, (stamp, digest) in recorded.items():
         if not (path := artifact / name).is_file():
             return f"{path.name} is missing"
-        if _stamp(path) != stamp:
+        if file_stamp(path) != stamp:
             if path.stat().st_size != stamp[0] or _digest(path) != digest:
                 return _unreadable(artifact) or f"{path.name} has changed since it was written"
-            touched[name] = [_stamp(path), digest]
+            touched[name] = [file_stamp(path), digest]
     if touched:
         write_record(checksum_path(results, artifact), {"files": recorded | touched})
     return None
@@ -63,10 +63,6 @@ def _unreadable(artifact: Path) -> str | None:
     except (WinnowError, OSError):
         return f"{path.name} can't be read"
     return None
-
-
-def _stamp(path: Path) -> list[int]:
-    return [path.stat().st_size, path.stat().st_mtime_ns]
 
 
 def _digest(path: Path) -> str:

@@ -7,12 +7,27 @@ from collections.abc import Iterable, Iterator
 _RUN_LENGTH = 13  # words
 _BLOCK = 7  # a run covers a whole block, wherever the text is cut into blocks of this length
 _LEAST_NAMES = 5  # a run of numbers, such as 1 to 13, identifies no task
+_PART_BYTES = 2**18  # of text that is split into words at once
 _WORD_BYTES = re.sub(rb"\W", b" ", bytes(range(256))).lower()
 
 
 def _words(text: str) -> list[bytes]:
     """Return the text's words in lower case. The tasks are in English, so ASCII will do, and is much faster."""
-    return text.encode("ascii", "replace").translate(_WORD_BYTES).split()
+    return _spaced(text).split()
+
+
+def _spaced(text: str) -> bytes:
+    return text.encode("ascii", "replace").translate(_WORD_BYTES)
+
+
+def _overlapping_parts(text: str) -> Iterator[list[bytes]]:
+    """Yield the text's words in lists of bounded size, so that every run is whole in one."""
+    spaced, start = _spaced(text) + b" ", 0
+    words: list[bytes] = []
+    while start < len(spaced):
+        end = spaced.index(b" ", min(start + _PART_BYTES, len(spaced) - 1)) + 1
+        words, start = words[1 - _RUN_LENGTH :] + spaced[start:end].split(), end
+        yield words
 
 
 def _phrase(words: list[bytes]) -> bytes:
@@ -43,7 +58,9 @@ class BenchmarkOverlap:
                 self._short[_phrase(words[:2])].append(_phrase(words))
 
     def found_in(self, text: str) -> bool:
-        words = _words(text) if self._runs or self._short else []
+        return bool(self._runs or self._short) and any(map(self._found_among, _overlapping_parts(text)))
+
+    def _found_among(self, words: list[bytes]) -> bool:
         blocks = zip(*[iter(words)] * _BLOCK, strict=False)
         if not (self._blocks.isdisjoint(blocks) or self._runs.isdisjoint(_runs(words, _RUN_LENGTH))):
             return True

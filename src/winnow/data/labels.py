@@ -1,7 +1,9 @@
 """Label each position of the drawn sequences by the token that it predicts: its kind, its row and its tool call."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Self
 
@@ -35,7 +37,9 @@ class Labeller:
 
     def __init__(self, packing: type[Sequences], count: int, seq_len: int, seed: int, bos_id: int | None) -> None:
         self._numbers, self._bos_id = packing(count, seq_len, _BOS, seed), bos_id
-        self._rows: list[np.ndarray] = []  # per token, its kind, call and row
+        # Per run of tokens with the same labels, since most tokens of long rows are in no sequence:
+        self._starts: list[np.ndarray] = []  # the number of its first token
+        self._runs: list[np.ndarray] = []  # its kind, call and row
         self._tokens = self._calls = 0
 
     def add(self, row: Encoded, labels: np.ndarray) -> None:
@@ -44,15 +48,21 @@ class Labeller:
         if row.ids[0] == self._bos_id:
             numbers[0] = _BOS
         self._numbers.add(Encoded(numbers, row.preamble))
-        calls = np.where(labels[:, _CALL] == NO_CALL, NO_CALL, labels[:, _CALL] + self._calls)
-        self._rows.append(np.stack([labels[:, _KIND], calls, np.full(len(labels), len(self._rows))], 1))
+        starts = np.flatnonzero(np.append(True, (labels[1:] != labels[:-1]).any(1)))
+        kinds, calls = labels[starts].T
+        calls = np.where(calls == NO_CALL, NO_CALL, calls + self._calls)
+        self._starts.append(self._tokens + starts)
+        self._runs.append(np.stack([kinds, calls, np.full(len(starts), len(self._runs))], 1, dtype=np.int32))
         self._tokens, self._calls = self._tokens + len(labels), max(self._calls, int(calls.max()) + 1)
 
     def finish(self) -> Labels:
         self._numbers.finish()
-        tokens = np.concatenate(self._rows)
-        call_lengths = np.bincount(tokens[tokens[:, _CALL] != NO_CALL, _CALL], minlength=self._calls)
-        labels = np.concatenate([_predicted(np.array(numbers), tokens, call_lengths) for numbers in self._numbers.done])
+        starts, runs = np.concatenate(self._starts), np.concatenate(self._runs)
+        lengths, is_call = np.diff(starts, append=self._tokens), runs[:, _CALL] != NO_CALL
+        call_lengths = np.bincount(runs[is_call, _CALL], lengths[is_call], minlength=self._calls)
+        labels = np.concatenate(
+            [_predicted(np.array(numbers), starts, runs, call_lengths) for numbers in self._numbers.done]
+        )
         return Labels(labels[:, _KIND].astype(np.int8), *(labels[:, part].astype(np.int32) for part in (_ROW, _CALL)))
 
 
@@ -84,19 +94,34 @@ def _with_offsets(tokenizer: PreTrainedTokenizerBase, text: str, spans: Sequence
     # Others give no offsets, so count the tokens before each edge of a span, and place each token at its edge.
     ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
     starts = np.zeros(len(ids), dtype=int)
+
+    def shared(character: int, token: int, edge: int) -> tuple[int, int]:
+        """Return how many tokens of the text between two places are the whole text's, and how many are not."""
+        part = tokenizer.encode(text[character:edge], add_special_tokens=False, verbose=False)
+        count = sum(takewhile(bool, map(operator.eq, part, ids[token : token + len(part)])))
+        return token + count, len(part) - count
+
+    last = (0, 0)  # the character and token of the last edge that lay between two tokens
     for edge in sorted({edge for span in spans for edge in (span.start, span.end)} - {len(text)}):
-        before = tokenizer.encode(text[:edge], add_special_tokens=False, verbose=False)[: len(ids)]
-        starts[int(np.cumprod(np.equal(before, ids[: len(before)])).sum()) :] = edge
+        # Starting from the text's beginning for every edge would take quadratic time.
+        token, others = shared(*last, edge)
+        if (others > 1 or token == last[1]) and last != (
+            0,
+            0,
+        ):  # some tokenizers put a space before whatever they are given
+            token, others = shared(0, 0, edge)
+        starts[token:] = edge
+        last = last if others else (edge, token)
     return ids, np.stack([starts, starts + 1], 1)
 
 
-def _predicted(numbers: np.ndarray, tokens: np.ndarray, call_lengths: np.ndarray) -> np.ndarray:
+def _predicted(numbers: np.ndarray, starts: np.ndarray, runs: np.ndarray, call_lengths: np.ndarray) -> np.ndarray:
     """Return, for each position of a sequence, the labels of the next token in its row."""
     following = np.append(numbers[1:], _BOS)
     targets = np.where(numbers == _BOS, following, numbers + 1)
     if targets[-1] == _BOS:  # a row of which only BOS fits
         targets[-1] = targets[-2]
-    labels = tokens[targets]
+    labels = runs[np.searchsorted(starts, targets, "right") - 1]
     calls = np.where((targets == following) & (numbers != _BOS), labels[:, _CALL], NO_CALL)
     present, counts = np.unique(calls[calls != NO_CALL], return_counts=True)
     labels[:, _CALL] = np.where(np.isin(calls, present[counts == call_lengths[present]]), calls, NO_CALL)

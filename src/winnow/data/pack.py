@@ -41,6 +41,11 @@ class Sequences:
         return self.is_full
 
     @property
+    def usable_tokens(self) -> int:
+        """Return a number of tokens past which the next row can add nothing to the sample."""
+        return self._length
+
+    @property
     def row_tokens(self) -> int:
         return sum(map(len, self.done)) - sum(self._added_tokens)
 
@@ -80,7 +85,15 @@ class PackedSequences(Sequences):
 
     @property
     def could_fill(self) -> bool:
-        return len(self._pending) + len(self._reserve) >= (self._count - len(self.done)) * self._length
+        return self._missing_tokens <= 0
+
+    @property
+    def usable_tokens(self) -> int:
+        return max(self._missing_tokens, 0) + (_LONG_ROW_SEQUENCES + 1) * self._length
+
+    @property
+    def _missing_tokens(self) -> int:
+        return (self._count - len(self.done)) * self._length - len(self._pending) - len(self._reserve)
 
     def add(self, row: Encoded) -> None:
         ids, step = row.ids, self._step(row)

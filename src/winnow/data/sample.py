@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from winnow.data.corpus import Corpus
 from winnow.data.decontaminate import BenchmarkOverlap
 from winnow.data.encode import encode
+from winnow.data.excerpt import MOST_WHOLE_CHARACTERS, Excerpt, excerpt
 from winnow.data.labels import Labeller, Labels, token_labels
 from winnow.data.pack import Encoded, PackedSequences, Sequences
 from winnow.data.rows import Example
@@ -75,17 +76,22 @@ def draw(corpus: Corpus, tokenizer: PreTrainedTokenizerBase, drawing: Drawing) -
             corpus.refuse(candidate.position, candidate.outcome)
         elif isinstance(candidate.outcome, str):
             sample.skipped[candidate.outcome] += 1
-        elif row.ids:
-            filling.add(row)
-            sample.row_digests.append(candidate.digest)
-            sample.warnings.update(candidate.outcome.warnings)
-            sample.long_rows += len(row.ids) > drawing.seq_len
-            sample.cut_tokens += len(row.ids)
+        elif row is None or row.ids:
             spans = template.answer_spans(candidate.example, candidate.outcome) if candidate.example.messages else None
             if candidate.example.messages and spans is None:
                 sample.warnings[_NO_SPANS] += 1
                 spans = []
-            labeller.add(row, token_labels(tokenizer, row, candidate.outcome.text, spans))
+            if row is None:
+                sizes = {"least_tokens": filling.usable_tokens, "seq_len": drawing.seq_len}
+                used = excerpt(tokenizer, candidate.outcome, spans, seed=drawing.seed, **sizes)
+            else:
+                used = Excerpt(row, token_labels(tokenizer, row, candidate.outcome.text, spans))
+            filling.add(used.row)
+            labeller.add(used.row, used.labels)
+            sample.row_digests.append(candidate.digest)
+            sample.warnings.update(candidate.outcome.warnings)
+            sample.long_rows += len(used.row.ids) + used.omitted_tokens > drawing.seq_len
+            sample.cut_tokens += len(used.row.ids) + used.omitted_tokens
         if filling.is_full or (seen >= spared_from and filling.could_fill):
             break
     filling.finish()
@@ -131,10 +137,16 @@ def _outcome(example: Example, digest: str, template: ChatTemplate, drawing: Dra
 
 def _encoded(
     candidates: Iterator[_Candidate], tokenizer: PreTrainedTokenizerBase, characters: int
-) -> Iterator[tuple[_Candidate, Encoded]]:
+) -> Iterator[tuple[_Candidate, Encoded | None]]:
+    """Yield each candidate with its tokens, or with None if it is skipped or too long to be tokenised whole."""
     while batch := _next_batch(candidates, characters):
-        rows = iter(encode(tokenizer, [item.outcome for item in batch if isinstance(item.outcome, Rendered)]))
-        yield from ((item, next(rows) if isinstance(item.outcome, Rendered) else Encoded([])) for item in batch)
+        whole = {
+            item.position: item.outcome
+            for item in batch
+            if isinstance(item.outcome, Rendered) and len(item.outcome.text) <= MOST_WHOLE_CHARACTERS
+        }
+        rows = dict(zip(whole, encode(tokenizer, list(whole.values())), strict=True))
+        yield from ((item, rows.get(item.position)) for item in batch)
 
 
 def _next_batch(candidates: Iterator[_Candidate], most_characters: int) -> list[_Candidate]:

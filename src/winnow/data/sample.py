@@ -32,7 +32,7 @@ class Sample:
     sequences: list[list[int]] = field(default_factory=list)
     row_digests: list[str] = field(default_factory=list)
     long_rows: int = 0  # longer than a sequence
-    cut_tokens: int = 0  # of the rows used, in no sequence
+    cut_tokens: int = 0  # of the rows used, in no sequence; estimated for what an excerpt omits
     skipped: Counter[str] = field(default_factory=Counter)  # rows, by reason
     warnings: Counter[str] = field(default_factory=Counter)  # rows used, by what the template did to them
     labels: Labels | None = None  # None if there is no sequence

@@ -256,7 +256,7 @@ def test_too_little_data_and_damaged_weights_are_refused(checkpoint, tmp_path):
         write_quantised(runner, "int4", [(CALIBRATION[:1], 1)], tmp_path / "one", Saves(), original=runner)
     source = tiny.copy(checkpoint("granite"), tmp_path / "source")
     tiny.rewrite(source, lambda name, tensor: {name: tensor * torch.nan if "output_linear" in name else tensor})
-    with pytest.raises(WinnowError, match=r"experts\.\*\.w2 holds NaN"):
+    with pytest.raises(WinnowError, match=r"output_linear\.weight in .* holds NaN"):
         write_quantised(tiny.runner(source), "fp8", [], tmp_path / "fp8", Saves())
 
 

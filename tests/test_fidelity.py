@@ -139,7 +139,7 @@ def test_the_heldout_amount_grows_with_calibration(measured, count, packing, exp
 def test_a_head_that_gives_nan_is_an_error(tmp_path, checkpoint):
     model = tiny.copy(checkpoint("glm"), tmp_path / "model")
     tiny.rewrite(model, lambda name, tensor: {name: tensor * torch.nan if name == "lm_head.weight" else tensor})
-    with pytest.raises(WinnowError, match="gives NaN or infinity"):
+    with pytest.raises(WinnowError, match=r"lm_head.weight in .* holds NaN or infinity"):
         Project(tmp_path, model).make("fidelity")
 
 

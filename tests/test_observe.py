@@ -146,7 +146,7 @@ def test_a_router_bias_is_not_rounded_in_bfloat16(checkpoint):
 def test_nan_activations_name_the_layer(checkpoint, tmp_path):
     folder = tiny.copy(checkpoint("granite"), tmp_path / "model")
     tensors = tiny.stored_tensors(checkpoint("granite"))
-    tensors["model.layers.1.input_layernorm.weight"] = torch.full((32,), torch.nan)
+    tensors["model.layers.1.input_layernorm.weight"] = torch.full((32,), 3e38)  # finite, but it overflows
     save_file(tensors, folder / "model.safetensors")
     with pytest.raises(WinnowError, match=r"Layer 1 .* NaN"):
         observed(folder, tiny.tokens(PADDED))

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from winnow.data.tokens import Tokens
+from winnow.errors import WinnowError
 from winnow.progress import progress
+from winnow.runtime.logits import checked_logits
 from winnow.runtime.memory import HEAD_TOKENS, fidelity_demand
 from winnow.runtime.runner import LayerRunner
 
@@ -33,6 +35,10 @@ def final_states(runner: LayerRunner, sources: Mapping[str, Tokens], description
 
 def divergence(original: Tensor, other: Tensor) -> dict[str, Tensor]:
     """Return, for each position of two models' logits, KL(original ‖ other) in nats and each one's likeliest token."""
+    for logits, model in ((original, "The original"), (other, "The model that is compared with the original")):
+        # Two such models would agree on every token. One position may be flat: a padding token's embedding is zero.
+        if len(checked_logits(logits, model)) > 1 and torch.equal(logits.amax(-1), logits.amin(-1)):
+            raise WinnowError(f"{model} gives all tokens the same logit. Its head or its last norm is damaged.")
     width = min(original.shape[1], other.shape[1])  # models pad one vocabulary to different sizes
     log_p, log_q = (logits[:, :width].to(original.device).float().log_softmax(-1) for logits in (original, other))
     terms = (log_p.exp() * (log_p - log_q)).masked_fill_(log_p == -torch.inf, 0)

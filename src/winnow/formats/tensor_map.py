@@ -79,6 +79,10 @@ class TensorMap:
         count = self.architecture.experts
         return {name for stored in self.experts[layer].values() for name in stored.views(stored.tensor.meta(count))}
 
+    def source_names(self, wanted: Callable[[str], bool]) -> list[str]:
+        """Return the names of the stored tensors that `convert` would read."""
+        return [name for target, sources in self._sources.items() if wanted(target) for name in sources.names]
+
     def convert(self, wanted: Callable[[str], bool], read: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
         """Yield the class's tensors that have no expert axis, by their names in the model."""
         model = self.architecture.model

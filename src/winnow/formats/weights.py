@@ -11,6 +11,7 @@ from winnow.architecture.derive import Architecture
 from winnow.architecture.expert_weights import ExpertWeights
 from winnow.architecture.layout import Layout
 from winnow.errors import WinnowError, naming_model
+from winnow.formats.damage import check_shard_end, check_tensor
 from winnow.formats.expert_entries import check_entries, read_settings_files
 from winnow.formats.fp8 import FP8
 from winnow.formats.headers import CONFIG, read_headers, read_json
@@ -24,7 +25,7 @@ _CPU = torch.device("cpu")
 
 
 class Weights:
-    """Reads a checkpoint's tensors as they are needed."""
+    """Reads a checkpoint's tensors as they are needed, and refuses each that is damaged when it is first read."""
 
     def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
         self.folder = folder
@@ -33,6 +34,9 @@ class Weights:
         with naming_model(folder):
             self.architecture = Architecture(self.config, folder if trust_remote_code else None)
             self.map = TensorMap(self.architecture, self.headers)
+        for shard in sorted({header.shard for header in self.headers.values()}):
+            check_shard_end(folder / shard)
+        self._checked: set[str] = set()
 
     @cached_property
     def layout(self) -> Layout:
@@ -43,7 +47,20 @@ class Weights:
 
     def stored(self, name: str) -> Tensor:
         """Return a tensor as it is in its shard. It maps the file, so it takes memory only while it is in use."""
-        return map_tensor(self.folder / self.headers[name].shard, name)
+        shard = self.folder / self.headers[name].shard
+        tensor = map_tensor(shard, name)
+        if name not in self._checked:
+            check_tensor(shard, name, tensor)
+            self._checked.add(name)
+        return tensor
+
+    def check_head(self) -> None:
+        """Refuse a damaged head now. Observation never reads it, so it would otherwise show hours later."""
+        model = self.architecture.model
+        head = next(f"{name}." for name, module in model.named_modules() if module is model.get_output_embeddings())
+        for name in self.map.source_names(lambda target: target.startswith(head)):
+            for part in self.map.tensors[name].stored:
+                self.stored(part)
 
     def read(
         self,

@@ -52,6 +52,7 @@ def observe(
     passed through one more layer.
     """
     saves = saves or Saves()
+    runner.weights.check_head()
     parts = [shard_rows(len(tokens), *shard) for tokens in sources]
     chosen = [
         probe_weights(tokens.attention_mask, probe_size, seed)[rows]

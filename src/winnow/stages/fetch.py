@@ -75,11 +75,14 @@ class FetchCompared(Stage):
         return self.exists() and _has_left_cache(self.model)
 
     def make(self, job: Job) -> None:
+        from winnow.formats.damage import check_checkpoint
+
         model = self.model
         if model.commit:
             hub.fetch_companions(model.name, model.commit)
         _fetch_weights(model)
         stored = open_any_model(model.folder(), model.trust_remote_code)
+        check_checkpoint(model.folder())  # transformers or a server will read it, and neither looks for damage
         sizes = {"parameters": stored.parameters, "size_bytes": stored.size_bytes}
         write_record(self.path, {"model": model.name, "commit": model.commit, **sizes})
 

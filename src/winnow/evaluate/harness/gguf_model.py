@@ -9,6 +9,7 @@ from winnow.errors import WinnowError
 from winnow.evaluate.harness.models import ServedModel
 from winnow.inference.server_gguf import GgufModel
 from winnow.progress import progress
+from winnow.runtime.logits import checked_logits
 
 
 class ServedGguf(ServedModel):
@@ -54,7 +55,7 @@ class ServedGguf(ServedModel):
                 ids = (context + continuation)[-self.max_length - 1 : -1]  # cut on the left, as lm-eval's models do
                 states = self._gguf.sequence_states(ids)[len(ids) - len(continuation) :]
                 log_p, targets = (
-                    self._gguf.logits(states).log_softmax(-1).cpu(),
+                    checked_logits(self._gguf.logits(states)).log_softmax(-1).cpu(),
                     torch.tensor(continuation, dtype=torch.long),
                 )
                 found.append((float(log_p.gather(1, targets[:, None]).sum()), torch.equal(log_p.argmax(-1), targets)))

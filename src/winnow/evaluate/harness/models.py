@@ -1,6 +1,7 @@
 """Define the two kinds of model that lm-eval is given: one in this process, and one behind the job's server."""
 
 import copy
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from winnow.inference.reasoning import final_answer, has_special_marks, open_mar
 from winnow.inference.server import Server
 from winnow.inference.stops import cut_at_stops, stops_to_send
 from winnow.progress import progress
+from winnow.runtime.logits import checked_logits
 
 _USUAL_TOKENS = 256  # of a request
 
@@ -65,6 +67,12 @@ class LoadedModel(_Chatting, HFLM):
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         return self._answers(requests, super().generate_until(requests, disable_tqdm))
+
+    def _model_call(self, *arguments: Any, **options: Any) -> Any:
+        return checked_logits(super()._model_call(*arguments, **options))
+
+    def _model_generate(self, *arguments: Any, **options: Any) -> Any:
+        return super()._model_generate(*arguments, logits_processor=[lambda _, row: checked_logits(row)], **options)
 
     def tok_decode(self, tokens: Any, skip_special_tokens: bool = True) -> Any:
         if self._thinking is not None and isinstance(tokens, list) and self._has_special_marks:
@@ -117,7 +125,7 @@ class ServedModel(_Chatting, LocalCompletionsAPI):
             for prompt in messages
         ]
         if not generate:
-            return {"choices": self._choices(bodies)}
+            return {"choices": [self._with_numbers(choice) for choice in self._choices(bodies)]}
         stops = handle_stop_sequences(bodies[0]["stop"], eos=None)  # lm-eval batches requests with equal arguments
         marks = (
             {"skip_special_tokens": False} if self._thinking is not None and has_special_marks(self.tokenizer) else {}
@@ -128,6 +136,13 @@ class ServedModel(_Chatting, LocalCompletionsAPI):
     def _choices(self, bodies: list[dict[str, Any]]) -> list[dict[str, Any]]:
         replies = sorted(self._server.post_all("completions", bodies))
         return [reply["choices"][0] | {"index": index} for index, reply in replies]
+
+    def _with_numbers(self, choice: dict[str, Any]) -> dict[str, Any]:
+        """Return the choice, unless a log-probability is NaN, which JSON may give as null. The first token has none."""
+        log_probabilities = ((choice.get("logprobs") or {}).get("token_logprobs") or [])[1:]
+        if not all(value is not None and value < math.inf for value in log_probabilities):
+            raise self._server.fault("it gives NaN or infinity as log-probabilities. Check the model's weights")
+        return choice
 
     def _check_echo(self) -> None:
         """Raise unless the server gives a prompt's log-probabilities. Without them, every choice would score 0."""

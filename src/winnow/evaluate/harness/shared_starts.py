@@ -11,6 +11,7 @@ import torch
 
 from winnow.inference.decode.rows import has_plain_cache
 from winnow.runtime.devices import is_out_of_memory
+from winnow.runtime.logits import checked_logits
 
 Request = tuple[list[int], list[int]]  # the context, and the continuation to score
 
@@ -54,7 +55,7 @@ def log_likelihoods(
             continue
         for logits in batch:
             tree = trees.pop(0)
-            totals, likeliest = logits.float().logsumexp(-1), logits.argmax(-1)
+            totals, likeliest = checked_logits(logits).float().logsumexp(-1), logits.argmax(-1)
             for index, path in tree.paths.items():
                 wanted = torch.tensor(requests[index][1], device=logits.device)
                 places = torch.tensor(path[-len(wanted) :], device=logits.device)

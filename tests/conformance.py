@@ -42,7 +42,7 @@ GENERATORS = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES | modeling
 
 
 def model_types():
-    """Return the folder in transformers of each `model_type` whose code has experts.
+    """Return the folder in transformers of each `model_type` whose code, or whose text model's, has experts.
 
     Where a folder has text generators, only those are listed.
     """
@@ -53,8 +53,16 @@ def model_types():
     found = {name: folder for name, folder in homes.items() if folder in folders}
     by_class = {GENERATORS[name]: folder for name, folder in found.items()}  # some have only a config
     found = {name: by_class[generator] for name, generator in GENERATORS.items() if generator in by_class} | found
+    wrappers = (name for name in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES if name not in found)
+    found |= {name: homes[name] for name in wrappers if _parts(homes[name]) & found.keys()}
     others = {configuration_auto.model_type_to_module_name(name): name for name in transformers.CONFIG_MAPPING}
     return dict(sorted((found | {others[folder]: folder for folder in folders - set(found.values())}).items()))
+
+
+def _parts(folder):
+    """Return the `model_type` of each part that a multimodal model takes from another folder by default."""
+    text = "".join(path.read_text(encoding="utf-8") for path in (MODELS / folder).glob("configuration_*.py"))
+    return set(re.findall(r'(?:SubConfigSpec\([^)]*model_type=|CONFIG_MAPPING\[)"([\w-]+)"', text))
 
 
 def outcome(model_type, folder):
@@ -176,9 +184,22 @@ def barring(original, pruned, plan):
                 routers[tensor.data_ptr()] = removed
             elif "bias" in name:
                 tensor[..., removed] = BARRED
+    for name, table in original.state_dict().items():
+        if name.endswith(".tid2eid"):
+            layer = int(re.search(r"\.(\d+)\.", name)[1])
+            table.copy_(torch.tensor([redirected(row, plan.layers[layer]) for row in table.tolist()]))
     assert len(routers) == len(plan.layers)
     with _BarredLogits(routers):
         yield
+
+
+def redirected(row, plan):
+    """Return a row of a hash-routed layer's table, with a substitute in the place of each removed expert."""
+    row = list(row)
+    for place, expert in enumerate(row):
+        if expert not in plan.keep:
+            row[place] = next(substitute for substitute in plan.substitutes[expert] if substitute not in row)
+    return row
 
 
 def check_merge(source, layers, pruned, folder, load):
@@ -196,10 +217,11 @@ def check_merge(source, layers, pruned, folder, load):
         changed = replace(planned, plan=plan, alignments=dict.fromkeys(layers, orders))
         return load(planning.write(changed, folder / name))(**vars(TOKENS), use_cache=False).logits[REAL]
 
-    halves = LayerPlan(keep=keep, groups=groups, weights=shares)
+    unmerged = LayerPlan(keep=keep, substitutes={2: [1, 0], 6: [5, 0]})
+    halves = unmerged.model_copy(update={"groups": groups, "weights": shares})
     in_order = logits("in order", halves, None)
     assert_close(logits("reordered", halves, shuffled), in_order, **CLOSE)
-    assert not torch.allclose(logits("unmerged", LayerPlan(keep=keep), None), in_order, **CLOSE)
+    assert not torch.allclose(logits("unmerged", unmerged, None), in_order, **CLOSE)
 
 
 def check_generation(folder, stock):

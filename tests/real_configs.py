@@ -10,7 +10,7 @@ import torch
 
 from winnow.architecture.config_edits import sections
 from winnow.architecture.derive import Architecture
-from winnow.formats.fp4 import MXFP4, ModelOptNVFP4
+from winnow.formats.fp4 import MXFP4, LinearMXFP4, ModelOptNVFP4
 from winnow.formats.fp8 import FP8
 from winnow.formats.headers import Header
 from winnow.formats.inspection import read_layout
@@ -52,6 +52,9 @@ def _stored_form(quantised, name, shape):
         case MXFP4():
             blocks = (*stack, columns, rows // 32)
             return {f"{name}_blocks": ("U8", (*blocks, 16)), f"{name}_scales": ("U8", blocks)}
+        case LinearMXFP4():
+            scales = name.removesuffix("weight") + "scale"
+            return {name: ("I8", (rows, columns // 2)), scales: ("F8_E8M0", (rows, columns // 32))}
         case ModelOptNVFP4():
             parts = {"": ("U8", (*stack, rows, columns // 2)), "_scale": ("F8_E4M3", (*stack, rows, columns // 16))}
             return {name + ending: entry for ending, entry in (parts | {"_scale_2": ("F32", ())}).items()}

@@ -106,7 +106,7 @@ def test_stock_transformers_gives_the_logits_that_winnow_reads(checkpoint, name,
 @pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(
-    "model_type", ["deepseek_v3", "gemma4_text", "mixtral", "nemotron_h", "qwen3_5_moe", "qwen3_next"]
+    "model_type", ["deepseek_v3", "deepseek_v4", "gemma4_text", "mixtral", "nemotron_h", "qwen3_5_moe", "qwen3_next"]
 )
 def test_other_families(model_type, format, tmp_path):
     source = tiny.shared(model_type, **({"moe_intermediate_size": 32} if model_type == "gemma4_text" else {}))

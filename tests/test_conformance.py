@@ -1,3 +1,4 @@
+import contextlib
 import re
 
 import pytest
@@ -37,6 +38,17 @@ def test_every_text_generator_whose_config_has_experts_is_checked():
 
     expected = set(filter(has_experts, conformance.GENERATORS))
     assert "mixtral" in expected and "llama" not in expected
+    assert expected - MODEL_TYPES.keys() == set()
+
+
+@pytest.mark.slow
+def test_every_multimodal_model_whose_default_text_model_has_experts_is_checked():
+    expected = set()
+    for model_type in conformance.modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        with contextlib.suppress(ImportError, OSError, ValueError):  # it has no defaults, or needs another library
+            if transformers.CONFIG_MAPPING[model_type]().get_text_config().model_type in MODEL_TYPES:
+                expected.add(model_type)
+    assert "kimi_k25" in expected
     assert expected - MODEL_TYPES.keys() == set()
 
 

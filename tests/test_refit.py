@@ -108,6 +108,7 @@ def test_a_refit_changes_only_down_projections_and_lowers_kl_on_unseen_text(any_
         ("qwen3_moe", {"quantise": quantisers.block_fp8}, "layers.2"),
         # The stream is not linear in these experts' output.
         ("gemma4_text", {}, "layers.2.experts"),
+        tiny.slow("deepseek_v4", {"mlp_layer_types": ["hash_moe", "moe", "hash_moe"]}, "layers.2.mlp.experts"),
         ("nemotron_h", {"layers_block_type": ["moe", "mamba", "moe"], "moe_latent_size": 24}, "layers.2.mixer.experts"),
     ],
 )

@@ -31,6 +31,13 @@ class Unobservable(Novel):
         super().__init__(config)
         for layer in self.model.layers:
             layer.mlp.experts = nn.ModuleList(nn.Linear(2, 2) for _ in range(8))
+
+
+class Renamed(Novel):
+    def __init__(self, config):
+        super().__init__(config)
+        for layer in self.model.layers:
+            layer.mlp = nn.Linear(2, 2)
 """
 
 
@@ -59,6 +66,15 @@ def test_it_does_not_run_unless_trusted(novel, tmp_path):
 def test_trusted_code_whose_experts_cannot_be_observed_is_refused(novel, tmp_path):
     with pytest.raises(WinnowError, match="where they can't be observed"):
         Project(tmp_path, novel("Unobservable")).make(trust_remote_code=True)
+
+
+def test_step_3_5_is_refused_for_its_missing_class_and_then_for_its_code(novel):
+    folder = novel("Renamed")  # like Step-3.5's code, it calls nothing `experts`
+    tiny.edit_json(folder / "config.json", model_type="step3p5")
+    with pytest.raises(WinnowError, match=r"step3p5 only as a part of step3p7.*trust_remote_code=true"):
+        Weights(folder)
+    with pytest.raises(WinnowError, match="outside transformers' experts interface"):
+        Weights(folder, trust_remote_code=True)
 
 
 def test_trusted_code_is_pruned_a_layer_at_a_time_and_keeps_its_files(novel, tmp_path):

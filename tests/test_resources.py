@@ -10,7 +10,6 @@ from snakemake_executor_plugin_slurm.utils import set_gres_string
 from snakemake_executor_plugin_slurm.validation import validate_slurm_extra
 from test_memory import QWEN
 
-from winnow.errors import WinnowError
 from winnow.formats.weights import Weights
 from winnow.pipeline.forecast import needs_table, run_warnings
 from winnow.pipeline.job import Job
@@ -194,26 +193,19 @@ PARAMETERS = {
     **{"Qwen3-30B-A3B-FP8": 30.5, "Qwen3-Next-80B-A3B-Instruct": 80, "Qwen3.6-35B-A3B": 35, "DeepSeek-V3": 671},
     **{"DeepSeek-V3.2": 671, "gemma-4-26B-A4B": 26, "Kimi-K2-Thinking": 1000},
     **{"Kimi-K2.6": 1000, "NVIDIA-Nemotron-3-Super-120B-A12B-FP8": 120, "gpt-oss-20b": 21, "GLM-4.7": 355},
-    **{"GLM-5.2-FP8": 744, "Qwen3.5-35B-A3B-GPTQ-Int4": 35, "Qwen3.6-35B-A3B-NVFP4": 35},
+    **{"GLM-5.2-FP8": 744, "Qwen3.5-35B-A3B-GPTQ-Int4": 35, "Qwen3.6-35B-A3B-NVFP4": 35, "DeepSeek-V4-Flash": 284},
 }
-UNSUPPORTED = {
-    "DeepSeek-V4-Flash": "its layers differ in their experts or routers",
-}
-QUICK = {"gpt-oss-20b", "gemma-4-26B-A4B", *UNSUPPORTED}
+QUICK = {"gpt-oss-20b", "gemma-4-26B-A4B"}
 
 
 @pytest.mark.parametrize(
     "name",
     [
         pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow)
-        for name in sorted({*real_configs.NAMES, *PARAMETERS, *UNSUPPORTED})
+        for name in sorted({*real_configs.NAMES, *PARAMETERS})
     ],
 )
 def test_a_real_model_gets_its_needs_and_is_warned_at_once_if_it_cannot_be_scored(pipeline, name):
-    if name in UNSUPPORTED:
-        with pytest.raises(WinnowError, match=UNSUPPORTED[name]):
-            real_configs.layout(name)
-        return
     layout = real_configs.layout(name)
     assert layout.parameters == pytest.approx(PARAMETERS[name] * GB, rel=0.05)
     built = pipeline(layout, gpus=1, ratio=0.5, max_host_memory_gb=256)

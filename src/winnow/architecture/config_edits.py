@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from winnow.architecture.families import MTP_KEYS
+from winnow.architecture.families import MTP_KEYS, TEXT_SECTIONS
 
 Config = dict[str, Any]
 
@@ -15,7 +15,7 @@ _NAMES_AN_EXPERT = re.compile(r"(?<!_)experts(\\?\.|\[\.\])(?![(?:]*\[0-9\][+*])
 
 def sections(config: Config) -> list[Config]:
     """Return the parts that describe the text model, innermost last. A vision tower's part is left out."""
-    return [config, *([config["text_config"]] if isinstance(config.get("text_config"), dict) else [])]
+    return [config, *(config[key] for key in TEXT_SECTIONS if isinstance(config.get(key), dict))]
 
 
 def stated_counts(config: Config, count_keys: Collection[str]) -> set[int]:
@@ -33,13 +33,29 @@ def with_count(config: Config, count_keys: Collection[str], count: int) -> Confi
     return changed
 
 
+def mtp_depth(config: Config) -> int:
+    """Return the most layers that multi-token prediction may have. Users zero the field and leave one's tensors."""
+    declared = (section.get(key) for section in sections(config) for key in MTP_KEYS)
+    return max([1, *(count for count in declared if isinstance(count, int))])
+
+
 def without_mtp(config: Config, default_key: str | None) -> Config:
-    """Return the config with no multi-token prediction. `default_key` is the field that declares it by default."""
+    """Return the config with no multi-token prediction. `default_key` is the field that declares it by default.
+
+    A list with an entry per layer may have some for those layers too, and loses them.
+    """
     changed = copy.deepcopy(config)
+    depth, extra = sections(config)[-1].get("num_hidden_layers"), mtp_depth(config)
+    for section in sections(changed) if depth else ():
+        section |= {key: value[:depth] for key, value in section.items() if _is_per_layer(key, value, depth + extra)}
     stated = [(section, key) for section in sections(changed) for key in MTP_KEYS if key in section]
     for section, key in stated or ([(sections(changed)[-1], default_key)] if default_key else []):
         section[key] = False if isinstance(section.get(key), bool) else 0
     return changed
+
+
+def _is_per_layer(key: str, value: Any, layers: int) -> bool:
+    return isinstance(value, list) and len(value) == layers and not key.endswith(("token_id", "token_ids", "_tokens"))
 
 
 def names_experts(entry: Any) -> bool:

@@ -5,6 +5,7 @@ axis, so none is ever recognised by its size.
 """
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,8 +17,8 @@ from torch import Tensor, nn
 from winnow.architecture import llama4
 from winnow.architecture.config_edits import Config, sections, stated_counts, with_count
 from winnow.architecture.expert_weights import ExpertWeights
-from winnow.architecture.families import COUNT_KEYS, REFUSED
-from winnow.architecture.stock import empty_model, towers
+from winnow.architecture.families import COUNT_KEYS, HASH_TABLE, REFUSED
+from winnow.architecture.stock import empty_model, has_text_class, towers
 from winnow.errors import ModelFault, Unsupported
 
 _EXPERT_ROLES = {
@@ -44,22 +45,40 @@ class ExpertTensor:
 class Architecture:
     """An Architecture says where a model's experts and routers are, and refuses a model that Winnow can't compress."""
 
-    def __init__(self, config: Config, code_folder: Path | None = None) -> None:
-        self.config, self.code_folder = config, code_folder
+    def __init__(self, config: Config, code_folder: Path | None = None, text_only: bool = False) -> None:
+        self.config, self.code_folder, self.text_only = config, code_folder, text_only
         self.model_type = config.get("model_type", "")
         for section in sections(config):
             if reason := REFUSED.get(section.get("model_type", "")):
                 self.refuse(reason)
-        self.model = empty_model(config, code_folder)
+        self.model = empty_model(config, code_folder, text_only=text_only)
         self.text_config = self.model.config.get_text_config()
         self.towers = towers(self.model)
         self.stack, self.moe_layers, self.experts_path = self._find_experts()
         self.depth = len(self.model.get_submodule(self.stack))
-        self.first_moe_layer = self.model.get_submodule(f"{self.stack}.{self.moe_layers[0]}")
-        self.experts_module: Any = self.first_moe_layer.get_submodule(self.experts_path)
+        self.hash_tables = self._find_hash_tables()
+        # A hash-routed layer lacks the tensors with which the others choose.
+        self.typical_index = min(self.moe_layers, key=self.hash_tables.__contains__)
+        self.typical_moe_layer = self.model.get_submodule(f"{self.stack}.{self.typical_index}")
+        self.experts_module: Any = self.typical_moe_layer.get_submodule(self.experts_path)
         self.experts = len(self.experts_module.down_proj)
         self.count_keys = self._find_count_keys()
-        self.tensors = self._name_roles(self._find_expert_axes())
+        by_layer = self._find_expert_axes()
+        self.tensors = self._name_roles(by_layer[self.typical_index])
+        if any(tensors != list(self.tensors_of(layer).values()) for layer, tensors in by_layer.items()):
+            self.refuse("its layers differ in their experts or routers")
+
+    def for_tensors(self, names: Collection[str]) -> "Architecture":
+        """Return the architecture whose class takes these stored tensors.
+
+        Fine-tuning tools save the text model of a multimodal one without its prefix, and keep the whole config.
+        """
+        embeddings = self.model.get_input_embeddings()
+        path = next(name for name, module in self.model.named_modules() if module is embeddings)
+        unprefixed = path.replace("language_model.", "")
+        if has_text_class(self.model_type) and unprefixed != path and f"{unprefixed}.weight" in names:
+            return Architecture(self.config, self.code_folder, text_only=True)
+        return self
 
     def refuse(self, reason: str) -> NoReturn:
         raise Unsupported(f"this architecture ({self.model_type}) is not supported: {reason}. See docs/models.md.")
@@ -67,7 +86,7 @@ class Architecture:
     def build(self, dtype: torch.dtype = torch.float32, experts: int | None = None) -> Any:
         """Return a new stock model without weights, optionally with another number of experts."""
         config = with_count(self.config, self.count_keys, experts or self.experts)
-        model = empty_model(config, self.code_folder, dtype)
+        model = empty_model(config, self.code_folder, dtype, self.text_only)
         llama4.use_experts_interface(model)
         return model
 
@@ -83,6 +102,11 @@ class Architecture:
     def router_path(self) -> str:
         """Return the path of the router, which is a sibling of the experts."""
         return ".".join(self.router_owner.split(".")[: self.experts_path.count(".") + 1])
+
+    def tensors_of(self, layer: int) -> dict[str, ExpertTensor]:
+        """Return, by role, a decoder layer's tensors that have an expert axis. A dense layer has none."""
+        lacking = "selection_bias" if layer in self.hash_tables else None
+        return {role: tensor for role, tensor in self.tensors.items() if layer in self.moe_layers and role != lacking}
 
     def common_form(self, role: str, loaded: Tensor) -> Tensor:
         """Convert a tensor from the class's form to that of `ExpertWeights`."""
@@ -105,7 +129,7 @@ class Architecture:
 
     def weights_of(self, layer: nn.Module) -> ExpertWeights:
         state = layer.state_dict()
-        return {role: self.common_form(role, state[tensor.name]) for role, tensor in self.tensors.items()}
+        return {role: self.common_form(role, state[t.name]) for role, t in self.tensors.items() if t.name in state}
 
     def _find_experts(self) -> tuple[str, list[int], str]:
         """Return the path of the decoder's layers, the indices of the MoE layers, and the experts' path in one."""
@@ -113,7 +137,10 @@ class Architecture:
         # transformers' decorator gives this attribute to every class that uses its experts interface.
         modules = (name for name, module in self.model.named_modules() if hasattr(module, "is_concatenated"))
         places = [match for name in modules if not self.is_in_tower(name) and (match := _IN_A_LAYER.match(name))]
-        if not places and any(".experts" in name for name, _ in self.model.named_modules()):
+        # A repository's code may call its experts anything.
+        is_declared = max(stated_counts(self.config, COUNT_KEYS), default=0) > 1
+        has_remote_experts = is_declared and not type(self.model).__module__.startswith("transformers.")
+        if not places and (has_remote_experts or any(".experts" in name for name, _ in self.model.named_modules())):
             self.refuse("its experts are outside transformers' experts interface, where they can't be observed")
         if not places:
             raise Unsupported(
@@ -124,6 +151,11 @@ class Architecture:
             self.refuse("it has more than one set of experts")
         return places[0][1], [int(place[2]) for place in places], places[0][3]
 
+    def _find_hash_tables(self) -> dict[int, str]:
+        """Return, by hash-routed layer, its table's name within the layer."""
+        places = (_IN_A_LAYER.match(name) for name in self.model.state_dict() if name.endswith(f".{HASH_TABLE}"))
+        return {int(place[2]): place[3] for place in places if place}
+
     def _find_count_keys(self) -> set[str]:
         keys = {*COUNT_KEYS, *(self.text_config.attribute_map.get(key, key) for key in COUNT_KEYS)}
         if (stated := stated_counts(self.config, keys)) != {self.experts}:
@@ -133,7 +165,7 @@ class Architecture:
             )
         return keys
 
-    def _find_expert_axes(self) -> list[ExpertTensor]:
+    def _find_expert_axes(self) -> dict[int, list[ExpertTensor]]:
         doubled = self.build(experts=2 * self.experts).state_dict()
         by_layer: dict[int, list[ExpertTensor]] = {layer: [] for layer in self.moe_layers}
         for name, tensor in self.model.state_dict().items():
@@ -146,9 +178,7 @@ class Architecture:
             if changed != [(self.experts, 2 * self.experts)]:
                 self.refuse(f"{name} does not have exactly one entry per expert")
             by_layer[int(place[2])].append(ExpertTensor(place[3], tuple(tensor.shape), sizes.index(changed[0])))
-        if len({tuple(tensors) for tensors in by_layer.values()}) > 1:
-            self.refuse("its layers differ in their experts or routers")
-        return by_layer[self.moe_layers[0]]
+        return by_layer
 
     def _name_roles(self, tensors: list[ExpertTensor]) -> dict[str, ExpertTensor]:
         roles: dict[str, ExpertTensor] = {}

@@ -9,7 +9,7 @@ and, where the model has them,
 
     gate_up_bias [E, P·I], down_bias [E, D], router_bias [E], selection_bias [E], expert_scale [E]
 
-Any other tensor goes by its name in the layer.
+Any other tensor goes by its name in the layer. A whole hash-routed layer also has `hash_table` [vocabulary, K].
 """
 
 from torch import Tensor

@@ -21,6 +21,7 @@ class Routing(BaseModel, frozen=True):
     normalise: bool = True
     scale: float = 1.0
     bias_on: Literal["scores", "logits"] = "scores"  # what a selection bias is added to
+    hash_layers: tuple[int, ...] = ()  # where a table gives each token id's experts, and logits only their gates
 
 
 class Layout(BaseModel, frozen=True):

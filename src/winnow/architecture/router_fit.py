@@ -25,6 +25,8 @@ def fit_routing(architecture: Architecture) -> Routing:
     config = architecture.text_config
     if llama4.is_llama4(architecture.experts_module):
         return Routing(top_k=config.num_experts_per_tok, scoring="sigmoid", normalise=False)
+    if tables := architecture.hash_tables:
+        return Routing(top_k=config.num_experts_per_tok, scoring="other", hash_layers=tuple(tables))
     try:
         weights, logits, index, gates = _try_router(architecture)
     except Exception as error:  # from the router's code
@@ -58,7 +60,7 @@ def _formulas(known: Routing) -> Iterator[Routing]:
 def _try_router(architecture: Architecture) -> tuple[ExpertWeights, Tensor, Tensor, Tensor]:
     """Run the router on random weights and inputs, and return the weights, logits [T, E], and ids and gates [T, K]."""
     generator = torch.Generator().manual_seed(0)
-    layer = copy.deepcopy(architecture.first_moe_layer)
+    layer = copy.deepcopy(architecture.typical_moe_layer)
     router = layer.get_submodule(architecture.router_path).to_empty(device="cpu")
     for tensor in (*router.parameters(), *router.buffers()):
         tensor.fill_(1)

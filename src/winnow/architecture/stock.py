@@ -17,10 +17,17 @@ from transformers import (
 )
 from transformers import __version__ as transformers_version
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.models.auto.configuration_auto import model_type_to_module_name
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 from winnow.architecture.config_edits import Config, sections
 from winnow.architecture.families import ALIASES
 from winnow.errors import ModelFault, Unsupported, first_line
+
+_GENERATORS = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES | MODEL_FOR_CAUSAL_LM_MAPPING_NAMES  # by `model_type`
 
 
 def stock_config(config: Config, code_folder: Path | None = None) -> Any:
@@ -32,14 +39,13 @@ def stock_config(config: Config, code_folder: Path | None = None) -> Any:
         section.pop("quantization_config", None)
         if section.get("output_router_logits"):
             section["output_router_logits"] = False
-    if model_type in CONFIG_MAPPING:
+    if model_type in _GENERATORS:
         config_class = CONFIG_MAPPING[model_type]
         plain.pop("auto_map", None)
     elif remote_class and code_folder:
         config_class = get_class_from_dynamic_module(remote_class, code_folder)
     else:
-        remedy = "If you trust the model's code, set trust_remote_code=true" if remote_class else "Upgrade it"
-        raise Unsupported(f"transformers {transformers_version} does not know the model_type {model_type}. {remedy}.")
+        raise Unsupported(_lacking_class(model_type, has_code=bool(remote_class)))
     with tempfile.TemporaryDirectory() as folder:  # only the file reader decodes transformers' form of infinity
         (path := Path(folder) / "config.json").write_text(json.dumps(plain), encoding="utf-8")
         parsed = config_class.from_json_file(path)
@@ -47,14 +53,35 @@ def stock_config(config: Config, code_folder: Path | None = None) -> Any:
     return parsed
 
 
-def empty_model(config: Config, code_folder: Path | None = None, dtype: torch.dtype = torch.float32) -> Any:
-    """Return the stock model, with every tensor on the meta device."""
+def _lacking_class(model_type: str, has_code: bool) -> str:
+    """Say why transformers has no class that generates text for this type."""
+    library, trust = f"transformers {transformers_version}", "If you trust the model's code, set trust_remote_code=true"
+    if model_type not in CONFIG_MAPPING:
+        return f"{library} does not know the model_type {model_type}. {trust if has_code else 'Upgrade it'}."
+    home = model_type_to_module_name(model_type)
+    if wholes := [name for name in _GENERATORS if model_type_to_module_name(name) == home]:
+        remedy = trust if has_code else f"Choose a {wholes[0]} checkpoint, or upgrade transformers"
+        return f"{library} runs {model_type} only as a part of {wholes[0]}, and has no class for it alone. {remedy}."
+    return f"{model_type} is not a causal language model. Choose one that is."
+
+
+def has_text_class(model_type: str) -> bool:
+    """Return whether transformers can also load a multimodal model as its text model alone."""
+    classes = (
+        MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type),
+        MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(model_type),
+    )
+    return None not in classes and classes[0] != classes[1]
+
+
+def empty_model(
+    config: Config, code_folder: Path | None = None, dtype: torch.dtype = torch.float32, text_only: bool = False
+) -> Any:
+    """Return the stock model, with every tensor on the meta device. `text_only` needs `has_text_class`."""
     try:
         parsed = stock_config(config, code_folder)
-        is_text_only = "text_config" not in config and type(parsed) in MODEL_FOR_CAUSAL_LM_MAPPING
+        is_text_only = (text_only or "text_config" not in config) and type(parsed) in MODEL_FOR_CAUSAL_LM_MAPPING
         has_towers = not is_text_only and type(parsed) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        if not (has_towers or code_folder or type(parsed) in MODEL_FOR_CAUSAL_LM_MAPPING):
-            raise Unsupported(f"{config.get('model_type')} is not a causal language model. Choose one that is.")
         auto_class = AutoModelForImageTextToText if has_towers else AutoModelForCausalLM
         with torch.device("meta"):
             return auto_class.from_config(parsed, dtype=dtype, trust_remote_code=code_folder is not None).eval()
@@ -75,6 +102,13 @@ def fill_buffers(model: Any) -> None:
             owner, _, leaf = name.rpartition(".")
             setattr(model.get_submodule(owner), leaf, torch.empty_like(buffer, device="cpu"))
     model.initialize_weights()
+
+
+def head_path(model: Any) -> str:
+    """Return the path of the module that gives the logits. A multimodal class may leave it to its text model."""
+    parts = (part for part in model.modules() if isinstance(part, PreTrainedModel))
+    head = next(head for part in parts if (head := part.get_output_embeddings()) is not None)
+    return next(name for name, module in model.named_modules() if module is head)
 
 
 def towers(model: Any) -> list[str]:

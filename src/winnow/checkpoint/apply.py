@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from winnow.architecture.expert_weights import ExpertWeights
+from winnow.checkpoint.hash_table import smaller_table
 from winnow.checkpoint.plan import ALIGNMENTS, Plan
 from winnow.formats.weights import Weights
 from winnow.tensors.files import read_tensors
@@ -60,7 +61,13 @@ class PlannedExperts:
                 if role not in weights:
                     weights[role] = tensor.new_empty(count, *tensor.shape[1:])
                 weights[role][slot] = tensor[0]
-        return weights
+        return weights | (
+            {"hash_table": self.hash_table(layer)} if layer in self.source.architecture.hash_tables else {}
+        )
+
+    def hash_table(self, layer: int) -> Tensor:
+        """Return a hash-routed layer's table for the smaller model."""
+        return smaller_table(self.source.hash_table(layer), self.plan.layers[layer], self.source.architecture.experts)
 
 
 def refit_file(folder: Path, layer: int) -> Path:

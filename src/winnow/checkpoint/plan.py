@@ -14,6 +14,9 @@ class LayerPlan(BaseModel, frozen=True):
     keep: list[int]  # original expert ids, ascending. In a merge, those whose router rows stay.
     groups: list[list[int]] | None = None  # a merge: each kept expert becomes the mean of its group
     weights: list[list[float]] | None = None  # of each member in that mean
+    substitutes: dict[int, list[int]] | None = (
+        None  # in a hash-routed layer, by removed expert: K survivors, best first
+    )
     # Why, per original expert
     scores: list[float] | None = None
     routed: list[int] | None = None  # calibration tokens

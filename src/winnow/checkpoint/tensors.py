@@ -9,6 +9,7 @@ from transformers.core_model_loading import dot_natural_key
 
 from winnow.architecture.expert_weights import ExpertWeights
 from winnow.checkpoint.apply import PlannedExperts
+from winnow.formats.inspection import check_mtp_can_be_dropped
 from winnow.formats.stored_experts import StoredExperts, renumbered
 from winnow.formats.weights import Weights
 from winnow.tensors.shards import Pending, Shards
@@ -24,7 +25,9 @@ def lay_out(experts: PlannedExperts, replacements: Iterable[Entry] = ()) -> Shar
     source, plan = experts.source, experts.plan
     planned = plan.layers | plan.mtp_layers
     left_out = {name for layer in planned for name in source.map.expert_names(layer)}
-    left_out |= source.map.mtp_names if plan.mtp == "drop" else set()
+    if plan.mtp == "drop":
+        check_mtp_can_be_dropped(source.map)
+        left_out |= source.map.mtp_names
     maker = _Maker(source, experts.changes, experts.expert)
     made = [
         maker.copied(stored, stored)
@@ -34,6 +37,7 @@ def lay_out(experts: PlannedExperts, replacements: Iterable[Entry] = ()) -> Shar
     for layer, layer_plan in planned.items():
         for role in source.map.experts[layer]:
             made += maker.of_role(layer, role, layer_plan.keep)
+    made += [maker.hash_table(layer, experts.hash_table) for layer in source.architecture.hash_tables]
     by_name = {name: (shard, pending) for name, shard, pending in (*made, *replacements)}
     shards = Shards()
     # In this order each expert's tensors come together, so its new values are computed once.
@@ -76,6 +80,10 @@ class _Maker:
 
     def copied(self, name: str, origin: str) -> Entry:
         return self._entry(name, origin, self._source.headers[origin].shape, lambda: [self._source.stored(origin)])
+
+    def hash_table(self, layer: int, make: Callable[[int], Tensor]) -> Entry:
+        name = self._source.map.hash_table_name(layer)
+        return self._entry(name, name, self._source.headers[name].shape, lambda: [make(layer)])
 
     def _separate(self, layer: int, role: str, stored: StoredExperts, keep: list[int]) -> Iterator[Entry]:
         for slot, expert in enumerate(keep):

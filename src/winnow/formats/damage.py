@@ -141,6 +141,7 @@ def _is_unquantised(tensor: Tensor) -> bool:
 
 
 def _refuse_zeros(shard: Path, fault: str) -> NoReturn:
+    file = shard.resolve() if shard.is_symlink() else "it"  # the Hub's cache would link to the same file again
     raise WinnowError(
-        f"{shard} {fault}, as an interrupted download leaves it. Delete it, then download or copy it again."
+        f"{shard} {fault}, as an interrupted download leaves it. Delete {file}, then download or copy it again."
     )

@@ -7,6 +7,7 @@ from winnow.formats.packed import FLOATS, Format, Headers, Packed, is_stored, na
 
 _MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 NVFP4_GROUP = 16
+_MXFP4_GROUP = 32
 
 
 class MXFP4(Format):
@@ -24,6 +25,28 @@ class MXFP4(Format):
     def decode(self, *parts: Tensor) -> Tensor:
         blocks, scales = parts
         return (_unpack(blocks) * (scales.float() - 127).exp2()[..., None]).flatten(1).T
+
+
+class LinearMXFP4(Format):
+    """DeepSeek-V4's MXFP4 keeps a Linear module's rows, and the name of its weight."""
+
+    name = description = "MXFP4"
+
+    def describe(self, name: str, headers: Headers) -> tuple[str, Packed] | None:
+        if headers[name].dtype not in ("I8", "U8") or len(headers[name].shape) != 2 or not name.endswith(".weight"):
+            return None
+        rows, pairs = headers[name].shape
+        groups, remainder = divmod(2 * pairs, _MXFP4_GROUP)
+        scales = named_after(name, ".scale", headers)
+        if remainder or not is_stored(headers, scales, ("F8_E8M0", *FLOATS), (rows, groups)):
+            return None
+        return name, Packed((rows, 2 * pairs), (name, scales), self)
+
+    def decode(self, *parts: Tensor) -> Tensor:
+        pairs, scales = parts
+        return (_unpack(pairs.view(torch.uint8)).unflatten(1, (-1, _MXFP4_GROUP)) * scales.float()[..., None]).flatten(
+            1
+        )
 
 
 class NVFP4(Format):

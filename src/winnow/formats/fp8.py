@@ -11,6 +11,8 @@ Block = tuple[int | None, int | None]  # the rows and columns that share a scale
 PER_CHANNEL: Block = (1, None)
 PER_TENSOR: Block = (None, None)
 
+_SCALE_TYPES = (*FLOATS, "F8_E8M0")
+
 
 class FP8(Format):
     """Each E4M3 value is multiplied by its block's scale. Blocks at the edges may be partial."""
@@ -28,7 +30,9 @@ class FP8(Format):
         shapes = [(*stack, pieces(rows, self.block[0]), pieces(columns, self.block[1]))]
         shapes += {PER_CHANNEL: [(*stack, rows)], PER_TENSOR: one_each(stack)}.get(self.block, [])
         scales = named_after(name, self._scale_ending, headers)
-        return (name, Packed(shape, (name, scales), self)) if is_stored(headers, scales, FLOATS, *shapes) else None
+        return (
+            (name, Packed(shape, (name, scales), self)) if is_stored(headers, scales, _SCALE_TYPES, *shapes) else None
+        )
 
     def decode(self, *parts: Tensor) -> Tensor:
         values, scales = parts
@@ -41,8 +45,9 @@ class FP8(Format):
         whole = pad(matrix.abs(), (0, -matrix.shape[1] % columns, 0, -matrix.shape[0] % rows))
         largest = whole.unflatten(1, (-1, columns)).unflatten(0, (-1, rows)).amax((1, 3))
         scales = torch.where(largest > 0, largest / limit, 1)
-        scales = (scales.log2().ceil().exp2() if self._powers_of_two else scales).to(scale_dtype)
-        scales = scales.clamp(min=torch.finfo(scale_dtype).tiny)  # a float16 scale could be rounded to 0
+        if self._powers_of_two or scale_dtype == torch.float8_e8m0fnu:
+            scales = scales.log2().ceil().exp2()
+        scales = scales.clamp(min=torch.finfo(scale_dtype).tiny).to(scale_dtype)  # in float16 it could be rounded to 0
         return (matrix / self._spread(scales, matrix.shape)).clamp(-limit, limit).to(torch.float8_e4m3fn), scales
 
     def _block_of(self, shape: torch.Size) -> tuple[int, int]:

@@ -4,11 +4,14 @@ import math
 
 from torch import Tensor
 
-from winnow.architecture.config_edits import sections
+from winnow.architecture.config_edits import sections, without_mtp
+from winnow.architecture.derive import Architecture
 from winnow.architecture.families import MTP_KEYS
 from winnow.architecture.layout import Ability, Layout, Routing
 from winnow.architecture.router_fit import fit_routing
 from winnow.architecture.shape import Parts, Shape
+from winnow.architecture.stock import head_path
+from winnow.errors import WinnowError
 from winnow.formats.expert_entries import check_entries
 from winnow.formats.fp8 import FP8
 from winnow.formats.headers import CONFIG
@@ -54,10 +57,21 @@ def default_mtp_key(stored: TensorMap) -> str | None:
     return next((key for key in MTP_KEYS if getattr(stored.architecture.text_config, key, None)), None)
 
 
+def check_mtp_can_be_dropped(stored: TensorMap) -> None:
+    """Refuse a model whose class builds anything else differently once its config has no multi-token prediction."""
+    whole = stored.architecture
+    dropped = Architecture(without_mtp(whole.config, default_mtp_key(stored)), whole.code_folder, whole.text_only)
+    if lost := whole.model.state_dict().keys() - dropped.model.state_dict().keys():
+        raise WinnowError(
+            f"mtp=drop: without multi-token prediction in its config, {whole.model_type} would not use {min(lost)}. "
+            "Set mtp=prune."
+        )
+
+
 def _parts(stored: TensorMap, largest_tensor: int) -> Parts:
     architecture, model = stored.architecture, stored.architecture.model
     layers = [sum(map(Tensor.numel, layer.parameters())) for layer in model.get_submodule(architecture.stack)]
-    head = model.get_output_embeddings().weight
+    head = model.get_submodule(head_path(model)).weight
     head_size = 0 if head is model.get_input_embeddings().weight else head.numel()
     text_size = sum(tensor.numel() for name, tensor in model.named_parameters() if not architecture.is_in_tower(name))
     return Parts(
@@ -72,7 +86,9 @@ def _parts(stored: TensorMap, largest_tensor: int) -> Parts:
 
 def _inabilities(stored: TensorMap, routing: Routing) -> dict[Ability, str]:
     unable: dict[Ability, str] = {}
-    if routing.scoring == "other":
+    if routing.hash_layers:
+        unable["reroute"] = "its hash-routed layers choose experts by token id, and have no next choice"
+    elif routing.scoring == "other":
         unable["reroute"] = "its router follows no formula that Winnow has"
     if getattr(stored.architecture.experts_module, "has_post_expert_norm", False):
         unable["refit"] = "a norm inside each expert follows the matrix that would be fitted"

@@ -47,7 +47,12 @@ def is_stored(headers: Headers, name: str, dtypes: tuple[str, ...], *shapes: tup
 
 
 def named_after(matrix: str, ending: str, headers: Headers) -> str:
-    """Return the name of a matrix's scale. Where a name does not end in `weight`, ModelOpt adds that."""
+    """Return the name of a matrix's scale. Where a name does not end in `weight`, ModelOpt adds that.
+
+    An ending with a dot, such as DeepSeek-V4's `.scale`, takes the place of `.weight`.
+    """
+    if ending.startswith("."):
+        return matrix.removesuffix(".weight") + ending
     longer = f"{matrix}_weight{ending}"
     return longer if longer in headers else matrix + ending
 

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from winnow.architecture.config_edits import Config, sections
 from winnow.errors import ModelFault, Unsupported
-from winnow.formats.fp4 import MXFP4, NVFP4, NVFP4_GROUP, ModelOptNVFP4
+from winnow.formats.fp4 import MXFP4, NVFP4, NVFP4_GROUP, LinearMXFP4, ModelOptNVFP4
 from winnow.formats.fp8 import FP8, PER_CHANNEL, PER_TENSOR
 from winnow.formats.integers import AWQ, BITS, GPTQ, PackQuantized
 from winnow.formats.packed import Format, Headers, Packed, named_after
@@ -31,7 +31,8 @@ def find_formats(config: Config) -> list[Format]:
     try:
         match settings.get("quant_method") or (settings.get("producer") or {}).get("name"):
             case "fp8":
-                return _fp8(settings)
+                has_fp4_experts = "fp4" in (config.get("expert_dtype"), settings.get("expert_dtype"))
+                return [*([LinearMXFP4()] if has_fp4_experts else []), *_fp8(settings)]
             case "mxfp4":
                 return [MXFP4()]
             case "compressed-tensors":
@@ -66,7 +67,7 @@ def group_tensors(headers: Headers, formats: Sequence[Format]) -> dict[str, Pack
     for name in plain:
         if name in tensors:
             raise ModelFault(f"{name} is stored both quantised and not. Download or copy the model again.")
-        has_scales = any(named_after(name, ending, headers) in plain for ending in ("_scale", "_scale_inv"))
+        has_scales = any(named_after(name, ending, headers) in plain for ending in ("_scale", "_scale_inv", ".scale"))
         if name.endswith(("_packed", ".qweight")) or (has_scales and headers[name].dtype in QUANTISED_TYPES):
             expected = " or ".join(dict.fromkeys(each.description for each in formats))
             raise Unsupported(f"{name} is not {expected}. Check that config.json belongs to these weights. {_REMEDY}")
@@ -89,7 +90,8 @@ def _fp8(settings: Settings) -> list[Format]:
     if not settings.get("weight_block_size"):
         return [FP8(PER_TENSOR), FP8(PER_TENSOR, "_scale_inv")]
     rows, columns = settings["weight_block_size"]
-    return [FP8((rows, columns), "_scale_inv", powers_of_two=settings.get("scale_fmt") == "ue8m0")]
+    powers_of_two = settings.get("scale_fmt") == "ue8m0"
+    return [FP8((rows, columns), ending, powers_of_two) for ending in ("_scale_inv", ".scale")]
 
 
 def _compressed_tensors(settings: Settings) -> list[Format]:

@@ -12,9 +12,8 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import MergeModulelist, WeightConverter, dot_natural_key, rename_source_key
 
-from winnow.architecture.config_edits import sections
+from winnow.architecture.config_edits import mtp_depth
 from winnow.architecture.derive import Architecture
-from winnow.architecture.families import MTP_KEYS
 from winnow.errors import ModelFault, Unsupported
 from winnow.formats.headers import Header
 from winnow.formats.integers import GPTQ
@@ -83,6 +82,10 @@ class TensorMap:
         """Return the names of the stored tensors that `convert` would read."""
         return [name for target, sources in self._sources.items() if wanted(target) for name in sources.names]
 
+    def hash_table_name(self, layer: int) -> str:
+        """Return the stored name of a hash-routed layer's table."""
+        return self._sources[f"{self.architecture.stack}.{layer}.{self.architecture.hash_tables[layer]}"].names[0]
+
     def convert(self, wanted: Callable[[str], bool], read: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
         """Yield the class's tensors that have no expert axis, by their names in the model."""
         model = self.architecture.model
@@ -128,7 +131,7 @@ class TensorMap:
 
     def _take_experts(self, sources: dict[str, _Sources], layer: int) -> dict[str, StoredExperts]:
         architecture, by_role = self.architecture, {}
-        for role, tensor in architecture.tensors.items():
+        for role, tensor in architecture.tensors_of(layer).items():
             target = f"{architecture.stack}.{layer}.{tensor.name}"
             if (found := sources.pop(target, None)) is None:
                 self._refuse(target, "is missing")
@@ -153,20 +156,16 @@ class TensorMap:
         return int(found[1]) if found else None
 
     def _is_mtp(self, name: str) -> bool:
-        """Return whether a stored tensor belongs to multi-token prediction.
-
-        Users zero the config's field and leave the layer's tensors, so one such layer is accepted undeclared.
-        """
-        declared = (section.get(key) for section in sections(self.architecture.config) for key in MTP_KEYS)
-        depth, most = self.architecture.depth, max([1, *(count for count in declared if isinstance(count, int))])
+        """Return whether a stored tensor belongs to multi-token prediction."""
+        depth, most = self.architecture.depth, mtp_depth(self.architecture.config)
         return bool(_MTP.search(name)) or self._place_in_stack(name) in range(depth, depth + most)
 
     def _add_mtp_layers(self) -> list[int]:
         """Add the experts of the multi-token prediction layers, and return those layers' indices.
 
-        The class has no such layers, so each is read as if it were the decoder's first MoE layer.
+        The class has no such layers, so each is read as if it were one of the decoder's MoE layers.
         """
-        architecture, first = self.architecture, self.architecture.moe_layers[0]
+        architecture, first = self.architecture, self.architecture.typical_index
         router = self.experts[first]["router"].names[0].removeprefix(self._stored_layer(first))
         prefixes = [name.removesuffix(router) for name in self.mtp_names if name.endswith(f".{router}")]
         for layer, prefix in enumerate(sorted(prefixes, key=dot_natural_key), architecture.depth):

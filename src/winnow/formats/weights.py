@@ -10,6 +10,7 @@ from torch import Tensor
 from winnow.architecture.derive import Architecture
 from winnow.architecture.expert_weights import ExpertWeights
 from winnow.architecture.layout import Layout
+from winnow.architecture.stock import head_path
 from winnow.errors import WinnowError, naming_model
 from winnow.formats.damage import check_shard_end, check_tensor
 from winnow.formats.expert_entries import check_entries, read_settings_files
@@ -32,7 +33,9 @@ class Weights:
         self.config = read_json(folder / CONFIG)
         self.headers = read_headers(folder)
         with naming_model(folder):
-            self.architecture = Architecture(self.config, folder if trust_remote_code else None)
+            self.architecture = Architecture(self.config, folder if trust_remote_code else None).for_tensors(
+                self.headers
+            )
             self.map = TensorMap(self.architecture, self.headers)
         for shard in sorted({header.shard for header in self.headers.values()}):
             check_shard_end(folder / shard)
@@ -56,8 +59,7 @@ class Weights:
 
     def check_head(self) -> None:
         """Refuse a damaged head now. Observation never reads it, so it would otherwise show hours later."""
-        model = self.architecture.model
-        head = next(f"{name}." for name, module in model.named_modules() if module is model.get_output_embeddings())
+        head = f"{head_path(self.architecture.model)}."
         for name in self.map.source_names(lambda target: target.startswith(head)):
             for part in self.map.tensors[name].stored:
                 self.stored(part)
@@ -143,6 +145,16 @@ class Weights:
             role: self.architecture.common_form(role, self.loaded(layer, role, only=only))
             for role in self.map.experts[layer]
         }
+
+    def hash_table(self, layer: int) -> Tensor:
+        """Return the experts of each token id in a hash-routed layer: [vocabulary, K]."""
+        table = self.stored(name := self.map.hash_table_name(layer))
+        if table.min() < 0 or table.max() >= self.architecture.experts:
+            raise WinnowError(
+                f"{name} in {self.folder} names experts from {int(table.min())} to {int(table.max())}, and the model "
+                f"has {self.architecture.experts}. Check that config.json belongs to these weights."
+            )
+        return table
 
     def others(self, wanted: Callable[[str], bool]) -> Iterator[tuple[str, Tensor]]:
         """Yield the tensors without an expert axis, by their names in the stock model."""

@@ -17,6 +17,7 @@ from winnow.methods.catalog import find_method
 from winnow.methods.evidence import Evidence, ProbedLayer
 from winnow.methods.protect import protected_experts
 from winnow.methods.select import keep_best
+from winnow.methods.substitutes import nearest_survivors
 from winnow.observe.statistics import Statistics
 from winnow.progress import progress
 
@@ -88,6 +89,9 @@ def plan_layer(name: str, evidence: Evidence, kept: int, keep_router: bool = Fal
         plan = function(evidence, kept)
     else:
         plan, orders = _plan_merge(function(evidence), evidence, kept, keep_router)
+    if evidence.seed[1] in evidence.routing.hash_layers:
+        substitutes = nearest_survivors(plan, evidence.statistics, evidence.routing.top_k)
+        plan = plan.model_copy(update={"substitutes": substitutes})
     protected = evidence.protected.nonzero()[:, 0].tolist()
     return plan.model_copy(update={"protected": protected or None}), orders
 

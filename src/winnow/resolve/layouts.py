@@ -72,7 +72,8 @@ def tensor_map(name: str, commit: str | None, trust_remote_code: bool) -> "Tenso
         hub.fetch_companions(name, commit)
     with naming_model(name):
         architecture = Architecture(read_json(folder / CONFIG), folder if trust_remote_code else None)
-        return TensorMap(architecture, hub.model_headers(name, commit) if commit else read_headers(folder))
+        headers = hub.model_headers(name, commit) if commit else read_headers(folder)
+        return TensorMap(architecture.for_tensors(headers), headers)
 
 
 def _derive(name: str, commit: str | None, trust_remote_code: bool) -> str:

@@ -40,12 +40,14 @@ class LayerLoader:
             (name.removeprefix(prefix), tensor) for name, tensor in weights.others(lambda n: n.startswith(prefix))
         )
         state = {name: tensor.to(device, dtypes[name]) for name, tensor in others}
-        for role, tensor in architecture.tensors.items() if index in architecture.moe_layers else ():
+        for role, tensor in architecture.tensors_of(index).items():
             dtype = dtypes[tensor.name]
             if experts:
                 state[tensor.name] = architecture.loaded_form(role, experts[role]).to(device, dtype).contiguous()
             else:
                 state[tensor.name] = weights.loaded(index, role, device, dtype)
+        if table := architecture.hash_tables.get(index):
+            state[table] = (experts["hash_table"] if experts else weights.hash_table(index)).to(device, dtypes[table])
         assign(layer, state, device)
         return layer
 

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from winnow.architecture.stock import fill_buffers
+from winnow.architecture.stock import fill_buffers, head_path
 from winnow.errors import naming_model
 from winnow.formats.weights import Weights
 from winnow.runtime.backends import fastest_implementation
@@ -62,8 +62,7 @@ class PartialModel:
         self.templates = list(self.model.get_submodule(weights.architecture.stack))
         stand_ins = [_StandIn(layer, partial(self._visit, index)) for index, layer in enumerate(self.templates)]
         self.model.set_submodule(weights.architecture.stack, nn.ModuleList(stand_ins))
-        self._head = self.model.get_output_embeddings()
-        self._head_prefix = next(f"{name}." for name, module in self.model.named_modules() if module is self._head)
+        self._head, self._head_prefix = self.model.get_submodule(path := head_path(self.model)), f"{path}."
         self._extra_outputs = 0
         self._load(lambda name: not name.startswith(self._head_prefix))  # observation needs no head
 

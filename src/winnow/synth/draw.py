@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers.core_model_loading import dot_natural_key, revert_weight_conversion
 
 from winnow.architecture.derive import Architecture
+from winnow.architecture.stock import head_path
 from winnow.runtime.partial_model import loaded_dtype
 from winnow.tensors.shards import Pending
 
@@ -33,7 +34,7 @@ def random_tensors(architecture: Architecture, dtype: torch.dtype, seed: int, st
         if name not in model.all_tied_weights_keys
     }
     width = architecture.text_config.hidden_size
-    head = next(f"{name}.weight" for name, module in model.named_modules() if module is model.get_output_embeddings())
+    head = f"{head_path(model)}.weight"
     vocabulary = model.get_input_embeddings().weight.shape
 
     def spread(name: str, tensor: Tensor) -> float:
@@ -68,6 +69,9 @@ def _with_small_tensors(architecture: Architecture, model: Any, seed: int, std: 
         for name, values in state.items():
             if values.is_floating_point() and not values.is_meta and (name.endswith(expert_names) or not values.any()):
                 values.copy_(values.float() + _VECTOR_SHARE * std * torch.randn(values.shape))
+        for layer, name in architecture.hash_tables.items():
+            table = state[f"{architecture.stack}.{layer}.{name}"]
+            table.copy_(torch.rand(len(table), architecture.experts).topk(table.shape[1]).indices)
     return state
 
 

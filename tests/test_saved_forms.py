@@ -63,6 +63,12 @@ def test_the_workflow_takes_qwen3_5_without_its_prefix(tmp_path):
     assert [row["experts"] for row in project.summary()] == ["8", "6", "6"]
 
 
+@pytest.mark.slow
+def test_a_class_that_adds_the_prefix_itself_keeps_its_towers():
+    weights = tiny.weights(tiny.shared("dots3_note"))
+    assert "model.embed_tokens.weight" in weights.headers and weights.architecture.towers
+
+
 def dropped(source, folder):
     planned = planning.plan(source, planning.evidence(source, conformance.TOKENS), "reap", 6)
     plan = planned.plan.model_copy(update={"mtp": "drop", "mtp_layers": {}})

@@ -13,6 +13,8 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from winnow.architecture import llama4
 from winnow.architecture.config_edits import Config, sections, stated_counts, with_count
@@ -73,12 +75,15 @@ class Architecture:
 
         Fine-tuning tools save the text model of a multimodal one without its prefix, and keep the whole config.
         """
-        embeddings = self.model.get_input_embeddings()
-        path = next(name for name, module in self.model.named_modules() if module is embeddings)
-        unprefixed = path.replace("language_model.", "")
-        if has_text_class(self.model_type) and unprefixed != path and f"{unprefixed}.weight" in names:
-            return Architecture(self.config, self.code_folder, text_only=True)
-        return self
+        if not has_text_class(self.model_type):
+            return self
+        embeddings = self.model.get_input_embeddings().weight
+        wanted = next(name for name, tensor in self.model.named_parameters() if tensor is embeddings)
+        unprefixed = wanted.replace("language_model.", "")
+        renamings = [step for step in get_model_conversion_mapping(self.model) if isinstance(step, WeightRenaming)]
+        if unprefixed not in names or rename_source_key(unprefixed, renamings, [])[0] == wanted:
+            return self
+        return Architecture(self.config, self.code_folder, text_only=True)
 
     def refuse(self, reason: str) -> NoReturn:
         raise Unsupported(f"this architecture ({self.model_type}) is not supported: {reason}. See docs/models.md.")

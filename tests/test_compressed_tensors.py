@@ -107,7 +107,7 @@ def test_stock_transformers_gives_the_logits_that_winnow_reads(checkpoint, name,
 @pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(
-    "model_type", ["deepseek_v3", "gemma4_text", "mixtral", "nemotron_h", "qwen3_5_moe", "qwen3_next"]
+    "model_type", ["deepseek_v3", "deepseek_v4", "gemma4_text", "mixtral", "nemotron_h", "qwen3_5_moe", "qwen3_next"]
 )
 def test_other_families(model_type, format, tmp_path):
     source = tiny.shared(model_type, **({"moe_intermediate_size": 32} if model_type == "gemma4_text" else {}))
@@ -257,7 +257,7 @@ def test_too_little_data_and_damaged_weights_are_refused(checkpoint, tmp_path):
         write_quantised(runner, "int4", [Weighted.evenly(CALIBRATION[:1])], tmp_path / "one", Saves(), original=runner)
     source = tiny.copy(checkpoint("granite"), tmp_path / "source")
     tiny.rewrite(source, lambda name, tensor: {name: tensor * torch.nan if "output_linear" in name else tensor})
-    with pytest.raises(WinnowError, match=r"experts\.\*\.w2 holds NaN"):
+    with pytest.raises(WinnowError, match=r"output_linear\.weight in .* holds NaN"):
         write_quantised(tiny.runner(source), "fp8", [], tmp_path / "fp8", Saves())
 
 

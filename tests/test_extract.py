@@ -67,6 +67,63 @@ def test_an_example_of_use_and_a_fence_in_a_docstring_change_nothing():
     assert extract_solution(f"```\nx = input()\n```\n```\n{code}\n```\n```\nn = f(input())\n```", "f", True) == code
 
 
+def result_of(solution):
+    namespace = {}
+    exec(solution, namespace)
+    return namespace["f"]("abc")
+
+
+@pytest.mark.parametrize("is_chat", [False, True])
+@pytest.mark.parametrize(
+    ("function", "example"),
+    [
+        ("def f(string):\n    return len(string)", "string = input()\nprint(f(string))"),
+        ("def f(s, *rest, n=0, **more):\n    return len(s) + n + len(rest) + len(more)", "rest = n = more = input()"),
+        ("def f(s):\n    n = len(s)\n    return n", "n = int(input())"),
+        ("def f(s):\n    return sum(1 for c in s if c)", "c = input()"),
+        ("def f(s):\n    return (lambda t: len(t))(s)", "t = input()"),
+        ("def f(s):\n    def g():\n        return len(s)\n    return g()", "s = g = input()"),
+        ("def f(s):\n    import string\n    return len(string.capwords(s))", "string = input()"),
+        ("def f(s):\n    try:\n        s.x\n    except Exception as e:\n        return e and 3", "e = input()"),
+        ("def f(s):\n    match len(s):\n        case n:\n            return n", "n = input()"),
+        ("class A:\n    n = 1\n    m = n + 2\ndef f(s):\n    return A.m", "n = input()"),
+        ("f = lambda s: len(s)", "s = input()"),
+        ("def f(s):\n    return sum(map(len, list(s)))", "list = [1, 2]\nsum = f('ab')"),
+        ("import string\ndef f(s):\n    return len(string.capwords(s))", "string = input()"),
+        ("def f(s):\n    return len(s)", "f = f('ab')"),
+        ("def f(s):\n    return len(s)", "from solution import f"),
+    ],
+)
+def test_an_example_that_reuses_a_name_is_left_out(function, example, is_chat):
+    answers = [f"```\n{function}\n{example}\n```", f"```\n{function}\n```\nSo:\n```\n{example}\n```"]
+    for answer in answers if is_chat else [f"{function}\n{example}"]:
+        assert result_of(extract_solution(answer, "f", is_chat)) == result_of(function) == 3
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "def f(s):\n    return N\nN = 3",
+        "n = 3\ndef f(s, n=n):\n    return n",
+        "n = 3\nclass A:\n    n = n\ndef f(s):\n    return A.n",
+        "n = 3\nclass A:\n    n = 0\n    def get(self):\n        return n\ndef f(s):\n    return A().get()",
+        "s = 'xyz'\ndef g():\n    return len([s for s in s])\ndef f(s):\n    return g()",
+        "def f(s):\n    global sum\n    sum += 1\n    return sum\nsum = 2",
+        "max = 3\ndef f(s):\n    return max",
+        "def f(s):\n    return abs(s)\ndef abs(s):\n    return 3",
+        "digits = [n for n in range(9)]\nn: int\nn = 3\ndef f(s):\n    return n",
+        "T = str\ndef same(g):\n    return g\n@same\ndef f(s: T):\n    return 3",
+    ],
+)
+def test_the_globals_that_a_function_reads_are_kept(script):
+    assert result_of(extract_solution(script, "f")) == result_of(script) == 3
+
+
+def test_another_block_gives_a_global_whose_name_is_local_elsewhere_and_replaces_no_builtin():
+    blocks = ["n = 3\nlist = [1]", "def f(s):\n    return [n for n in list(s)] and n"]
+    assert result_of(extract_solution("\n".join(f"```\n{block}\n```" for block in blocks), "f", True)) == 3
+
+
 def test_helpers_come_from_other_blocks():
     blocks = [
         "import math\ndef g(): return 0",

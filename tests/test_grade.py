@@ -1,3 +1,4 @@
+import ast
 import os
 import socket
 import subprocess
@@ -62,6 +63,19 @@ def test_published_tasks_with_special_inputs_or_oracles(benchmark, numbers):
     assert set(grade(benchmark, tasks, canonical(tasks))) == {("pass", "pass")}
     wrong = [f"def {task['entry_point']}(*_): return 12345.0" for task in tasks]
     assert set(grade(benchmark, tasks, wrong)) == {("fail", "fail")}
+
+
+@needs_sandbox
+@pytest.mark.parametrize("benchmark", ["humaneval", "mbpp"])
+def test_a_right_answer_passes_before_code_that_reuses_its_names(benchmark):
+    if (path := find_release(benchmark, BENCHMARK_DATA)) is None:
+        pytest.skip("set WINNOW_BENCHMARK_DATA to a folder with EvalPlus's files")
+    tasks = parse_tasks(read_release(path), path)[23:25]
+    answers = []
+    for code in canonical(tasks):
+        names = [node.arg for node in ast.walk(ast.parse(code)) if isinstance(node, ast.arg)]
+        answers.append(code + "".join(f"\n{name} = input()" for name in (*names, "len", "range")))
+    assert grade(benchmark, tasks, answers) == [("pass", "pass")] * 2
 
 
 @needs_sandbox

@@ -29,7 +29,7 @@ from winnow.store.garbage import StoredArtifacts
 import tiny
 
 STORED = Path(__file__).with_name("stored")
-REMEASURED = ("heldout/", "fidelity/", "divergence/")
+REMEASURED = ("heldout/", "fidelity/", "divergence/", "grades/")
 
 
 @pytest.fixture
@@ -55,6 +55,7 @@ def stored_paths(pipeline):
 def test_every_artifact_has_the_path_that_commit_5fe4d2b_gave_it(pipeline, case):
     built = pipeline(case["config"])
     # Held-out tokens have labels now, so they and what is measured on them have a later version.
+    # So have grades, since the code to grade is now found by scope.
     changed = set(stored_paths(built)) ^ set(case["artifacts"])
     assert changed == {path for path in (*stored_paths(built), *case["artifacts"]) if path.startswith(REMEASURED)}
     assert (History(built).key == case["run"]) == (not changed)

@@ -101,14 +101,14 @@ def assert_same_cells(earlier_table, table):
         assert now | {"notes": "", "kl": ""} == now | earlier | {"notes": "", "kl": ""}
 
 
-def test_the_results_of_commit_5fe4d2b_need_no_work_but_fidelity_and_the_tables(tmp_path):
+def test_the_results_of_commit_5fe4d2b_need_no_work_but_fidelity_grades_and_the_tables(tmp_path):
     project = stored_project(tmp_path, "5fe4d2b/results")
     project.config = json.loads((STORED / "5fe4d2b/config.json").read_text())
     stores = ("tokens", "heldout", "statistics", "plans", "refits", "checkpoints", "fidelity", "answers", "grades")
     table, before = project.summary(), project.times(*stores)
     assert "is damaged" not in project.run()
     done = {log.parent.name for log in project.results.glob("logs/*/*.log")}
-    assert done == {"sample_heldout", "describe_samples", "fidelity_reference", "fidelity", "report"}
+    assert done == {"sample_heldout", "describe_samples", "fidelity_reference", "fidelity", "grade", "report"}
     assert {path.name for path, _ in before.items() - project.times(*stores).items()} == {"README.md"}
     assert_same_cells(table, project.summary())
     assert all(float(row["answer_kl"]) > 0 for row in project.summary()[1:])

@@ -1,13 +1,16 @@
 """Extract the code to grade from an answer, in time linear in its length. The answer is parsed, never run."""
 
 import ast
+import builtins
 import re
 import textwrap
 import warnings
 
+from winnow.evaluate.scopes import defined_names, global_reads
 from winnow.inference.reasoning import final_answer
 
 _MOST_REPAIRS = 20
+_BUILTINS = set(vars(builtins))
 _IMPORT, _ASSIGNMENT = (ast.Import, ast.ImportFrom), (ast.Assign, ast.AnnAssign)
 _OPENING = re.compile(r"( *+)(?:(?:```|~~~)[`~]*+[^`]*+|[^`]*+```\w*+\s*+)")
 _CODE_START = re.compile(r"^(?:def |class |import |from \S+ import |@\w|\w+ = )", re.MULTILINE)
@@ -30,7 +33,7 @@ def extract_solution(answer: str, entry_point: str, is_chat: bool = False) -> st
     if not versions:
         return ""
     # A model that corrects itself means its last version, unless that was cut short or only shows the signature.
-    chosen = max(versions, key=lambda n: (not _is_stub(versions[n]), is_last_closed or n < len(blocks) - 1, n))
+    chosen = max(versions, key=lambda n: (_is_implementation(versions[n]), is_last_closed or n < len(blocks) - 1, n))
     needed = _needed(blocks, chosen, entry_point)
     try:
         return "\n".join(ast.unparse(node) for block in blocks for node in block if node in needed)
@@ -66,22 +69,38 @@ def _needed(blocks: list[list[ast.stmt]], chosen: int, entry_point: str) -> set[
     for number in (*range(chosen + 1, len(blocks)), *range(chosen)):  # each overrides those before it
         usable = [node for node in blocks[number] if number < chosen or not isinstance(node, _ASSIGNMENT)]
         others |= _imports(usable) | _definitions(usable)
-    in_chosen = _imports(blocks[chosen]) | _definitions(blocks[chosen])
-    needed: set[ast.stmt] = {node for node in blocks[chosen] if isinstance(node, _IMPORT)}
-    pending = [in_chosen[entry_point]]
+    lacking = {name: node for name, node in others.items() if not (isinstance(node, _ASSIGNMENT) and name in _BUILTINS)}
+    block = _without_reused_names(blocks[chosen], entry_point)
+    available = lacking | _imports(block) | _definitions(block)
+    needed: set[ast.stmt] = {node for node in block if isinstance(node, _IMPORT)}
+    pending = [available[entry_point]]
     while pending:
         if (definition := pending.pop()) not in needed:
             needed.add(definition)
-            names = [node for node in ast.walk(definition) if isinstance(node, ast.Name)]
-            local = {node.id for node in names if isinstance(node.ctx, ast.Store)}
-            local |= {node.arg for node in ast.walk(definition) if isinstance(node, ast.arg)}
-            found = (in_chosen.get(node.id) or (None if node.id in local else others.get(node.id)) for node in names)
-            pending += filter(None, found)
+            pending += (available[name] for name in global_reads(definition) if name in available)
     return needed
 
 
-def _is_stub(definition: ast.stmt) -> bool:
-    return isinstance(definition, ast.FunctionDef) and all(
+def _without_reused_names(block: list[ast.stmt], entry_point: str) -> list[ast.stmt]:
+    """Leave out what follows the function only to give a name another meaning, as in `sum = f([1, 2])`."""
+    end = block.index(_definitions(block)[entry_point]) + 1
+    declared = (node for statement in block for node in ast.walk(statement) if isinstance(node, ast.Global))
+    taken = (_BUILTINS | _imports(block[:end]).keys()) - {name for node in declared for name in node.names}
+    defined = _definitions(block[:end]).keys()
+
+    def reuses(statement: ast.stmt) -> bool:
+        if isinstance(statement, _IMPORT):
+            return _imports([statement]).keys() <= defined
+        return isinstance(statement, _ASSIGNMENT) and set(defined_names(statement)) <= taken
+
+    return block[:end] + [statement for statement in block[end:] if not reuses(statement)]
+
+
+def _is_implementation(definition: ast.stmt) -> bool:
+    """Return whether it is more than a signature, or than an example's variable of the function's name."""
+    if isinstance(definition, _ASSIGNMENT):
+        return isinstance(definition.value, ast.Lambda | ast.Name)
+    return not isinstance(definition, ast.FunctionDef) or not all(
         isinstance(node, ast.Pass) or (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant))
         for node in definition.body
     )
@@ -107,13 +126,4 @@ def _longest_valid_start(code: str) -> list[ast.stmt]:
 
 
 def _definitions(statements: list[ast.stmt]) -> dict[str, ast.stmt]:
-    return {name: statement for statement in reversed(statements) for name in _defined_names(statement)}
-
-
-def _defined_names(statement: ast.stmt) -> list[str]:
-    if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-        return [statement.name]
-    if isinstance(statement, _ASSIGNMENT):
-        names = (node for node in ast.walk(statement) if isinstance(node, ast.Name))
-        return [node.id for node in names if isinstance(node.ctx, ast.Store)]
-    return []
+    return {name: statement for statement in reversed(statements) for name in defined_names(statement)}

@@ -23,7 +23,7 @@ class Grade(Stage):
 
     name = "grade"
     output = "grades/{key}.json"
-    version = 2
+    version = 3
     setting_names = ("limit", "samples", "max_new_tokens")
 
     @classmethod

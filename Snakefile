@@ -9,16 +9,9 @@ from winnow.bundled import LOCAL_CONFIG, workflow_folder
 from winnow.workflow import lifecycle
 from winnow.workflow.rules import stage_rules
 
-
-configfile: workflow_folder() / "config" / "config.yaml"
-
-
-if Path(LOCAL_CONFIG).exists():
-
-    configfile: LOCAL_CONFIG
-
-
-pipeline = lifecycle.start(config, workflow)
+# Winnow reads these itself, since `configfile:` makes a number of `revision: 0123456` and hides a repeated key.
+config_files = [workflow_folder() / "config" / "config.yaml", Path(LOCAL_CONFIG)]
+pipeline = lifecycle.start(config, workflow, config_files)
 stages = stage_rules(pipeline, workflow)
 
 

@@ -9,6 +9,9 @@ model: ibm-granite/granite-3.1-1b-a400m-instruct
 # revision: null
 # Whether the repository's code may run: its tokenizer's, and its model's where transformers has no class.
 # trust_remote_code: false
+# A Jinja file that replaces the model's chat template, in calibration, in every score and in all that is written.
+# `none` treats the model as a base model. `auto` is the template in the model's files.
+# chat_template: auto
 # What the model computes in, never what is written: float32, bfloat16 or float16. `auto` is the checkpoint's
 # stored type, or float32 on a CPU where that is faster and fits. The original and its smaller models are scored in one.
 # dtype: auto
@@ -27,13 +30,14 @@ dataset: python-stdlib:8
 # max_download_gb: 0.5
 # A source gives N x batch_size sequences of at most seq_len tokens. batch_size has no effect on memory.
 # batch_size: 1
-# Tokens per sequence.
+# Tokens per sequence, up to the model's context.
 # seq_len: 2048
 # true: rows are joined to fill whole sequences. false: one row is one sequence.
 # packing: true
 # It decides which rows are drawn, and sampled answers.
 # seed: 42
-# Benchmarks whose tasks are kept out of calibration. `auto` is humaneval and mbpp, where their files are at hand.
+# Benchmarks whose tasks are kept out of calibration. `auto` is humaneval and mbpp, where their files are at hand,
+# and [] is none.
 # decontaminate: auto
 # Tokens per source whose layer inputs are kept, for the methods that run every expert on them.
 # probe_tokens: 4096

@@ -8,13 +8,12 @@ import sys
 from contextlib import chdir
 from pathlib import Path
 
-from snakemake.cli import parse_config
-
 from winnow.config import load_settings
 from winnow.jobs.runner import make_in_process
 from winnow.resolve.resolver import resolve
 from winnow.stages.catalog import build_pipeline
 from winnow.store.repair import prepare_results
+from winnow.workflow.config_arguments import parse_pair
 
 import tiny
 
@@ -45,7 +44,7 @@ class Project:
 
     def pipeline(self, **config):
         """Return the run's pipeline, with the config read as the command would read it."""
-        settings = load_settings({"results": str(self.results)} | parse_config(self._pairs(config)))
+        settings = load_settings({"results": str(self.results)} | dict(map(parse_pair, self._pairs(config))))
         with chdir(self.folder):
             return build_pipeline(settings, resolve(settings))
 

@@ -9,7 +9,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from winnow.config import Settings, load_settings
+from winnow.config import LIMITS, Settings, load_settings
 from winnow.data.spec import SourceSpec, parse_spec
 from winnow.errors import WinnowError
 
@@ -45,6 +45,12 @@ def test_command_line_strings_are_coerced():
         ("source_weights", {"d": 0}, "leaves no source"),
         ("source_weights", {"e": 1}, "Name one of: d"),
         ("seq_len", 0, "greater than or equal to 2"),
+        ("limit", True, "a whole number"),
+        ("limit", "1.000", "separator for thousands"),
+        ("seq_len", "1.5e0", "valid integer"),
+        ("fit_gb", "Auto", "has no `auto`"),
+        ("lm_eval_tasks", "auto", "has no `auto`"),
+        ("source_weights", "d=1,d=2", "twice"),
     ],
 )
 def test_a_bad_value_is_named_with_its_remedy(key, value, remedy):
@@ -52,6 +58,42 @@ def test_a_bad_value_is_named_with_its_remedy(key, value, remedy):
         load_settings(BASE | {key: value})
     assert str(error.value).startswith(f"{key}={value}: ")
     assert remedy in str(error.value)
+
+
+@pytest.mark.parametrize("key", ["benchmarks", "decontaminate"])
+def test_auto_has_no_letter_case_and_only_a_plain_no_turns_a_list_off(key):
+    def read(*values):
+        return [getattr(load_settings(BASE | {key: value}), key) for value in values]
+
+    assert read("auto", "Auto", " AUTO ", "", " ", None, "null", "~") == [None] * 8
+    assert read([], "none", "None", False, "false", "Off") == [[]] * 6
+    assert read("HumanEval, MBPP") == [["humaneval", "mbpp"]]
+
+
+def test_a_count_may_be_written_in_any_exact_way():
+    texts = ("1000000", "1e6", "1.0E+6", "1_000_000", "0xF4240", "01000000", "1000000.0")
+    assert {load_settings(BASE | {"refit_tokens": text}).refit_tokens for text in texts} == {10**6}
+
+
+@pytest.mark.parametrize("key", LIMITS)
+def test_a_size_is_accepted_up_to_its_limit(key):
+    usable = BASE | {"temperature": 1, "lm_eval_tasks": "piqa"}
+    assert load_settings(usable | {key: LIMITS[key]}).model_fields_set >= {key}
+    with pytest.raises(WinnowError, match=f"{key}={LIMITS[key] + 1}: the limit is {LIMITS[key]:,}"):
+        load_settings(usable | {key: LIMITS[key] + 1})
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"dataset": "d:20000000", "seq_len": 2},
+        {"heldout": "d:1000", "batch_size": 5000},
+        {"off_calibration": "e:9000000"},
+    ],
+)
+def test_a_source_has_a_limit_on_its_sequences_and_tokens(config):
+    with pytest.raises(WinnowError, match=f"^{next(iter(config))}=.*the limit for a source is 10,000,000 sequences"):
+        load_settings(BASE | config)
 
 
 @pytest.mark.parametrize(("key", "value"), [("dataset", "d:1"), ("refit_tokens", 4000)])

@@ -1,10 +1,10 @@
 """The `winnow` command. It runs the packaged workflow from any folder, or one of the commands in its help."""
 
-import argparse
 import importlib
 import os
 import sys
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 
 from winnow.bundled import workflow_folder
@@ -96,16 +96,19 @@ def _run_workflow(arguments: list[str]) -> None:
 
 def _check_arguments(arguments: list[str]) -> None:
     """Refuse the mistakes that Snakemake would answer with a traceback."""
-    parser = argparse.ArgumentParser("winnow", add_help=False, allow_abbrev=False)
-    parser.add_argument("--config", "-C", nargs="*", default=[])
-    parser.add_argument("--directory", "-d", type=Path, default=Path())
-    given = parser.parse_known_args(arguments)[0]
-    if stray := next((word for word in given.config if "=" not in word), None):
-        raise WinnowError(
-            f"--config takes only KEY=VALUE pairs, and got '{stray}'. Put a target first, as in "
-            "`winnow write --config ratio=0.25`, and quote a value that holds spaces."
-        )
-    folder = given.directory.absolute()
+    from winnow.workflow.config_arguments import config_options, parse_pair
+    from winnow.workflow.config_file import read_config_file
+
+    given = config_options(arguments)
+    for word in chain(*given.config):
+        parse_pair(word)
+    for path in chain(*given.configfile):
+        if not path.is_fifo():  # which can be read only once
+            read_config_file(path)
+    for path in (profile / name for profile in given.profile for name in ("profile.yaml", "config.yaml")):
+        if path.is_file():
+            read_config_file(path)
+    folder = (given.directory or Path()).absolute()
     if folder.is_dir() and not any(os.access(path, os.W_OK) for path in (folder, folder / ".snakemake")):
         raise WinnowError(
             f"{folder} is read-only, and a run keeps its state in .snakemake there. "

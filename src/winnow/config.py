@@ -5,7 +5,7 @@ import re
 import shlex
 from collections.abc import Mapping
 from itertools import dropwhile
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_origin
 
 from pydantic import (
     AfterValidator,
@@ -13,8 +13,6 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    NonNegativeInt,
-    PositiveInt,
     ValidationError,
     field_validator,
 )
@@ -36,15 +34,41 @@ def _unique(values: list[Any]) -> list[Any]:
     return list(dict.fromkeys(values))
 
 
+def _word(value: Any) -> Any:
+    """Return text as the keyword that it may be, which has no letter case."""
+    return value.strip().lower() if isinstance(value, str) else value
+
+
 def _none_if_unset(value: Any) -> Any:
-    # On the command line, `limit=null` arrives as a string.
-    return None if isinstance(value, str) and value.lower() in ("", "null", "none", "auto", "~") else value
+    return None if _word(value) in (*_DEFAULT_WORDS, "none") else value
 
 
-def _none_if_auto(value: Any) -> Any:
-    if value == "auto":
-        return None
-    return [] if value is False or _none_if_unset(value) is None else _as_list(value)
+def _none_if_default(value: Any) -> Any:
+    return None if _word(value) in _DEFAULT_WORDS else value
+
+
+def _not_auto(value: Any) -> Any:
+    if _word(value) == "auto":
+        raise ValueError("this key has no `auto`. Give it a value, or leave it out")
+    return value
+
+
+def _benchmark_names(value: Any) -> Any:
+    """Return the names, or None for `auto`. An empty value is the default, and never turns the key off."""
+    return None if _none_if_default(value) is None else list(map(_word, _names(value)))
+
+
+def _whole(value: Any) -> Any:
+    """Return a count, which may be written as 1e6 or 0x10."""
+    if isinstance(value, bool):
+        raise ValueError("give a whole number")
+    if not isinstance(text := _word(value), str):
+        return value
+    if re.fullmatch(r"\d{1,3}\.000", text):
+        raise ValueError("write a whole number without a separator for thousands")
+    if re.fullmatch(r"0x[0-9a-f]+", text):
+        return int(text, 16)
+    return int(float(text)) if re.fullmatch(r"[\d.]+e\+?\d\d?", text) and float(text).is_integer() else value
 
 
 def _share(ratio: float) -> float:
@@ -76,10 +100,12 @@ def _method(name: str) -> str:
 
 
 def _spec(value: Any) -> Any:
-    if isinstance(value, Mapping):  # Snakemake reads `name: 128` as YAML
+    if value is None:
+        raise ValueError("it is empty")
+    if isinstance(value, Mapping):  # YAML reads `name: 128` so
         value = [f"{name}:{count}" for name, count in value.items()]
     if isinstance(value, list):
-        value = ",".join(map(str, value))
+        value = ",".join(_spec(item) if isinstance(item, Mapping) else str(item) for item in value)
     return ",".join(map(str, parse_spec(str(value))))
 
 
@@ -92,7 +118,9 @@ def _pairs(value: Any) -> Any:
     pairs = [re.fullmatch(r"\s*(.+?)\s*[=:]\s*([^=:]+?)\s*", item) for item in value.strip("{}").split(",")]
     if not all(pairs):
         raise ValueError('write it as "{name: value, name: value}"')
-    return {pair[1]: pair[2] for pair in pairs if pair}
+    if len(mapping := {pair[1]: pair[2] for pair in pairs if pair}) < len(pairs):
+        raise ValueError("it names something twice. Keep one")
+    return mapping
 
 
 def _parts(columns: dict[str, str]) -> dict[str, str]:
@@ -123,7 +151,7 @@ def _generation_by_task(value: Any) -> Any:
 
 
 def _names(value: Any) -> Any:
-    return [] if value is False or _none_if_unset(value) is None else _as_list(value)
+    return [] if value is False or _word(value) in _OFF_WORDS or _none_if_unset(value) is None else _as_list(value)
 
 
 def _server_command(command: str) -> str:
@@ -135,22 +163,45 @@ def _server_command(command: str) -> str:
 
 ANY_SOURCE = ANY_TASK = "*"
 SOURCE_FORMAT, COMPRESSED_FORMATS = "source", ("fp8", "int4", "nvfp4")
+_DEFAULT_WORDS, _OFF_WORDS = ("", "null", "~", "auto"), ("false", "no", "off")
 _RATIO = "it is the share of experts to remove, above 0 and below 1"
 _SERVER_EXAMPLE = '"vllm serve {checkpoint} --host 127.0.0.1 --port {port}"'
 
+# The most that a key may be. These lie far above real use, and stop a slip of the finger before it costs hours.
+LIMITS = {
+    "seq_len": 2**20,
+    "batch_size": 10**6,
+    "probe_tokens": 10**8,
+    "refit_tokens": 10**12,
+    "limit": 10**9,
+    "lm_eval_shots": 10**4,
+    "max_new_tokens": 10**7,
+    "samples": 10**4,
+    "gpus_per_job": 1024,
+    "shards": 1000,
+    "batch_tokens": 10**8,
+    "server_requests": 10**4,
+    "server_timeout": 10**8,
+}
+MOST_SEQUENCES, MOST_TOKENS = 10**7, 10**10  # of one source
+
 Unset = BeforeValidator(_none_if_unset)
+NotAuto = BeforeValidator(_not_auto)
+AnyCase = BeforeValidator(_word)
+Whole = Annotated[int, BeforeValidator(_whole)]
+Count = Annotated[int, Field(gt=0), BeforeValidator(_whole)]
 Listed = BeforeValidator(_as_list)
 Unique = AfterValidator(_unique)
 ByTask = BeforeValidator(_by_task)
 Spec = Annotated[str, BeforeValidator(_spec)]
 Text = Annotated[str, Field(min_length=1)]
-Names = Annotated[list[Text], BeforeValidator(_names), Unique]
+Names = Annotated[list[Text], BeforeValidator(_names), NotAuto, Unique]
 
 
 class Generation(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True):
     """What may replace an lm-eval task's `generation_kwargs`, under lm-eval's names."""
 
-    max_gen_toks: PositiveInt | None = None
+    max_gen_toks: Annotated[Count, Field(le=LIMITS["max_new_tokens"])] | None = None
     temperature: Annotated[float, Field(ge=0)] | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     until: Annotated[list[Text] | None, BeforeValidator(lambda stops: [stops] if isinstance(stops, str) else stops)] = (
@@ -166,46 +217,45 @@ class Settings(BaseModel):
     model: Text
     revision: Annotated[str | None, Unset] = None
     trust_remote_code: bool = False
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    chat_template: Annotated[str | None, BeforeValidator(_none_if_default)] = None
+    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], AnyCase] = "auto"
 
     dataset: Spec
     columns: Annotated[dict[str, Annotated[dict[str, str], AfterValidator(_parts)]], BeforeValidator(_by_source)] = {}
-    text_rows: Literal["line", "paragraph", "file"] = "line"
+    text_rows: Annotated[Literal["line", "paragraph", "file"], AnyCase] = "line"
     max_download_gb: Annotated[float, Field(gt=0)] = 0.5
-    batch_size: PositiveInt = 1
-    seq_len: Annotated[int, Field(ge=2)] = 2048
+    batch_size: Count = 1
+    seq_len: Annotated[Whole, Field(ge=2)] = 2048
     packing: bool = True
-    seed: Annotated[int, Field(ge=0, lt=2**32)] = 42
+    seed: Annotated[Whole, Field(ge=0, lt=2**32)] = 42
     decontaminate: Annotated[list[Literal["humaneval", "mbpp"]], Unique] | None = None
-    probe_tokens: Annotated[int, Field(ge=64)] = 4096
+    probe_tokens: Annotated[Whole, Field(ge=64)] = 4096
 
     ratio: Annotated[list[Annotated[float, AfterValidator(_share)]], Listed, Unique, Field(min_length=1)] = [0.25]
     method: Annotated[list[Annotated[str, AfterValidator(_method)]], Listed, Unique, Field(min_length=1)] = ["reap"]
     format: Annotated[list[Annotated[str, AfterValidator(_format)]], Listed, Unique, Field(min_length=1)] = [
         SOURCE_FORMAT
     ]
-    fit_gb: Annotated[Annotated[float, Field(gt=0)] | None, Unset] = None
-    runtime: Annotated[
-        Literal["vllm", "transformers", "llama.cpp"], BeforeValidator(lambda name: str(name).lower())
-    ] = "vllm"
+    fit_gb: Annotated[Annotated[float, Field(gt=0)] | None, Unset, NotAuto] = None
+    runtime: Annotated[Literal["vllm", "transformers", "llama.cpp"], AnyCase] = "vllm"
     source_weights: Annotated[dict[str, Annotated[float, Field(ge=0, le=1e6)]], BeforeValidator(_pairs)] = {}
-    multiple_of: PositiveInt = 1
-    protect: Literal["none", "super", "outliers"] = "none"
+    multiple_of: Count = 1
+    protect: Annotated[Literal["none", "super", "outliers"], AnyCase] = "none"
     merge_keep_router: bool = False
-    refit_tokens: PositiveInt = 262144
-    mtp: Literal["prune", "drop"] = "prune"
+    refit_tokens: Count = 262144
+    mtp: Annotated[Literal["prune", "drop"], AnyCase] = "prune"
 
     fidelity: bool = True
     heldout: Annotated[Spec | None, Unset] = None
-    off_calibration: Annotated[Spec | None, Unset] = None
+    off_calibration: Annotated[Spec | None, Unset, NotAuto] = None
     tolerance: Annotated[float, AfterValidator(_tolerance)] = 0.05
     benchmarks: Annotated[list[Literal["humaneval", "mbpp", "smoke"]], Unique] | None = None
     benchmark_data: Annotated[str | None, Unset] = None
-    limit: Annotated[PositiveInt | None, Unset] = None
+    limit: Annotated[Count | None, Unset] = None
     lm_eval_tasks: Names = []
     lm_eval_folder: Annotated[str | None, Unset] = None
     lm_eval_chat_template: Annotated[dict[str, bool], ByTask] = {}
-    lm_eval_shots: Annotated[dict[str, NonNegativeInt], ByTask] = {}
+    lm_eval_shots: Annotated[dict[str, Annotated[Whole, Field(ge=0)]], ByTask] = {}
     lm_eval_generation: Annotated[dict[str, Generation], BeforeValidator(_generation_by_task)] = {}
     lm_eval_metric: Annotated[dict[str, Text], ByTask] = {}
     baseline: bool = True
@@ -213,27 +263,27 @@ class Settings(BaseModel):
 
     prefill: Annotated[bool | None, Unset] = None
     thinking: bool = False
-    max_new_tokens: Annotated[PositiveInt | None, Unset] = None
+    max_new_tokens: Annotated[Count | None, Unset] = None
     temperature: Annotated[float, Field(ge=0)] = 0.0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    samples: PositiveInt = 1
+    samples: Count = 1
     server_command: Annotated[Annotated[str, AfterValidator(_server_command)] | None, Unset] = None
 
     results: Text = "results"
     device: Annotated[Annotated[str, Field(pattern=r"^[a-z]+(:\d+)?$")] | None, Unset] = None
-    gpus_per_job: Annotated[PositiveInt | None, Unset] = None
-    shards: Annotated[Annotated[int, Field(ge=1, le=1000)] | None, Unset] = None
-    batch_tokens: Annotated[PositiveInt | None, Unset] = None
+    gpus_per_job: Annotated[Count | None, Unset] = None
+    shards: Annotated[Count | None, Unset] = None
+    batch_tokens: Annotated[Count | None, Unset] = None
     max_memory_gb: Annotated[Annotated[float, Field(gt=0)] | None, Unset] = None
     max_host_memory_gb: Annotated[Annotated[float, Field(gt=0)] | None, Unset] = None
     compile: Annotated[bool | None, Unset] = None
     save_seconds: Annotated[float, Field(ge=0)] = 60.0
-    server_requests: PositiveInt = 64
+    server_requests: Count = 64
     server_timeout: Annotated[float, Field(gt=0)] = 3600.0
     allow_unsandboxed: bool = False
     gguf_converter: Annotated[str | None, Unset] = None
 
-    _read_benchmark_lists = field_validator("benchmarks", "decontaminate", mode="before")(_none_if_auto)
+    _read_benchmark_lists = field_validator("benchmarks", "decontaminate", mode="before")(_benchmark_names)
 
     @field_validator("results")
     @classmethod
@@ -248,6 +298,12 @@ HARNESS_OPTIONS = ("lm_eval_chat_template", "lm_eval_shots", "lm_eval_generation
 # The machine settings, which are in no fingerprint: `results` and all that follow it.
 MACHINE_KEYS = set(dropwhile(lambda key: key != "results", Settings.model_fields))
 
+# The keys whose value is one text, whatever it looks like, and those whose value is a mapping.
+TEXT_KEYS = {name for name, field in Settings.model_fields.items() if field.annotation in (str, str | None)} - {
+    "dataset"
+}
+MAPPING_KEYS = {name for name, field in Settings.model_fields.items() if get_origin(field.annotation) is dict}
+
 
 def load_settings(config: Mapping[str, Any]) -> Settings:
     """Validate Snakemake's `config`, reporting every fault at once."""
@@ -255,6 +311,7 @@ def load_settings(config: Mapping[str, Any]) -> Settings:
         settings = Settings.model_validate(dict(config))
     except ValidationError as error:
         raise WinnowError("\n".join(_explain(fault, config) for fault in error.errors())) from None
+    _check_limits(settings, config)
     _check_source_names(settings, config)
     _check_task_names(settings, config)
     _check_generation(settings)
@@ -262,6 +319,22 @@ def load_settings(config: Mapping[str, Any]) -> Settings:
     if any(REFIT in method for method in settings.method) and (fault := refit_data_fault(settings)):
         raise WinnowError(fault)
     return settings
+
+
+def _check_limits(settings: Settings, config: Mapping[str, Any]) -> None:
+    for key, most in LIMITS.items():
+        value = getattr(settings, key) or 0
+        if max(value.values() if isinstance(value, dict) else [value]) > most:
+            raise WinnowError(f"{key}={config[key]}: the limit is {most:,}. Lower it.")
+    for key in ("dataset", "heldout", "off_calibration"):
+        for source in parse_spec(spec) if (spec := getattr(settings, key)) else ():
+            sequences = source.count * settings.batch_size
+            if sequences > MOST_SEQUENCES or sequences * settings.seq_len > MOST_TOKENS:
+                raise WinnowError(
+                    f"{key}={spec}: {source.label} would give {sequences:,} sequences of {settings.seq_len:,} tokens, "
+                    f"and the limit for a source is {MOST_SEQUENCES:,} sequences and {MOST_TOKENS:,} tokens. "
+                    "Lower its count, batch_size or seq_len."
+                )
 
 
 def _check_source_names(settings: Settings, config: Mapping[str, Any]) -> None:
@@ -320,6 +393,8 @@ def refit_data_fault(settings: Settings) -> str | None:
 
 def _explain(fault: Mapping[str, Any], config: Mapping[str, Any]) -> str:
     key = str(fault["loc"][0])
+    if fault["type"] == "invalid_key":
+        return f"{fault['input']} is no key. The keys are: {', '.join(Settings.model_fields)}."
     if fault["type"] == "missing":
         return f"`{key}` is not set. Pass --config {key}=..., or set it in the config file."
     if fault["type"] == "extra_forbidden" and len(fault["loc"]) > 1:
@@ -328,4 +403,6 @@ def _explain(fault: Mapping[str, Any], config: Mapping[str, Any]) -> str:
         near = difflib.get_close_matches(key, Settings.model_fields, n=1, cutoff=0.7)
         remedy = f"Did you mean `{near[0]}`?" if near else f"The keys are: {', '.join(Settings.model_fields)}."
         return f"{key}={config[key]}: unknown key. {remedy}"
+    if config[key] is None:
+        return f"`{key}` has no value. Give it one, or leave the key out."
     return f"{key}={config[key]}: {fault['msg'].removeprefix('Value error, ')}."

@@ -89,6 +89,29 @@ def whole_folder(path: Path, kept_draft: Path | None = None) -> Iterator[Path]:
             shutil.rmtree(sibling, ignore_errors=True)
 
 
+def read_text(path: Path, most_bytes: int) -> str:
+    """Return a small text file that a user wrote, with plain line ends and no byte order mark."""
+    try:
+        if (size := path.stat().st_size) > most_bytes:
+            raise WinnowError(f"{path} has {size:,} bytes, and the limit is {most_bytes:,}. Check that it is the file.")
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise WinnowError(f"{path} can't be read ({error.strerror}). Check the path and its permissions.") from error
+    except UnicodeDecodeError as error:
+        raise _not_utf8(path, error.object[: error.start].decode()) from error
+    if "\0" in text:  # UTF-16 without a byte order mark
+        raise _not_utf8(path, text)
+    return text
+
+
+def _not_utf8(path: Path, readable: str) -> WinnowError:
+    line = readable.partition("\0")[0].count("\n") + 1
+    return WinnowError(
+        f"{path} is not UTF-8 text (line {line}). It may be in UTF-16 or Windows-1252 (cp1252), which Windows programs "
+        "call Unicode and ANSI. Save it with the encoding UTF-8."
+    )
+
+
 def write_text(path: Path, text: str, errors: str = "strict") -> None:
     with whole_file(path) as partial:
         partial.write_text(text, encoding="utf-8", errors=errors)

@@ -10,7 +10,9 @@ from winnow.config import Settings
 from winnow.data.values import strings
 from winnow.errors import WinnowError, first_line
 from winnow.resolve.pins import Pins
-from winnow.storage import fingerprint
+from winnow.storage import fingerprint, read_text
+
+_MOST_BYTES = 10**7  # of a definition
 
 
 def harness_folder(lm_eval_folder: str | None) -> Path | None:
@@ -33,7 +35,7 @@ def harness_digests(settings: Settings, pins: Pins) -> dict[str, str]:
 
 def _data_files(definition: Path) -> list[Path]:
     try:
-        config = yaml.load(definition.read_bytes(), yaml.BaseLoader)  # this one reads `!function` as text
+        config = yaml.load(read_text(definition, _MOST_BYTES), yaml.BaseLoader)  # which reads `!function` as text
     except yaml.YAMLError as error:  # lm-eval would skip the file without a word
         raise WinnowError(
             f"lm_eval_folder: {definition} is not YAML ({first_line(error)}). Mend or move it."

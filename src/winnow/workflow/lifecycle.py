@@ -2,7 +2,7 @@
 
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
@@ -19,6 +19,7 @@ from winnow.stages.catalog import build_pipeline
 from winnow.stages.report import Report
 from winnow.store import repair
 from winnow.store.locks import InUse, claim_results
+from winnow.workflow.configure import configure
 from winnow.workflow.console import shorten_output
 from winnow.workflow.ending import print_ending, print_report
 from winnow.workflow.rules import is_on_cluster, target_jobs
@@ -26,9 +27,10 @@ from winnow.workflow.rules import is_on_cluster, target_jobs
 INTERRUPTED = "Interrupted. Run the same command to go on."
 
 
-def start(config: Mapping[str, Any], workflow: Any) -> Pipeline:
-    """Validate and resolve the config, or end the process with the reason. `workflow` is Snakemake's."""
+def start(config: dict[str, Any], workflow: Any, config_files: Sequence[Path] = ()) -> Pipeline:
+    """Read, validate and resolve the config, or end the process with the reason. `workflow` is Snakemake's."""
     try:
+        configure(config, workflow, config_files)
         if not workflow.is_main_process:  # before Snakemake deletes the job's output, which a later run may have made
             return build_pipeline(*received(config, if_latest=True))
         settings = load_settings(config)

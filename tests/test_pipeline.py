@@ -85,6 +85,7 @@ OTHER_VALUES = {
     **{"off_calibration": "b.jsonl:1", "lm_eval_chat_template": True, "lm_eval_shots": 0, "lm_eval_metric": "acc"},
     "lm_eval_generation": "max_gen_toks=9",
     "format": "fp8",
+    "chat_template": "none",
 }
 NOT_IN_THAT_RUN = ("revision", "tolerance", "fit_gb", "runtime")  # tests below and in test_fit.py cover these
 MACHINE_VALUES = {

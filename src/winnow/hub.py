@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
+from huggingface_hub.utils import filter_repo_objects
 from tenacity import retry, retry_if_exception, stop_after_attempt, wait_exponential
 
 from winnow.data.spec import SourceSpec
@@ -76,6 +77,22 @@ def _safetensors_metadata(name: str, commit: str) -> Any:
 def fetch_companions(name: str, commit: str) -> None:
     with explained(f"model={name}: its tokenizer can't be downloaded", _MODEL_REMEDY):
         hub.snapshot_download(name, revision=commit, ignore_patterns=list(NOT_COMPANIONS))
+
+
+def fetch_small_files(name: str, commit: str, patterns: list[str]) -> bool:
+    """Download those of the files that the model has. Return False if, with no network, the cache has to do."""
+    if hub.is_offline_mode():
+        return False
+    with explained(f"model={name}: its tokenizer can't be downloaded", _MODEL_REMEDY):
+        try:
+            files = [file.rfilename for file in hub.model_info(name, revision=commit, timeout=10).siblings or ()]
+        except Exception:
+            if not isinstance(hub.try_to_load_from_cache(name, "tokenizer_config.json", revision=commit), str):
+                raise
+            return False
+        for file in filter_repo_objects(files, allow_patterns=patterns):
+            hub.hf_hub_download(name, file, revision=commit)
+    return True
 
 
 def fetch_weights(name: str, commit: str) -> None:

@@ -22,11 +22,13 @@ from winnow.jobs.sampling import draw_calibration
 from winnow.observe.measure import fastest_measure
 from winnow.observe.probe import probe_weights
 from winnow.observe.watch import Seen, watching
+from winnow.resolve.pins import Pins
+from winnow.resolve.templates import TemplateChoice, base_model_notice, choose_template
 from winnow.storage import read_tensor_record
 
 _DATASET_OPTIONS = (
     *("seq_len", "batch_size", "packing", "columns", "text_rows", "max_download_gb"),
-    *("decontaminate", "benchmark_data", "batch_tokens"),
+    *("decontaminate", "benchmark_data", "batch_tokens", "chat_template"),
 )
 _BATCH_TOKENS = 4096  # a loaded model has little memory to spare
 
@@ -40,6 +42,7 @@ class Observation:
     _layers: dict[int, Seen]
     _batches: list[Tokens]
     _settings: dict[str, Any]
+    _chat_template: str | None = None
 
     @property
     def routed_tokens(self) -> dict[int, list[int]]:
@@ -67,9 +70,12 @@ def observe(
     given = {"model": str(folder), "trust_remote_code": has_code, **recorded}
     if not isinstance(probe_tokens, int) or probe_tokens < 1:
         raise WinnowError(f"probe_tokens={probe_tokens}: give a whole number above 0.")
+    template = TemplateChoice()
     if isinstance(batches, str):
         settings, recorded = load_settings(given | {"dataset": batches}), recorded | {"dataset": batches}
-        sources = [list(tokens.split(settings.batch_tokens or _BATCH_TOKENS)) for tokens in _drawn(settings, original)]
+        drawn, template = _drawn(settings, original)
+        sources = [list(tokens.split(settings.batch_tokens or _BATCH_TOKENS)) for tokens in drawn]
+        recorded |= {"chat_template": template.chat_template_name} if template.chat_template_name else {}
     elif options:
         raise WinnowError(f"{min(options)} applies only to a dataset spec. Leave it out, or give one for `batches`.")
     else:
@@ -77,7 +83,7 @@ def observe(
         sources = [checked_batches(batches, original.layout.vocabulary)]
     use_experts_interface(model)
     seen = reduce(_added, (_watch(model, original, source, probe_tokens, settings.seed) for source in sources))
-    return Observation(model, original, seen, reduce(operator.add, sources), recorded)
+    return Observation(model, original, seen, reduce(operator.add, sources), recorded, template.chat_template)
 
 
 def decoder_layers(model: Any, original: Weights) -> dict[int, Any]:
@@ -87,13 +93,16 @@ def decoder_layers(model: Any, original: Weights) -> dict[int, Any]:
         raise WinnowError(f"Load the model as {type(original.architecture.model).__name__}.") from error
 
 
-def _drawn(settings: Settings, original: Weights) -> list[Tokens]:
+def _drawn(settings: Settings, original: Weights) -> tuple[list[Tokens], TemplateChoice]:
     with tempfile.TemporaryDirectory(prefix="winnow-") as results:
+        template = choose_template(settings.chat_template, settings.model, None, Pins(Path(results)))
+        if template.lacks_template:
+            warnings.warn(base_model_notice(settings.model), stacklevel=3)
         token_files = draw_calibration(settings, original.layout, Path(results))
         for source, path in token_files.items():
             for text in read_tensor_record(path)["warnings"]:
                 warnings.warn(f"{source}: {text}.", stacklevel=3)
-        return [Tokens.load(path) for path in token_files.values()]
+        return [Tokens.load(path) for path in token_files.values()], template
 
 
 def _watch(model: Any, original: Weights, batches: list[Tokens], probe_tokens: int, seed: int) -> dict[int, Seen]:

@@ -40,6 +40,7 @@ class Planned:
     _experts: PlannedExperts
     _record: dict[str, Any]  # for winnow.json
     _refit_files: tempfile.TemporaryDirectory[str] | None = field(default=None, repr=False)  # deleted with this
+    _chat_template: str | None = field(default=None, repr=False)
 
     @property
     def keep(self) -> dict[int, list[int]]:
@@ -62,7 +63,8 @@ def plan(observation: Observation, ratio: float = 0.25, method: str = "reap", **
     tokens = _refit_tokens(observation, settings) if "refit" in later_steps else None
     experts = _planned_experts(observation, planner, ratio, settings)
     record = {"settings": observation._settings | given, "versions": library_versions(), "token_files": []}
-    return Planned(experts, record) if tokens is None else _refitted(observation, experts, tokens, settings, record)
+    planned = Planned(experts, record) if tokens is None else _refitted(observation, experts, tokens, settings, record)
+    return replace(planned, _chat_template=observation._chat_template)
 
 
 def write(planned: Planned, folder: str | Path) -> Path:
@@ -72,7 +74,7 @@ def write(planned: Planned, folder: str | Path) -> Path:
     folder = Path(folder).expanduser().absolute()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise WinnowError(f"{folder} is not empty. Choose another folder.")
-    write_checkpoint(planned._experts, folder, planned._record)
+    write_checkpoint(planned._experts, folder, planned._record, chat_template=planned._chat_template)
     return folder
 
 

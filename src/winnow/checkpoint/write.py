@@ -13,6 +13,7 @@ from winnow.checkpoint.card import CARD, RECORD, model_card
 from winnow.checkpoint.plan import Plan
 from winnow.checkpoint.refit_files import link_refit_shards, refitted_tensors
 from winnow.checkpoint.tensors import lay_out
+from winnow.data.template_files import write_template
 from winnow.errors import WinnowError
 from winnow.formats.expert_entries import Survivors, changed_settings_files, with_survivors
 from winnow.formats.headers import CONFIG, companion_files, tensor_names
@@ -23,7 +24,11 @@ from winnow.tensors.shards import shards_size, write_shards
 
 
 def write_checkpoint(
-    experts: PlannedExperts, folder: Path, record: dict[str, Any], kept_draft: Path | None = None
+    experts: PlannedExperts,
+    folder: Path,
+    record: dict[str, Any],
+    kept_draft: Path | None = None,
+    chat_template: str | None = None,
 ) -> None:
     """Write the checkpoint, with `record` and the plan in winnow.json. The folder is named only once verified."""
     source, plan = experts.source, experts.plan
@@ -43,6 +48,7 @@ def write_checkpoint(
             shutil.copyfile(source.folder / name, draft / name)
         for name, text in changed_settings_files(source.folder, source.map, _survivors(plan)).items():
             (draft / name).write_text(text, encoding="utf-8")
+        write_template(draft, chat_template)
         config = json.dumps(_smaller_config(source, plan), indent=2, ensure_ascii=False)
         (draft / CONFIG).write_text(config + "\n", encoding="utf-8")
         write_shards(draft, shards, "write")

@@ -7,9 +7,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateSyntaxError
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from winnow.data.messages import Message
+from winnow.data.template_files import overlooked_template
 from winnow.errors import WinnowError, first_line
 
 # Some templates print today's date, which would change the tokens overnight. transformers passes no functions to a
@@ -19,9 +21,11 @@ _DATE_CODES = ["%-d", "%-m", *(f"%{letter}" for letter in "aAbBcdDeFHIjmMpSTxXyY
 _DATE_FILTERS = "".join(f"|replace('{code}', '{_DATE.strftime(code)}')" for code in _DATE_CODES)
 _FIXED_DATE = "{% macro strftime_now(format) %}{{ format" + _DATE_FILTERS + " }}{% endmacro %}{{ '' }}"
 _LITERAL_CALL = re.compile(r"""\bstrftime_now\((['"])([-%\w ,./:]*)\1\)""")
+_QUESTION, _ANSWER = "which grain is heaviest", "barley is heaviest"
 
 
-def load_tokenizer(folder: Path, trust_remote_code: bool) -> PreTrainedTokenizerBase:
+def load_tokenizer(folder: Path, trust_remote_code: bool, chat_template: str | None = None) -> PreTrainedTokenizerBase:
+    """Return the tokenizer, with a template that works or none. `chat_template` replaces the model's, or removes it."""
     remedy = "Add the model's tokenizer files, or set trust_remote_code=true if it has custom code."
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
@@ -29,7 +33,36 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> PreTrainedTokenizer
         raise WinnowError(f"The tokenizer in {folder} can't be loaded: {first_line(error)} {remedy}") from error
     if not tokenizer.encode("text", add_special_tokens=False):  # without files, transformers builds an empty one
         raise WinnowError(f"{folder} has no tokenizer. {remedy}")
+    use_template(tokenizer, overlooked_template(folder) if chat_template is None else chat_template)
+    if tokenizer.chat_template and (fault := _template_fault(tokenizer)):
+        whose = f"The chat template of {folder}" if chat_template is None else "The chat template"
+        raise WinnowError(
+            f"{whose} {fault}. Set chat_template to a file with the model's template, or to `none` for a base model."
+        )
     return tokenizer
+
+
+def use_template(tokenizer: PreTrainedTokenizerBase, chat_template: str | None) -> None:
+    """Replace the tokenizer's template. An empty one removes it, and None leaves it."""
+    if chat_template is not None:
+        tokenizer.chat_template = chat_template or None
+
+
+def _template_fault(tokenizer: PreTrainedTokenizerBase) -> str | None:
+    """Return why the template is none, if it does not show a question and its answer. It may need a system turn."""
+    turns: list[Message] = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}]
+    for messages in (turns, [{"role": "system", "content": "Be brief."}, *turns]):
+        try:
+            text = render_chat(tokenizer, messages).lower()
+        except TemplateSyntaxError as error:
+            return f"is not valid Jinja (line {error.lineno}: {error.message})"
+        except Exception as error:  # a template is a program, and may raise anything
+            fault = f"fails on a question and its answer ({first_line(error)})"
+        else:
+            if not (lost := [turn["role"] for turn in turns if turn["content"] not in text]):
+                return None
+            fault = f"ignores the content of the {' and '.join(lost)} turns"
+    return fault
 
 
 def have_same_tokens(original: PreTrainedTokenizerBase, other: PreTrainedTokenizerBase) -> bool:

@@ -13,9 +13,11 @@ from winnow.data.paths import looks_like_path
 from winnow.errors import WinnowError
 from winnow.formats.headers import CONFIG, any_weight_files, companion_files, read_json
 from winnow.methods.catalog import check_method
+from winnow.resolve.context_length import check_seq_len
 from winnow.resolve.layouts import layout_of
 from winnow.resolve.pins import Pins
 from winnow.resolve.run import Model, Original, results_folder
+from winnow.resolve.templates import choose_template, shipped_template
 from winnow.storage import fingerprint, read_record
 
 _TOKENIZER_WORDS = ("token", "tekken", "vocab", "merges", "chat_template", ".model")
@@ -28,13 +30,23 @@ def resolve_original(settings: Settings, pins: Pins) -> Original:
         raise WinnowError(f"revision={settings.revision}: model={name} is a folder, which has none. Unset it.")
     if not commit and results_folder(settings).resolve().is_relative_to(folder.resolve()):
         raise WinnowError(f"results={settings.results} lies inside model={name}. Choose a folder outside it.")
-    layout = _feasible_layout(settings, commit, pins)  # before the weights are hashed, which can take minutes
-    return Original(**dict(_model(name, commit, settings.trust_remote_code, pins)), layout=layout)
+    # These come before the weights are hashed, which can take minutes.
+    check_seq_len(settings.seq_len, name, commit, pins)
+    template = choose_template(settings.chat_template, name, commit, pins)
+    layout = _feasible_layout(settings, commit, pins)
+    return template.applied_to(Original(**dict(_model(name, commit, settings.trust_remote_code, pins)), layout=layout))
+
+
+def resolve_opened(settings: Settings, original: Original, pins: Pins) -> Original:
+    """Check the settings against a model that the caller has opened, and give it its chat template."""
+    check_seq_len(settings.seq_len, original.name, original.commit, pins)
+    return choose_template(settings.chat_template, original.name, original.commit, pins).applied_to(original)
 
 
 def resolve_compared(given: str, trust_remote_code: bool, pins: Pins) -> Model:
     name, _, revision = (given, "", "") if Path(given).expanduser().is_dir() else given.partition("@")
-    return _model(name, _commit("compare", name, revision or None, pins), trust_remote_code, pins)
+    commit = _commit("compare", name, revision or None, pins)
+    return shipped_template(name, commit, pins).applied_to(_model(name, commit, trust_remote_code, pins))
 
 
 def _commit(key: str, name: str, revision: str | None, pins: Pins) -> str | None:

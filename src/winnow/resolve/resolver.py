@@ -8,11 +8,12 @@ from winnow.config import Settings
 from winnow.evaluate.sandbox import SANDBOX_REMEDY, sandbox_fault
 from winnow.resolve.devices import host_devices
 from winnow.resolve.harness_files import harness_digests
-from winnow.resolve.models import resolve_compared, resolve_original
+from winnow.resolve.models import resolve_compared, resolve_opened, resolve_original
 from winnow.resolve.pins import Pins
 from winnow.resolve.run import Original, Run, results_folder
 from winnow.resolve.sources import resolve_sources
 from winnow.resolve.task_files import TaskFiles
+from winnow.resolve.templates import template_notices
 from winnow.resolve.variants import resolve_variants
 
 
@@ -20,7 +21,7 @@ def resolve(settings: Settings, original: Original | None = None) -> Run:
     """Return the run that the settings describe. `original` is for a caller that has opened the model already."""
     pins = Pins(results_folder(settings))
     sources, heldout, off_calibration = resolve_sources(settings, pins)
-    model = original or resolve_original(settings, pins)
+    model = resolve_opened(settings, original, pins) if original else resolve_original(settings, pins)
     variants, size_notices = resolve_variants(settings, model, pins)
 
     task_files = TaskFiles(settings, pins)
@@ -38,10 +39,11 @@ def resolve(settings: Settings, original: Original | None = None) -> Run:
     if program and not shutil.which(program):  # a cluster's nodes may have it
         print(f"Warning: server_command: this host has no {program}, so scoring will fail here.", file=sys.stderr)
     devices, device_notices = host_devices(settings.device)
+    compared = {name: resolve_compared(name, settings.trust_remote_code, pins) for name in settings.compare}
     return Run(
         model=model,
         variants=variants,
-        compared={name: resolve_compared(name, settings.trust_remote_code, pins) for name in settings.compare},
+        compared=compared,
         scores_original=settings.baseline,
         sources=sources,
         heldout=(heldout or sources) if settings.fidelity else [],
@@ -50,5 +52,5 @@ def resolve(settings: Settings, original: Original | None = None) -> Run:
         harness=harness_digests(settings, pins),
         devices=devices,
         can_grade=not fault or settings.allow_unsandboxed,
-        notices=size_notices + notices + device_notices,
+        notices=size_notices + notices + device_notices + template_notices(model, list(compared.values())),
     )

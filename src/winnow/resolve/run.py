@@ -23,9 +23,12 @@ class Model(BaseModel, frozen=True):
     file_bytes: int | None  # of its weights; None until a Hub model is downloaded
     # Digests of the content of
     weights: str  # the shards and config.json
-    tokenizer: str  # and of whether the repository's code may run
+    tokenizer: str  # and of whether the repository's code may run, and of `chat_template`
     generation: str  # generation_config.json
-    companions: str  # every file without weights
+    companions: str  # every file without weights, and `chat_template`
+    chat_template: str | None = None  # the text that replaces its tokenizer's template; empty to remove that
+    chat_template_name: str | None = None  # of the file that the user gave, or `none`
+    lacks_template: bool = False  # though the user did not say so
 
     def __hash__(self) -> int:
         return hash((self.name, self.weights))

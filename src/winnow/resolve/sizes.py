@@ -60,7 +60,11 @@ def predict_sizes(model: Original, formats: list[str], settings: Settings, pins:
                 pins.set(keys[name], found[name])
     removed = {count: layout.size_bytes - (layout.experts - count) * layout.expert_bytes for count in counts}
     found[SOURCE_FORMAT] = {"size_bytes": removed, "runtimes": ["vllm", "transformers"]}
-    return {name: FormatSizes(**found[name]) for name in formats}
+    predicted = {name: FormatSizes(**found[name]) for name in formats}
+    template_bytes = len((model.chat_template or "").encode())  # a GGUF file holds it
+    for sizes in (predicted[name] for name in formats if name in TYPES):
+        sizes.size_bytes = {count: size + template_bytes for count, size in sizes.size_bytes.items()}
+    return predicted
 
 
 def _predict(

@@ -158,7 +158,8 @@ class Fidelity(SubjectStage):
         if self.subject.variant:
             return {}
         models, stored = (self.run.model, self.subject.model), self._opened()
-        if not have_same_tokens(*(load_tokenizer(model.folder(), model.trust_remote_code) for model in models)):
+        tokenizers = (load_tokenizer(model.folder(), model.trust_remote_code, chat_template="") for model in models)
+        if not have_same_tokens(*tokenizers):
             return {"reason": "its tokenizer is not the original's"}
         if stored.context_length and stored.context_length < self.settings.seq_len:
             return {"reason": f"it reads {stored.context_length:,} tokens at most, which is less than seq_len"}

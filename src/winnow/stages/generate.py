@@ -86,13 +86,12 @@ class Generate(Scoring):
 
     def answers(self, job: Job, share: slice) -> list[dict[str, Any]]:
         """Return the answers to a share of the questions, going on from the job's saved progress."""
-        from winnow.data.render import load_tokenizer
         from winnow.evaluate.generate import generate_answers
         from winnow.evaluate.prompt_set import PromptSet, answer_key
         from winnow.evaluate.served import request_answers
 
         stored, saves, description = self.open_model(), job.saves(), f"generate {self.title}"
-        tokenizer = load_tokenizer(self.folder, self.subject.model.trust_remote_code)
+        tokenizer = self.load_tokenizer()
         tasks = read_tasks(self.task_file, self.settings.limit)
         prompt_set = PromptSet(tokenizer, self.benchmark, tasks, self.options, stored.context_length)
         questions = prompt_set.questions[share]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from winnow.checkpoint.public import hub_name
+from winnow.data.template_files import with_template
 from winnow.llama_cpp.catalog import IGNORE_IMPORTANCE
 from winnow.llama_cpp.tools import find_converter, find_program
 from winnow.pipeline.artifact import Inputs
@@ -46,7 +47,8 @@ class ConvertGguf(ReadsUnquantised):
 
         check_free_space(self.path, int(self.stored_bytes()))
         name, trusts_code = _public_name(self), self.run.model.trust_remote_code
-        convert(self.unquantised_folder, self.path, name, self.settings.gguf_converter, trusts_code)
+        folder = with_template(self.unquantised_folder, self.run.model.chat_template, job.scratch)
+        convert(folder, self.path, name, self.settings.gguf_converter, trusts_code)
 
 
 @dataclass(frozen=True)

@@ -122,11 +122,13 @@ class Harness(Scoring):
 
     def make(self, job: Job) -> None:
         os.environ["HF_HUB_OFFLINE"] = os.environ["HF_DATASETS_OFFLINE"] = "1"  # a node may have no network to wait for
+        from winnow.data.render import use_template
         from winnow.evaluate.harness.scores import run_task
 
         if missing := [scores for scores in self.side_outputs() if not scores.exists()]:
             catalog = FetchHarnessData(self.pipeline).catalog()
             with self._model(job) as (model, settings):
+                use_template(model.tokenizer, self.subject.model.chat_template)  # lm-eval loads a server's itself
                 for scores in missing:
                     record = run_task(model, catalog, scores.task, self.settings.limit, scores.options)
                     write_record(scores.path, record | {"settings": settings})
@@ -137,7 +139,6 @@ class Harness(Scoring):
     @contextmanager
     def _model(self, job: Job) -> Iterator[tuple[Any, dict[str, Any]]]:
         """Yield the model as lm-eval wants it, and the settings to store beside its scores."""
-        from winnow.data.render import load_tokenizer
         from winnow.evaluate.harness.gguf_model import ServedGguf
         from winnow.evaluate.harness.models import LoadedModel, ServedModel
         from winnow.inference.server_gguf import running_gguf
@@ -161,5 +162,5 @@ class Harness(Scoring):
                 yield ServedModel(server, self.folder, stored.context_length), self.setting_values("server_command")
         else:
             compute = stored.with_batch(self.compute(job, stored), with_logits=True)
-            tokenizer = load_tokenizer(self.folder, self.subject.model.trust_remote_code)
+            tokenizer = self.load_tokenizer()
             yield LoadedModel(stored.load(compute), tokenizer, compute.batch_tokens), {"dtype": compute.dtype_name}

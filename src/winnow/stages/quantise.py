@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from winnow.config import COMPRESSED_FORMATS
+from winnow.data.template_files import write_template
 from winnow.pipeline.artifact import Inputs
 from winnow.pipeline.graph import Pipeline
 from winnow.pipeline.job import Job
@@ -57,6 +58,7 @@ class Quantise(QuantisedCheckpoint):
                 seed=self.settings.seed,
                 description=f"quantise {self.title}",
             )
+            write_template(draft, self.run.model.chat_template)
             self.finish(draft, list(self._samples), quantisation)
 
     @property

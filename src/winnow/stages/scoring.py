@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from filelock import FileLock
 
+from winnow.data.template_files import with_template
 from winnow.inference.parallelism import usable_gpus
 from winnow.inference.server_command import is_llama_server, llama_server_command
 from winnow.inference.server_warnings import server_warnings
@@ -24,6 +25,8 @@ from winnow.stages.subjects import SubjectStage, gguf_file, model_folder, model_
 from winnow.storage import fingerprint, read_record, write_record
 
 if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
     from winnow.inference.load import Stored
     from winnow.inference.server import Server
     from winnow.runtime.compute import Compute
@@ -135,6 +138,11 @@ class Scoring(SubjectStage):
         """The folder of the model that is scored."""
         return model_folder(self.pipeline, self.subject)
 
+    def load_tokenizer(self) -> "PreTrainedTokenizerBase":
+        from winnow.data.render import load_tokenizer
+
+        return load_tokenizer(self.folder, self.subject.model.trust_remote_code, self.subject.model.chat_template)
+
     def open_model(self) -> "Stored":
         return open_any_model(self.folder, self.subject.model.trust_remote_code)
 
@@ -153,6 +161,8 @@ class Scoring(SubjectStage):
             command = f"{llama_server_command(context_tokens)} --threads {job.threads}"
         options = ServerOptions(str(command), settings.server_requests, settings.server_timeout, trusts_code)
         weights = gguf_file(self.pipeline, self.subject) if self.subject.is_gguf else self.folder
+        if not self.subject.variant:  # a server reads the template from the files, and only a checkpoint's have it
+            weights = with_template(weights, self.subject.model.chat_template, job.scratch)
         gpus = settings.gpus_per_job or usable_gpus(job.gpus, stored.shape.heads, stored.shape.kv_heads)
         return serving(options, weights, gpus, job.log.with_suffix(".server.log"))
 

@@ -41,6 +41,7 @@ class CheckpointStage(VariantStage):
         has_text = any(data_format(file) == "text" for source in sources for file in source.files)
         limits = [source.max_download_gb for source in sources if source.kind == "hub"]
         original = {"model": model.name, **({"revision": model.commit} if model.commit else {})}
+        original |= {"chat_template": model.chat_template_name} if model.chat_template_name else {}
         if not samples:
             return original
         return {
@@ -91,7 +92,7 @@ class WriteCheckpoint(CheckpointStage):
             record["settings"] |= step.recorded_settings() | {"method": self.variant.method}
             record |= step.recorded_results()
         experts = steps[-1].experts(open_weights(model.folder(), model.trust_remote_code))
-        write_checkpoint(experts, self.location, record, job.progress / "checkpoint")
+        write_checkpoint(experts, self.location, record, job.progress / "checkpoint", model.chat_template)
 
 
 def _data_versions(sources: list[Source]) -> list[dict[str, Any]]:

@@ -29,7 +29,7 @@ from winnow.store.garbage import StoredArtifacts
 import tiny
 
 STORED = Path(__file__).with_name("stored")
-REMEASURED = ("heldout/", "fidelity/", "divergence/")
+REMEASURED = ("heldout/", "fidelity/", "divergence/", "grades/")
 
 
 @pytest.fixture
@@ -55,6 +55,7 @@ def stored_paths(pipeline):
 def test_every_artifact_has_the_path_that_commit_5fe4d2b_gave_it(pipeline, case):
     built = pipeline(case["config"])
     # Held-out tokens have labels now, so they and what is measured on them have a later version.
+    # So have grades, since the code to grade is now found by scope.
     changed = set(stored_paths(built)) ^ set(case["artifacts"])
     assert changed == {path for path in (*stored_paths(built), *case["artifacts"]) if path.startswith(REMEASURED)}
     assert (History(built).key == case["run"]) == (not changed)
@@ -84,6 +85,7 @@ OTHER_VALUES = {
     **{"off_calibration": "b.jsonl:1", "lm_eval_chat_template": True, "lm_eval_shots": 0, "lm_eval_metric": "acc"},
     "lm_eval_generation": "max_gen_toks=9",
     "format": "fp8",
+    "chat_template": "none",
 }
 NOT_IN_THAT_RUN = ("revision", "tolerance", "fit_gb", "runtime")  # tests below and in test_fit.py cover these
 MACHINE_VALUES = {

@@ -11,6 +11,8 @@ from jinja2 import TemplateError
 
 from winnow.data.render import render_chat
 from winnow.data.rows import recognise
+from winnow.data.token_file import write_token_file
+from winnow.data.tokens import Tokens
 from winnow.report.data import write_data_tables
 from winnow.report.files import SampleFiles
 from winnow.tensors.files import write_tensors
@@ -324,3 +326,14 @@ def test_a_call_of_which_the_template_drops_an_argument_goes_in_as_text():
     text, warnings = sampling.rendered({"messages": [user(1), turn("assistant", tool_calls=[call])]}, first_only)
     assert json.dumps(call) in text
     assert warnings == ["The chat template drops tool calls, so Winnow writes that as text"]
+
+
+def test_a_drawn_sample_counts_its_rows_with_images_which_keep_their_digests(tmp_path):
+    image = [{"type": "text", "text": "Given1"}, {"type": "image"}]
+    rows = [{"messages": [turn("user", image if n < 3 else "Given1"), answer(n)]} for n in range(1, 6)]
+    assert recognise(rows[0]).digest == example([user(1), answer(1)]).digest
+    drawn = sampling.sample(sampling.listed(rows), sequences=5)
+    tokens = Tokens.padded(drawn.sequences, 20, 0)
+    write_token_file(tmp_path / "a", tokens, drawn, sampling.TOKENIZER, 5, [])
+    (warning,) = write_data_tables(tmp_path, [SampleFiles("a", "a", tmp_path / "a", True)])
+    assert warning == f"a: Winnow can't read parts of type `image`, {NEVER_SEEN} (calibration: 2 of 5 rows)."

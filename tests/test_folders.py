@@ -10,6 +10,8 @@ from winnow.data.folders import data_files
 from winnow.data.paths import is_local
 from winnow.errors import WinnowError
 
+from project import Project
+
 ROW = '{"text": "row"}\n'
 CODE = {
     "CMakeLists.txt": "project(a)\nadd_library(a)",
@@ -92,3 +94,14 @@ def test_a_results_folder_within_the_data_is_not_read(name):
 
 def test_a_hub_id_may_end_as_source_code_does():
     assert [is_local(name) for name in ("org/three.js", "main.py", "org/a.jsonl.zst")] == [False, True, True]
+
+
+def test_what_is_not_read_is_named_in_data_md_even_if_the_tokens_are_stored(checkpoint, tmp_path):
+    project = Project(tmp_path, checkpoint("granite"))
+    write({"a.jsonl": '{"text": "row", "title": "Rows"}', "b.py": "pass\n" * 99})
+    project.config |= {"dataset": "data:1", "fidelity": "false"}
+    project.make("describe_samples")
+    write({"photo.png": "x"})
+    assert project.make("describe_samples") == ["describe_samples"]
+    described = (project.results / "data.md").read_text()
+    assert "photo.png" in described and "title" in described

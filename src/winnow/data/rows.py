@@ -8,7 +8,7 @@ from typing import Any
 
 from winnow.data.cells import as_turns, is_message, structured
 from winnow.data.columns import EXAMPLE, EXTRAS, SHAPES, column_key
-from winnow.data.messages import Message, conversation, is_plain
+from winnow.data.messages import LEFT_OUT, Message, conversation, is_plain
 from winnow.data.tools import tool_definition
 from winnow.data.values import MOST_COLUMNS, TOO_WIDE, RowFault, as_list, as_text, decoded, is_blank, strings
 from winnow.storage import fingerprint
@@ -43,7 +43,9 @@ class Example:
 
     @property
     def digest(self) -> str:
-        return fingerprint(self.text, self.messages, self.tools)
+        # Stored samples name their rows by digests that know nothing of what was left out.
+        messages = tuple({key: turn[key] for key in turn if key != LEFT_OUT} for turn in self.messages)
+        return fingerprint(self.text, messages, self.tools)
 
 
 def _texts(message: Message) -> tuple[str, ...]:

@@ -70,5 +70,6 @@ def write_token_file(
         long_rows=sample.long_rows,
         cut_tokens=sample.cut_tokens,
         warnings=warnings + list(sample.warnings),
+        warned_rows=sample.warnings,
         examples=tokenizer.batch_decode(sample.sequences[:_EXAMPLES]),
     )

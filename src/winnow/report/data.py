@@ -30,7 +30,7 @@ def data_warnings(samples: list[SampleFiles]) -> list[str]:
     counts: dict[str, list[str]] = {}
     for sample, record in _records(samples).items():
         rows = record.get("warned_rows", {})  # older token files have no counts
-        for text in record["warnings"]:
+        for text in (*sample.left_out, *record["warnings"]):
             counted = [f"{sample.use}: {rows[text]:,} of {len(record['rows']):,} rows"] if text in rows else []
             counts.setdefault(f"{sample.label}: {text}", []).extend(counted)
     return [f"{warning} ({'; '.join(uses)})." if uses else f"{warning}." for warning, uses in counts.items()]

@@ -19,6 +19,7 @@ class SampleFiles:
     tokens: Path
     is_calibration: bool  # and otherwise it is held out
     is_off_calibration: bool = False
+    left_out: tuple[str, ...] = ()  # warnings that name the files of its source that were not read
 
     @property
     def use(self) -> str:

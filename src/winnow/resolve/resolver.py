@@ -53,4 +53,5 @@ def resolve(settings: Settings, original: Original | None = None) -> Run:
         devices=devices,
         can_grade=not fault or settings.allow_unsandboxed,
         notices=size_notices + notices + device_notices + template_notices(model, list(compared.values())),
+        hashed_files=pins.hashed_files,  # last, when every file has been hashed
     )

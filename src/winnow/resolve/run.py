@@ -14,6 +14,7 @@ from winnow.architecture.layout import Layout
 from winnow.config import SOURCE_FORMAT, Settings
 from winnow.data.spec import SourceSpec
 from winnow.llama_cpp.catalog import TYPES
+from winnow.resolve.pins import HashedFile
 
 
 class Model(BaseModel, frozen=True):
@@ -63,6 +64,7 @@ class Source(BaseModel, frozen=True):
     first_label: str  # what the results folder first knew these rows as, so that renaming a file redoes nothing
     files: list[Path] = []
     sha256: list[str] = []  # of each file
+    left_out: list[str] = []  # warnings that name a folder's other files
     columns: dict[str, str] = {}  # a part of a row -> its column
     columns_optional: bool = False  # they were named for whichever sources have them
     decontaminate: dict[str, str] = {}  # benchmark -> its task file's name
@@ -179,6 +181,7 @@ class Run(BaseModel, frozen=True):
     can_grade: bool
     notices: list[str]
     command: list[str] = []  # that started it
+    hashed_files: dict[Path, HashedFile] = {}  # the user's files that fingerprints stand for
 
     @property
     def original(self) -> Subject:

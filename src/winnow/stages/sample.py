@@ -92,7 +92,7 @@ class Sampling(Stage):
         overlap = BenchmarkOverlap(*((task[part] for task in kept_out) for part in ("prompt", "canonical_solution")))
         drawing = Drawing(self.sequences, settings.seq_len, settings.packing, settings.seed, overlap, used_rows)
         corpus, warnings = self._corpus()
-        tokenizer = load_tokenizer(model.folder(), model.trust_remote_code)
+        tokenizer = load_tokenizer(model.folder(), model.trust_remote_code, model.chat_template)
         sample = draw(corpus, tokenizer, drawing)
         if count_setting:
             require_all(f"{count_setting}={spec}", sample, drawing)
@@ -102,7 +102,7 @@ class Sampling(Stage):
                 "Lower the count, name other text in `heldout`, or set fidelity=false."
             )
         tokens = padded_tokens(spec.label, sample, tokenizer, settings.seq_len, model.layout.vocabulary)
-        write_token_file(path, tokens, sample, tokenizer, len(corpus), warnings, SAMPLING_REVISION)
+        write_token_file(path, tokens, sample, tokenizer, len(corpus), warnings + corpus.warnings, SAMPLING_REVISION)
 
     def _corpus(self) -> tuple["Corpus", list[str]]:
         """Return the source's rows, and warnings about how they were read."""
@@ -207,6 +207,10 @@ class DescribeSamples(Stage):
     def inputs(self) -> Inputs:
         return {"samples": all_samples(self.pipeline)}
 
+    def facts(self) -> dict[str, object]:
+        left_out = [text for sample in all_samples(self.pipeline) for text in sample.source.left_out]
+        return {"left_out": left_out} if left_out else {}
+
     def is_stale(self) -> bool:
         return not all((self.pipeline.results / name).exists() for name in ("data.csv", "data.md"))
 
@@ -231,6 +235,7 @@ def sample_files(pipeline: Pipeline) -> list[SampleFiles]:
             sample.path,
             is_calibration=isinstance(sample, SampleCalibration),
             is_off_calibration=isinstance(sample, SampleHeldout) and sample.is_off_calibration,
+            left_out=tuple(sample.source.left_out),
         )
         for sample in all_samples(pipeline)
     ]

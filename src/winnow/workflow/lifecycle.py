@@ -11,6 +11,7 @@ from winnow.config import load_settings
 from winnow.errors import WinnowError
 from winnow.jobs.handover import hand_over, received
 from winnow.jobs.process import failures_folder
+from winnow.jobs.redraw import check_stored_samples, dry_run_notices
 from winnow.pipeline.forecast import disk_forecast, disk_warnings, models_table, needs_table, pending_jobs, run_warnings
 from winnow.pipeline.graph import Pipeline, with_prerequisites
 from winnow.progress import tell
@@ -43,6 +44,7 @@ def start(config: dict[str, Any], workflow: Any, config_files: Sequence[Path] = 
         else:
             claim_results(pipeline.results)
             repair.prepare_results(pipeline)
+            pipeline = check_stored_samples(pipeline)
             workflow.register_envvars(hand_over(pipeline.run, config))
     except WinnowError as error:
         _stop(str(error))
@@ -92,6 +94,8 @@ def _look(pipeline: Pipeline) -> None:
         claim_results(pipeline.results)
         for path, fault in repair.damaged(pipeline):
             tell(f"Notice: {path} is damaged: {fault}. A run would set it aside, and make it again.")
+        for notice in dry_run_notices(pipeline):
+            tell(f"Notice: {notice}")
         repair.remove_stale_outputs(pipeline)
 
 

@@ -1,76 +1,104 @@
-"""Run config/granite-methods.yaml over several seeds, and print the table of docs/methods.md.
+"""Run config/granite-methods.yaml over several seeds, and print the tables of docs/methods.md and the README.
 
-Arguments are passed on to `--config`. Run it again to go on after an interruption.
+    python benchmarks/compare_methods.py benchmark_data=FOLDER lm_eval_folder=FOLDER
+
+Arguments are config keys. Each seed has a results folder, so run it again to go on after an interruption.
 """
 
 import argparse
-import re
-import shutil
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import yaml
 
+from winnow.config import load_settings
+from winnow.data.kinds import Kind
+from winnow.methods.catalog import BEST_METHOD
+from winnow.report.bootstrap import mean_over_rows
+from winnow.report.fidelity import Divergence
+from winnow.resolve.resolver import resolve
+from winnow.stages.catalog import build_pipeline
+from winnow.stages.fidelity import Fidelity
+from winnow.stages.sample import SampleHeldout
+
 RECIPE = Path(__file__).parents[1] / "config" / "granite-methods.yaml"
-METHODS = yaml.safe_load(RECIPE.read_text(encoding="utf-8"))["method"]
-LEADERS = ["reconstruct+refit", "weighted_energy", "reap"]
-SEEDS = [42, 1, 2]
-SOURCES = {"code_evol": "code", "math_gsm8k": "maths", "chat_multilingual_oasst": "chat"}
-STEPS = ["leaders", "others", "seeds", "humaneval"]
+SCORING = {"method": BEST_METHOD, "benchmarks": "humaneval", "lm_eval_tasks": "arc_easy"}
+RESAMPLES = 2000
 
 
-def run(results: Path, name: str, methods: list[str], config: list[str]) -> None:
-    """Run the workflow once, save its tables under `name`, and delete its checkpoints."""
-    saved = results / "comparison" / name
-    if saved.exists():
-        return
-    settings = [f"results={results}", f"method=[{','.join(methods)}]", *config]
-    subprocess.run([sys.executable, "-m", "winnow", "--configfile", RECIPE, "--config", *settings], check=True)
-    saved.mkdir(parents=True)
-    for table in ("summary.csv", "fidelity.csv"):
-        shutil.copy(results / table, saved)
-    for folder in pd.read_csv(results / "summary.csv")["checkpoint"].dropna():
-        shutil.rmtree(results / folder)
+def run(config):
+    pairs = [f"{key}={value}" for key, value in config.items()]
+    subprocess.run([sys.executable, "-m", "winnow", "--configfile", RECIPE, "--config", *pairs], check=True)
 
 
-def seconds(results: Path, method: str) -> float:
-    """Return the median time of a method's plan jobs, plus that of its refit jobs."""
-    total = 0.0
-    for rule, name in (("plan_variant", method.removesuffix("+refit")), ("refit", method)):
-        logs = (path.read_text(encoding="utf-8") for path in (results / "logs" / rule).glob(f"*-{name}-0.*.log"))
-        times = [float(time) for log in logs for time in re.findall(r"Done in ([\d.]+) s", log)]
-        total += pd.Series(times or [0]).median()
-    return total
+def answer_rows(config):
+    """Yield each ratio, source and method, with the sum of KL and the count of answer tokens in each held-out row."""
+    settings = load_settings(yaml.safe_load(RECIPE.read_text(encoding="utf-8")) | config)
+    pipeline = build_pipeline(settings, resolve(settings))
+    for sample in SampleHeldout.wanted(pipeline):
+        source = sample.label + (" (not calibrated on)" if sample.is_off_calibration else "")
+        for fidelity in Fidelity.wanted(pipeline):
+            found, variant = Divergence.load(fidelity.path, [sample.key]), fidelity.subject.variant
+            is_answer = found.kinds != Kind.PROMPT
+            rows = np.unique(found.rows[is_answer], return_inverse=True)[1]
+            yield variant.ratio, source, variant.method, np.bincount(rows, found.kl[is_answer]), np.bincount(rows)
 
 
-def table(results: Path) -> str:
-    saved = results / "comparison"
-    kl = pd.concat(pd.read_csv(path).assign(seed=path.parent.name.split()[1]) for path in saved.glob("seed */fid*"))
-    kl["source"] = [SOURCES[Path(source).stem] for source in kl["source"]]
-    by_seed = kl.pivot_table(index=["ratio", "method", "seed"], columns="source", values="kl")[list(SOURCES.values())]
-    scores = pd.read_csv(saved / "humaneval" / "summary.csv") if (saved / "humaneval").exists() else pd.DataFrame()
-    by_seed["seconds"] = [seconds(results, method) for _, method, _ in by_seed.index]
-    parts = [by_seed.reset_index().round(3), scores.filter(regex="method|ratio|humaneval|notes")]
-    return "\n\n".join(part.to_markdown(index=False) for part in parts)
+def mean_cell(by_seed):
+    """Return the mean over seeds, with an interval from resampling each seed's rows."""
+    shares = [(sums / counts.sum(), counts / counts.sum()) for sums, counts in by_seed]  # so that seeds count equally
+    seeds = np.repeat(np.arange(len(by_seed)), [len(sums) for sums, _ in by_seed])
+    score = mean_over_rows(*map(np.concatenate, zip(*shares, strict=True)), seeds, is_positive=True)
+    return f"{score.value:.3f} ({score.low:.2f} to {score.high:.2f})" if score.low else f"{score.value:.3f}"
 
 
-def main() -> None:
+def ratio_cell(ours, theirs):
+    """Return the ratio of two methods' means, with a percentile interval from resampling the same rows of both."""
+    sums = [np.concatenate([sums / counts.sum() for sums, counts in by_seed]) for by_seed in (ours, theirs)]
+    draws = np.random.default_rng(0).integers(len(sums[0]), size=(RESAMPLES, len(sums[0])))
+    low, high = np.quantile(sums[0][draws].sum(1) / sums[1][draws].sum(1), [0.025, 0.975])
+    return f"{sums[0].sum() / sums[1].sum():.2f} ({low:.2f} to {high:.2f})"
+
+
+def fidelity_tables(configs):
+    measured = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
+    for config in configs:
+        for ratio, source, method, *rows in answer_rows(config):
+            measured[ratio][source][method].append(rows)
+    for ratio, sources in measured.items():
+        table = [
+            {f"{ratio:.0%} removed": source, "Rows": sum(len(sums) for sums, _ in methods[BEST_METHOD])}
+            | {f"`{method}`": mean_cell(by_seed) for method, by_seed in methods.items()}
+            | {
+                f"÷ `{method}`": ratio_cell(methods[BEST_METHOD], by_seed)
+                for method, by_seed in methods.items()
+                if method != BEST_METHOD
+            }
+            for source, methods in sources.items()
+        ]
+        yield pd.DataFrame(table).to_markdown(index=False)
+
+
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("config", nargs="*", help="such as benchmark_data=FOLDER")
+    parser.add_argument("config", nargs="*", help="such as method=reap,razor,reconstruct+refit")
     parser.add_argument("--results", type=Path, default=Path("results"))
-    parser.add_argument("--steps", nargs="*", choices=STEPS, default=STEPS)
-    parser.add_argument("--leaders", nargs="+", choices=METHODS, default=LEADERS)
-    given = parser.parse_args()
-    for method in METHODS:
-        if ("leaders" if method in given.leaders else "others") in given.steps:
-            run(given.results, f"seed {SEEDS[0]} {method}", [method], [*given.config, f"seed={SEEDS[0]}"])
-    for seed in SEEDS[1:] if "seeds" in given.steps else []:
-        run(given.results, f"seed {seed}", given.leaders, [*given.config, f"seed={seed}"])
-    if "humaneval" in given.steps:
-        run(given.results, "humaneval", given.leaders, [*given.config, f"seed={SEEDS[1]}", "benchmarks=humaneval"])
-    print(table(given.results))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[42, 1, 2])
+    parser.add_argument("--no-scores", action="store_true", help="leave out the first seed's HumanEval and ARC easy")
+    options = parser.parse_args()
+    given = dict(pair.split("=", 1) for pair in options.config)
+    configs = [given | {"seed": seed, "results": str(options.results / f"seed-{seed}")} for seed in options.seeds]
+    for config in configs:
+        run(config)
+    print("", *fidelity_tables(configs), sep="\n\n", flush=True)
+    if not options.no_scores:
+        run(configs[0] | SCORING)
+        scores = pd.read_csv(Path(configs[0]["results"]) / "summary.csv")
+        print(scores.filter(regex="^(method|ratio|humaneval|arc_easy)").to_markdown(index=False))
 
 
 if __name__ == "__main__":

@@ -1,27 +1,13 @@
-# The comparison in docs/methods.md, which also says where the three data files come from.
-# Its 34 checkpoints take 60 GB. benchmarks/compare_methods.py runs it with more seeds, and in less space.
+# The comparison in docs/methods.md, which also says where the data files come from. It is sized for a CPU.
+# benchmarks/compare_methods.py runs it over three seeds, and prints the tables.
 model: ibm-granite/granite-3.1-1b-a400m-instruct
-dataset: data/code_evol.jsonl:48
-heldout: data/code_evol.jsonl:8,data/math_gsm8k.jsonl:4,data/chat_multilingual_oasst.jsonl:4
+dtype: float32
+dataset: data/code_evol.jsonl:8,data/math_gsm8k.jsonl:2,data/chat_multilingual_oasst.jsonl:3,data/prose_c4.jsonl:3
+heldout: data/code_evol.jsonl:2,data/math_gsm8k.jsonl:1,data/chat_multilingual_oasst.jsonl:1,data/prose_c4.jsonl:1
+off_calibration: data/code_oasst.jsonl:2,data/zh_oasst.jsonl:1
 seq_len: 512
+probe_tokens: 512
 ratio: [0.25, 0.5]
-method:
-  - reconstruct+refit
-  - reconstruct
-  - razor
-  - weighted_energy
-  - reap
-  - frequency
-  - ean_sum
-  - ean_mean
-  - weighted_ean_sum
-  - weighted_frequency_sum
-  - ean_ca
-  - max_activations
-  - random
-  - hc_smoe
-  - m_smoe
-  - submoe
-  - ream
+method: [reap, weighted_energy, reconstruct+refit]
 benchmarks: []
 max_new_tokens: 320

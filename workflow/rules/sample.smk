@@ -6,6 +6,26 @@ rule sample:
         stages["describe_samples"].all_outputs,
 
 
+stage = stages["generate_rows"]
+
+
+rule generate_rows:
+    """Let the original write the rows of the source self-generated."""
+    input:
+        weights=stage.input("weights"),  # from fetch_weights
+    output:
+        stage.output,
+    log:
+        stage.log,
+    conda:
+        "../envs/tools.yaml"
+    threads: stage.threads
+    resources:
+        **stage.resources,
+    script:
+        "../scripts/run_stage.py"
+
+
 stage = stages["sample_calibration"]
 
 
@@ -14,6 +34,7 @@ rule sample_calibration:
     input:
         tokenizer=stage.input("tokenizer"),  # from fetch_companions
         rows=stage.input("rows"),  # from fetch_rows, for a Hub source
+        generated=stage.input("generated"),  # from generate_rows, for self-generated
     output:
         stage.output,
     log:
@@ -35,6 +56,7 @@ rule sample_heldout:
     input:
         tokenizer=stage.input("tokenizer"),  # from fetch_companions
         rows=stage.input("rows"),  # from fetch_rows, for a Hub source
+        generated=stage.input("generated"),  # from generate_rows, for self-generated
         calibration=stage.input("calibration"),  # from sample_calibration
     output:
         stage.output,

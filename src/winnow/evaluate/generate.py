@@ -38,8 +38,6 @@ def generate_answers(
         text = decode(ids[-tail:]) if prompt_set.stops else ""
         return ids[-1] in end_ids or any(stop in text for stop in prompt_set.stops)
 
-    devices = len({parameter.device for parameter in model.parameters()})
-    spare_bytes = CACHE_SHARE * (devices * compute.memory_bytes - model.get_memory_footprint())
     sampler = Sampler(ends, prompt_set.max_new_tokens, prompt_set.options.temperature, prompt_set.options.top_p)
     question_of = {
         sampler.begin(question.ids, question.seed, begun.setdefault(question.key, [])): question
@@ -59,7 +57,7 @@ def generate_answers(
             model,
             drafts,
             sampler,
-            cache_tokens=int(spare_bytes // cache_bytes_per_token(model)),
+            cache_tokens=cache_tokens(model, compute),
             batch_tokens=compute.batch_tokens,
             tick=after_forward_pass,
         ):
@@ -68,6 +66,13 @@ def generate_answers(
             text = decode(context + tokens).removeprefix(decode(context))
             record = prompt_set.record(question_of[draft], text, len(draft.tokens), hit_cap=not draft.has_ended)
             yield record | {"dtype": compute.dtype_name}
+
+
+def cache_tokens(model: Any, compute: Compute) -> int:
+    """Return how many tokens' keys and values fit beside the loaded model."""
+    devices = len({parameter.device for parameter in model.parameters()})
+    spare_bytes = CACHE_SHARE * (devices * compute.memory_bytes - model.get_memory_footprint())
+    return int(spare_bytes // cache_bytes_per_token(model))
 
 
 def _tokens_left(drafts: Sequence[Draft], sampler: Sampler) -> int:

@@ -102,6 +102,10 @@ class Artifact:
         """Its folder if it has one to itself, and otherwise its file."""
         return self.path.parent if "{key}/" in self.output else self.path
 
+    def depends_on(self, other: "Artifact") -> bool:
+        """Return whether that artifact is among its inputs, or among theirs."""
+        return any(item == other or item.depends_on(other) for items in self.inputs().values() for item in items)
+
     def exists(self) -> bool:
         return self.path.exists()
 

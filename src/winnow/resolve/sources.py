@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from winnow import hub
 from winnow.config import ANY_SOURCE, Settings
-from winnow.data import stdlib
+from winnow.data import self_generated, stdlib
 from winnow.data.folders import data_files
 from winnow.data.paths import is_local
 from winnow.data.spec import SourceSpec, parse_spec
@@ -37,7 +37,7 @@ def resolve_sources(settings: Settings, pins: Pins) -> tuple[list[Source], list[
 
 def _source(key: str, spec: SourceSpec, settings: Settings, pins: Pins) -> Source:
     try:
-        if spec.name != stdlib.NAME and not is_local(spec.name):
+        if spec.name not in (stdlib.NAME, self_generated.NAME) and not is_local(spec.name):
             commit = pins.once(f"dataset {spec.name}", lambda: hub.dataset_commit(spec.repository, spec.revision))
             limit = _download_limit(spec, commit, settings)
             return Source(spec=spec, kind="hub", content=commit, first_label=spec.label, max_download_gb=limit)
@@ -45,6 +45,9 @@ def _source(key: str, spec: SourceSpec, settings: Settings, pins: Pins) -> Sourc
             raise WinnowError(f"only Hub datasets have subsets and splits. Write {spec.name}:{spec.count}.")
         if spec.name == stdlib.NAME:
             return Source(spec=spec, kind="stdlib", content=platform.python_version(), first_label=spec.label)
+        if spec.name == self_generated.NAME:
+            requests = fingerprint(self_generated.requests_by_subject())
+            return Source(spec=spec, kind="generated", content=requests, first_label=spec.label)
         files, left_out = data_files(spec.name, results_folder(settings))
         digests = list(pins.digests(files).values())
         content = fingerprint(*digests)
@@ -75,7 +78,7 @@ def _download_limit(spec: SourceSpec, commit: str, settings: Settings) -> float:
 
 
 def _with_columns(source: Source, settings: Settings, has_several: bool) -> Source:
-    if source.kind == "stdlib":
+    if source.kind in ("stdlib", "generated"):
         return source
     named = settings.columns.get(source.spec.label)
     columns = settings.columns.get(ANY_SOURCE, {}) if named is None else named

@@ -16,8 +16,9 @@ from winnow.progress import tell
 from winnow.report.files import SampleFiles
 from winnow.resolve.run import Source
 from winnow.resolve.task_files import task_folder
-from winnow.stages.fetch import FetchCompanions, FetchRows
-from winnow.storage import read_record, read_tensor_record
+from winnow.stages.fetch import FetchCompanions, FetchRows, FetchWeights
+from winnow.stages.generate_rows import GenerateRows
+from winnow.storage import read_record, read_records, read_tensor_record
 from winnow.store.sample_keys import SAMPLING_REVISION, SampleKeys
 
 if TYPE_CHECKING:
@@ -39,7 +40,8 @@ class Sampling(Stage):
 
     @classmethod
     def early_checks(cls, pipeline: Pipeline) -> list[Self]:
-        return list(cls.wanted(pipeline))
+        weights = FetchWeights(pipeline)  # their download waits for the checks, so none of those can need them
+        return [sample for sample in cls.wanted(pipeline) if not sample.depends_on(weights)]
 
     @property
     def label(self) -> str:
@@ -59,7 +61,12 @@ class Sampling(Stage):
 
     def inputs(self) -> Inputs:
         rows = [FetchRows(self.pipeline, self.source)] if self.source.kind == "hub" else []
-        return {"tokenizer": [FetchCompanions(self.pipeline)], "rows": rows}
+        generated = [self._generated] if self.source.kind == "generated" else []
+        return {"tokenizer": [FetchCompanions(self.pipeline)], "rows": rows, "generated": generated}
+
+    @property
+    def _generated(self) -> GenerateRows:
+        return GenerateRows(self.pipeline, self.source.content, self.sequences, isinstance(self, SampleHeldout))
 
     def input_files(self) -> set[Path]:
         return super().input_files() | set(self.source.files)
@@ -112,6 +119,9 @@ class Sampling(Stage):
         source, warnings = self.source, []
         if source.kind == "stdlib":
             return Corpus([ListedRows(stdlib.NAME, list(stdlib.stdlib_rows()))]), []
+        if source.kind == "generated":
+            rows = [record["row"] for record in read_records(self._generated.path)]
+            return Corpus([ListedRows(source.spec.name, rows)]), []
         files = [open_file(path, self.settings.text_rows, source.columns) for path in source.files]
         if source.kind == "hub":
             fetch = FetchRows(self.pipeline, source)

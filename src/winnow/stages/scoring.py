@@ -18,10 +18,11 @@ from winnow.pipeline.forecast import gigabytes
 from winnow.pipeline.job import Job
 from winnow.pipeline.resources import Hardware, Resources, on_device, reading_minutes
 from winnow.resolve.devices import shares_devices
-from winnow.runtime.memory import Machine, Needs, generation_needs
+from winnow.runtime.memory import Needs
 from winnow.stages.fetch import FetchWeights
 from winnow.stages.machine import compute_for, open_any_model
 from winnow.stages.subjects import SubjectStage, gguf_file, model_folder, model_source
+from winnow.stages.whole_model import CACHE_ROOM, fits, gpus_to_hold, whole_model_needs
 from winnow.storage import fingerprint, read_record, write_record
 
 if TYPE_CHECKING:
@@ -31,10 +32,7 @@ if TYPE_CHECKING:
     from winnow.inference.server import Server
     from winnow.runtime.compute import Compute
 
-_CACHE_ROOM = 1.2  # a job gets this many times the least that it needs, so that the cache holds many answers
-_MOST_FULL = 0.9  # of each device's memory, where a model spreads over several
 _SERVER_PROCESS_BYTES = 3 * 10**9
-_NODE_GPUS = 8  # the most that a cluster's node is assumed to have
 
 
 @dataclass(frozen=True)
@@ -72,12 +70,8 @@ class Scoring(SubjectStage):
             return self.settings.gpus_per_job
         if hardware.gpus and self._has_unknown_needs(hardware):
             return hardware.gpus
-        needed = math.ceil(_CACHE_ROOM * self._least_bytes(hardware) / hardware.machine.device_bytes)
-        if hardware.gpus and not command:  # so that no more jobs load at once than the host's memory can hold
-            host_share = self._needs(hardware, 1).host_bytes / self.pipeline.hardware().machine.host_bytes
-            needed = max(needed, math.ceil(hardware.gpus * host_share))
-        gpus = min(1 << (needed - 1).bit_length(), hardware.gpus or _NODE_GPUS)  # powers of two divide most heads
-        return self._usable_gpus(gpus)
+        host_share = 0 if command else self._needs(hardware, 1).host_bytes / self.pipeline.hardware().machine.host_bytes
+        return self._usable_gpus(gpus_to_hold(self._least_bytes(hardware), host_share, hardware))
 
     def model_resources(self, hardware: Hardware, passes: float) -> Resources:
         """Return the resources of a job that takes as long as reading the weights `passes` times from disk."""
@@ -103,7 +97,7 @@ class Scoring(SubjectStage):
         if self._shares_dtype and hardware.machine.itemsize == 2 and self._recorded_dtype() == "float32":
             needed, note = 2 * needed, " in float32, which earlier scoring in this results folder chose"
         available = gpus * hardware.machine.device_bytes
-        if needed <= available * (_MOST_FULL if gpus > 1 else 1):
+        if fits(needed, hardware, gpus):
             return []
         where = "the CPU gives" if hardware.machine.on_cpu else f"{gpus} GPU(s) give"
         remedy = {
@@ -124,9 +118,7 @@ class Scoring(SubjectStage):
         if self.subject.method != "compare":
             return False
         file_bytes = self.subject.model.file_bytes  # not known before the download, and 4-bit weights are decoded
-        return (
-            not file_bytes or _CACHE_ROOM * file_bytes * 2 * hardware.machine.itemsize > hardware.machine.device_bytes
-        )
+        return not file_bytes or CACHE_ROOM * file_bytes * 2 * hardware.machine.itemsize > hardware.machine.device_bytes
 
     def _usable_gpus(self, gpus: int) -> int:
         shape = self.run.model.layout.shape
@@ -193,12 +185,11 @@ class Scoring(SubjectStage):
         return next(filter(None, (other.stored_dtype() for other in scorings if other._shares_dtype)), None)
 
     def _needs(self, hardware: Hardware, gpus: int) -> Needs:
-        layout, machine = self.run.model.layout, hardware.machine
-        together = Machine(gpus * machine.device_bytes, machine.host_bytes, machine.itemsize, machine.on_cpu)
+        layout = self.run.model.layout
         if self.subject.method == "compare" and (size_bytes := self.subject.model.file_bytes):
-            return Needs(math.ceil(_CACHE_ROOM * size_bytes), size_bytes // 4, 0, size_bytes, is_resident=True)
+            return Needs(math.ceil(CACHE_ROOM * size_bytes), size_bytes // 4, 0, size_bytes, is_resident=True)
         experts = self.subject.variant.experts if self.subject.variant else layout.experts
-        return generation_needs(layout, together, experts=experts)
+        return whole_model_needs(layout, experts, hardware, gpus)
 
     def _least_bytes(self, hardware: Hardware) -> float:
         """Return the least device memory. A server keeps a quantised model as it is stored; Winnow decodes it."""

@@ -97,7 +97,7 @@ class WriteCheckpoint(CheckpointStage):
 
 def _data_versions(sources: list[Source]) -> list[dict[str, Any]]:
     names = public_names({source.spec.label: source.kind == "local" for source in sources})
-    keys = {"local": "sha256", "hub": "revision", "stdlib": "python"}
+    keys = {"local": "sha256", "hub": "revision", "stdlib": "python", "generated": "requests"}
     return [
         {"source": names[source.spec.label], keys[source.kind]: source.sha256 or source.content} for source in sources
     ]

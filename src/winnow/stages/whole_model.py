@@ -1,0 +1,28 @@
+"""Size the jobs that hold a whole model in memory."""
+
+import math
+
+from winnow.architecture.layout import Layout
+from winnow.pipeline.resources import Hardware
+from winnow.runtime.memory import Machine, Needs, generation_needs
+
+CACHE_ROOM = 1.2  # a job gets this many times the least that it needs, so that the cache holds many answers
+_MOST_FULL = 0.9  # of each device's memory, where a model spreads over several
+_NODE_GPUS = 8  # the most that a cluster's node is assumed to have
+
+
+def whole_model_needs(layout: Layout, experts: int, hardware: Hardware, gpus: int) -> Needs:
+    machine = hardware.machine
+    together = Machine(gpus * machine.device_bytes, machine.host_bytes, machine.itemsize, machine.on_cpu)
+    return generation_needs(layout, together, experts=experts)
+
+
+def gpus_to_hold(least_bytes: float, host_share: float, hardware: Hardware) -> int:
+    """Return the devices for a model of that size, whose loading takes that share of the host's memory."""
+    needed = math.ceil(CACHE_ROOM * least_bytes / hardware.machine.device_bytes)
+    needed = max(needed, math.ceil(hardware.gpus * host_share))  # so that no more load at once than the host can hold
+    return min(1 << (needed - 1).bit_length(), hardware.gpus or _NODE_GPUS)  # powers of two divide most heads
+
+
+def fits(least_bytes: float, hardware: Hardware, gpus: int) -> bool:
+    return least_bytes <= gpus * hardware.machine.device_bytes * (_MOST_FULL if gpus > 1 else 1)

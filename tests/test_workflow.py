@@ -68,7 +68,8 @@ def test_one_command_leaves_a_checkpoint_and_a_table(finished):
     assert [len(layer["keep"]) for layer in record["plan"]["layers"].values()] == [6, 6, 6]
     assert not {"limit", "benchmarks", "results", "device"} & set(record["settings"])
     tokens = load_file(finished.results / record["token_files"][0])
-    assert {name: tuple(t.shape) for name, t in tokens.items()} == {"input_ids": (6, 64), "attention_mask": (6, 64)}
+    shapes = {"input_ids": (6, 64), "attention_mask": (6, 64)} | dict.fromkeys(("kinds", "rows", "calls"), (6 * 64,))
+    assert {name: tuple(t.shape) for name, t in tokens.items()} == shapes
 
 
 def test_a_run_shows_a_line_per_job_and_ends_with_what_to_open(finished):

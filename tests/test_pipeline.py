@@ -58,7 +58,7 @@ def test_every_artifact_has_the_path_that_commit_5fe4d2b_gave_it(pipeline, case)
     # So have grades, since the code to grade is now found by scope.
     changed = set(stored_paths(built)) ^ set(case["artifacts"])
     assert changed == {path for path in (*stored_paths(built), *case["artifacts"]) if path.startswith(REMEASURED)}
-    assert (History(built).key == case["run"]) == (not changed)
+    assert (History(built).key == case["run"]) == all(path.startswith("grades/") for path in changed)
 
 
 # A run in which every key applies, and another value for each.

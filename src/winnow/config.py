@@ -404,5 +404,5 @@ def _explain(fault: Mapping[str, Any], config: Mapping[str, Any]) -> str:
         remedy = f"Did you mean `{near[0]}`?" if near else f"The keys are: {', '.join(Settings.model_fields)}."
         return f"{key}={config[key]}: unknown key. {remedy}"
     if config[key] is None:
-        return f"`{key}` has no value. Give it one, or leave the key out."
+        return f"{key}=None: it has no value. Give it one, or leave the key out."
     return f"{key}={config[key]}: {fault['msg'].removeprefix('Value error, ')}."

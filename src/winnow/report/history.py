@@ -13,7 +13,7 @@ _SETTINGS = (
     *("revision", "dtype", "limit", "server_command"),
 )
 # After the summary's columns, so that those keep their places.
-_LATER_SETTINGS = ("off_calibration", *HARNESS_OPTIONS, "fit_gb", "runtime")
+_LATER_SETTINGS = ("off_calibration", *HARNESS_OPTIONS, "fit_gb", "runtime", "chat_template")
 
 
 def remember_run(files: RunFiles, rows: list[Row]) -> None:

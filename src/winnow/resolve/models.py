@@ -70,7 +70,8 @@ def _model(name: str, commit: str | None, trust_remote_code: bool, pins: Pins) -
         digests = _digests(folder := Path(name).expanduser(), pins)
     digests["tokenizer"] = _with_trust(digests["tokenizer"], trust_remote_code, lambda: _has_code(name, commit), pins)
     file_bytes = sum((folder / file).stat().st_size for file in any_weight_files(folder)) if folder else None
-    return Model(name=name, commit=commit, trust_remote_code=trust_remote_code, file_bytes=file_bytes, **digests)
+    given = {"name": name, "commit": commit, "trust_remote_code": trust_remote_code}
+    return Model.model_validate({**given, **digests, "file_bytes": file_bytes})
 
 
 def _digests(folder: Path, pins: Pins) -> dict[str, str]:

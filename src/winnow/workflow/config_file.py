@@ -34,7 +34,7 @@ class _TextLoader(yaml.SafeLoader):
 
 
 for _kind in ("bool", "int", "float", "timestamp", "value"):
-    _TextLoader.add_constructor(_TAG + _kind, _TextLoader.construct_yaml_str)
+    _TextLoader.add_constructor(_TAG + _kind, lambda loader, node: node.value)
 
 
 def parse_values(text: str) -> Any:

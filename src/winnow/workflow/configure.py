@@ -61,7 +61,8 @@ def _typed_keys(given: Any) -> list[dict[str, Any]]:
     groups = config_options(sys.argv[1:]).config
     if groups and groups[-1] == words:
         words = [word for group in groups for word in group]
-    pairs, earlier = list(map(parse_pair, words)), {}
+    pairs = list(map(parse_pair, words))
+    earlier: dict[str, str] = {}
     for word, (key, value) in zip(words, pairs, strict=True):
         if earlier.setdefault(key, word) != word and not (key in MAPPING_KEYS and isinstance(value, Mapping)):
             tell(f"Warning: --config sets `{key}` twice, and {word} replaces {earlier[key]}.")

@@ -9,6 +9,7 @@ from contextlib import chdir
 from pathlib import Path
 
 from winnow.config import load_settings
+from winnow.jobs.redraw import check_stored_samples
 from winnow.jobs.runner import make_in_process
 from winnow.resolve.resolver import resolve
 from winnow.stages.catalog import build_pipeline
@@ -53,6 +54,7 @@ class Project:
         pipeline = self.pipeline(**config)
         with chdir(self.folder):
             prepare_results(pipeline)
+            pipeline = check_stored_samples(pipeline)
             return [job.name for job in make_in_process(pipeline.jobs(stage))]
 
     def summary(self):

@@ -20,6 +20,12 @@ EXCHANGE = [QUESTION, ANSWER]
         {"Instruction ": "Q", "input": "", "Response": "A"},
         {"prompt": "Q", "completion": "A", "messages": None},
         {"prompt": [QUESTION], "completion": [ANSWER]},
+        {"prompt": json.dumps([QUESTION]), "completion": json.dumps([ANSWER], indent=1)},
+        {"prompt": json.dumps([QUESTION]), "completion": "A"},
+        {"input": "Q", "output": json.dumps(ANSWER)},
+        {"prompt": repr([QUESTION]), "completion": ANSWER},
+        {"messages": repr([QUESTION]), "response": json.dumps([ANSWER])},
+        {"text": json.dumps(EXCHANGE)},
         {"prompt": "Q", "body": "A"},
         {"question": "Q", "answer": "A", "id": 3, "context": float("nan")},
         {"query": "Q", "answer": "A", "lang": "c", "messages": []},
@@ -28,7 +34,7 @@ EXCHANGE = [QUESTION, ANSWER]
         {"messages": [QUESTION], "response": "A"},
         {"messages": EXCHANGE, "response": "A"},
         {"question": "Q", "solution": "A", "answer": 7},
-        {"messages": [{"role": "user", "content": [{"type": "text", "text": "Q"}, {"type": "image"}]}, ANSWER]},
+        {"messages": [{"role": "user", "content": [{"type": "text", "text": "Q"}, {"type": "text"}]}, ANSWER]},
         {"conversations": [{"from": "Human", "value": "Q"}, {"from": "gpt", "value": "A"}], "tools": "[]"},
         {"trajectory": [{"role": "user", "text": "Q", "system_prompt": None}, {"role": "ai", "text": "A"}]},
     ],
@@ -77,6 +83,51 @@ def test_a_key_that_some_rows_leave_out_is_an_empty_cell():
     assert corpus.skipped == {"lacks a column": 1}
     with pytest.raises(WinnowError, match="`columns` names 'personna'"):
         listed(rows, columns={"system": "personna"})
+
+
+@pytest.mark.parametrize(
+    "text", ["[1, 2]", "[]", '{"role": "user", "name": "Al"}', '[{"role": "admin"}]', f"{json.dumps(EXCHANGE)} Why?"]
+)
+def test_other_json_in_a_cell_stays_text(text):
+    assert recognise({"prompt": text, "completion": text}).content == f"{text}\n\n{text}"
+
+
+def test_messages_that_are_cut_off_are_refused():
+    with pytest.raises(WinnowError, match="row 1: `prompt` opens as a list of messages, but is cut off"):
+        listed([{"prompt": json.dumps(EXCHANGE)[:-9], "completion": "A"}])
+
+
+@pytest.mark.parametrize(
+    ("row", "unread"),
+    [
+        ({"text": "T", "Title": "H", "id": 1}, "'Title'"),
+        ({"text": "T", "Text": "U"}, "'text'"),
+        ({"text": "T", "system": "S", "译文": "这是一句很短的话"}, "'system', '译文'"),
+        ({"question": "Q", "answer": "A", "steps": ["add the two numbers"]}, "'steps'"),
+        ({"question": "Q", "solution": "S", "answer": 7}, "'answer'"),
+        ({"messages": [QUESTION], "completion": "B"}, "'completion'"),
+        ({"messages": EXCHANGE, "response": "B", "context": "C"}, "'response', 'context'"),
+        ({"messages": [{"role": "system", "content": "S"}, *EXCHANGE], "system": "Z"}, "'system'"),
+        ({"prompt": [QUESTION], "completion": [ANSWER], "input": "I", "reasoning": "R"}, "'input', 'reasoning'"),
+    ],
+)
+def test_a_column_whose_content_is_not_read_is_warned_of(row, unread):
+    (warning,) = listed([{"text": "first"}, row]).warnings
+    assert f"not read: {unread}. " in warning
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"text": "T", "id": "f" * 64, "score": 0.5, "time": "2025-01-01 10:00", "tags": ["a", "b"], "tools": "[]"},
+        {"messages": EXCHANGE, "prompt": "Q", "response": "A"},
+        {"question": "Q", "input": "I", "context": ["C"], "choices": ["x"], "answer": 0, "reasoning": "R"},
+        {"instruction": "Q", "output": "<think>T</think>A", "history": [["q", "a"]], "system": "S"},
+        {"query": "Q", "answers": [{"name": "f"}], "tools": [{"name": "f"}]},
+    ],
+)
+def test_labels_and_repeats_are_not_warned_of(row):
+    assert listed([row]).warnings == []
 
 
 def test_plain_text_gets_no_template_and_one_bos():
@@ -203,22 +254,31 @@ def test_a_base_model_reads_everything_as_text():
     assert rendered(AGENT, None)[0] == f"<s>{json.dumps([TOOL])}\n\nQ\n\n{INLINE}\n\nR</s>"
 
 
-def test_a_template_that_drops_earlier_reasoning_or_later_calls_is_reported():
+def test_a_template_that_drops_earlier_reasoning_or_later_calls_still_gets_them():
     forgetful = TEMPLATES["dict"].replace("if m.reasoning_content", "if m.reasoning_content and loop.last")
-    assert rendered(AGENT, forgetful)[1] == [
-        "The chat template drops the reasoning of some turns, which calibration never sees"
-    ]
+    assert rendered(AGENT, forgetful) == rendered(AGENT, TEMPLATES["dict"])
     two = calling({"tool_calls": [CALL, {"name": "toss", "arguments": {"what": "chaff"}}]})
     first_only = TEMPLATES["dict"].replace("m.tool_calls or []", "(m.tool_calls or [])[:1]")
-    assert "drops some tool calls" in rendered(as_json(two), first_only)[1][0]
+    text, warnings = rendered(as_json(two), first_only)
+    assert text.endswith('[call sift]{"n": 3}</s>[tool]R</s>[assistant][call toss]{"what": "chaff"}</s>')
+    assert warnings == []
 
 
-def test_a_row_that_the_template_refuses_goes_in_as_text_or_is_named():
+def test_a_row_that_the_template_refuses_is_reshaped_or_goes_in_as_text_or_is_named():
     single = template("{% if loop.index > 1 %}{{ raise_exception('one call') }}{% endif %}{{ call | tojson }}")
     text, warnings = rendered(as_json(calling({"tool_calls": [CALL, CALL]})), single)
-    assert json.dumps([CALL, CALL]) in text and "refuses some rows" in warnings[0]
+    assert (text.count("[assistant][call sift]"), warnings) == (2, [])
+    picky = template("{% if call.function.name == 'sift' %}{{ raise_exception('no') }}{% endif %}{{ call | tojson }}")
+    text, warnings = rendered(as_json(calling({"tool_calls": [CALL, CALL]})), picky)
+    assert json.dumps([CALL, CALL]) in text
+    assert warnings == ["The chat template drops tool calls, so Winnow writes that as text"]
     with pytest.raises(WinnowError, match=r"rows, row 1.*roles must alternate"):
         rendered({"messages": EXCHANGE}, "{{ raise_exception('roles must alternate') }}")
+
+
+def test_a_header_that_became_a_row_is_skipped_and_counted():
+    corpus = listed([{"prompt": "Q", "completion": "A"}, {"prompt": "prompt", "completion": "completion"}])
+    assert (len(corpus), corpus.skipped) == (1, {"repeats the header": 1})
 
 
 def test_half_an_exchange_is_skipped_and_counted():

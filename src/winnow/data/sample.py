@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from winnow.data.corpus import Corpus
 from winnow.data.decontaminate import BenchmarkOverlap
 from winnow.data.encode import encode
+from winnow.data.excerpt import MOST_WHOLE_CHARACTERS, Excerpt, excerpt
 from winnow.data.labels import Labeller, Labels, token_labels
 from winnow.data.pack import Encoded, PackedSequences, Sequences
 from winnow.data.rows import Example
@@ -20,7 +21,10 @@ from winnow.data.values import RowFault
 _FIRST_PASS_ROWS = 256  # rows; the sizes of later passes are estimated from what these gave
 _BATCH_CHARACTERS = 2**19  # tokenised at once, at most
 _SPARED_SHARE = 1 / 8  # of the rows, left to be held out if the others suffice
-_NO_SPANS = "The assistant's turns can't be found in some rows, so answer_kl leaves those rows out"
+_NO_SPANS = (
+    "The assistant's turns can't be found in some rows, so a refit takes all their tokens for prompt, "
+    "and answer_kl leaves those rows out"
+)
 
 
 @dataclass
@@ -28,10 +32,10 @@ class Sample:
     sequences: list[list[int]] = field(default_factory=list)
     row_digests: list[str] = field(default_factory=list)
     long_rows: int = 0  # longer than a sequence
-    cut_tokens: int = 0  # of the rows used, in no sequence
+    cut_tokens: int = 0  # of the rows used, in no sequence; estimated for what an excerpt omits
     skipped: Counter[str] = field(default_factory=Counter)  # rows, by reason
     warnings: Counter[str] = field(default_factory=Counter)  # rows used, by what the template did to them
-    labels: Labels | None = None  # of a held-out draw
+    labels: Labels | None = None  # None if there is no sequence
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,6 @@ def draw(corpus: Corpus, tokenizer: PreTrainedTokenizerBase, drawing: Drawing) -
     kind = PackedSequences if drawing.packing else Sequences
     filling, sample = kind(drawing.sequences, drawing.seq_len, tokenizer.bos_token_id, drawing.seed), Sample()
     labeller = Labeller(kind, drawing.sequences, drawing.seq_len, drawing.seed, tokenizer.bos_token_id)
-    is_heldout = drawing.calibrated_on is not None
     spared_from = len(corpus) - max(1, int(_SPARED_SHARE * len(corpus)))
     template, characters = ChatTemplate(tokenizer), min(_BATCH_CHARACTERS, drawing.sequences * drawing.seq_len)
     passes = (
@@ -73,26 +76,28 @@ def draw(corpus: Corpus, tokenizer: PreTrainedTokenizerBase, drawing: Drawing) -
             corpus.refuse(candidate.position, candidate.outcome)
         elif isinstance(candidate.outcome, str):
             sample.skipped[candidate.outcome] += 1
-        elif row.ids:
-            filling.add(row)
+        elif row is None or row.ids:
+            spans = template.answer_spans(candidate.example, candidate.outcome) if candidate.example.messages else None
+            if candidate.example.messages and spans is None:
+                sample.warnings[_NO_SPANS] += 1
+                spans = []
+            if row is None:
+                sizes = {"least_tokens": filling.usable_tokens, "seq_len": drawing.seq_len}
+                used = excerpt(tokenizer, candidate.outcome, spans, seed=drawing.seed, **sizes)
+            else:
+                used = Excerpt(row, token_labels(tokenizer, row, candidate.outcome.text, spans))
+            filling.add(used.row)
+            labeller.add(used.row, used.labels)
             sample.row_digests.append(candidate.digest)
             sample.warnings.update(candidate.outcome.warnings)
-            sample.long_rows += len(row.ids) > drawing.seq_len
-            sample.cut_tokens += len(row.ids)
-            if is_heldout:
-                spans = (
-                    template.answer_spans(candidate.example, candidate.outcome) if candidate.example.messages else None
-                )
-                if candidate.example.messages and spans is None:
-                    sample.warnings[_NO_SPANS] += 1
-                    spans = []
-                labeller.add(row, token_labels(tokenizer, row, candidate.outcome.text, spans))
+            sample.long_rows += len(used.row.ids) + used.omitted_tokens > drawing.seq_len
+            sample.cut_tokens += len(used.row.ids) + used.omitted_tokens
         if filling.is_full or (seen >= spared_from and filling.could_fill):
             break
     filling.finish()
     sample.sequences, sample.skipped = filling.done, corpus.skipped + sample.skipped
     sample.cut_tokens -= filling.row_tokens
-    sample.labels = labeller.finish() if is_heldout and sample.sequences else None
+    sample.labels = labeller.finish() if sample.sequences else None
     return sample
 
 
@@ -132,10 +137,16 @@ def _outcome(example: Example, digest: str, template: ChatTemplate, drawing: Dra
 
 def _encoded(
     candidates: Iterator[_Candidate], tokenizer: PreTrainedTokenizerBase, characters: int
-) -> Iterator[tuple[_Candidate, Encoded]]:
+) -> Iterator[tuple[_Candidate, Encoded | None]]:
+    """Yield each candidate with its tokens, or with None if it is skipped or too long to be tokenised whole."""
     while batch := _next_batch(candidates, characters):
-        rows = iter(encode(tokenizer, [item.outcome for item in batch if isinstance(item.outcome, Rendered)]))
-        yield from ((item, next(rows) if isinstance(item.outcome, Rendered) else Encoded([])) for item in batch)
+        whole = {
+            item.position: item.outcome
+            for item in batch
+            if isinstance(item.outcome, Rendered) and len(item.outcome.text) <= MOST_WHOLE_CHARACTERS
+        }
+        rows = dict(zip(whole, encode(tokenizer, list(whole.values())), strict=True))
+        yield from ((item, rows.get(item.position)) for item in batch)
 
 
 def _next_batch(candidates: Iterator[_Candidate], most_characters: int) -> list[_Candidate]:

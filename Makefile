@@ -2,11 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 MARKS ?= not slow
+# The quick start's sizes and methods stay out of a run that names a model, data or a config file.
+CHOSEN := $(wildcard winnow.yaml)$(foreach word,model= dataset= --configfile,$(findstring $(word),$(ARGS)))
+QUICK_START := $(if $(strip $(CHOSEN)),,--configfile config/quick-start.yaml)
 
 .PHONY: run test lint env
 
 run: $(READY)
-	$(BIN)/snakemake --cores all $(ARGS)
+	$(BIN)/snakemake $(QUICK_START) --cores all $(ARGS)
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder -m "$(MARKS)" $(ARGS)

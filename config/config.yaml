@@ -1,4 +1,4 @@
-# The quick start. Change a key here, or override it with --configfile FILE or --config key=value.
+# The defaults. Change a key here, or override it with --configfile FILE or --config key=value.
 # A key that is commented out shows its default.
 
 ## The model
@@ -19,8 +19,9 @@ model: ibm-granite/granite-3.1-1b-a400m-instruct
 ## Calibration data
 
 # name[subset](split):N, with commas between sources. A name is a Hub id, a file, a folder, a pattern such as
-# logs/*.csv, or python-stdlib. The smaller model keeps what this data exercises, so mix in all that you need.
-# This much is only for a quick start: the REAP paper uses 1,024 sequences.
+# logs/*.csv, python-stdlib, or self-generated: varied text that the original writes, if it fits in memory. The smaller
+# model keeps what this data exercises, so mix in all that you need. This much is only for a quick start: the REAP paper
+# uses 1,024 sequences.
 dataset: python-stdlib:8
 # Which column is which, where docs/data.md has no such shape: {prompt: title, response: story}, or that per source.
 # columns: {}

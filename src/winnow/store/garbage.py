@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Iterable
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,8 @@ def record_needs(pipeline: Pipeline) -> None:
     models = [Path(model.name).expanduser().resolve() for model in (run.model, *run.compared.values())]
     keys = sorted(set(map(stored.fingerprint, (*pipeline.stored_results(), *models))) - {""})
     checkpoints = [job.key for job in pipeline.checkpoints()]
-    name = fingerprint(pipeline.unrestricted_settings.model_dump(exclude=MACHINE_KEYS))
+    # With the release, so that what an earlier version of a method made stays a separate run.
+    name = fingerprint(pipeline.unrestricted_settings.model_dump(exclude=MACHINE_KEYS), version("winnow-moe"))
     write_record(
         results / "runs" / f"{name}.needs.json", {"started": time.time(), "keys": keys, "checkpoints": checkpoints}
     )

@@ -56,8 +56,10 @@ def test_every_artifact_has_the_path_that_commit_5fe4d2b_gave_it(pipeline, case)
     built = pipeline(case["config"])
     # Held-out tokens have labels now, so they and what is measured on them have a later version.
     # So have grades, since the code to grade is now found by scope.
+    # And so has all that comes from `reconstruct` or a refit, which weight their tokens now.
+    paths = (*stored_paths(built), *case["artifacts"])
     changed = set(stored_paths(built)) ^ set(case["artifacts"])
-    assert changed == {path for path in (*stored_paths(built), *case["artifacts"]) if path.startswith(REMEASURED)}
+    assert changed == {path for path in paths if path.startswith(REMEASURED) or re.search("reconstruct|refit", path)}
     assert (History(built).key == case["run"]) == all(path.startswith("grades/") for path in changed)
 
 

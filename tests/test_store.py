@@ -28,6 +28,7 @@ from winnow.errors import WinnowError
 from winnow.jobs import handover
 from winnow.observe.store import read_probe, read_statistics
 from winnow.resolve.resolver import resolve
+from winnow.stages.refit import Refit
 from winnow.storage import read_record, read_records, read_tensor_record, whole_folder
 from winnow.store import checksums
 
@@ -72,7 +73,8 @@ def test_every_stored_file_opens_and_a_newer_one_is_refused_by_name(path, tmp_pa
         checksums.damage(tmp_path, newer)
 
 
-def test_an_earlier_releases_results_are_used_whole(tmp_path):
+def test_an_earlier_releases_results_are_used_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(Refit, "version", 1)  # that of the stored refit; the next test has the current one
     project = stored_project(tmp_path, "0.1")
     (statistics,), (plan,) = project.results.glob("statistics/*.safetensors"), project.results.glob("plans/*/plan.json")
     count = Tokens.load(next(project.results.glob("tokens/*"))).count
@@ -105,7 +107,7 @@ def assert_same_cells(earlier_table, table):
         assert now | {"notes": "", "kl": ""} == now | earlier | {"notes": "", "kl": ""}
 
 
-def test_the_results_of_commit_5fe4d2b_need_no_work_but_fidelity_grades_and_the_tables(tmp_path):
+def test_the_results_of_commit_5fe4d2b_stay_and_only_changed_methods_are_made_again(tmp_path):
     project = stored_project(tmp_path, "5fe4d2b/results")
     project.config = json.loads((STORED / "5fe4d2b/config.json").read_text())
     stores = ("heldout", "statistics", "plans", "refits", "checkpoints", "fidelity", "answers", "grades")
@@ -115,12 +117,20 @@ def test_the_results_of_commit_5fe4d2b_need_no_work_but_fidelity_grades_and_the_
         earlier = load_file(STORED / "5fe4d2b/results/tokens" / tokens.name)
         assert_close(vars(Tokens.load(tokens)), earlier, rtol=0, atol=0)
     done = {log.parent.name for log in project.results.glob("logs/*/*.log")}
-    assert done == {"sample_heldout", "describe_samples", "fidelity_reference", "fidelity", "grade", "report"}
+    remade = {"plan_variant", "refit", "write_checkpoint", "generate"}
+    assert done == {"sample_heldout", "describe_samples", "fidelity_reference", "fidelity", "grade", "report", *remade}
+    assert all("reconstruct" in log.name for name in remade for log in project.results.glob(f"logs/{name}/*.log"))
     assert {path.name for path, _ in before.items() - project.times(*stores).items()} == {"README.md"}
-    assert_same_cells(table, project.summary())
+    assert [row["method"] for row in table] == ["baseline", "reap", "reconstruct+refit"]
+    assert_same_cells(table[:2], project.summary()[:2])
+    assert table[2]["checkpoint"] != project.summary()[2]["checkpoint"]
+    assert table[2]["checkpoint"] in (project.results / "runs.csv").read_text()
+    gc.main([str(project.results), "--delete"])
+    assert tiny.load(project.results / table[2]["checkpoint"]).config.num_local_experts == 6
     assert all(float(row["answer_kl"]) > 0 for row in project.summary()[1:])
     assert len((project.results / "runs.csv").read_text().splitlines()) == 1 + 2 * len(table)
-    assert all("| Answer KL, a.jsonl" in card.read_text() for card in project.results.glob("checkpoints/*/README.md"))
+    cards = (project.results / row["checkpoint"] / "README.md" for row in project.summary()[1:])
+    assert all("| Answer KL, a.jsonl" in card.read_text() for card in cards)
     jobs = project.make(method="frequency", benchmarks="[]")
     assert jobs == [
         "plan_variant",

@@ -45,7 +45,7 @@ def without_mtp(config: Config, default_key: str | None) -> Config:
     A list with an entry per layer may have some for those layers too, and loses them.
     """
     changed = copy.deepcopy(config)
-    depth, extra = sections(config)[-1].get("num_hidden_layers"), mtp_depth(config)
+    depth, extra = sections(config)[-1].get("num_hidden_layers", 0), mtp_depth(config)
     for section in sections(changed) if depth else ():
         section |= {key: value[:depth] for key, value in section.items() if _is_per_layer(key, value, depth + extra)}
     stated = [(section, key) for section in sections(changed) for key in MTP_KEYS if key in section]

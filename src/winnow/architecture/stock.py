@@ -53,7 +53,7 @@ def stock_config(config: Config, code_folder: Path | None = None) -> Any:
     return parsed
 
 
-def _lacking_class(model_type: str, has_code: bool) -> str:
+def _lacking_class(model_type: Any, has_code: bool) -> str:
     """Say why transformers has no class that generates text for this type."""
     library, trust = f"transformers {transformers_version}", "If you trust the model's code, set trust_remote_code=true"
     if model_type not in CONFIG_MAPPING:

@@ -184,7 +184,10 @@ def test_the_api_calibrates_on_the_template_and_writes_it(project):
     model, options = tiny.load(project.config["model"]), {"seq_len": 64, "decontaminate": []}
     seen = api.observe(model, f"{project.folder}/a.jsonl:6", chat_template=f"{project.folder}/other.jinja", **options)
     written = api.write(api.plan(seen), project.folder / "smaller")
-    assert "«user»" in tiny.tokenizer().decode(seen._batches[0].input_ids[0])
+    usual = api.observe(model, f"{project.folder}/a.jsonl:6", **options)
+    (project.config["model"] / "chat_template.jinja").write_text(OTHER)
+    edited = api.observe(model, f"{project.folder}/a.jsonl:6", **options)
+    assert seen.routed_tokens == edited.routed_tokens != usual.routed_tokens
     assert templates_read_from(written) == (OTHER, OTHER)
     assert read_record(written / "winnow.json")["settings"]["chat_template"] == "other.jinja"
 

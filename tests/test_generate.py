@@ -41,6 +41,14 @@ def answers_of(model, tasks, template=tiny.TEMPLATE, compute=None, **config):
     return {(answer["task_id"], answer["sample"]): answer for answer in answers}
 
 
+@pytest.mark.parametrize(("model_type", "temperature"), [("mixtral", 0), ("mixtral", 1), ("lfm2_moe", 0)])
+def test_no_token_is_chosen_from_nan_logits(model_type, temperature):
+    model = load_model(tiny.weights(tiny.shared(model_type)), tiny.compute())
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.index_fill(0, torch.tensor(200), torch.nan))
+    with pytest.raises(WinnowError, match="NaN or infinity as logits"):
+        answers_of(model, [TASK], max_new_tokens=2, temperature=temperature)
+
+
 def ends(ids):
     return ids[-1] % 7 == 0
 

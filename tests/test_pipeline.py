@@ -75,6 +75,7 @@ EVERYTHING = {
     "lm_eval_tasks": "piqa",
 }
 EVERY_KIND_OF_FORMAT = "source,fp8,Q4_K_M"
+EVERY_STAGE = {"compare": "model", "format": EVERY_KIND_OF_FORMAT, "dataset": "org/rows:2,self-generated:2"}
 OTHER_VALUES = {
     **{"model": "model", "trust_remote_code": True, "dtype": "float16"},
     **{"dataset": "a.jsonl:5", "columns": {"a.jsonl": {"text": "output"}}, "text_rows": "file", "max_download_gb": 2},
@@ -157,16 +158,14 @@ def test_each_rule_has_the_inputs_of_its_stage(everything):
     for stage, rule, body in re.findall(r'stage = stages\["(\w+)"\]\s+rule (\w+):(.*?)script:', text, re.DOTALL):
         assert stage == rule
         rules[rule] = set(re.findall(r'(\w+)=stage\.input\("\1"\)', body))
-    built = everything(shards=2, compare="model", format=EVERY_KIND_OF_FORMAT)
+    built = everything(shards=2, **EVERY_STAGE)
     assert rules == {job.name: set(job.prerequisites()) for job in built.jobs()}
     assert rules.keys() == built.stages.keys()
 
 
 def test_the_manuals_diagram_is_up_to_date(everything):
     docs = workflow_folder() / "docs"
-    diagram = runpy.run_path(str(docs / "make_diagram.py"))["diagram"](
-        everything(compare="model", format=EVERY_KIND_OF_FORMAT)
-    )
+    diagram = runpy.run_path(str(docs / "make_diagram.py"))["diagram"](everything(**EVERY_STAGE))
     assert diagram in (docs / "architecture.md").read_text(), diagram
 
 

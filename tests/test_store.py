@@ -142,6 +142,7 @@ def test_the_results_of_commit_5fe4d2b_stay_and_only_changed_methods_are_made_ag
 
 def test_damage_is_noticed_set_aside_and_rebuilt(project, capsys):
     assert "is damaged" not in project.run("--dry-run")
+    shutil.rmtree(project.results / "checkpoints")  # that of the earlier refit, which this run does not need
     project.make("fidelity")
     (weights,), (tokens,) = project.results.glob("checkpoints/*/model.safetensors"), project.results.glob("tokens/*")
     whole, edited = weights.read_bytes(), weights.with_name("README.md")
@@ -213,7 +214,8 @@ def test_shards_run_at_once_on_separate_devices_and_change_nothing(tmp_path):
     assert len(spans) == 6 and overlapping and all(pair == {"4", "6"} for pair in overlapping)
 
 
-def test_joined_shards_give_the_statistics_and_answers_of_one_job(tmp_path):
+def test_joined_shards_give_the_statistics_and_answers_of_one_job(tmp_path, monkeypatch):
+    monkeypatch.setattr(Refit, "version", 1)  # that of the stored refit
     project = stored_project(tmp_path, "0.1")
     paths = [next(project.results.glob(pattern)) for pattern in ("statistics/*.safetensors", "answers/*original*")]
     expected = [load_file(paths[0]), [answer["code"] for answer in read_records(paths[1])]]

@@ -37,7 +37,7 @@ def tool_call(given: Any, number: int) -> dict[str, Any]:
     Its id is the same on every run, and has the nine letters and digits that Mistral's templates insist on.
     """
     function = _function(given, "tool_calls")
-    arguments = next((function[key] for key in _ARGUMENT_KEYS if not is_blank(function.get(key))), {})
+    arguments: Any = next((function[key] for key in _ARGUMENT_KEYS if not is_blank(function.get(key))), {})
     called = {"name": function["name"], "arguments": _arguments(without_nulls(arguments))}
     return {"id": f"call{number:05}", "type": "function", "function": called}
 

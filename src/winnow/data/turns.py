@@ -63,7 +63,8 @@ def read_turn(given: Mapping[str, Any]) -> Turn:
     if (role := _ROLES.get(str(name).strip().lower())) is None:
         raise RowFault(f"the role '{name}' is unknown. Rename it to one of: {', '.join(_ROLES)}")
     read = [_first_key(given, keys) for keys in (_CONTENT_KEYS, _REASONING_KEYS, _CALL_KEYS)]
-    content, reasoning, calls = (given[key] if key else None for key in read)
+    parts: list[Any] = [given[key] if key else None for key in read]
+    content, reasoning, calls = parts
     turn = Turn("assistant" if role == "call" else role, "", as_text(reasoning, "reasoning"))
     turn.calls += as_list(calls, "tool_calls")
     if role == "call" and not isinstance(content, str):

@@ -19,6 +19,7 @@ from winnow.inference.decode.kv_cache import cache_argument
 from winnow.inference.load import end_tokens, open_model
 from winnow.inference.reasoning import final_answer, thinking_switches
 from winnow.runtime.compute import choose_compute
+from winnow.runtime.logits import checked_logits
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class Conversation:
         output = self._model.generate(
             input_ids=inputs,
             attention_mask=torch.ones_like(inputs),
+            logits_processor=[lambda _, logits: checked_logits(logits)],
             streamer=_Streamer(self._tokenizer, show),
             **({cache_argument(self._model): self._cache} if is_continued else {}),
         )

@@ -101,7 +101,8 @@ def load_model(weights: Weights, compute: Compute) -> Any:
     """Load a model that Winnow can compress, with the fastest experts and attention for its device."""
     architecture = weights.architecture
     arguments = placement(weights.layout.parameters * compute.dtype.itemsize, compute, weights.folder)
-    arguments |= {"config": stock_config(weights.config, architecture.code_folder), "dtype": compute.dtype}
+    config = stock_config(weights.config, architecture.code_folder)
+    arguments |= {"config": config.get_text_config() if architecture.text_only else config, "dtype": compute.dtype}
     model_class = type(architecture.model)
     if weights.map.format:  # dequantised here, so that no format needs its kernels
         model = model_class.from_pretrained(None, state_dict=weights.dequantised(compute.dtype), **arguments)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
+from typing import Literal
 
 from winnow.data.files.base import Numbered, TextStore
 from winnow.data.files.header import MOST_TITLE_LINES, header_index, named_rows
@@ -71,7 +72,7 @@ class TableRows(TextStore):
                     raise csv.Error("field limit")
                 yield line
 
-        quoting = csv.QUOTE_MINIMAL if dialect.has_quoting else csv.QUOTE_NONE
+        quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if dialect.has_quoting else csv.QUOTE_NONE
         reader = csv.reader(
             lines(), delimiter=dialect.delimiter, skipinitialspace=dialect.is_spaced, quoting=quoting, strict=True
         )

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import TopPLogitsWarper
 
 from winnow.runtime.devices import float64_device
+from winnow.runtime.logits import checked_logits
 
 
 @dataclass(eq=False)
@@ -49,6 +50,7 @@ class Sampler:
 
     def extend(self, drafts: Sequence[Draft], logits: Tensor) -> None:
         """Append one token to each unfinished draft, given the logits [drafts, vocabulary]."""
+        checked_logits(logits)
         chosen = self._draw(drafts, logits) if self.temperature else logits.argmax(-1)
         for draft, token in zip(drafts, chosen.tolist(), strict=True):
             if not self.is_done(draft):

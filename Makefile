@@ -2,8 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 MARKS ?= not slow
-# The quick start's sizes and methods stay out of a run that names a model, data or a config file.
-CHOSEN := $(wildcard winnow.yaml)$(foreach word,model= dataset= --configfile,$(findstring $(word),$(ARGS)))
+# The quick start's sizes and methods stay out of a run that names a model or data, or has any config of the user's.
+SHIPPED := model: ibm-granite/granite-3.1-1b-a400m-instruct dataset: python-stdlib:8
+CHOSEN := $(filter-out $(SHIPPED),$(shell grep '^[a-z]' config/config.yaml)) $(wildcard winnow.yaml) \
+	$(foreach word,model= dataset= --configfile,$(findstring $(word),$(ARGS)))
 QUICK_START := $(if $(strip $(CHOSEN)),,--configfile config/quick-start.yaml)
 
 .PHONY: run test lint env

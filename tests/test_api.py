@@ -61,6 +61,7 @@ def test_bad_calls_are_named_and_lose_nothing(checkpoint, tmp_path):
         (lambda: api.observe(model, BATCHES, seed=-1), "seed=-1"),
         (lambda: api.observe(model, "absent.jsonl:4"), "no such file"),
         (lambda: api.observe(model, "python-stdlib"), r"name\[subset\]"),
+        (lambda: api.observe(model, "self-generated:2", seq_len=32), "a second time"),
         (lambda: api.plan(model), "Give what `observe` returned"),
         (lambda: api.plan(seen, ratio=[0.25, 0.5]), "takes one of each"),
         (lambda: api.plan(seen, method=None), "method=None"),

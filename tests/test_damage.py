@@ -86,6 +86,24 @@ def test_missing_blocks_are_found_in_a_matrix_of_real_width(tmp_path, dtype):
             check_shard_end(shard)
 
 
+@pytest.mark.parametrize("offset", range(0, 16, 3))
+def test_missing_blocks_are_found_in_mxfp4(tmp_path, offset):
+    shard, generator = tmp_path / "model.safetensors", torch.Generator().manual_seed(0)
+    save_file({"up_blocks": torch.randint(256, (8, 256, 90, 16), generator=generator, dtype=torch.uint8)}, shard)
+    check_checkpoint(tmp_path)
+    zero_bytes(shard, shard.read_bytes(), 500_000 + offset, 2_000_000 + offset)
+    with pytest.raises(WinnowError, match="gap of zeros in up_blocks"):
+        check_checkpoint(tmp_path)
+
+
+def test_the_refusal_of_zeros_names_a_way_to_accept_them(tmp_path, monkeypatch):
+    save_file({"a.weight": torch.ones(4, 4), "gate.weight": torch.zeros(4, 4)}, tmp_path / "model.safetensors")
+    with pytest.raises(WinnowError, match="set WINNOW_ALLOW_ZEROS=1"):
+        check_checkpoint(tmp_path)
+    monkeypatch.setenv("WINNOW_ALLOW_ZEROS", "1")
+    check_checkpoint(tmp_path)
+
+
 def sound_zeros():
     generator = torch.Generator().manual_seed(0)
 
@@ -154,10 +172,10 @@ def test_a_tensor_that_is_only_copied_is_checked_too(checkpoint, tmp_path):
 
 
 def test_opening_a_model_reads_one_tensor_of_each_shard(checkpoint, monkeypatch):
-    read, map_tensor = [], damage.map_tensor
+    folder, read, map_tensor = checkpoint("glm"), [], damage.map_tensor
     monkeypatch.setattr(damage, "map_tensor", lambda shard, name: read.append(shard) or map_tensor(shard, name))
-    Weights(checkpoint("glm"))
-    assert read == sorted(checkpoint("glm").glob("*.safetensors"))
+    Weights(folder)
+    assert read == sorted(folder.glob("*.safetensors"))
 
 
 def test_a_compared_model_that_only_transformers_reads_is_checked(checkpoint, tmp_path):

@@ -90,6 +90,7 @@ def result_of(solution):
         ("f = lambda s: len(s)", "s = input()"),
         ("def f(s):\n    return sum(map(len, list(s)))", "list = [1, 2]\nsum = f('ab')"),
         ("import string\ndef f(s):\n    return len(string.capwords(s))", "string = input()"),
+        ("def f(s):\n    return max(len(s), 0)", "n, max = map(int, input().split())"),
         ("def f(s):\n    return len(s)", "f = f('ab')"),
         ("def f(s):\n    return len(s)", "from solution import f"),
     ],

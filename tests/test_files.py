@@ -197,6 +197,12 @@ def test_a_part_of_a_file_that_is_not_read_is_warned_of(tmp_path, name, content,
     assert len(found) == len(corpus.warnings) == 1 and warning in corpus.warnings[0]
 
 
+def test_a_wider_second_header_does_not_make_a_title_of_the_rows_above_it(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,completion\na,b\nsystem,prompt,completion\nc,d,e")
+    with pytest.raises(WinnowError, match="3 cells, and the header on line 1 has 2"):
+        read(tmp_path / "a.csv")
+
+
 def test_a_workbooks_numbers_and_dates_become_text(tmp_path):
     cells = [["prompt", "completion"], [7, 1.5], [pd.Timestamp("2025-03-04"), "a_x000D_\nb"]]
     assert exchanges(tmp_path, "a.xlsx", workbook(a=cells))[0] == [["7", "1.5"], ["2025-03-04", "a\nb"]]

@@ -194,6 +194,20 @@ def test_what_a_run_writes_among_lm_evals_files_is_no_input(project):
     assert project.pipeline(**config).jobs("harness")[0].key == job.key
 
 
+def test_a_log_that_grows_among_lm_evals_files_stops_no_job(project):
+    (project.folder / "tasks").mkdir()
+    for name in ("sifting.yaml", "run.log", "printed.txt"):
+        (project.folder / "tasks" / name).write_text("task: sifting")
+    job = project.pipeline(lm_eval_tasks="sifting", lm_eval_folder="tasks").jobs("harness")[0]
+    with with_unchanged_inputs(job):
+        for name in ("run.log", "printed.txt", "slurm-1.out"):
+            (project.folder / "tasks" / name).write_text("more")
+        write_text(job.path, "")
+    (project.folder / "tasks/sifting.yaml").write_text("task: other")
+    with pytest.raises(WinnowError, match=r"sifting\.yaml was changed"), with_unchanged_inputs(job):
+        pass
+
+
 def test_every_deleted_table_is_made_again_and_nothing_else_is(project):
     project.make()
     tables = {path: path.read_bytes() for path in project.results.glob("[!.]*.*") if path.name != "pins.json"}

@@ -92,6 +92,11 @@ def test_other_json_in_a_cell_stays_text(text):
     assert recognise({"prompt": text, "completion": text}).content == f"{text}\n\n{text}"
 
 
+@pytest.mark.parametrize("role", ["assistant", "model", "ai", "chatgpt"])
+def test_messages_in_a_cell_are_read_under_every_name_of_a_role(role):
+    assert recognise({"prompt": "Q", "completion": json.dumps([{"role": role, "content": "A"}])}).content == "Q\n\nA"
+
+
 def test_messages_that_are_cut_off_are_refused():
     with pytest.raises(WinnowError, match="row 1: `prompt` opens as a list of messages, but is cut off"):
         listed([{"prompt": json.dumps(EXCHANGE)[:-9], "completion": "A"}])

@@ -46,10 +46,10 @@ def test_at_a_low_temperature_the_answers_are_those_of_stock_generate(folder, mo
     rows = rows_of(folder, Amount(2, 16, True))
     assert len(rows) > 2
     for row in rows[:3]:
-        question = [{"role": "user", "content": row["prompt"]}]
+        *question, reply = row["messages"]
         ids = torch.tensor([tokenizer.apply_chat_template(question, add_generation_prompt=True, return_dict=False)])
         answer = model.generate(ids, max_new_tokens=12, do_sample=False, eos_token_id=tokenizer.eos_token_id)
-        assert row["completion"] == tokenizer.decode(answer[0, ids.shape[1] :], skip_special_tokens=True)
+        assert reply["content"] == tokenizer.decode(answer[0, ids.shape[1] :], skip_special_tokens=True)
 
 
 def test_an_interrupted_job_goes_on_to_the_same_rows(folder, tmp_path, monkeypatch):
@@ -80,6 +80,35 @@ def test_a_base_model_continues_the_requests_and_a_silent_model_is_refused(folde
         rows_of(folder, Amount(1, 16, True), tokenizer=tokenizer)
 
 
+HARMONY = ["<|channel|>", "<|message|>", "<|end|>", "<|start|>"]
+IN_HARMONY = "<|channel|>analysis<|message|>Why.<|end|><|start|>assistant<|channel|>final<|message|>Paris."
+
+
+@pytest.mark.parametrize(
+    ("special", "prompt_end", "said", "expected"),
+    [
+        (HARMONY, "", IN_HARMONY, ("Why.", "Paris.")),
+        (HARMONY, "", "<|channel|>final<|message|>Paris.", ("", "Paris.")),
+        (["[THINK]", "[/THINK]"], "", "[THINK]Why.[/THINK]Paris.", ("Why.", "Paris.")),
+        ([], "<think>", "Why, and cut o", ("Why, and cut o", "")),
+        ([], "", "Write <think> and </think>.", ("", "Write <think> and </think>.")),
+    ],
+)
+def test_reasoning_is_stored_apart_from_the_answer(folder, monkeypatch, special, prompt_end, said, expected):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(special, special_tokens=True)
+    tokenizer.chat_template += prompt_end
+
+    def complete(model, drafts, sampler, **_):
+        for draft in drafts:
+            draft.tokens += tokenizer.encode(said, add_special_tokens=False)
+        return drafts
+
+    monkeypatch.setattr(general_text, "complete", complete)
+    reply = rows_of(folder, Amount(1, 16, True), tokenizer=tokenizer)[0]["messages"][1]
+    assert (reply["reasoning_content"], reply["content"]) == expected
+
+
 def test_a_run_calibrates_on_generated_rows_and_measures_on_others(folder, tmp_path):
     project = Project(tmp_path, folder)
     project.config |= MIX | {"method": "reconstruct+refit"}
@@ -87,9 +116,8 @@ def test_a_run_calibrates_on_generated_rows_and_measures_on_others(folder, tmp_p
     assert [(check.name, check.title) for check in checks] == [("sample_calibration", "a.jsonl")]
     assert project.make().count("generate_rows") == 2
     assert Tokens.load(next(project.results.glob("tokens/self-generated-*"))).count == 3 * 64
-    prompts = [
-        {record["row"]["prompt"] for record in read_records(path)} for path in project.results.glob("generated/*")
-    ]
+    files = map(read_records, project.results.glob("generated/*"))
+    prompts = [{record["row"]["messages"][0]["content"] for record in records} for records in files]
     assert prompts[0].isdisjoint(prompts[1])
     assert "self-generated" in (project.results / "fidelity.csv").read_text()
     # Scoring through a server redoes no checkpoint, and another model's text is not taken for this one's.

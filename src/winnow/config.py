@@ -1,8 +1,6 @@
 """The config keys. `config/config.yaml` says how to choose each value."""
 
 import difflib
-import re
-import shlex
 from collections.abc import Mapping
 from itertools import dropwhile
 from typing import Annotated, Any, Literal, get_origin
@@ -17,155 +15,37 @@ from pydantic import (
     field_validator,
 )
 
-from winnow.data.columns import EXAMPLE, PARTS, column_key
+from winnow.config_values import (
+    ANY_SOURCE,
+    ANY_TASK,
+    RATIO_MEANING,
+    SOURCE_FORMAT,
+    AnyCase,
+    ByTask,
+    Count,
+    Listed,
+    Names,
+    NotAuto,
+    Spec,
+    Text,
+    Unique,
+    Unset,
+    Whole,
+    as_mapping,
+    benchmark_names,
+    by_source,
+    checked_format,
+    checked_method,
+    checked_parts,
+    checked_ratio,
+    checked_server_command,
+    checked_tolerance,
+    generation_by_task,
+    none_if_default,
+)
 from winnow.data.spec import parse_spec
 from winnow.errors import WinnowError
-from winnow.llama_cpp.catalog import TYPES, canonical_type
-from winnow.methods.catalog import REFIT, find_method
-
-
-def _as_list(value: Any) -> Any:
-    if isinstance(value, str):
-        return [item.strip() for item in value.split(",")]
-    return value if isinstance(value, list | tuple) else [value]
-
-
-def _unique(values: list[Any]) -> list[Any]:
-    return list(dict.fromkeys(values))
-
-
-def _word(value: Any) -> Any:
-    """Return text as the keyword that it may be, which has no letter case."""
-    return value.strip().lower() if isinstance(value, str) else value
-
-
-def _none_if_unset(value: Any) -> Any:
-    return None if _word(value) in (*_DEFAULT_WORDS, "none") else value
-
-
-def _none_if_default(value: Any) -> Any:
-    return None if _word(value) in _DEFAULT_WORDS else value
-
-
-def _not_auto(value: Any) -> Any:
-    if _word(value) == "auto":
-        raise ValueError("this key has no `auto`. Give it a value, or leave it out")
-    return value
-
-
-def _benchmark_names(value: Any) -> Any:
-    """Return the names, or None for `auto`. An empty value is the default, and never turns the key off."""
-    return None if _none_if_default(value) is None else list(map(_word, _names(value)))
-
-
-def _whole(value: Any) -> Any:
-    """Return a count, which may be written as 1e6 or 0x10."""
-    if isinstance(value, bool):
-        raise ValueError("give a whole number")
-    if not isinstance(text := _word(value), str):
-        return value
-    if re.fullmatch(r"\d{1,3}\.000", text):
-        raise ValueError("write a whole number without a separator for thousands")
-    if re.fullmatch(r"0x[0-9a-f]+", text):
-        return int(text, 16)
-    return int(float(text)) if re.fullmatch(r"[\d.]+e\+?\d\d?", text) and float(text).is_integer() else value
-
-
-def _share(ratio: float) -> float:
-    if not 0 <= ratio < 1:
-        example = f"For {ratio:g}%, write {ratio / 100:g}" if 1 < ratio < 100 else "Try 0.25"
-        raise ValueError(f"{_RATIO}. {example}")
-    return abs(ratio)
-
-
-def _format(name: str) -> str:
-    if name.lower() in (SOURCE_FORMAT, *COMPRESSED_FORMATS):
-        return name.lower()
-    if not (file_type := canonical_type(name)):
-        formats = ", ".join((SOURCE_FORMAT, *COMPRESSED_FORMATS))
-        raise ValueError(f"`{name}` is not a format. Choose {formats}, or one of llama.cpp's: {', '.join(TYPES)}")
-    return file_type
-
-
-def _tolerance(loss: float) -> float:
-    if not 0 <= loss < 1:
-        example = f"For {loss:g} points, write {loss / 100:g}" if 1 <= loss < 100 else "Try 0.05"
-        raise ValueError(f"it is the loss of score that you accept, as a fraction from 0 to below 1. {example}")
-    return loss
-
-
-def _method(name: str) -> str:
-    find_method(name)
-    return name
-
-
-def _spec(value: Any) -> Any:
-    if value is None:
-        raise ValueError("it is empty")
-    if isinstance(value, Mapping):  # YAML reads `name: 128` so
-        value = [f"{name}:{count}" for name, count in value.items()]
-    if isinstance(value, list):
-        value = ",".join(_spec(item) if isinstance(item, Mapping) else str(item) for item in value)
-    return ",".join(map(str, parse_spec(str(value))))
-
-
-def _pairs(value: Any) -> Any:
-    """Return a mapping, which the command line may give as `a=b,c=d` or `a:b,c:d`."""
-    if not isinstance(value, str):
-        return {} if value is None else value
-    if _none_if_unset(value) is None:
-        return {}
-    pairs = [re.fullmatch(r"\s*(.+?)\s*[=:]\s*([^=:]+?)\s*", item) for item in value.strip("{}").split(",")]
-    if not all(pairs):
-        raise ValueError('write it as "{name: value, name: value}"')
-    if len(mapping := {pair[1]: pair[2] for pair in pairs if pair}) < len(pairs):
-        raise ValueError("it names something twice. Keep one")
-    return mapping
-
-
-def _parts(columns: dict[str, str]) -> dict[str, str]:
-    if unknown := [part for part in columns if part not in PARTS]:
-        raise ValueError(f"'{unknown[0]}' is no part of a row. Write {EXAMPLE}, with any of {', '.join(PARTS)}")
-    kinds = {"text", "messages", "prompt"} & columns.keys()
-    if len(kinds) > 1 or columns.keys().isdisjoint(("response", "calls")) == ("prompt" in kinds):
-        raise ValueError("name either `text`, or `messages`, or `prompt` and its `response`")
-    return {part: column_key(name) for part, name in columns.items()}
-
-
-def _by_source(value: Any) -> Any:
-    columns = _pairs(value)
-    is_flat = isinstance(columns, Mapping) and any(isinstance(column, str | int) for column in columns.values())
-    return {ANY_SOURCE: columns} if is_flat else columns
-
-
-def _by_task(value: Any) -> Any:
-    """Return a value for each task. One value alone is for all of them."""
-    is_one = isinstance(value, int | float) or (isinstance(_none_if_unset(value), str) and not re.search("[=:]", value))
-    return {ANY_TASK: value} if is_one else _pairs(value)
-
-
-def _generation_by_task(value: Any) -> Any:
-    settings = _pairs(value)
-    is_flat = isinstance(settings, Mapping) and any(not isinstance(entry, Mapping) for entry in settings.values())
-    return {ANY_TASK: settings} if is_flat else settings
-
-
-def _names(value: Any) -> Any:
-    return [] if value is False or _word(value) in _OFF_WORDS or _none_if_unset(value) is None else _as_list(value)
-
-
-def _server_command(command: str) -> str:
-    named = set(re.findall(r"\{(\w+)\}", " ".join(shlex.split(command))))
-    if not {"checkpoint", "port"} <= named <= {"checkpoint", "port", "gpus"}:
-        raise ValueError(f"it must hold {{checkpoint}} and {{port}}, and may hold {{gpus}}, as in {_SERVER_EXAMPLE}")
-    return command.strip()
-
-
-ANY_SOURCE = ANY_TASK = "*"
-SOURCE_FORMAT, COMPRESSED_FORMATS = "source", ("fp8", "int4", "nvfp4")
-_DEFAULT_WORDS, _OFF_WORDS = ("", "null", "~", "auto"), ("false", "no", "off")
-_RATIO = "it is the share of experts to remove, above 0 and below 1"
-_SERVER_EXAMPLE = '"vllm serve {checkpoint} --host 127.0.0.1 --port {port}"'
+from winnow.methods.catalog import REFIT
 
 # The most that a key may be. These lie far above real use, and stop a slip of the finger before it costs hours.
 LIMITS = {
@@ -184,18 +64,6 @@ LIMITS = {
     "server_timeout": 10**8,
 }
 MOST_SEQUENCES, MOST_TOKENS = 10**7, 10**10  # of one source
-
-Unset = BeforeValidator(_none_if_unset)
-NotAuto = BeforeValidator(_not_auto)
-AnyCase = BeforeValidator(_word)
-Whole = Annotated[int, BeforeValidator(_whole)]
-Count = Annotated[int, Field(gt=0), BeforeValidator(_whole)]
-Listed = BeforeValidator(_as_list)
-Unique = AfterValidator(_unique)
-ByTask = BeforeValidator(_by_task)
-Spec = Annotated[str, BeforeValidator(_spec)]
-Text = Annotated[str, Field(min_length=1)]
-Names = Annotated[list[Text], BeforeValidator(_names), NotAuto, Unique]
 
 
 class Generation(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True):
@@ -217,11 +85,13 @@ class Settings(BaseModel):
     model: Text
     revision: Annotated[str | None, Unset] = None
     trust_remote_code: bool = False
-    chat_template: Annotated[str | None, BeforeValidator(_none_if_default)] = None
+    chat_template: Annotated[str | None, BeforeValidator(none_if_default)] = None
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], AnyCase] = "auto"
 
     dataset: Spec
-    columns: Annotated[dict[str, Annotated[dict[str, str], AfterValidator(_parts)]], BeforeValidator(_by_source)] = {}
+    columns: Annotated[
+        dict[str, Annotated[dict[str, str], AfterValidator(checked_parts)]], BeforeValidator(by_source)
+    ] = {}
     text_rows: Annotated[Literal["line", "paragraph", "file"], AnyCase] = "line"
     max_download_gb: Annotated[float, Field(gt=0)] = 0.5
     batch_size: Count = 1
@@ -231,14 +101,18 @@ class Settings(BaseModel):
     decontaminate: Annotated[list[Literal["humaneval", "mbpp"]], Unique] | None = None
     probe_tokens: Annotated[Whole, Field(ge=64)] = 4096
 
-    ratio: Annotated[list[Annotated[float, AfterValidator(_share)]], Listed, Unique, Field(min_length=1)] = [0.25]
-    method: Annotated[list[Annotated[str, AfterValidator(_method)]], Listed, Unique, Field(min_length=1)] = ["reap"]
-    format: Annotated[list[Annotated[str, AfterValidator(_format)]], Listed, Unique, Field(min_length=1)] = [
+    ratio: Annotated[list[Annotated[float, AfterValidator(checked_ratio)]], Listed, Unique, Field(min_length=1)] = [
+        0.25
+    ]
+    method: Annotated[list[Annotated[str, AfterValidator(checked_method)]], Listed, Unique, Field(min_length=1)] = [
+        "reap"
+    ]
+    format: Annotated[list[Annotated[str, AfterValidator(checked_format)]], Listed, Unique, Field(min_length=1)] = [
         SOURCE_FORMAT
     ]
     fit_gb: Annotated[Annotated[float, Field(gt=0)] | None, Unset, NotAuto] = None
     runtime: Annotated[Literal["vllm", "transformers", "llama.cpp"], AnyCase] = "vllm"
-    source_weights: Annotated[dict[str, Annotated[float, Field(ge=0, le=1e6)]], BeforeValidator(_pairs)] = {}
+    source_weights: Annotated[dict[str, Annotated[float, Field(ge=0, le=1e6)]], BeforeValidator(as_mapping)] = {}
     multiple_of: Count = 1
     protect: Annotated[Literal["none", "super", "outliers"], AnyCase] = "none"
     merge_keep_router: bool = False
@@ -248,7 +122,7 @@ class Settings(BaseModel):
     fidelity: bool = True
     heldout: Annotated[Spec | None, Unset] = None
     off_calibration: Annotated[Spec | None, Unset, NotAuto] = None
-    tolerance: Annotated[float, AfterValidator(_tolerance)] = 0.05
+    tolerance: Annotated[float, AfterValidator(checked_tolerance)] = 0.05
     benchmarks: Annotated[list[Literal["humaneval", "mbpp", "smoke"]], Unique] | None = None
     benchmark_data: Annotated[str | None, Unset] = None
     limit: Annotated[Count | None, Unset] = None
@@ -256,7 +130,7 @@ class Settings(BaseModel):
     lm_eval_folder: Annotated[str | None, Unset] = None
     lm_eval_chat_template: Annotated[dict[str, bool], ByTask] = {}
     lm_eval_shots: Annotated[dict[str, Annotated[Whole, Field(ge=0)]], ByTask] = {}
-    lm_eval_generation: Annotated[dict[str, Generation], BeforeValidator(_generation_by_task)] = {}
+    lm_eval_generation: Annotated[dict[str, Generation], BeforeValidator(generation_by_task)] = {}
     lm_eval_metric: Annotated[dict[str, Text], ByTask] = {}
     baseline: bool = True
     compare: Names = []
@@ -267,7 +141,7 @@ class Settings(BaseModel):
     temperature: Annotated[float, Field(ge=0)] = 0.0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     samples: Count = 1
-    server_command: Annotated[Annotated[str, AfterValidator(_server_command)] | None, Unset] = None
+    server_command: Annotated[Annotated[str, AfterValidator(checked_server_command)] | None, Unset] = None
 
     results: Text = "results"
     device: Annotated[Annotated[str, Field(pattern=r"^[a-z]+(:\d+)?$")] | None, Unset] = None
@@ -283,7 +157,7 @@ class Settings(BaseModel):
     allow_unsandboxed: bool = False
     gguf_converter: Annotated[str | None, Unset] = None
 
-    _read_benchmark_lists = field_validator("benchmarks", "decontaminate", mode="before")(_benchmark_names)
+    _read_benchmark_lists = field_validator("benchmarks", "decontaminate", mode="before")(benchmark_names)
 
     @field_validator("results")
     @classmethod
@@ -369,7 +243,7 @@ def _check_generation(settings: Settings) -> None:
 
 def _check_size(settings: Settings) -> None:
     if 0 in settings.ratio and settings.format == [SOURCE_FORMAT] and not settings.fit_gb:
-        raise WinnowError(f"ratio=0: {_RATIO}. Try 0.25, or name a `format` to remove bits alone.")
+        raise WinnowError(f"ratio=0: {RATIO_MEANING}. Try 0.25, or name a `format` to remove bits alone.")
     if settings.runtime != "vllm" and not settings.fit_gb and "format" not in settings.model_fields_set:
         raise WinnowError(
             f"runtime={settings.runtime} only says which formats fit_gb tries. Set fit_gb or `format` too."

@@ -14,6 +14,8 @@ from torch import Tensor
 from winnow.api.arguments import checked_batches, model_folder, require_known
 from winnow.architecture.llama4 import use_experts_interface
 from winnow.config import Settings, load_settings
+from winnow.data import self_generated
+from winnow.data.spec import parse_spec
 from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
 from winnow.formats.weights import Weights
@@ -97,6 +99,11 @@ def decoder_layers(model: Any, original: Weights) -> dict[int, Any]:
 
 
 def _drawn(settings: Settings, original: Weights) -> tuple[list[Weighted], TemplateChoice]:
+    if any(source.name == self_generated.NAME for source in parse_spec(settings.dataset)):
+        raise WinnowError(
+            f"{self_generated.NAME} would load the model a second time. Run `winnow sample` with it, and give the "
+            "tensors of its token file as batches."
+        )
     with tempfile.TemporaryDirectory(prefix="winnow-") as results:
         template = choose_template(settings.chat_template, settings.model, None, Pins(Path(results)))
         if template.lacks_template:

@@ -7,11 +7,12 @@ import warnings
 from typing import Any
 
 from winnow.data.columns import CONTENT_NAMES
+from winnow.data.turns import ROLES
 from winnow.data.values import RowFault, parse_json, strings
 
 _MOST_PYTHON_CHARACTERS = 1_000_000  # parsing Python takes up to 500 bytes for each
 _OPENS_A_LIST = re.compile(r"\s*[\[{]")
-_NAMES_A_ROLE = re.compile(r"""["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt)["']""", re.IGNORECASE)
+_NAMES_A_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.IGNORECASE)
 _OPENS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""", re.IGNORECASE)
 _LONGEST_LABEL = 80  # characters, such as of an id or a hash
 

@@ -10,7 +10,7 @@ from winnow.data.tools import tool_call
 from winnow.data.values import RowFault, as_list, as_object, as_text, is_blank, parse_json, strings
 
 # Templates skip roles that they don't know, without a word.
-_ROLES = {
+ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "ai", "model"), "assistant"),
@@ -60,8 +60,8 @@ def read_turn(given: Mapping[str, Any]) -> Turn:
     name = _first(given, _ROLE_KEYS)
     if name is None or given.keys().isdisjoint(_CONTENT_KEYS + _CALL_KEYS):
         raise RowFault("each message must be an object with `role` and `content`, or with `from` and `value`")
-    if (role := _ROLES.get(str(name).strip().lower())) is None:
-        raise RowFault(f"the role '{name}' is unknown. Rename it to one of: {', '.join(_ROLES)}")
+    if (role := ROLES.get(str(name).strip().lower())) is None:
+        raise RowFault(f"the role '{name}' is unknown. Rename it to one of: {', '.join(ROLES)}")
     read = [_first_key(given, keys) for keys in (_CONTENT_KEYS, _REASONING_KEYS, _CALL_KEYS)]
     parts: list[Any] = [given[key] if key else None for key in read]
     content, reasoning, calls = parts

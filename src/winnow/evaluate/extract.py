@@ -70,8 +70,8 @@ def _needed(blocks: list[list[ast.stmt]], chosen: int, entry_point: str) -> set[
         usable = [node for node in blocks[number] if number < chosen or not isinstance(node, _ASSIGNMENT)]
         others |= _imports(usable) | _definitions(usable)
     lacking = {name: node for name, node in others.items() if not (isinstance(node, _ASSIGNMENT) and name in _BUILTINS)}
-    block = _without_reused_names(blocks[chosen], entry_point)
-    available = lacking | _imports(block) | _definitions(block)
+    block, definitions = _without_reused_names(blocks[chosen], entry_point)
+    available = lacking | _imports(block) | definitions
     needed: set[ast.stmt] = {node for node in block if isinstance(node, _IMPORT)}
     pending = [available[entry_point]]
     while pending:
@@ -81,19 +81,21 @@ def _needed(blocks: list[list[ast.stmt]], chosen: int, entry_point: str) -> set[
     return needed
 
 
-def _without_reused_names(block: list[ast.stmt], entry_point: str) -> list[ast.stmt]:
-    """Leave out what follows the function only to give a name another meaning, as in `sum = f([1, 2])`."""
+def _without_reused_names(block: list[ast.stmt], entry_point: str) -> tuple[list[ast.stmt], dict[str, ast.stmt]]:
+    """Return the statements and definitions, less those that give a name another meaning, as in `sum = f([1, 2])`."""
     end = block.index(_definitions(block)[entry_point]) + 1
     declared = (node for statement in block for node in ast.walk(statement) if isinstance(node, ast.Global))
     taken = (_BUILTINS | _imports(block[:end]).keys()) - {name for node in declared for name in node.names}
     defined = _definitions(block[:end]).keys()
 
-    def reuses(statement: ast.stmt) -> bool:
-        if isinstance(statement, _IMPORT):
-            return _imports([statement]).keys() <= defined
-        return isinstance(statement, _ASSIGNMENT) and set(defined_names(statement)) <= taken
-
-    return block[:end] + [statement for statement in block[end:] if not reuses(statement)]
+    later = [node for node in block[end:] if not (isinstance(node, _IMPORT) and _imports([node]).keys() <= defined)]
+    added = {
+        name: statement
+        for statement in reversed(later)
+        for name in defined_names(statement)
+        if not (isinstance(statement, _ASSIGNMENT) and name in taken)
+    }
+    return block[:end] + later, added | _definitions(block[:end])
 
 
 def _is_implementation(definition: ast.stmt) -> bool:

@@ -14,7 +14,7 @@ from winnow.evaluate.generate import cache_tokens
 from winnow.inference.decode.drafts import Sampler
 from winnow.inference.decode.schedule import complete
 from winnow.inference.load import end_tokens
-from winnow.inference.reasoning import open_mark, thinking_switches
+from winnow.inference.reasoning import open_mark, split_reasoning, thinking_switches
 from winnow.progress import progress
 from winnow.runtime.compute import Compute
 from winnow.saves import Saves
@@ -53,12 +53,12 @@ def general_rows(
     seed: int,
     is_heldout: bool,
     context_length: int | None,
-) -> list[dict[str, str]]:
+) -> list[dict[str, Any]]:
     """Return enough rows for that amount. A model without a chat template continues each request as plain text."""
     end_ids = end_tokens(model, tokenizer)
     asked = enumerate(requests(seed, is_heldout))
     state = saves.record() or {"tokens": {}}  # of each answer so far, by its number
-    rows: list[dict[str, str]] = []
+    rows: list[dict[str, Any]] = []
     missing, last_size = _SPARE * amount.sequences, amount.answer_tokens
     with progress(NAME, 0) as bar:
 
@@ -81,15 +81,25 @@ def general_rows(
             list(complete(model, drafts, sampler, tick=after_forward_pass, **limits))
             sizes = []
             for (_, request, text), draft in zip(questions, drafts, strict=True):
-                answer = tokenizer.decode(draft.tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-                if answer.strip():
-                    exchange = {"prompt": request, "completion": open_mark(text) + answer}
-                    rows.append(exchange if tokenizer.chat_template else {"text": text + answer})
-                    sizes.append(len(tokenizer.encode(text + answer.strip(), add_special_tokens=False)))
+                generated = [token for token in draft.tokens if token not in end_ids]
+                said = tokenizer.decode(generated, clean_up_tokenization_spaces=False)
+                reasoning, answer = (_plain(tokenizer, part) for part in split_reasoning(open_mark(text) + said))
+                if written := (reasoning + answer).strip():
+                    reply = {"role": "assistant", "content": answer, "reasoning_content": reasoning}
+                    exchange = {"messages": [{"role": "user", "content": request}, reply]}
+                    rows.append(exchange if tokenizer.chat_template else {"text": text + _plain(tokenizer, said)})
+                    sizes.append(len(tokenizer.encode(text + written, add_special_tokens=False)))
             if not sizes:
                 raise WinnowError(f"{NAME}: the model gave {count} empty answers. Check it, or drop this source.")
             missing, last_size = missing - sum(map(amount.sequences_from, sizes)), math.ceil(sum(sizes) / count)
     return rows
+
+
+def _plain(tokenizer: PreTrainedTokenizerBase, text: str) -> str:
+    """Return the text without special tokens."""
+    for token in tokenizer.added_tokens_decoder.values():
+        text = text.replace(token.content, "") if token.special else text
+    return text
 
 
 def _prompt(tokenizer: PreTrainedTokenizerBase, request: str) -> str:

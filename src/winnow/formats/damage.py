@@ -4,10 +4,10 @@ Sound models have zeros too, in biases, padded vocabularies, dead experts and la
 Those fill whole rows of a few kinds of matrix, whereas a download stops at any byte.
 """
 
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from winnow.errors import WinnowError
 from winnow.formats.headers import any_weight_files
 from winnow.formats.shard_reader import map_tensor, names_in_file_order
 
+_ALLOW_ZEROS = "WINNOW_ALLOW_ZEROS"
 _CLIPPING_BOUND = re.compile(r"_(min|max)$")  # Gemma-4's towers store an unlimited one as infinity
 _ADDED_TO_SCORES = re.compile(r"(bias|sinks?)$")  # where minus infinity bars a choice
 _ONE_EXPERT = re.compile(r".*experts\.\d+\.")
@@ -129,7 +130,9 @@ def _filled_rows(rows: Tensor) -> int:
 def _rows(tensor: Tensor) -> Tensor:
     """Return the tensor's bits as rows of integers. Minus zero, which masking a weight leaves, is then not zero."""
     bits = tensor.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.dtype.itemsize])
-    return bits.reshape(-1, tensor.shape[-1]) if _is_matrix(tensor) else bits.reshape(1, -1)
+    if bits.ndim == 4 and tensor.dtype == torch.uint8:  # MXFP4 cuts each row into blocks of 16 bytes
+        bits = bits.flatten(2)
+    return bits.reshape(-1, bits.shape[-1]) if _is_matrix(tensor) else bits.reshape(1, -1)
 
 
 def _is_matrix(tensor: Tensor) -> bool:
@@ -140,8 +143,11 @@ def _is_unquantised(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.dtype.itemsize > 1
 
 
-def _refuse_zeros(shard: Path, fault: str) -> NoReturn:
+def _refuse_zeros(shard: Path, fault: str) -> None:
+    if os.environ.get(_ALLOW_ZEROS) == "1":
+        return
     file = shard.resolve() if shard.is_symlink() else "it"  # the Hub's cache would link to the same file again
     raise WinnowError(
-        f"{shard} {fault}, as an interrupted download leaves it. Delete {file}, then download or copy it again."
+        f"{shard} {fault}, as an interrupted download leaves it. Delete {file}, then download or copy it again. "
+        f"If the model was saved that way, set {_ALLOW_ZEROS}=1 in the environment."
     )

@@ -7,6 +7,7 @@ from winnow.data.reasoning_marks import REASONING_MARKS
 
 # gpt-oss's, as a server leaves them when it strips special tokens.
 _BARE_OPENING, _BARE_CLOSING = "analysis", "assistantfinal"
+_NEXT_MESSAGE = "<|start|>assistant"  # gpt-oss writes its answer as a second one
 _CLOSING = re.compile("|".join(map(re.escape, [*REASONING_MARKS.values(), _BARE_CLOSING])))
 
 
@@ -16,6 +17,15 @@ def final_answer(text: str) -> str:
     if rest == text and text.startswith(_BARE_OPENING):
         return ""
     return rest[: min((rest.index(mark) for mark in REASONING_MARKS if mark in rest), default=None)]
+
+
+def split_reasoning(text: str) -> tuple[str, str]:
+    """Return the reasoning and the answer, from text that has its special tokens. Either may be empty."""
+    for opening, closing in REASONING_MARKS.items():
+        if text.lstrip().startswith((opening, closing)):
+            reasoning, _, answer = text.lstrip().removeprefix(opening).partition(closing)
+            return reasoning.removesuffix(_NEXT_MESSAGE).strip(), answer.lstrip()
+    return "", text
 
 
 def knows_reasoning(template: str) -> bool:

@@ -2,7 +2,7 @@
 
 from itertools import combinations
 
-from winnow.config import SOURCE_FORMAT
+from winnow.config_values import SOURCE_FORMAT
 from winnow.data.kinds import Kind
 from winnow.report.advice import recommended
 from winnow.report.fidelity import score_cells

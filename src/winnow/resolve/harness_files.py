@@ -14,6 +14,8 @@ from winnow.resolve.run import results_folder
 from winnow.storage import fingerprint, read_text
 
 _MOST_BYTES = 10**7  # of a definition
+_DEFINITIONS, _CODE_AND_DATA = (".yaml", ".yml"), (".py", ".json", ".jsonl", ".parquet", ".csv")
+_LOGS = (".log", ".out", ".err")
 
 
 def harness_folder(lm_eval_folder: str | None) -> Path | None:
@@ -26,7 +28,16 @@ def harness_digests(settings: Settings, pins: Pins) -> dict[str, str]:
         return {}
     files = harness_files(settings)
     content = sorted((path.name, digest) for path, digest in pins.digests(files).items())
+    for path in set(files) - watched_files(settings):
+        pins.hashed_files.pop(path, None)
     return dict.fromkeys(settings.lm_eval_tasks, fingerprint(version("lm_eval"), content))
+
+
+def watched_files(settings: Settings) -> set[Path]:
+    """Return the files whose change stops a job. A log in the folder may grow while the run goes on."""
+    files = harness_files(settings)
+    read = {data for path in files if path.suffix in _DEFINITIONS for data in _data_files(path)}
+    return read | {path for path in files if path.suffix in (*_DEFINITIONS, *_CODE_AND_DATA)}
 
 
 def harness_files(settings: Settings) -> list[Path]:
@@ -36,10 +47,11 @@ def harness_files(settings: Settings) -> list[Path]:
     if not folder.is_dir():
         raise WinnowError(f"lm_eval_folder={settings.lm_eval_folder}: no such folder. Check the path.")
     files = [path for path in _matches(f"{glob.escape(str(folder))}/**") if "__pycache__" not in path.parts]
+    files = [path for path in files if path.suffix not in _LOGS]
     results = results_folder(settings).resolve()  # with lm_eval_folder=. it lies within, and changes as jobs run
     if results.is_relative_to(folder.resolve()):
         files = [path for path in files if not path.resolve().is_relative_to(results)]
-    return files + [data for path in files if path.suffix in (".yaml", ".yml") for data in _data_files(path)]
+    return files + [data for path in files if path.suffix in _DEFINITIONS for data in _data_files(path)]
 
 
 def _data_files(definition: Path) -> list[Path]:

@@ -11,7 +11,8 @@ from pydantic import BaseModel
 
 from winnow import hub
 from winnow.architecture.layout import Layout
-from winnow.config import SOURCE_FORMAT, Settings
+from winnow.config import Settings
+from winnow.config_values import SOURCE_FORMAT
 from winnow.data.spec import SourceSpec
 from winnow.llama_cpp.catalog import TYPES
 from winnow.resolve.pins import HashedFile

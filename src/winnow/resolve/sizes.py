@@ -12,7 +12,8 @@ from pydantic import BaseModel
 
 from winnow import hub
 from winnow.architecture.feasibility import workable_counts
-from winnow.config import SOURCE_FORMAT, Settings
+from winnow.config import Settings
+from winnow.config_values import SOURCE_FORMAT
 from winnow.errors import WinnowError, naming_model
 from winnow.llama_cpp.catalog import TYPES
 from winnow.llama_cpp.tools import find_converter, find_program

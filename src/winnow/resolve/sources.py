@@ -4,7 +4,8 @@ import platform
 from contextlib import suppress
 
 from winnow import hub
-from winnow.config import ANY_SOURCE, Settings
+from winnow.config import Settings
+from winnow.config_values import ANY_SOURCE
 from winnow.data import self_generated, stdlib
 from winnow.data.folders import data_files
 from winnow.data.paths import is_local

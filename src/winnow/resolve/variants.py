@@ -6,7 +6,8 @@ from itertools import product
 
 from winnow.architecture.feasibility import kept_experts, ratio_keeping, workable_counts
 from winnow.architecture.layout import Layout
-from winnow.config import COMPRESSED_FORMATS, SOURCE_FORMAT, Settings, refit_data_fault
+from winnow.config import Settings, refit_data_fault
+from winnow.config_values import COMPRESSED_FORMATS, SOURCE_FORMAT
 from winnow.errors import WinnowError
 from winnow.llama_cpp.catalog import TYPES, budget_types
 from winnow.llama_cpp.tools import MissingTool

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from winnow.config import ANY_TASK, HARNESS_OPTIONS
+from winnow.config import HARNESS_OPTIONS
+from winnow.config_values import ANY_TASK
 from winnow.evaluate.harness.options import TaskOptions
 from winnow.pipeline.artifact import Artifact, Inputs, Stage
 from winnow.pipeline.graph import Pipeline
 from winnow.pipeline.job import Job
 from winnow.pipeline.resources import Hardware, Resources
-from winnow.resolve.harness_files import harness_files, harness_folder
+from winnow.resolve.harness_files import harness_folder, watched_files
 from winnow.resolve.run import Subject
 from winnow.stages.scoring import Scoring
 from winnow.stages.subjects import gguf_file, model_source
@@ -46,7 +47,7 @@ class FetchHarnessData(Stage):
         return any(harness.is_stale() for harness in Harness.wanted(self.pipeline))  # the cache may have been emptied
 
     def input_files(self) -> set[Path]:
-        return set(harness_files(self.settings))
+        return watched_files(self.settings)
 
     def catalog(self) -> Any:
         import datasets  # it reads the offline switch when it is imported

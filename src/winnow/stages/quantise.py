@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from winnow.config import COMPRESSED_FORMATS
+from winnow.config_values import COMPRESSED_FORMATS
 from winnow.data.template_files import write_template
 from winnow.pipeline.artifact import Inputs
 from winnow.pipeline.graph import Pipeline

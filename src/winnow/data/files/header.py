@@ -16,7 +16,7 @@ REPEATED_HEADER = "repeats the header"
 def header_index(lines: Iterable[Sequence[str]], columns: Columns) -> int:
     """Return which of a table's first lines is its header.
 
-    It is the widest line whose cells name a known shape, since a title may stand above it.
+    It is the first whose cells name a known shape. One that has a single cell may be a title above a wider header.
     """
     header, header_width, widest_above = 0, 0, 0
     for index, line in enumerate(lines):
@@ -25,6 +25,8 @@ def header_index(lines: Iterable[Sequence[str]], columns: Columns) -> int:
         stands_out = len(cells) > widest_above or 2 * sum(cell in USUAL_NAMES for cell in cells) > len(cells)
         if len(cells) > header_width and stands_out and has_shape(cells, columns):
             header, header_width = index, len(cells)
+            if header_width > 1:  # no title; a later header is that of another table
+                break
         widest_above = max(widest_above, len(cells))
     return header
 

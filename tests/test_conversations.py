@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from jinja2 import TemplateError
 
+from winnow.data import sample
 from winnow.data.render import render_chat
 from winnow.data.rows import recognise
 from winnow.data.token_file import write_token_file
@@ -215,6 +216,8 @@ def test_what_no_reshaping_keeps_is_warned_of_by_cause(printed, kinds):
     template = "{% for m in messages %}[{{ m.role }}]{{ " + printed + " }}{% endfor %}"
     messages = [turn("user", 'Given "é"\n1'), answer(1), turn("user", 'Given "é"\n1 again'), answer(2)]
     expected = [f"The chat template drops some {kind}, {NEVER_SEEN}" for kind in kinds]
+    if printed == "m.content[:3]":
+        expected.insert(0, sample._NO_SPANS)  # since no answer is whole
     assert sampling.rendered({"messages": messages}, template)[1] == expected
 
 
@@ -334,6 +337,6 @@ def test_a_drawn_sample_counts_its_rows_with_images_which_keep_their_digests(tmp
     assert recognise(rows[0]).digest == example([user(1), answer(1)]).digest
     drawn = sampling.sample(sampling.listed(rows), sequences=5)
     tokens = Tokens.padded(drawn.sequences, 20, 0)
-    write_token_file(tmp_path / "a", tokens, drawn, sampling.TOKENIZER, 5, [])
+    write_token_file(tmp_path / "a", tokens, drawn, sampling.TOKENIZER, 5, [], revision=1)
     (warning,) = write_data_tables(tmp_path, [SampleFiles("a", "a", tmp_path / "a", True)])
     assert warning == f"a: Winnow can't read parts of type `image`, {NEVER_SEEN} (calibration: 2 of 5 rows)."

@@ -86,7 +86,8 @@ def test_an_estimate_leans_on_its_prior_only_while_rows_are_few():
 def test_the_sums_are_those_of_the_stock_model_token_by_token(checkpoint):
     tokens, counts = tiny.tokens([9, 5, 9]), torch.tensor([1.0, 3.0, 0.5])
     runner, paths = tiny.runner(checkpoint("qwen3"), batch_tokens=18), ["self_attn.q_proj", "self_attn.k_proj"]
-    dense, routed = gather_inputs(runner, 0, runner.layer(0), paths, [(list(runner.batches(tokens)), counts)])
+    by_token = counts[:, None] * tokens.attention_mask
+    dense, routed = gather_inputs(runner, 0, runner.layer(0), paths, [(list(runner.batches(tokens)), by_token)])
 
     model, seen = tiny.load(checkpoint("qwen3")), {}
     layer = model.model.layers[0]

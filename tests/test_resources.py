@@ -1,6 +1,7 @@
 """What models of real sizes need: the requests to a scheduler, the forecast, and the early warnings."""
 
 import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -17,7 +18,7 @@ from winnow.resolve.resolver import resolve
 from winnow.resolve.run import Devices, Original
 from winnow.stages.catalog import build_pipeline
 from winnow.stages.machine import compute_for
-from winnow.storage import write_record
+from winnow.storage import write_record, write_text
 from winnow.store.garbage import StoredArtifacts, record_needs, unneeded
 from winnow.workflow.rules import stage_rules
 
@@ -29,8 +30,10 @@ LARGE = QWEN.model_copy(update={"size_bytes": 220 * GB, "parameters": 110 * GB, 
 
 
 @pytest.fixture
-def pipeline(tmp_path):
+def pipeline(tmp_path, tmp_path_factory, monkeypatch):
     """Return a function that gives the pipeline of a layout, on a host with that many 80 GB GPUs."""
+    monkeypatch.chdir(tmp_path_factory.mktemp("project"))
+    write_text(Path("model/config.json"), "{}")
 
     def build(layout, gpus=0, **config):
         usual = {"dataset": "python-stdlib:1024", "benchmarks": "smoke", "decontaminate": [], "results": str(tmp_path)}
@@ -219,3 +222,11 @@ def test_a_real_model_gets_its_needs_and_is_warned_at_once_if_it_cannot_be_score
     assert rows["generate"][1] >= 0.99 * weights_gb
     warnings = "\n".join(run_warnings(built.jobs(), built.hardware()))
     assert bool(re.search(r"The original can't be scored.*baseline=false", warnings)) == (weights_gb > 80)
+
+
+@pytest.mark.parametrize(("gpus", "on_cluster"), [(0, True), (8, False)])
+def test_generating_calibration_text_gets_the_gpus_that_scoring_the_original_does(pipeline, gpus, on_cluster):
+    built = pipeline(LARGE, gpus, dataset="self-generated:8")
+    writing, scoring = built.jobs("generate_rows")[0], built.jobs("generate")[0]
+    hardware = built.hardware(on_cluster)
+    assert writing.resources(hardware).gpus == scoring.gpus(hardware) == 4

@@ -78,9 +78,8 @@ class GenerateRows(Stage):
     def _gpus(self, hardware: Hardware) -> int:
         if hardware.machine.on_cpu or not shares_devices(self.settings.device):
             return 1
-        needs = self._needs(hardware, 1)
-        host_share = needs.host_bytes / self.pipeline.hardware().machine.host_bytes
-        return self.settings.gpus_per_job or gpus_to_hold(needs.least_device_bytes, host_share, hardware)
+        needs, host = self._needs(hardware, 1), self.pipeline.hardware().machine
+        return self.settings.gpus_per_job or gpus_to_hold(needs.least_device_bytes, needs.host_bytes, hardware, host)
 
     def _needs(self, hardware: Hardware, gpus: int) -> Needs:
         return whole_model_needs(self.run.model.layout, self.run.model.layout.experts, hardware, gpus)

@@ -70,8 +70,8 @@ class Scoring(SubjectStage):
             return self.settings.gpus_per_job
         if hardware.gpus and self._has_unknown_needs(hardware):
             return hardware.gpus
-        host_share = 0 if command else self._needs(hardware, 1).host_bytes / self.pipeline.hardware().machine.host_bytes
-        return self._usable_gpus(gpus_to_hold(self._least_bytes(hardware), host_share, hardware))
+        loading_bytes, host = 0 if command else self._needs(hardware, 1).host_bytes, self.pipeline.hardware().machine
+        return self._usable_gpus(gpus_to_hold(self._least_bytes(hardware), loading_bytes, hardware, host))
 
     def model_resources(self, hardware: Hardware, passes: float) -> Resources:
         """Return the resources of a job that takes as long as reading the weights `passes` times from disk."""

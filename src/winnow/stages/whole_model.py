@@ -17,10 +17,11 @@ def whole_model_needs(layout: Layout, experts: int, hardware: Hardware, gpus: in
     return generation_needs(layout, together, experts=experts)
 
 
-def gpus_to_hold(least_bytes: float, host_share: float, hardware: Hardware) -> int:
-    """Return the devices for a model of that size, whose loading takes that share of the host's memory."""
+def gpus_to_hold(least_bytes: float, loading_bytes: float, hardware: Hardware, host: Machine) -> int:
+    """Return the devices for a model of that size, whose loading takes `loading_bytes` of the host's memory."""
     needed = math.ceil(CACHE_ROOM * least_bytes / hardware.machine.device_bytes)
-    needed = max(needed, math.ceil(hardware.gpus * host_share))  # so that no more load at once than the host can hold
+    if hardware.gpus:  # so that no more jobs load at once than the host's memory can hold
+        needed = max(needed, math.ceil(hardware.gpus * loading_bytes / host.host_bytes))
     return min(1 << (needed - 1).bit_length(), hardware.gpus or _NODE_GPUS)  # powers of two divide most heads
 
 

@@ -67,6 +67,7 @@ def test_a_small_budget_reaches_every_source_in_both_parts_and_keeps_their_share
     numbers = torch.cat([part.tokens.input_ids[:, 0] for part in parts])
     assert len(numbers.unique()) == 43 and (numbers // 1000).bincount().tolist() == [30, 3, 10]
     for tokens, weights in parts:
+        assert weights.mean() == pytest.approx(1)
         totals = (tokens.input_ids[:, 0] // 1000).bincount(weights.sum(1))
         assert (totals / totals.sum()).tolist() == pytest.approx([30 / 43, 3 / 43, 10 / 43], rel=1e-4)
 

@@ -94,7 +94,12 @@ def split_sequences(sources: Sequence[Weighted], most_tokens: int, seed: int) ->
         for part, taken in zip((checking, fitting), rows.tensor_split([count]), strict=True):
             if len(taken):
                 part.append(source.take(taken, float(source.weights.sum() / source.weights[taken].sum())))
-    return Weighted.join(fitting), Weighted.join(checking)
+    return _with_mean_of_one(Weighted.join(fitting)), _with_mean_of_one(Weighted.join(checking))
+
+
+def _with_mean_of_one(part: Weighted) -> Weighted:
+    """Rescale a part's weights, so that GPTQ, which reads both parts, favours neither."""
+    return Weighted(part.tokens, part.weights * (part.tokens.count / part.weights.sum()))
 
 
 def _draw(sources: Sequence[Weighted], most_tokens: int, seed: int) -> list[Tensor]:

@@ -59,6 +59,8 @@ def mean_cell(by_seed):
 def ratio_cell(ours, theirs):
     """Return the ratio of two methods' means, with a percentile interval from resampling the same rows of both."""
     sums = [np.concatenate([sums / counts.sum() for sums, counts in by_seed]) for by_seed in (ours, theirs)]
+    if len(sums[0]) < 2:
+        return f"{sums[0].sum() / sums[1].sum():.2f}"
     draws = np.random.default_rng(0).integers(len(sums[0]), size=(RESAMPLES, len(sums[0])))
     low, high = np.quantile(sums[0][draws].sum(1) / sums[1][draws].sum(1), [0.025, 0.975])
     return f"{sums[0].sum() / sums[1].sum():.2f} ({low:.2f} to {high:.2f})"

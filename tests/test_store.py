@@ -62,7 +62,7 @@ def winnow_files(folder):
 
 @pytest.mark.parametrize(
     "path",
-    [path for release in ("0.1", "0.2", "0.4", "5fe4d2b/results") for path in winnow_files(STORED / release)],
+    [path for release in ("0.1", "0.2", "0.4", "0.5", "5fe4d2b/results") for path in winnow_files(STORED / release)],
     ids=lambda path: f"{path.parent.name[:12]}/{path.name[-24:]}",
 )
 def test_every_stored_file_opens_and_a_newer_one_is_refused_by_name(path, tmp_path):
@@ -97,6 +97,16 @@ def test_an_earlier_releases_results_are_used_whole(tmp_path, monkeypatch):
     assert_same_cells(old, project.summary())
     shutil.rmtree(checkpoint)  # from the stored plan and refit
     project.make("write_checkpoint")
+    assert_close(load_file(checkpoint / "model.safetensors"), weights, rtol=0, atol=0)
+
+
+def test_stored_self_generated_rows_and_their_refit_give_the_stored_checkpoint(tmp_path):
+    project = stored_project(tmp_path, "0.5")
+    project.config |= {"dataset": "a.jsonl:4,self-generated:2", "method": "reconstruct+refit", "benchmarks": "[]"}
+    (checkpoint,) = project.results.glob("checkpoints/*")
+    weights = load_file(checkpoint / "model.safetensors")
+    shutil.rmtree(checkpoint)
+    assert project.make("write_checkpoint") == ["write_checkpoint"]
     assert_close(load_file(checkpoint / "model.safetensors"), weights, rtol=0, atol=0)
 
 

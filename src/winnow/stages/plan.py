@@ -13,7 +13,7 @@ from winnow.runtime.memory import planning_needs
 from winnow.stages.fetch import FetchWeights
 from winnow.stages.machine import open_weights, runner_for
 from winnow.stages.observe import ObserveSources, Statistics
-from winnow.stages.sample import weighted_samples
+from winnow.stages.sample import load_samples, weighted_samples
 from winnow.stages.step import Step
 
 if TYPE_CHECKING:
@@ -120,7 +120,6 @@ class PlanVariant(Step):
         plan.save(self.path)
 
     def _weights_in_probe(self) -> "Tensor":
-        from winnow.methods.calibration import load_weighted, weights_in_probe
+        from winnow.methods.calibration import weights_in_probe
 
-        sources = load_weighted({sample.path: weight for sample, weight in weighted_samples(self).items()})
-        return weights_in_probe(sources, self.settings.probe_tokens, self.settings.seed)
+        return weights_in_probe(load_samples(weighted_samples(self)), self.settings.probe_tokens, self.settings.seed)

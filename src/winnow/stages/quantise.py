@@ -12,7 +12,7 @@ from winnow.pipeline.resources import Hardware, Resources, forward_minutes, on_d
 from winnow.runtime.quantise_memory import quantise_needs
 from winnow.stages.machine import runner_for
 from winnow.stages.quantised import QuantisedCheckpoint
-from winnow.stages.sample import SampleCalibration, weighted_samples
+from winnow.stages.sample import SampleCalibration, load_samples, weighted_samples
 from winnow.storage import whole_folder
 
 _PASSES, _REFIT_PASSES = 5, 10  # forward passes that GPTQ costs, and that fitting to the original adds
@@ -45,7 +45,6 @@ class Quantise(QuantisedCheckpoint):
         return on_device(hardware, needs, forward_minutes(layout, passes * tokens))
 
     def make(self, job: Job) -> None:
-        from winnow.methods.calibration import load_weighted
         from winnow.quantise.write import write_quantised
 
         runner = runner_for(self, job, self.settings.dtype, self.unquantised_folder)
@@ -53,7 +52,7 @@ class Quantise(QuantisedCheckpoint):
             quantisation = write_quantised(
                 runner,
                 self.variant.format,
-                load_weighted({sample.path: weight for sample, weight in self._samples.items()}),
+                load_samples(self._samples),
                 draft,
                 job.saves(),
                 original=runner_for(self, job, runner.compute.dtype_name) if self._refits else None,

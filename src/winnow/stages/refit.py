@@ -9,7 +9,7 @@ from winnow.pipeline.resources import Hardware, Resources, forward_minutes, on_d
 from winnow.runtime.memory import Needs, refit_needs
 from winnow.stages.fetch import FetchWeights
 from winnow.stages.machine import runner_for
-from winnow.stages.sample import SampleCalibration, weighted_samples
+from winnow.stages.sample import SampleCalibration, load_samples, weighted_samples
 from winnow.stages.step import Step
 from winnow.storage import read_record, whole_folder, write_record
 
@@ -54,12 +54,11 @@ class Refit(Step):
         return replace(self.previous.experts(original), refit_folder=self.location)
 
     def make(self, job: Job) -> None:
-        from winnow.methods.calibration import load_weighted
         from winnow.methods.refit_folder import write_refit
 
         runner = runner_for(self, job, self.settings.dtype)
         planned = self.previous.experts(runner.weights)
-        sources = load_weighted({sample.path: weight for sample, weight in weighted_samples(self).items()})
+        sources = load_samples(weighted_samples(self))
         options = self.setting_values("refit_tokens", "seed")
         options["description"] = f"refit {self.title}"
         with whole_folder(self.location, job.progress / "layers") as draft:

@@ -1,7 +1,7 @@
 """The sample stages write a token file for each calibration source and each held-out source, and describe them."""
 
 import os
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Self
@@ -23,6 +23,7 @@ from winnow.store.sample_keys import SAMPLING_REVISION, SampleKeys
 
 if TYPE_CHECKING:
     from winnow.data.corpus import Corpus
+    from winnow.methods.calibration import Weighted
 
 # Unless `heldout` is set, a source's held-out sequences are a share of its calibration sequences, up to a limit.
 _FEWEST_HELDOUT = 4
@@ -256,3 +257,10 @@ def weighted_samples(reader: Artifact) -> dict[SampleCalibration, float]:
     weights = reader.settings.source_weights
     samples = SampleCalibration.wanted(reader.pipeline)
     return {sample: weight for sample in samples if (weight := weights.get(sample.source.spec.label, 1.0))}
+
+
+def load_samples(samples: Mapping[SampleCalibration, float]) -> list["Weighted"]:
+    """Read the tokens of `weighted_samples`, with how much each token counts."""
+    from winnow.methods.calibration import load_weighted
+
+    return load_weighted({sample.path: weight for sample, weight in samples.items()})

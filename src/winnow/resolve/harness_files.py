@@ -26,7 +26,8 @@ def harness_digests(settings: Settings, pins: Pins) -> dict[str, str]:
     """Return, by task, a digest of lm-eval's version, the folder's files, and the files that its definitions read."""
     if not settings.lm_eval_tasks:
         return {}
-    files = harness_files(settings)
+    files = _folder_files(settings)
+    files += _files_read_by(files)
     content = sorted((path.name, digest) for path, digest in pins.digests(files).items())
     for path in set(files) - watched_files(settings):
         pins.hashed_files.pop(path, None)
@@ -35,13 +36,11 @@ def harness_digests(settings: Settings, pins: Pins) -> dict[str, str]:
 
 def watched_files(settings: Settings) -> set[Path]:
     """Return the files whose change stops a job. A log in the folder may grow while the run goes on."""
-    files = harness_files(settings)
-    read = {data for path in files if path.suffix in _DEFINITIONS for data in _data_files(path)}
-    return read | {path for path in files if path.suffix in (*_DEFINITIONS, *_CODE_AND_DATA)}
+    files = _folder_files(settings)
+    return {*_files_read_by(files), *(path for path in files if path.suffix in (*_DEFINITIONS, *_CODE_AND_DATA))}
 
 
-def harness_files(settings: Settings) -> list[Path]:
-    """Return the folder's files, and the files that its definitions read."""
+def _folder_files(settings: Settings) -> list[Path]:
     if not (folder := harness_folder(settings.lm_eval_folder)):
         return []
     if not folder.is_dir():
@@ -51,7 +50,12 @@ def harness_files(settings: Settings) -> list[Path]:
     results = results_folder(settings).resolve()  # with lm_eval_folder=. it lies within, and changes as jobs run
     if results.is_relative_to(folder.resolve()):
         files = [path for path in files if not path.resolve().is_relative_to(results)]
-    return files + [data for path in files if path.suffix in _DEFINITIONS for data in _data_files(path)]
+    return files
+
+
+def _files_read_by(files: list[Path]) -> list[Path]:
+    """Return the files that the definitions among these read."""
+    return [data for path in files if path.suffix in _DEFINITIONS for data in _data_files(path)]
 
 
 def _data_files(definition: Path) -> list[Path]:

@@ -1,4 +1,4 @@
-"""Run config/granite-methods.yaml over several seeds, and print the tables of docs/methods.md and the README.
+"""Run the recipes of docs/methods.md over several seeds, and print that page's tables and the README's.
 
     python benchmarks/compare_methods.py benchmark_data=FOLDER lm_eval_folder=FOLDER
 
@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections import defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -25,19 +26,34 @@ from winnow.stages.catalog import build_pipeline
 from winnow.stages.fidelity import Fidelity
 from winnow.stages.sample import SampleHeldout
 
-RECIPE = Path(__file__).parents[1] / "config" / "granite-methods.yaml"
-SCORING = {"method": BEST_METHOD, "benchmarks": "humaneval", "lm_eval_tasks": "arc_easy"}
 RESAMPLES = 2000
 
 
-def run(config):
+class Recipe(NamedTuple):
+    file: str  # in config/
+    scoring: dict[str, object]  # the config keys that score the first seed's best method
+    compares_methods: bool = True
+
+    @property
+    def path(self):
+        return Path(__file__).parents[1] / "config" / self.file
+
+
+RECIPES = {
+    "code": Recipe("granite-code.yaml", {"benchmarks": "humaneval"}),
+    "mix": Recipe("granite-methods.yaml", {"benchmarks": "humaneval", "lm_eval_tasks": "arc_easy", "ratio": 0.25}),
+    "general": Recipe("granite-general.yaml", {"lm_eval_tasks": "arc_easy"}, compares_methods=False),
+}
+
+
+def run(recipe, config):
     pairs = [f"{key}={value}" for key, value in config.items()]
-    subprocess.run([sys.executable, "-m", "winnow", "--configfile", RECIPE, "--config", *pairs], check=True)
+    subprocess.run([sys.executable, "-m", "winnow", "--configfile", recipe.path, "--config", *pairs], check=True)
 
 
-def answer_rows(config):
+def answer_rows(recipe, config):
     """Yield each ratio, source and method, with the sum of KL and the count of answer tokens in each held-out row."""
-    settings = load_settings(yaml.safe_load(RECIPE.read_text(encoding="utf-8")) | config)
+    settings = load_settings(yaml.safe_load(recipe.path.read_text(encoding="utf-8")) | config)
     pipeline = build_pipeline(settings, resolve(settings))
     for sample in SampleHeldout.wanted(pipeline):
         source = sample.label + (" (not calibrated on)" if sample.is_off_calibration else "")
@@ -66,10 +82,10 @@ def ratio_cell(ours, theirs):
     return f"{sums[0].sum() / sums[1].sum():.2f} ({low:.2f} to {high:.2f})"
 
 
-def fidelity_tables(configs):
+def fidelity_tables(recipe, configs):
     measured = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     for config in configs:
-        for ratio, source, method, *rows in answer_rows(config):
+        for ratio, source, method, *rows in answer_rows(recipe, config):
             measured[ratio][source][method].append(rows)
     for ratio, sources in measured.items():
         table = [
@@ -85,22 +101,33 @@ def fidelity_tables(configs):
         yield pd.DataFrame(table).to_markdown(index=False)
 
 
+def score_table(recipe, config):
+    run(recipe, config | recipe.scoring | {"method": BEST_METHOD})
+    scores = pd.read_csv(Path(config["results"]) / "summary.csv")
+    return scores.filter(regex="^(method|ratio|humaneval|arc_easy)").to_markdown(index=False)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("config", nargs="*", help="such as method=reap,razor,reconstruct+refit")
     parser.add_argument("--results", type=Path, default=Path("results"))
+    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
     parser.add_argument("--seeds", nargs="+", type=int, default=[42, 1, 2])
     parser.add_argument("--no-scores", action="store_true", help="leave out the first seed's HumanEval and ARC easy")
     options = parser.parse_args()
     given = dict(pair.split("=", 1) for pair in options.config)
     configs = [given | {"seed": seed, "results": str(options.results / f"seed-{seed}")} for seed in options.seeds]
-    for config in configs:
-        run(config)
-    print("", *fidelity_tables(configs), sep="\n\n", flush=True)
-    if not options.no_scores:
-        run(configs[0] | SCORING)
-        scores = pd.read_csv(Path(configs[0]["results"]) / "summary.csv")
-        print(scores.filter(regex="^(method|ratio|humaneval|arc_easy)").to_markdown(index=False))
+    sections = []  # printed last, so that the workflow's messages don't come between them
+    for name in options.recipes:
+        recipe = RECIPES[name]
+        sections.append(f"Recipe: {name}")
+        if recipe.compares_methods:
+            for config in configs:
+                run(recipe, config)
+            sections += fidelity_tables(recipe, configs)
+        if not options.no_scores:
+            sections.append(score_table(recipe, configs[0]))
+    print("", *sections, sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-# The comparison in docs/methods.md, which also says where the data files come from. It is sized for a CPU.
+# The comparison on a mix in docs/methods.md, which also says where the data files come from. It is sized for a CPU.
 # benchmarks/compare_methods.py runs it over three seeds, and prints the tables.
 model: ibm-granite/granite-3.1-1b-a400m-instruct
 dtype: float32

@@ -2,7 +2,8 @@
 
     python benchmarks/compare_methods.py benchmark_data=FOLDER lm_eval_folder=FOLDER
 
-Arguments are config keys. Each seed has a results folder, so run it again to go on after an interruption.
+Arguments are config keys, which apply to every recipe; `--recipes mix` runs one. Each seed has a results folder, so run
+it again to go on after an interruption.
 """
 
 import argparse
@@ -102,7 +103,9 @@ def fidelity_tables(recipe, configs):
 
 
 def score_table(recipe, config):
-    run(recipe, config | recipe.scoring | {"method": BEST_METHOD})
+    if not recipe.compares_methods:  # so it measures no fidelity
+        config = {key: value for key, value in config.items() if key != "off_calibration"}
+    run(recipe, recipe.scoring | config | {"method": BEST_METHOD})
     scores = pd.read_csv(Path(config["results"]) / "summary.csv")
     return scores.filter(regex="^(method|ratio|humaneval|arc_easy)").to_markdown(index=False)
 
@@ -117,17 +120,21 @@ def main():
     options = parser.parse_args()
     given = dict(pair.split("=", 1) for pair in options.config)
     configs = [given | {"seed": seed, "results": str(options.results / f"seed-{seed}")} for seed in options.seeds]
-    sections = []  # printed last, so that the workflow's messages don't come between them
-    for name in options.recipes:
-        recipe = RECIPES[name]
-        sections.append(f"Recipe: {name}")
-        if recipe.compares_methods:
-            for config in configs:
-                run(recipe, config)
-            sections += fidelity_tables(recipe, configs)
+    if BEST_METHOD not in given.get("method", BEST_METHOD):
+        parser.error(f"method={given['method']}: the tables compare the others with {BEST_METHOD}. Add it.")
+    recipes = {name: RECIPES[name] for name in options.recipes}
+    tables = []  # printed together, so that the workflow's messages don't come between them
+    try:
+        for name, recipe in recipes.items():
+            if recipe.compares_methods:
+                for config in configs:
+                    run(recipe, config)
+                tables += [f"Answer KL: {name}", *fidelity_tables(recipe, configs)]
         if not options.no_scores:
-            sections.append(score_table(recipe, configs[0]))
-    print("", *sections, sep="\n\n")
+            for name, recipe in recipes.items():
+                tables += [f"Scores: {name}", score_table(recipe, configs[0])]
+    finally:
+        print("", *tables, sep="\n\n")
 
 
 if __name__ == "__main__":

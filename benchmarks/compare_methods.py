@@ -107,7 +107,8 @@ def score_table(recipe, config):
         config = {key: value for key, value in config.items() if key != "off_calibration"}
     run(recipe, recipe.scoring | config | {"method": BEST_METHOD})
     scores = pd.read_csv(Path(config["results"]) / "summary.csv")
-    return scores.filter(regex="^(method|ratio|humaneval|arc_easy)").to_markdown(index=False)
+    shown = "^(method|ratio|(humaneval(_plus)?|arc_easy)(_lost|_gained|_verdict|_cut_off)?)$"
+    return scores.filter(regex=shown).to_markdown(index=False)
 
 
 def main():

@@ -208,6 +208,17 @@ def test_a_log_that_grows_among_lm_evals_files_stops_no_job(project):
         pass
 
 
+def test_calibration_rows_among_lm_evals_files_are_still_watched(project):
+    (project.folder / "tasks").mkdir()
+    (project.folder / "tasks/sifting.yaml").write_text("task: sifting")
+    (project.folder / "tasks/rows.txt").write_text("Some text to calibrate on.")
+    config = {"dataset": "tasks/rows.txt:1", "lm_eval_tasks": "sifting", "lm_eval_folder": "tasks"}
+    job = project.pipeline(**config).jobs("sample_calibration")[0]
+    with refused("rows.txt was changed"), with_unchanged_inputs(job):
+        edit(project.folder / "tasks/rows.txt")
+        write_text(job.path, "")
+
+
 def test_every_deleted_table_is_made_again_and_nothing_else_is(project):
     project.make()
     tables = {path: path.read_bytes() for path in project.results.glob("[!.]*.*") if path.name != "pins.json"}

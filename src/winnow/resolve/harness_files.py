@@ -26,18 +26,23 @@ def harness_digests(settings: Settings, pins: Pins) -> dict[str, str]:
     """Return, by task, a digest of lm-eval's version, the folder's files, and the files that its definitions read."""
     if not settings.lm_eval_tasks:
         return {}
-    files = _folder_files(settings)
-    files += _files_read_by(files)
-    content = sorted((path.name, digest) for path, digest in pins.digests(files).items())
-    for path in set(files) - watched_files(settings):
-        pins.hashed_files.pop(path, None)
+    watched, others = _files(settings)
+    digests = pins.digests(watched) | pins.digests(others, watch=False)
+    content = sorted((path.name, digest) for path, digest in digests.items())
     return dict.fromkeys(settings.lm_eval_tasks, fingerprint(version("lm_eval"), content))
 
 
 def watched_files(settings: Settings) -> set[Path]:
-    """Return the files whose change stops a job. A log in the folder may grow while the run goes on."""
+    """Return the files whose change stops a job."""
+    return _files(settings)[0]
+
+
+def _files(settings: Settings) -> tuple[set[Path], set[Path]]:
+    """Return the watched files, and the folder's others. Those may be logs, which grow while the run goes on."""
     files = _folder_files(settings)
-    return {*_files_read_by(files), *(path for path in files if path.suffix in (*_DEFINITIONS, *_CODE_AND_DATA))}
+    watched = {path for path in files if path.suffix in (*_DEFINITIONS, *_CODE_AND_DATA)}
+    watched |= {data for path in files if path.suffix in _DEFINITIONS for data in _data_files(path)}
+    return watched, set(files) - watched
 
 
 def _folder_files(settings: Settings) -> list[Path]:
@@ -51,11 +56,6 @@ def _folder_files(settings: Settings) -> list[Path]:
     if results.is_relative_to(folder.resolve()):
         files = [path for path in files if not path.resolve().is_relative_to(results)]
     return files
-
-
-def _files_read_by(files: list[Path]) -> list[Path]:
-    """Return the files that the definitions among these read."""
-    return [data for path in files if path.suffix in _DEFINITIONS for data in _data_files(path)]
 
 
 def _data_files(definition: Path) -> list[Path]:

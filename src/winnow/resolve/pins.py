@@ -23,7 +23,7 @@ class Pins:
     def __init__(self, results: Path, name: str = "pins.json") -> None:
         self.path = results / name
         self._pins: dict[str, Any] = read_record(self.path) if self.path.exists() else {}
-        self.hashed_files: dict[Path, HashedFile] = {}  # all that `digests` was asked for
+        self.hashed_files: dict[Path, HashedFile] = {}  # those that jobs watch for changes
 
     def once(self, key: str, resolve: Callable[[], T]) -> T:
         if key not in self._pins:
@@ -37,18 +37,21 @@ class Pins:
         self._pins[key] = value
         write_record(self.path, self._pins)
 
-    def digests(self, paths: Iterable[Path]) -> dict[Path, str]:
+    def digests(self, paths: Iterable[Path], *, watch: bool = True) -> dict[Path, str]:
         """Return the files' SHA-256. Each is computed again only when the file's size or times have changed."""
         before, files = dict(self._pins), list(paths)
         pool = ThreadPoolExecutor()  # hashing releases the interpreter's lock
         try:
-            return dict(zip(files, pool.map(self._digest, files), strict=True))
+            hashed = dict(zip(files, pool.map(self._hashed, files), strict=True))
         finally:
             pool.shutdown(cancel_futures=True)
             if self._pins != before:
                 write_record(self.path, self._pins)
+        if watch:
+            self.hashed_files = hashed | self.hashed_files
+        return {path: file.sha256 for path, file in hashed.items()}
 
-    def _digest(self, path: Path) -> str:
+    def _hashed(self, path: Path) -> HashedFile:
         key = f"file {path.resolve()}"
         try:
             stamp = file_stamp(path)  # first, so that a change while it is read shows later
@@ -56,8 +59,7 @@ class Pins:
                 self._pins[key] = {"stamp": stamp, "sha256": file_sha256(path)}
         except OSError as error:
             raise WinnowError(f"{path} can't be read ({error.strerror}). Check it and its permissions.") from error
-        self.hashed_files.setdefault(path, HashedFile(**self._pins[key]))
-        return self._pins[key]["sha256"]
+        return HashedFile(**self._pins[key])
 
 
 def file_sha256(path: Path) -> str:

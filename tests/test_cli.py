@@ -63,7 +63,11 @@ def test_a_read_only_folder_gets_a_plain_message(tmp_path):
 
 def test_an_interrupt_during_start_up_gets_a_plain_message(tmp_path, checkpoint):
     project = Project(tmp_path, checkpoint("granite"))
-    run = project.start(stdout=subprocess.PIPE, start_new_session=True)
+    run = project.start(
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background jobs ignore it
+    )
     while not (project.results / "pins.json").exists():  # it is about to derive the model's layout
         assert run.poll() is None
         time.sleep(0.01)

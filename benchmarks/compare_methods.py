@@ -26,6 +26,7 @@ from winnow.resolve.resolver import resolve
 from winnow.stages.catalog import build_pipeline
 from winnow.stages.fidelity import Fidelity
 from winnow.stages.sample import SampleHeldout
+from winnow.workflow.config_arguments import parse_pair
 
 RESAMPLES = 2000
 
@@ -33,28 +34,40 @@ RESAMPLES = 2000
 class Recipe(NamedTuple):
     file: str  # in config/
     scoring: dict[str, object]  # the config keys that score the first seed's best method
-    compares_methods: bool = True
 
     @property
     def path(self):
         return Path(__file__).parents[1] / "config" / self.file
 
+    @property
+    def config(self):
+        return yaml.safe_load(self.path.read_text(encoding="utf-8"))
+
+    @property
+    def compares_methods(self):
+        return self.config.get("fidelity", True)
+
 
 RECIPES = {
     "code": Recipe("granite-code.yaml", {"benchmarks": "humaneval"}),
     "mix": Recipe("granite-methods.yaml", {"benchmarks": "humaneval", "lm_eval_tasks": "arc_easy", "ratio": 0.25}),
-    "general": Recipe("granite-general.yaml", {"lm_eval_tasks": "arc_easy"}, compares_methods=False),
+    "general": Recipe("granite-general.yaml", {"lm_eval_tasks": "arc_easy"}),
 }
 
 
+def pairs(config):
+    return [f"{key}={value}" for key, value in config.items()]
+
+
 def run(recipe, config):
-    pairs = [f"{key}={value}" for key, value in config.items()]
-    subprocess.run([sys.executable, "-m", "winnow", "--configfile", recipe.path, "--config", *pairs], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "winnow", "--configfile", recipe.path, "--config", *pairs(config)], check=True
+    )
 
 
 def answer_rows(recipe, config):
     """Yield each ratio, source and method, with the sum of KL and the count of answer tokens in each held-out row."""
-    settings = load_settings(yaml.safe_load(recipe.path.read_text(encoding="utf-8")) | config)
+    settings = load_settings(recipe.config | dict(map(parse_pair, pairs(config))))
     pipeline = build_pipeline(settings, resolve(settings))
     for sample in SampleHeldout.wanted(pipeline):
         source = sample.label + (" (not calibrated on)" if sample.is_off_calibration else "")
@@ -119,6 +132,8 @@ def main():
     parser.add_argument("--seeds", nargs="+", type=int, default=[42, 1, 2])
     parser.add_argument("--no-scores", action="store_true", help="leave out the first seed's HumanEval and ARC easy")
     options = parser.parse_args()
+    if unpaired := [pair for pair in options.config if "=" not in pair]:
+        parser.error(f"{unpaired[0]}: write a config key as KEY=VALUE.")
     given = dict(pair.split("=", 1) for pair in options.config)
     configs = [given | {"seed": seed, "results": str(options.results / f"seed-{seed}")} for seed in options.seeds]
     if BEST_METHOD not in given.get("method", BEST_METHOD):

@@ -89,4 +89,4 @@ def test_weights_meet_the_probes_tokens_whatever_the_batches(shards):
     inputs, stands_for = (torch.cat([getattr(probe, name) for probe in probes]) for name in ("inputs", "weight"))
     places = torch.cdist(inputs, whole.inputs).argmin(1)
     expected = stands_for * by_position[tokens.attention_mask.bool()][places]
-    assert_close(weights_in_probe([Weighted(tokens, by_position.float())], 64, 3), expected)
+    assert_close(weights_in_probe([Weighted(tokens, by_position.float())], 64, 3).weights, expected)

@@ -127,8 +127,10 @@ def test_the_last_layers_reported_gain_is_that_of_the_written_model(model_type, 
     but_last = planning.write(planned, tmp_path / "but last")
 
     checking, counts = split_sequences(WEIGHTED, 10**6, 0)[1]
-    times = counts[checking.attention_mask.bool()]
-    assert len(times.unique()) == 6
+    assert len(counts[checking.attention_mask.bool()].unique()) == 6
+    frequencies = CALIBRATION.input_ids[CALIBRATION.attention_mask.bool()].bincount()[checking.input_ids]
+    frequencies[:, 0] = 1
+    times = (counts / frequencies ** (2 / (4 + 2)))[checking.attention_mask.bool()]  # in layer 2
 
     def stream(folder):
         model, seen = quantisers.load(folder), []

@@ -28,6 +28,7 @@ from winnow.errors import WinnowError
 from winnow.jobs import handover
 from winnow.observe.store import read_probe, read_statistics
 from winnow.resolve.resolver import resolve
+from winnow.stages.plan import PlanVariant
 from winnow.stages.refit import Refit
 from winnow.storage import read_record, read_records, read_tensor_record, whole_folder
 from winnow.store import checksums
@@ -74,7 +75,7 @@ def test_every_stored_file_opens_and_a_newer_one_is_refused_by_name(path, tmp_pa
 
 
 def test_an_earlier_releases_results_are_used_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(Refit, "version", 1)  # that of the stored refit; the next test has the current one
+    monkeypatch.setattr(Refit, "version", 1)  # that of the stored refit
     project = stored_project(tmp_path, "0.1")
     (statistics,), (plan,) = project.results.glob("statistics/*.safetensors"), project.results.glob("plans/*/plan.json")
     count = Tokens.load(next(project.results.glob("tokens/*"))).count
@@ -100,7 +101,9 @@ def test_an_earlier_releases_results_are_used_whole(tmp_path, monkeypatch):
     assert_close(load_file(checkpoint / "model.safetensors"), weights, rtol=0, atol=0)
 
 
-def test_stored_self_generated_rows_and_their_refit_give_the_stored_checkpoint(tmp_path):
+def test_stored_self_generated_rows_and_their_refit_give_the_stored_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.setattr(Refit, "version", 2)  # those of the stored refit and plan
+    monkeypatch.setattr(PlanVariant, "weighting_version", 2)
     project = stored_project(tmp_path, "0.5")
     project.config |= {"dataset": "a.jsonl:4,self-generated:2", "method": "reconstruct+refit", "benchmarks": "[]"}
     (checkpoint,) = project.results.glob("checkpoints/*")
@@ -108,6 +111,14 @@ def test_stored_self_generated_rows_and_their_refit_give_the_stored_checkpoint(t
     shutil.rmtree(checkpoint)
     assert project.make("write_checkpoint") == ["write_checkpoint"]
     assert_close(load_file(checkpoint / "model.safetensors"), weights, rtol=0, atol=0)
+
+
+def test_a_plan_and_a_refit_without_the_discount_are_made_again_from_the_stored_statistics(tmp_path):
+    project = stored_project(tmp_path, "0.5")
+    project.config |= {"dataset": "a.jsonl:4,self-generated:2", "method": "reconstruct+refit", "benchmarks": "[]"}
+    before = project.times("statistics", "plans", "refits")
+    assert project.make("write_checkpoint") == ["plan_variant", "refit", "write_checkpoint"]
+    assert before.items() < project.times("statistics", "plans", "refits").items()
 
 
 def assert_same_cells(earlier_table, table):

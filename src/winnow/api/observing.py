@@ -20,7 +20,7 @@ from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
 from winnow.formats.weights import Weights
 from winnow.jobs.sampling import draw_calibration
-from winnow.methods.calibration import Weighted, load_weighted, weights_in_probe
+from winnow.methods.calibration import ProbeWeights, Weighted, load_weighted, weights_in_probe
 from winnow.observe.measure import fastest_measure
 from winnow.observe.probe import probe_weights
 from winnow.observe.watch import Seen, watching
@@ -43,7 +43,7 @@ class Observation:
     _source: Weights
     _layers: dict[int, Seen]
     _calibration: list[Weighted]  # for each source
-    _weights_in_probe: Tensor | None  # None for batches, whose answers are not known
+    _weights_in_probe: ProbeWeights | None  # None for batches, whose answers are not known
     _settings: dict[str, Any]
     _chat_template: str | None = None
 

@@ -86,7 +86,7 @@ def _planned_experts(observation: Observation, method: str, ratio: float, settin
         experts = layer.get_submodule(original.architecture.experts_path)
         probe = observation._layers[index].probe
         if find_method(method).weights_answers and observation._weights_in_probe is not None:
-            probe = replace(probe, weight=observation._weights_in_probe)
+            probe = replace(probe, weight=observation._weights_in_probe.in_layer(index))
         probe = probe.to(device := experts.down_proj.device)
         weights = original.architecture.weights_of(layer)
         return ProbedLayer(probe, weights, partial(all_outputs, experts), free_device_bytes(device))

@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 from winnow.data.kinds import Kind
 from winnow.data.labels import Labels
 from winnow.data.tokens import Tokens
+from winnow.methods.token_frequency import PLAN_EXPONENT, discounted, token_frequencies
 from winnow.observe.probe import probe_weights
 from winnow.runtime.memory import CHECKING_SHARE
 
@@ -38,16 +39,30 @@ class Weighted(NamedTuple):
         return Weighted(self.tokens[sequences], factor * self.weights[sequences])
 
 
+class ProbeWeights(NamedTuple):
+    """Holds what decides how much each of a probe's tokens counts in `reconstruct`."""
+
+    weights: Tensor  # [T]
+    frequencies: Tensor  # [T]
+
+    def in_layer(self, layer: int) -> Tensor:
+        return discounted(self.weights, self.frequencies, layer, PLAN_EXPONENT)
+
+
 def load_weighted(token_files: Mapping[Path, float]) -> list[Weighted]:
     """Read the token files, weight their answers, and balance them. Each comes with its `source_weights` factor."""
     files = token_files.items()
     return balanced([(answer_weighted(Tokens.load(path), Labels.load(path).kinds), factor) for path, factor in files])
 
 
-def weights_in_probe(sources: Sequence[Weighted], probe_tokens: int, seed: int) -> Tensor:
+def weights_in_probe(sources: Sequence[Weighted], probe_tokens: int, seed: int) -> ProbeWeights:
     """Return how much each token counts in the sources' joined probes, which were drawn with that size and seed."""
-    drawn = [(probe_weights(tokens.attention_mask, probe_tokens, seed), weights) for tokens, weights in sources]
-    return torch.cat([(stands_for * weights)[stands_for > 0] for stands_for, weights in drawn])
+    weights, frequencies = [], []
+    for source, frequency in zip(sources, token_frequencies([source.tokens for source in sources]), strict=True):
+        stands_for = probe_weights(source.tokens.attention_mask, probe_tokens, seed)
+        weights.append((stands_for * source.weights)[stands_for > 0])
+        frequencies.append(frequency[stands_for > 0])
+    return ProbeWeights(torch.cat(weights), torch.cat(frequencies))
 
 
 def answer_weighted(tokens: Tokens, kinds: np.ndarray) -> Weighted:

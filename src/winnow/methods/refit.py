@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from winnow.architecture.expert_weights import ExpertWeights
 from winnow.methods.calibration import Weighted
 from winnow.methods.ridge import Equations, Fit, fit_down_projections
+from winnow.methods.token_frequency import REFIT_EXPONENT, discounted, token_frequencies
 from winnow.runtime.backends import intercept, routed_rows, run_experts
 from winnow.runtime.background import BackgroundWorker
 from winnow.runtime.batch import Batch, stored_streams, with_streams
@@ -106,8 +107,11 @@ def refit_layers(
     upcoming = (
         _read_ahead(planned, indices) if runner.compute.host_bytes >= demand.host_bytes else map(planned, indices)
     )
+    frequencies = token_frequencies([fitting.tokens, checking.tokens])
     for index in range(first, runner.depth):
         if index in layout.moe_layers:
+            for part, given, frequency in zip(parts, (fitting, checking), frequencies, strict=True):
+                part.weights = discounted(given.weights, frequency, index, REFIT_EXPONENT)
             yield index, *_refit_layer(runner, index, upcoming, parts)
         else:
             _advance(runner, runner.layers(range(index, index + 1)), streams)

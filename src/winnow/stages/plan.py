@@ -17,10 +17,9 @@ from winnow.stages.sample import load_samples, weighted_samples
 from winnow.stages.step import Step
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from winnow.checkpoint.apply import PlannedExperts
     from winnow.formats.weights import Weights
+    from winnow.methods.calibration import ProbeWeights
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,7 @@ class PlanVariant(Step):
     name = "plan_variant"
     step = "plan"
     output = "plans/{key}/plan.json"
+    weighting_version = 3  # not the stage's version, so that the published methods' plans keep their keys
     setting_names = (
         *("protect", "multiple_of", "mtp", "merge_keep_router", "source_weights"),
         *("dtype", "probe_tokens", "seed", "seq_len"),
@@ -44,8 +44,7 @@ class PlanVariant(Step):
         return {"weights": [FetchWeights(self.pipeline)], "statistics": [ObserveSources(self.pipeline)]}
 
     def facts(self) -> dict[str, object]:
-        # Not the stage's version, so that the other methods' plans keep their keys.
-        return {"method version": 2} if find_method(self.variant.method).weights_answers else {}
+        return {"method version": self.weighting_version} if find_method(self.variant.method).weights_answers else {}
 
     def resources(self, hardware: Hardware) -> Resources:
         layout, method = self.run.model.layout, find_method(self.variant.method)
@@ -95,12 +94,12 @@ class PlanVariant(Step):
         # Most methods need neither, and transformers takes longer to import than a score takes to compute.
         runner = cache(lambda: runner_for(self, job, settings.dtype, needs_float64=True))
         source = cache(lambda: open_weights(model.folder(), model.trust_remote_code))  # needs no device
-        counts = self._weights_in_probe() if find_method(self.variant.method).weights_answers else None
+        in_probe = self._weights_in_probe() if find_method(self.variant.method).weights_answers else None
 
         def probed(index: int) -> ProbedLayer:
             compute = runner().compute
             layer, probe = runner().build_layer(index), read_probe(observations, index)
-            probe = (probe if counts is None else replace(probe, weight=counts)).to(compute.device)
+            probe = (replace(probe, weight=in_probe.in_layer(index)) if in_probe else probe).to(compute.device)
             weights = runner().weights.architecture.weights_of(layer)
             free_bytes = free_device_bytes(compute.device, compute.memory_bytes)
             return ProbedLayer(probe, weights, partial(all_outputs, runner().experts_of(layer)), free_bytes)
@@ -119,7 +118,7 @@ class PlanVariant(Step):
             write_tensors(self.path.with_name(ALIGNMENTS), {str(index): order for index, order in alignments.items()})
         plan.save(self.path)
 
-    def _weights_in_probe(self) -> "Tensor":
+    def _weights_in_probe(self) -> "ProbeWeights":
         from winnow.methods.calibration import weights_in_probe
 
         return weights_in_probe(load_samples(weighted_samples(self)), self.settings.probe_tokens, self.settings.seed)

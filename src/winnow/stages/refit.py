@@ -27,7 +27,7 @@ class Refit(Step):
     name = "refit"
     step = "refit"
     output = "refits/{key}/refit.json"
-    version = 2
+    version = 3
     setting_names = ("refit_tokens", "source_weights", "dtype", "seed", "seq_len")
 
     def inputs(self) -> Inputs:

@@ -126,7 +126,8 @@ def _expert_by_expert(experts: Any, hidden: Tensor, index: Tensor, gates: Tensor
 
 def _all_rows_at_once(experts: Any, hidden: Tensor, index: Tensor, gates: Tensor) -> Tensor:
     ids, order = index.flatten().sort(stable=True)
-    outputs = sorted_outputs(experts, ids, hidden[order // index.shape[1]])[order.argsort()].unflatten(0, index.shape)
+    outputs = sorted_outputs(experts, ids, hidden.index_select(0, order // index.shape[1]))
+    outputs = outputs.index_select(0, order.argsort()).unflatten(0, index.shape)
     return (outputs * gates.float()[..., None]).sum(1).to(hidden.dtype)
 
 

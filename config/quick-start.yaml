@@ -1,5 +1,8 @@
 # What `make run` adds to config.yaml: the best method beside the default, on a small general mix that needs no download.
-dataset: python-stdlib:6,self-generated:6
+dataset: python-stdlib:4,self-generated:4
+heldout: python-stdlib:2,self-generated:2
 seq_len: 512
-probe_tokens: 1024
+probe_tokens: 512
 method: [reap, reconstruct+refit]
+# A pruned model's answers may loop until the cap. The original's answers to `smoke` are all shorter than this.
+max_new_tokens: 256

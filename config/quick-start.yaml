@@ -4,5 +4,3 @@ heldout: python-stdlib:2,self-generated:2
 seq_len: 512
 probe_tokens: 512
 method: [reap, reconstruct+refit]
-# A pruned model's answers may loop until the cap. The original's answers to `smoke` are all shorter than this.
-max_new_tokens: 256

@@ -2,6 +2,7 @@ import re
 import runpy
 import subprocess
 import sys
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from winnow.config import LIMITS, Settings, load_settings
 from winnow.data.spec import SourceSpec, parse_spec
 from winnow.errors import WinnowError
+from winnow.evaluate.options import GenerationOptions
 
 BASE = {"model": "m", "dataset": "d:1"}
 
@@ -130,6 +132,12 @@ def test_generation_settings_that_cannot_work_are_refused(config, remedy):
 def test_every_recipe_is_valid(recipe):
     given = yaml.safe_load(recipe.read_text())
     assert load_settings({"model": "m", "dataset": "d:2"} | given).model_fields_set >= given.keys()
+
+
+def test_the_quick_start_scores_benchmarks_as_the_defaults_do():
+    quick_start = yaml.safe_load((Path(__file__).parents[1] / "config/quick-start.yaml").read_text())
+    scoring = {"benchmarks", "limit", *(option.name for option in fields(GenerationOptions))}
+    assert not scoring & quick_start.keys()
 
 
 def test_the_configuration_page_is_up_to_date():

@@ -4,6 +4,7 @@ import logging
 import threading
 import weakref
 from collections import Counter
+from concurrent.futures import wait
 from functools import partial
 
 import psutil
@@ -102,6 +103,13 @@ MANY = [tiny.tokens([32] * 64)]
 
 def test_the_next_layer_is_read_while_one_runs_and_no_more(monkeypatch):
     runner, loads = tiny.runner(tiny.shared("qwen3_moe", **WIDE), **SCALED_DOWN), watch_loads(monkeypatch)
+    prefetch = LayerLoader.prefetch
+
+    def finished(self, index):  # or a tiny layer may run and be freed before the reading thread starts
+        prefetch(self, index)
+        wait(self._prefetched.values())
+
+    monkeypatch.setattr(LayerLoader, "prefetch", finished)
     assert observed(runner, [MANY[0][:4]])
     assert [load[:2] for load in loads] == [(0, 0), *((index, 1) for index in range(1, runner.depth))]
     assert threading.current_thread() not in [thread for *_, thread in loads[1:]]

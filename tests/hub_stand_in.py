@@ -80,6 +80,13 @@ def serve(repositories, gated=(), header_faults=()):
             server.shutdown()
 
 
+def online(endpoint):
+    """Return the variables that send a command to the stand-in."""
+    # An lm-eval job that an earlier test ran in this process has set both of the offline switches.
+    switches = ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "HF_UPDATE_DOWNLOAD_COUNTS")
+    return {"HF_ENDPOINT": endpoint} | dict.fromkeys(switches, "0")
+
+
 def entry(folder, path):
     name = str(path.relative_to(folder))
     kind = "file" if path.is_file() else "directory"

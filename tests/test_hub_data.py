@@ -44,10 +44,6 @@ def publish(folder, subsets):
     return folder
 
 
-def online(endpoint):
-    return {"HF_ENDPOINT": endpoint, "HF_HUB_OFFLINE": "0", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
-
-
 def evol(number):
     return {"instruction": f"Sift {number}", "output": "print('grain')\n" * 99}
 
@@ -92,7 +88,7 @@ def test_the_published_six_source_recipe_runs_unchanged(tmp_path, checkpoint):
     project = Project(tmp_path, model)
     project.config = {"model": model, "fidelity": "false", "benchmarks": "[]", "decontaminate": "[]"}
     with hub_stand_in.serve(served) as (endpoint, downloads):
-        project.environment |= online(endpoint)
+        project.environment |= hub_stand_in.online(endpoint)
         project.run("sample", "--configfile", RECIPE)
     assert not {"all.parquet", "xml.parquet", "ticks.parquet"} & set(downloads)
 
@@ -172,7 +168,7 @@ def outcome(spec):
 print(json.dumps({{label: outcome(*parse_spec(label + ":1")) for label in {specs}}}))
 """
     with hub_stand_in.serve(served, gated=["org/gated"]) as (endpoint, downloads):
-        environment = os.environ | online(endpoint) | {"HF_HOME": str(root / "cache")}
+        environment = os.environ | hub_stand_in.online(endpoint) | {"HF_HOME": str(root / "cache")}
         done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout) | {"downloads": downloads}

@@ -272,8 +272,7 @@ def test_a_hub_model_and_dataset(tmp_path, checkpoint):
     project.config |= {"dataset": "org/rows[code](tool):6", "fidelity": "false", "packing": "false", "seq_len": 128}
 
     with hub_stand_in.serve({"org/model": model, "org/rows": dataset}) as (endpoint, downloads):
-        online = {"HF_ENDPOINT": endpoint, "HF_HUB_OFFLINE": "0", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
-        project.environment |= online
+        project.environment |= hub_stand_in.online(endpoint)
         assert "keeps 6 experts" in project.run("inspect")
         assert not [name for name in downloads if name.endswith(".safetensors")]
         project.run("observe")

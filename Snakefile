@@ -6,9 +6,9 @@
 from pathlib import Path
 
 from winnow.bundled import LOCAL_CONFIG, workflow_folder
-from winnow.inference.server_secrets import with_public_command
-from winnow.workflow import lifecycle
-from winnow.workflow.rules import stage_rules
+from winnow.evaluate.inference.server_secrets import with_public_command
+from winnow.run.workflow import lifecycle
+from winnow.run.workflow.rules import stage_rules
 
 # Winnow reads these itself, since `configfile:` makes a number of `revision: 0123456` and hides a repeated key.
 config_files = [workflow_folder() / "config" / "config.yaml", Path(LOCAL_CONFIG)]

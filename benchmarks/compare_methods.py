@@ -17,16 +17,16 @@ import numpy as np
 import pandas as pd
 import yaml
 
-from winnow.config import load_settings
 from winnow.data.kinds import Kind
-from winnow.methods.catalog import BEST_METHOD
+from winnow.prune.methods.catalog import BEST_METHOD
 from winnow.report.bootstrap import mean_over_rows
 from winnow.report.fidelity import Divergence
-from winnow.resolve.resolver import resolve
+from winnow.run.config.arguments import parse_pair
+from winnow.run.config.settings import load_settings
+from winnow.run.resolve.resolver import resolve
 from winnow.stages.catalog import build_pipeline
 from winnow.stages.fidelity import Fidelity
 from winnow.stages.sample import SampleHeldout
-from winnow.workflow.config_arguments import parse_pair
 
 RESAMPLES = 2000
 

@@ -19,15 +19,15 @@ from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from winnow.data.tokens import Tokens
+from winnow.engine.compute import Compute
+from winnow.engine.runner import LayerRunner
 from winnow.evaluate.fidelity import final_states
-from winnow.formats.weights import Weights
-from winnow.inference.server_gguf import running_gguf
-from winnow.llama_cpp.convert import convert, quantise
-from winnow.llama_cpp.importance import write_importance
-from winnow.llama_cpp.sizes import predicted_bytes
-from winnow.llama_cpp.tools import find_program, run_tool
-from winnow.runtime.compute import Compute
-from winnow.runtime.runner import LayerRunner
+from winnow.evaluate.inference.server_gguf import running_gguf
+from winnow.model.checkpoint.weights import Weights
+from winnow.quantise.llama_cpp.convert import convert, quantise
+from winnow.quantise.llama_cpp.importance import write_importance
+from winnow.quantise.llama_cpp.sizes import predicted_bytes
+from winnow.quantise.llama_cpp.tools import find_program, run_tool
 
 LENGTH = 512  # llama-imatrix's default chunk
 

@@ -21,12 +21,12 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, CompressedTensorsConfig
 
 from winnow.data.tokens import Tokens
-from winnow.formats.weights import Weights
-from winnow.methods.calibration import Weighted
+from winnow.engine.compute import choose_compute
+from winnow.engine.runner import LayerRunner
+from winnow.model.checkpoint.weights import Weights
+from winnow.prune.methods.calibration import Weighted
 from winnow.quantise.write import write_quantised
-from winnow.runtime.compute import choose_compute
-from winnow.runtime.runner import LayerRunner
-from winnow.saves import Saves
+from winnow.store.saves import Saves
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 GROUP = 128

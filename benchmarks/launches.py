@@ -1,6 +1,6 @@
 """Count what each tensor stage asks of an accelerator for one layer, at Qwen3-30B-A3B's number of experts.
 
-    python tests/accelerator.py python benchmarks/launches.py [STAGE ...]
+    python tests/support/accelerator.py python benchmarks/launches.py [STAGE ...]
 
 It runs on the tests' stand-in accelerator, with narrow matrices, and says nothing of speed. A loop over the experts
 shows in what twice the experts add, and a wait per batch in what one more batch adds.
@@ -14,9 +14,9 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from winnow.runtime.compute import choose_compute
-from winnow.synth.configs import tiny_config
-from winnow.synth.write import synthesise
+from winnow.engine.compute import choose_compute
+from winnow.model.synth.configs import tiny_config
+from winnow.model.synth.write import synthesise
 
 import accelerator
 

@@ -12,14 +12,14 @@ import torch
 from transformers import DeepseekV3Config
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3MoE
 
-from winnow.architecture.layout import Routing
-from winnow.methods.catalog import METHODS
-from winnow.methods.chunks import tokens_per_chunk
-from winnow.methods.evidence import Evidence, ProbedLayer
-from winnow.methods.planner import plan_layer
-from winnow.observe.probe import Probe
-from winnow.observe.statistics import Statistics
-from winnow.runtime.experts import all_outputs
+from winnow.engine.experts import all_outputs
+from winnow.model.architecture.layout import Routing
+from winnow.prune.methods.catalog import METHODS
+from winnow.prune.methods.chunks import tokens_per_chunk
+from winnow.prune.methods.evidence import Evidence, ProbedLayer
+from winnow.prune.methods.planner import plan_layer
+from winnow.prune.observe.probe import Probe
+from winnow.prune.observe.statistics import Statistics
 
 SMALL_CHUNK_ELEMENTS = 2**24  # of the experts' outputs: 9 tokens at DeepSeek-V3's shape
 

@@ -23,15 +23,15 @@ import torch
 from tabulate import tabulate
 from transformers import Qwen3MoeConfig
 
-from winnow.architecture.derive import Architecture
-from winnow.architecture.layout import Layout
-from winnow.formats.headers import Header
-from winnow.formats.inspection import read_layout
-from winnow.formats.tensor_map import TensorMap
-from winnow.runtime.budget import Budget, Machine, make_budget
-from winnow.runtime.memory import generation_needs, observation_demand, refit_demand
-from winnow.synth.draw import random_tensors
-from winnow.synth.write import synthesise
+from winnow.engine.budget import Budget, Machine, make_budget
+from winnow.engine.memory import generation_needs, observation_demand, refit_demand
+from winnow.model.architecture.derive import Architecture
+from winnow.model.architecture.layout import Layout
+from winnow.model.checkpoint.headers import Header
+from winnow.model.checkpoint.inspection import read_layout
+from winnow.model.checkpoint.tensor_map import TensorMap
+from winnow.model.synth.draw import random_tensors
+from winnow.model.synth.write import synthesise
 
 SEQUENCES, SEQ_LEN, PROBE_TOKENS, REFIT_TOKENS, NEW_TOKENS, TASKS = 1024, 2048, 4096, 262144, 768, 164
 TIERS = ("device", "host", "disk")

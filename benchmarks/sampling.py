@@ -13,7 +13,6 @@ from itertools import cycle, islice
 from multiprocessing import get_context
 from pathlib import Path
 
-from winnow import hub
 from winnow.data.corpus import Corpus, open_file
 from winnow.data.decontaminate import BenchmarkOverlap
 from winnow.data.render import load_tokenizer
@@ -21,6 +20,7 @@ from winnow.data.sample import Drawing, draw
 from winnow.data.stdlib import stdlib_rows
 from winnow.data.template import ChatTemplate
 from winnow.evaluate.benchmarks import parse_tasks, smoke_release
+from winnow.model import hub
 
 ROWS = 10_000
 SEQUENCES, SEQ_LEN = 1024, 2048

@@ -6,7 +6,7 @@ import types
 from pathlib import Path
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from winnow.config import LIMITS, MOST_SEQUENCES, MOST_TOKENS, Settings
+from winnow.run.config.settings import LIMITS, MOST_SEQUENCES, MOST_TOKENS, Settings
 
 DOCS = Path(__file__).parent
 INTRODUCTION = """# Configuration

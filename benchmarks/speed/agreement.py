@@ -7,12 +7,12 @@ import torch
 from setting import Rows, Setting, random_tokens
 from stages import STAGES, Job, quantised
 
-from winnow.formats.weights import Weights
-from winnow.observe.observer import observe
-from winnow.runtime.budget import make_budget
-from winnow.runtime.devices import CPU
-from winnow.runtime.memory import observation_demand
-from winnow.runtime.runner import LayerRunner
+from winnow.engine.budget import make_budget
+from winnow.engine.devices import CPU
+from winnow.engine.memory import observation_demand
+from winnow.engine.runner import LayerRunner
+from winnow.model.checkpoint.weights import Weights
+from winnow.prune.observe.observer import observe
 
 _MOST_DIFFERENCE = {torch.float32: 0.01, torch.bfloat16: 0.1}
 _OF_AN_FP8_ORIGINAL = ("load", "refit", "generate")  # the stages that decode or encode its weights

@@ -5,16 +5,16 @@ from setting import QWEN_DEPTH, Rows, Setting, qwen_config
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from winnow.data.render import load_tokenizer
+from winnow.engine.backends import fastest_implementation
 from winnow.errors import WinnowError
 from winnow.evaluate.benchmarks import find_release, parse_tasks, read_release, smoke_release
 from winnow.evaluate.generate import generate_answers
+from winnow.evaluate.inference.decode.drafts import Draft, Sampler
+from winnow.evaluate.inference.decode.schedule import complete
+from winnow.evaluate.inference.load import open_model
 from winnow.evaluate.options import GenerationOptions
 from winnow.evaluate.prompt_set import PromptSet
-from winnow.formats.weights import Weights
-from winnow.inference.decode.drafts import Draft, Sampler
-from winnow.inference.decode.schedule import complete
-from winnow.inference.load import open_model
-from winnow.runtime.backends import fastest_implementation
+from winnow.model.checkpoint.weights import Weights
 
 _GREEDY = GenerationOptions(
     prefill=None, thinking=False, max_new_tokens=320, temperature=0, top_p=1, samples=1, seed=0, server_command=None

@@ -15,11 +15,11 @@ from torch.profiler import profile
 from transformers import AutoModelForCausalLM
 
 from winnow.data.tokens import Tokens
-from winnow.observe.observer import observe
-from winnow.runtime.forward_pass import bytes_per_token
-from winnow.runtime.host_memory import free_host_memory
-from winnow.runtime.memory import observation_needs
-from winnow.runtime.runner import LayerRunner
+from winnow.engine.forward_pass import bytes_per_token
+from winnow.engine.host_memory import free_host_memory
+from winnow.engine.memory import observation_needs
+from winnow.engine.runner import LayerRunner
+from winnow.prune.observe.observer import observe
 
 _ROUNDS = 3
 

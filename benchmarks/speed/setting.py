@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from transformers import Qwen3MoeConfig
 
-from winnow import hub
 from winnow.data.tokens import Tokens
-from winnow.formats.weights import Weights
-from winnow.runtime.compute import Compute, choose_compute
-from winnow.runtime.host_memory import reuse_freed_memory
-from winnow.runtime.runner import LayerRunner
-from winnow.synth.configs import tiny_config
-from winnow.synth.write import synthesise
+from winnow.engine.compute import Compute, choose_compute
+from winnow.engine.host_memory import reuse_freed_memory
+from winnow.engine.runner import LayerRunner
+from winnow.model import hub
+from winnow.model.checkpoint.weights import Weights
+from winnow.model.synth.configs import tiny_config
+from winnow.model.synth.write import synthesise
 
 Rows = Iterator[tuple[str, str]]
 

@@ -11,27 +11,27 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from winnow.checkpoint.apply import PlannedExperts
-from winnow.checkpoint.plan import LayerPlan, Plan
-from winnow.checkpoint.refit_files import write_refit_layer
 from winnow.data.tokens import Tokens
+from winnow.engine.compute import Compute
+from winnow.engine.devices import CPU
+from winnow.engine.experts import all_outputs
+from winnow.engine.runner import LayerRunner
 from winnow.evaluate.fidelity import divergence_by_token, final_states, head_logits
-from winnow.formats.weights import Weights
-from winnow.inference.decode.drafts import Draft, Sampler
-from winnow.inference.decode.schedule import complete
-from winnow.inference.load import load_model
-from winnow.llama_cpp.importance import squared_inputs
-from winnow.methods.calibration import Weighted, split_sequences
-from winnow.methods.evidence import Evidence, ProbedLayer
-from winnow.methods.planner import plan_layer
-from winnow.methods.refit import refit_layers
-from winnow.observe.observer import observe
+from winnow.evaluate.inference.decode.drafts import Draft, Sampler
+from winnow.evaluate.inference.decode.schedule import complete
+from winnow.evaluate.inference.load import load_model
+from winnow.model.checkpoint.weights import Weights
+from winnow.prune.checkpoint.apply import PlannedExperts
+from winnow.prune.checkpoint.plan import LayerPlan, Plan
+from winnow.prune.checkpoint.refit_files import write_refit_layer
+from winnow.prune.methods.calibration import Weighted, split_sequences
+from winnow.prune.methods.evidence import Evidence, ProbedLayer
+from winnow.prune.methods.planner import plan_layer
+from winnow.prune.observe.observer import observe
+from winnow.prune.refit.layers import refit_layers
+from winnow.quantise.llama_cpp.importance import squared_inputs
 from winnow.quantise.write import write_quantised
-from winnow.runtime.compute import Compute
-from winnow.runtime.devices import CPU
-from winnow.runtime.experts import all_outputs
-from winnow.runtime.runner import LayerRunner
-from winnow.saves import Saves
+from winnow.store.saves import Saves
 
 
 class Job:

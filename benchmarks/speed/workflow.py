@@ -12,10 +12,10 @@ from importlib.util import find_spec
 
 from setting import Rows, Setting
 
-from winnow.checkpoint.apply import PlannedExperts
-from winnow.checkpoint.plan import LayerPlan, Plan
-from winnow.checkpoint.write import write_checkpoint
-from winnow.formats.weights import Weights
+from winnow.model.checkpoint.weights import Weights
+from winnow.prune.checkpoint.apply import PlannedExperts
+from winnow.prune.checkpoint.plan import LayerPlan, Plan
+from winnow.prune.checkpoint.write import write_checkpoint
 from winnow.store.checksums import record_checksums
 
 

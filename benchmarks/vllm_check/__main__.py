@@ -17,9 +17,9 @@ import table
 import torch
 import transformers
 
-from winnow.architecture.vllm import ARCHITECTURES
 from winnow.errors import WinnowError
-from winnow.formats.weights import Weights
+from winnow.model.architecture.vllm import ARCHITECTURES
+from winnow.model.checkpoint.weights import Weights
 
 
 class Check:

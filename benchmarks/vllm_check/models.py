@@ -10,20 +10,20 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import CONFIG_MAPPING
 
-from winnow.architecture.config_edits import sections
-from winnow.checkpoint.apply import PlannedExperts
-from winnow.checkpoint.plan import LayerPlan, Plan
-from winnow.checkpoint.write import write_checkpoint
 from winnow.data.tokens import Tokens
-from winnow.formats.weights import Weights
-from winnow.inference.load import load_model
-from winnow.methods.calibration import Weighted
+from winnow.engine.compute import Compute
+from winnow.engine.runner import LayerRunner
+from winnow.evaluate.inference.load import load_model
+from winnow.model.architecture.config_edits import sections
+from winnow.model.checkpoint.weights import Weights
+from winnow.model.synth.configs import tiny_config
+from winnow.model.synth.write import synthesise
+from winnow.prune.checkpoint.apply import PlannedExperts
+from winnow.prune.checkpoint.plan import LayerPlan, Plan
+from winnow.prune.checkpoint.write import write_checkpoint
+from winnow.prune.methods.calibration import Weighted
 from winnow.quantise.write import write_quantised
-from winnow.runtime.compute import Compute
-from winnow.runtime.runner import LayerRunner
-from winnow.saves import Saves
-from winnow.synth.configs import tiny_config
-from winnow.synth.write import synthesise
+from winnow.store.saves import Saves
 
 PROMPTS = torch.randint(3, 250, (4, 32), generator=torch.Generator().manual_seed(0))
 COMPUTE = Compute(torch.device("cpu"), torch.float32, 512, 4 * 10**9)

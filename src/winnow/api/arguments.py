@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from winnow import hub
 from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
-from winnow.formats.adapters import MERGE_REMEDY, refuse_adapter
-from winnow.formats.weights import Weights
+from winnow.model import hub
+from winnow.model.checkpoint.adapters import MERGE_REMEDY, refuse_adapter
+from winnow.model.checkpoint.weights import Weights
 
 _ROUNDING = 2**-6  # two steps of bfloat16, in which a quantised weight may have been decoded
 _BATCH_FORM = "a dataset spec, or a list of mappings with input_ids and attention_mask of [sequences, length]"

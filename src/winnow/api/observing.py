@@ -13,21 +13,21 @@ import torch
 from torch import Tensor
 
 from winnow.api.arguments import checked_batches, model_folder, require_known, require_stored_weights
-from winnow.architecture.llama4 import use_experts_interface
-from winnow.config import Settings, load_settings
 from winnow.data import self_generated
 from winnow.data.spec import parse_spec
 from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
-from winnow.formats.weights import Weights
-from winnow.jobs.sampling import draw_calibration
-from winnow.methods.calibration import ProbeWeights, Weighted, load_weighted, weights_in_probe
-from winnow.observe.measure import fastest_measure
-from winnow.observe.probe import probe_weights
-from winnow.observe.watch import Seen, watching
-from winnow.resolve.pins import Pins
-from winnow.resolve.templates import TemplateChoice, base_model_notice, choose_template
-from winnow.storage import read_tensor_record
+from winnow.model.architecture.llama4 import use_experts_interface
+from winnow.model.checkpoint.weights import Weights
+from winnow.prune.methods.calibration import ProbeWeights, Weighted, load_weighted, weights_in_probe
+from winnow.prune.observe.measure import fastest_measure
+from winnow.prune.observe.probe import probe_weights
+from winnow.prune.observe.watch import Seen, watching
+from winnow.run.config.settings import Settings, load_settings
+from winnow.run.jobs.sampling import draw_calibration
+from winnow.run.resolve.templates import TemplateChoice, base_model_notice, choose_template
+from winnow.store.files import read_tensor_record
+from winnow.store.pins import Pins
 
 _DATASET_OPTIONS = (
     *("seq_len", "batch_size", "packing", "columns", "text_rows", "max_download_gb"),

@@ -12,20 +12,20 @@ import torch
 
 from winnow.api.arguments import require_known, require_type
 from winnow.api.observing import Observation, decoder_layers
-from winnow.architecture.feasibility import kept_experts
-from winnow.checkpoint.apply import PlannedExperts
-from winnow.checkpoint.write import library_versions, write_checkpoint
-from winnow.config import MACHINE_KEYS, Settings, load_settings
+from winnow.engine.compute import choose_compute
+from winnow.engine.device_memory import free_device_bytes
+from winnow.engine.experts import all_outputs
+from winnow.engine.runner import LayerRunner
 from winnow.errors import WinnowError
-from winnow.methods.catalog import best_method, check_method, find_method, split_method
-from winnow.methods.evidence import ProbedLayer
-from winnow.methods.planner import PlanOptions, plan_model
-from winnow.methods.refit_folder import write_refit
-from winnow.runtime.compute import choose_compute
-from winnow.runtime.device_memory import free_device_bytes
-from winnow.runtime.experts import all_outputs
-from winnow.runtime.runner import LayerRunner
-from winnow.saves import Saves
+from winnow.model.architecture.feasibility import kept_experts
+from winnow.prune.checkpoint.apply import PlannedExperts
+from winnow.prune.checkpoint.write import library_versions, write_checkpoint
+from winnow.prune.methods.catalog import best_method, check_method, find_method, split_method
+from winnow.prune.methods.evidence import ProbedLayer
+from winnow.prune.methods.planner import PlanOptions, plan_model
+from winnow.prune.refit.write import write_refit
+from winnow.run.config.settings import MACHINE_KEYS, Settings, load_settings
+from winnow.store.saves import Saves
 
 _BEST = "auto"
 _OPTIONS = (

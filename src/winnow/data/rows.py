@@ -11,7 +11,7 @@ from winnow.data.messages import LEFT_OUT, Message, conversation, is_plain
 from winnow.data.options import Options, option_columns
 from winnow.data.tools import tool_definition
 from winnow.data.values import MOST_COLUMNS, TOO_WIDE, RowFault, as_list, as_text, is_blank, strings
-from winnow.storage import fingerprint
+from winnow.store.files import fingerprint
 
 Row = Mapping[str, Any]
 Columns = Mapping[str, str]  # a part, such as `prompt` -> the column that plays it

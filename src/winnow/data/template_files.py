@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from winnow.errors import WinnowError
-from winnow.storage import read_text, write_text
+from winnow.store.files import read_text, write_text
 
 JINJA, TOKENIZER_CONFIG, _LEGACY, _NAMED = (
     "chat_template.jinja",

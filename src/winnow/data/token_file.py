@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerBase
 from winnow.data.sample import Drawing, Sample
 from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
-from winnow.tensors.files import write_tensors
+from winnow.model.tensors.files import write_tensors
 
 _EXAMPLES = 3  # sequences that are kept as text too
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from winnow.tensors.files import read_tensors, write_tensors
+from winnow.model.tensors.files import read_tensors, write_tensors
 
 
 @dataclass(frozen=True)

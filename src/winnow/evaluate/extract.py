@@ -6,8 +6,8 @@ import re
 import textwrap
 import warnings
 
+from winnow.evaluate.inference.reasoning import final_answer
 from winnow.evaluate.scopes import defined_names, global_reads
-from winnow.inference.reasoning import final_answer
 
 _MOST_REPAIRS = 20
 _BUILTINS = set(vars(builtins))

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from winnow.data.tokens import Tokens
+from winnow.engine.logits import checked_logits
+from winnow.engine.memory import HEAD_TOKENS, fidelity_demand
+from winnow.engine.runner import LayerRunner
 from winnow.errors import WinnowError
 from winnow.progress import progress
-from winnow.runtime.logits import checked_logits
-from winnow.runtime.memory import HEAD_TOKENS, fidelity_demand
-from winnow.runtime.runner import LayerRunner
 
 Head = Callable[[Tensor], Tensor]  # final states [T, D] -> logits [T, vocabulary]
 

@@ -9,16 +9,16 @@ from transformers import PreTrainedTokenizerBase
 
 from winnow.data.render import render_chat
 from winnow.data.self_generated import NAME, requests
+from winnow.engine.compute import Compute
 from winnow.errors import WinnowError
 from winnow.evaluate.generate import cache_tokens
-from winnow.inference.decode.drafts import Sampler
-from winnow.inference.decode.schedule import complete
-from winnow.inference.load import end_tokens
-from winnow.inference.reasoning import open_mark, split_reasoning, thinking_switches
+from winnow.evaluate.inference.decode.drafts import Sampler
+from winnow.evaluate.inference.decode.schedule import complete
+from winnow.evaluate.inference.load import end_tokens
+from winnow.evaluate.inference.reasoning import open_mark, split_reasoning, thinking_switches
 from winnow.progress import progress
-from winnow.runtime.compute import Compute
-from winnow.saves import Saves
-from winnow.storage import fingerprint
+from winnow.store.files import fingerprint
+from winnow.store.saves import Saves
 
 _TEMPERATURE, _TOP_P = 0.8, 0.95
 _SPARE = 1.25  # times the tokens needed, since a draw cuts some rows and may leave others out

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from winnow.engine.compute import Compute
+from winnow.evaluate.inference.decode.drafts import Draft, Sampler
+from winnow.evaluate.inference.decode.schedule import cache_bytes_per_token, complete
+from winnow.evaluate.inference.load import CACHE_SHARE, end_tokens
 from winnow.evaluate.prompt_set import PromptSet, Question
-from winnow.inference.decode.drafts import Draft, Sampler
-from winnow.inference.decode.schedule import cache_bytes_per_token, complete
-from winnow.inference.load import CACHE_SHARE, end_tokens
 from winnow.progress import progress
-from winnow.runtime.compute import Compute
 
 
 def generate_answers(

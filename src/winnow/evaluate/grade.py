@@ -18,8 +18,8 @@ from winnow.evaluate.benchmarks import Task
 from winnow.evaluate.extract import extract_solution
 from winnow.evaluate.sandbox import ENVIRONMENT, SANDBOX_REMEDY, confined, sandbox_fault
 from winnow.progress import progress
-from winnow.saves import Saves
-from winnow.storage import fingerprint, read_record, write_record
+from winnow.store.files import fingerprint, read_record, write_record
+from winnow.store.saves import Saves
 
 Answer = dict[str, Any]
 Verdict = dict[str, Any]

@@ -8,12 +8,12 @@ from transformers import PreTrainedTokenizerBase
 
 from winnow.errors import WinnowError
 from winnow.evaluate.benchmarks import Task
+from winnow.evaluate.inference.reasoning import knows_reasoning, open_mark
+from winnow.evaluate.inference.server_secrets import public_command
+from winnow.evaluate.inference.stops import cut_at_stops
 from winnow.evaluate.options import EVALPLUS_CAP, GenerationOptions
 from winnow.evaluate.prompts import Form, prompt_text, stop_strings, task_text
-from winnow.inference.reasoning import knows_reasoning, open_mark
-from winnow.inference.server_secrets import public_command
-from winnow.inference.stops import cut_at_stops
-from winnow.storage import fingerprint
+from winnow.store.files import fingerprint
 
 _CHAT_CAP = 4096  # a free answer explains itself
 _THINKING_CAP = 16384  # the REAP paper's

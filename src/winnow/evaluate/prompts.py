@@ -6,7 +6,7 @@ from transformers import PreTrainedTokenizerBase
 
 from winnow.data.messages import Message
 from winnow.data.render import render_chat
-from winnow.inference.reasoning import thinking_switches
+from winnow.evaluate.inference.reasoning import thinking_switches
 
 # A base model continues the task. A chat model answers an instruction, freely or with its answer begun for it.
 Form = Literal["base", "chat", "prefill"]

@@ -5,11 +5,11 @@ from typing import Any
 
 from winnow.data.appended_tokens import servers_append_tokens
 from winnow.data.reasoning_marks import REASONING_MARKS
+from winnow.evaluate.inference.reasoning import has_special_marks, thinking_switches, with_reasoning
+from winnow.evaluate.inference.server import Server
+from winnow.evaluate.inference.stops import stops_to_send
 from winnow.evaluate.prompt_set import PromptSet, Question
 from winnow.evaluate.prompts import chat_messages
-from winnow.inference.reasoning import has_special_marks, thinking_switches, with_reasoning
-from winnow.inference.server import Server
-from winnow.inference.stops import stops_to_send
 from winnow.progress import progress
 
 

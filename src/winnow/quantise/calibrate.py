@@ -7,15 +7,15 @@ from itertools import islice
 
 from torch import Tensor
 
-from winnow.methods.calibration import Weighted
-from winnow.methods.refit import Streams, refit_loaded_layer
+from winnow.engine.batch import stored_streams, with_streams
+from winnow.engine.offload import Offloaded
+from winnow.engine.quantise_memory import quantise_demand
+from winnow.engine.runner import LayerRunner
+from winnow.prune.methods.calibration import Weighted
+from winnow.prune.refit.layers import Streams, refit_loaded_layer
 from winnow.quantise.layer import Packed, fit_layer
 from winnow.quantise.targets import Targets
-from winnow.runtime.batch import stored_streams, with_streams
-from winnow.runtime.offload import Offloaded
-from winnow.runtime.quantise_memory import quantise_demand
-from winnow.runtime.runner import LayerRunner
-from winnow.saves import Saves, log_unusable
+from winnow.store.saves import Saves, log_unusable
 
 log = logging.getLogger(__name__)
 

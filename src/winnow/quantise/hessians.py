@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from winnow.runtime.backends import intercept, routed_rows
-from winnow.runtime.batch import Batch
-from winnow.runtime.offload import Offloaded
-from winnow.runtime.quantise_memory import GATHERED_ROWS
-from winnow.runtime.runner import LayerRunner
+from winnow.engine.backends import intercept, routed_rows
+from winnow.engine.batch import Batch
+from winnow.engine.offload import Offloaded
+from winnow.engine.quantise_memory import GATHERED_ROWS
+from winnow.engine.runner import LayerRunner
 
 Calibration = Sequence[tuple[list[Batch], Tensor]]  # streams, with how many times each of their sequences counts
 

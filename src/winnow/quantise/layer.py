@@ -6,16 +6,16 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from winnow.architecture.split import ROW_PARALLEL
+from winnow.engine.experts import inner_activation
+from winnow.engine.quantise_memory import experts_at_once
+from winnow.engine.runner import LayerRunner
 from winnow.errors import WinnowError
-from winnow.formats.weights import Weights
+from winnow.model.architecture.split import ROW_PARALLEL
+from winnow.model.checkpoint.weights import Weights
 from winnow.quantise.gptq import Rounded, gptq, round_to_nearest
 from winnow.quantise.hessians import Calibration, RoutedInputs, gather_inputs
 from winnow.quantise.schemes import Scheme
 from winnow.quantise.targets import Matrix, Targets
-from winnow.runtime.experts import inner_activation
-from winnow.runtime.quantise_memory import experts_at_once
-from winnow.runtime.runner import LayerRunner
 
 Packed = dict[str, Tensor]  # by stored name, in host memory
 

@@ -11,7 +11,7 @@ import torch
 from compressed_tensors.quantization import QuantizationScheme, preset_name_to_scheme
 from torch import Tensor
 
-from winnow.architecture.config_edits import Config
+from winnow.model.architecture.config_edits import Config
 
 Stored = dict[str, tuple[torch.dtype, tuple[int, ...]]]  # types and shapes, by the last part of a tensor's name
 

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import torch
 
-from winnow.formats.tensor_map import TensorMap
+from winnow.model.checkpoint.tensor_map import TensorMap
 from winnow.quantise.targets import Targets
 
 _ENTRY = len('"":{"dtype":"BF16","shape":[],"data_offsets":[,]},')

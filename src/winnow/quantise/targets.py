@@ -13,16 +13,16 @@ from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, rename_source_key
 
-from winnow.architecture import vllm
-from winnow.architecture.config_edits import Config, sections
-from winnow.architecture.shape import Shape
-from winnow.architecture.split import LEAST_INT4_GROUP, ROW_PARALLEL, Split, planned_gpus
 from winnow.errors import WinnowError
-from winnow.formats.stored_experts import renumbered
-from winnow.formats.tensor_map import TensorMap
+from winnow.model.architecture import vllm
+from winnow.model.architecture.config_edits import Config, sections
+from winnow.model.architecture.shape import Shape
+from winnow.model.architecture.split import LEAST_INT4_GROUP, ROW_PARALLEL, Split, planned_gpus
+from winnow.model.checkpoint.stored_experts import renumbered
+from winnow.model.checkpoint.tensor_map import TensorMap
+from winnow.model.tensors.names import DTYPES
 from winnow.quantise import granite
 from winnow.quantise.schemes import FP8, INT4, NVFP4, Scheme
-from winnow.tensors.names import DTYPES
 
 FORMATS: dict[str, type[Scheme]] = {"fp8": FP8, "int4": INT4, "nvfp4": NVFP4}
 EXPERT_ROLES = ("gate_up", "down")

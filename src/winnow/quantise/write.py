@@ -9,18 +9,18 @@ from typing import Any
 
 from torch import Tensor
 
+from winnow.engine.runner import LayerRunner
 from winnow.errors import WinnowError
-from winnow.formats.headers import CONFIG, companion_files, shard_names
-from winnow.formats.weights import Weights
-from winnow.methods.calibration import Weighted, split_sequences
+from winnow.model.checkpoint.headers import CONFIG, companion_files, shard_names
+from winnow.model.checkpoint.weights import Weights
+from winnow.model.tensors.shards import Pending, Shards, shards_size, split_by_size, write_shard, write_shards
 from winnow.progress import progress
+from winnow.prune.methods.calibration import Weighted, split_sequences
 from winnow.quantise.calibrate import fit_layers
 from winnow.quantise.layer import Packed, round_layer
 from winnow.quantise.targets import Plain, Targets
-from winnow.runtime.runner import LayerRunner
-from winnow.saves import Saves
-from winnow.storage import check_free_space, copy_files, whole_file, write_text
-from winnow.tensors.shards import Pending, Shards, shards_size, split_by_size, write_shard, write_shards
+from winnow.store.files import check_free_space, copy_files, whole_file, write_text
+from winnow.store.saves import Saves
 
 _SHARD_BYTES = 5e9
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from winnow.methods.catalog import BEST_METHOD
+from winnow.prune.methods.catalog import BEST_METHOD
 from winnow.report.files import RunFiles
 from winnow.report.model_results import ModelResult
 from winnow.report.verdicts import NO_BASELINE, NO_SCORE, TOO_CLOSE, TOO_LOW, UNPAIRED

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from winnow.checkpoint.card import update_card
-from winnow.checkpoint.public import public_names
 from winnow.report import findings
+from winnow.report.card import update_card
 from winnow.report.contamination import MARK, exposed_columns
 from winnow.report.files import RunFiles
 from winnow.report.model_results import HARNESS_MEAN, ModelResult
+from winnow.report.public_names import public_names
 from winnow.report.tables import Row, markdown_table
-from winnow.storage import read_record, write_record
+from winnow.store.files import read_record, write_record
 from winnow.store.measured import Contents
 
 _LEGEND = (

@@ -4,10 +4,10 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from winnow.markup import markdown_text
 from winnow.report.files import SampleFiles
+from winnow.report.markup import markdown_text
 from winnow.report.tables import Row, markdown_table, write_csv
-from winnow.storage import read_tensor_record, write_text
+from winnow.store.files import read_tensor_record, write_text
 
 
 def write_data_tables(results: Path, samples: list[SampleFiles]) -> list[str]:

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from winnow.checkpoint.plan import LayerPlan, Plan
+from winnow.evaluate.subjects import Variant
+from winnow.prune.checkpoint.plan import LayerPlan, Plan
 from winnow.report.tables import Row
-from winnow.resolve.run import Variant
 
 COLUMNS = ["method", "ratio", "layer", "expert", "routed_tokens", "score", "fate", "group", "weight"]
 

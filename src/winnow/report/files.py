@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from winnow.config import Settings
-from winnow.resolve.run import Run, Subject
+from winnow.evaluate.subjects import Subject
+from winnow.run.config.settings import Settings
+from winnow.run.resolve.run import Run
 
 TABLES = (
     *("summary.csv", "summary.md", "report.html", "runs.csv", "answers.csv"),

@@ -2,10 +2,10 @@
 
 from datetime import UTC, datetime
 
-from winnow.config import HARNESS_OPTIONS
 from winnow.report.files import RunFiles
 from winnow.report.tables import Row, write_csv
-from winnow.storage import read_record, write_record
+from winnow.run.config.settings import HARNESS_OPTIONS
+from winnow.store.files import read_record, write_record
 from winnow.store.measured import Contents
 
 _SETTINGS = (

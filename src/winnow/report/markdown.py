@@ -2,10 +2,10 @@
 
 import textwrap
 
-from winnow.markup import markdown_text
 from winnow.report import findings
 from winnow.report.advice import SERVE, advice, calibration_notice
 from winnow.report.files import RunFiles
+from winnow.report.markup import markdown_text
 from winnow.report.model_results import ModelResult
 from winnow.report.tables import Row, markdown_table
 

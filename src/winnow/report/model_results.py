@@ -5,16 +5,16 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from winnow.checkpoint.serving import serving_commands
 from winnow.evaluate.benchmarks import score_columns
 from winnow.evaluate.loops import ends_in_a_loop
+from winnow.evaluate.subjects import Subject
+from winnow.quantise.serving import serving_commands
 from winnow.report.fidelity import Divergence
 from winnow.report.files import BenchmarkFiles, ModelFiles, RunFiles
 from winnow.report.statistics import Change, Score, paired_change, pass_at
 from winnow.report.tables import Row
 from winnow.report.verdicts import Verdict, judge
-from winnow.resolve.run import Subject
-from winnow.storage import read_record, read_records, read_tensor_record
+from winnow.store.files import read_record, read_records, read_tensor_record
 
 FAILED = "failed"
 AWAITS_SANDBOX = "awaits sandbox"

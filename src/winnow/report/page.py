@@ -8,14 +8,14 @@ import jinja2
 import numpy as np
 from safetensors import safe_open
 
-from winnow.checkpoint.plan import Plan
+from winnow.evaluate.subjects import Variant
+from winnow.prune.checkpoint.plan import Plan
 from winnow.report import figures, findings
 from winnow.report.advice import advice, calibration_notice
 from winnow.report.files import RunFiles
 from winnow.report.model_results import ModelResult, all_columns
 from winnow.report.statistics import Score
 from winnow.report.tables import Row, shown_columns
-from winnow.resolve.run import Variant
 
 _SHOWN_CHARACTERS = 6000  # of an answer; half from its start and half from its end
 

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import psutil
 
-from winnow.config import Settings
+from winnow.data.source import Source
+from winnow.model.resolved import Model
 from winnow.report.files import RunFiles
 from winnow.report.tables import Row
-from winnow.resolve.run import Model, Source
+from winnow.run.config.settings import Settings
 
 _LIBRARIES = ("winnow-moe", "torch", "transformers", "tokenizers", "evalplus", "lm_eval", "snakemake")
 

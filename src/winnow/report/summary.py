@@ -2,15 +2,15 @@
 
 from itertools import combinations
 
-from winnow.config_values import SOURCE_FORMAT
 from winnow.data.kinds import Kind
+from winnow.evaluate.subjects import Subject
 from winnow.report.advice import recommended
 from winnow.report.fidelity import score_cells
 from winnow.report.files import RunFiles
 from winnow.report.model_results import FAILED, ModelResult, all_columns, by_answer_kl
 from winnow.report.statistics import Score
 from winnow.report.tables import Row
-from winnow.resolve.run import Subject
+from winnow.run.config.values import SOURCE_FORMAT
 
 FIDELITY_COLUMNS = [
     *("method", "ratio", "source", "tokens", "kl", "top1_agreement", "model", "format", "use"),

@@ -6,8 +6,8 @@ from typing import Any
 import pandas as pd
 from tabulate import tabulate
 
-from winnow.markup import markdown_text
-from winnow.storage import write_text
+from winnow.report.markup import markdown_text
+from winnow.store.files import write_text
 
 Row = dict[str, Any]
 

@@ -1,6 +1,6 @@
 """Write every table and the page, from whatever of a run has finished."""
 
-from winnow.checkpoint.plan import Plan
+from winnow.prune.checkpoint.plan import Plan
 from winnow.report import experts, history, summary
 from winnow.report.cards import update_cards
 from winnow.report.contamination import add_marks
@@ -11,7 +11,7 @@ from winnow.report.model_results import read_model_results
 from winnow.report.page import page_text
 from winnow.report.provenance import provenance_rows
 from winnow.report.tables import write_csv
-from winnow.storage import write_text
+from winnow.store.files import write_text
 
 
 def write_report(files: RunFiles, is_finished: bool) -> None:

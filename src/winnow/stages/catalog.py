@@ -6,11 +6,11 @@ import pkgutil
 from functools import cache
 
 from winnow import stages
-from winnow.config import Settings
-from winnow.pipeline.artifact import Artifact
-from winnow.pipeline.graph import Pipeline
-from winnow.resolve.run import Run
+from winnow.run.config.settings import Settings
+from winnow.run.resolve.run import Run
 from winnow.stages.format_1 import RECIPES
+from winnow.stages.pipeline.artifact import Artifact
+from winnow.stages.pipeline.graph import Pipeline
 
 
 @cache

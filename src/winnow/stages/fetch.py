@@ -4,15 +4,16 @@ from contextlib import redirect_stderr
 from dataclasses import dataclass
 from typing import Self
 
-from winnow import hub
-from winnow.pipeline.artifact import Artifact, Inputs, Stage
-from winnow.pipeline.graph import Pipeline
-from winnow.pipeline.job import Job
+from winnow.data.source import Source
+from winnow.model import hub
+from winnow.model.resolved import Model
 from winnow.progress import terminal
-from winnow.resolve.run import Model, Source
 from winnow.stages.machine import open_any_model
-from winnow.storage import write_lines, write_record
+from winnow.stages.pipeline.artifact import Artifact, Inputs, Stage
+from winnow.stages.pipeline.graph import Pipeline
+from winnow.stages.pipeline.job import Job
 from winnow.store.checksums import record_checksums
+from winnow.store.files import write_lines, write_record
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class FetchCompared(Stage):
         return self.exists() and _has_left_cache(self.model)
 
     def make(self, job: Job) -> None:
-        from winnow.formats.damage import check_checkpoint
+        from winnow.model.checkpoint.damage import check_checkpoint
 
         model = self.model
         if model.commit:

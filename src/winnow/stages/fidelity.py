@@ -4,27 +4,27 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
+from winnow.engine.gguf_memory import gguf_fidelity_needs
+from winnow.engine.memory import Needs, fidelity_needs
 from winnow.errors import WinnowError
-from winnow.pipeline.artifact import Inputs, Stage
-from winnow.pipeline.graph import Pipeline
-from winnow.pipeline.job import Job
-from winnow.pipeline.resources import Hardware, Resources, forward_minutes, on_device
-from winnow.runtime.gguf_memory import gguf_fidelity_needs
-from winnow.runtime.memory import Needs, fidelity_needs
 from winnow.stages.fetch import FetchWeights
 from winnow.stages.machine import compute_for, device_name, open_any_model, runner_for
+from winnow.stages.pipeline.artifact import Inputs, Stage
+from winnow.stages.pipeline.graph import Pipeline
+from winnow.stages.pipeline.job import Job
+from winnow.stages.pipeline.resources import Hardware, Resources, forward_minutes, on_device
 from winnow.stages.sample import SampleHeldout
 from winnow.stages.subjects import SubjectStage, gguf_file, model_folder, model_source, rounding_facts, rounds_inputs
 from winnow.stages.whole_model import gpus_to_hold
-from winnow.storage import read_tensor_record
+from winnow.store.files import read_tensor_record
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from winnow.data.tokens import Tokens
+    from winnow.engine.compute import Compute
     from winnow.evaluate.fidelity import Head
-    from winnow.inference.load import Stored
-    from winnow.runtime.compute import Compute
+    from winnow.evaluate.inference.load import Stored
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class FidelityReference(Stage):
 
     def make(self, job: Job) -> None:
         from winnow.evaluate.fidelity import final_states
-        from winnow.tensors.files import write_tensors
+        from winnow.model.tensors.files import write_tensors
 
         runner = runner_for(self, job, self.settings.dtype)
         states = final_states(runner, _heldout_tokens(self.pipeline), f"fidelity {self.title}")
@@ -108,7 +108,7 @@ class Fidelity(SubjectStage):
 
         from winnow.data.labels import Labels
         from winnow.evaluate.fidelity import divergence_by_token
-        from winnow.tensors.files import read_tensors, write_tensors
+        from winnow.model.tensors.files import read_tensors, write_tensors
 
         states, reference = read_tensors(FidelityReference(self.pipeline).path)
         tokens, dtype = _heldout_tokens(self.pipeline), reference["dtype"]  # so that rounding does not pass for damage
@@ -133,7 +133,7 @@ class Fidelity(SubjectStage):
     ) -> tuple["Head", dict[str, Iterator["Tensor"]], "Compute"]:
         """Return the original's head, this model's logits for each source, and what computes them."""
         from winnow.evaluate.fidelity import final_states, head_logits, head_of, whole_model_logits
-        from winnow.inference.server_gguf import running_gguf
+        from winnow.evaluate.inference.server_gguf import running_gguf
 
         folder, stored = model_folder(self.pipeline, self.subject), None if self.subject.variant else self._opened()
         if self.subject.is_gguf:

@@ -9,14 +9,14 @@ from typing import Any
 
 from winnow.data.paths import data_format
 from winnow.evaluate.options import EVALPLUS_CAP
-from winnow.pipeline.artifact import Artifact
-from winnow.pipeline.keys import KeyRecipe
 from winnow.stages.fetch import AllRows, FetchCompanions, FetchCompared, FetchRows, FetchWeights, PooledRows
 from winnow.stages.fidelity import Fidelity, FidelityReference
 from winnow.stages.generate import Generate
 from winnow.stages.grade import Grade
 from winnow.stages.harness import FetchHarnessData, Harness, TaskScores
 from winnow.stages.observe import ObserveSources, Statistics
+from winnow.stages.pipeline.artifact import Artifact
+from winnow.stages.pipeline.keys import KeyRecipe
 from winnow.stages.plan import PlanVariant
 from winnow.stages.refit import Refit
 from winnow.stages.report import History

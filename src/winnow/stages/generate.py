@@ -9,15 +9,15 @@ from typing import Any, Self
 
 from winnow.evaluate.benchmarks import read_tasks
 from winnow.evaluate.options import GenerationOptions
-from winnow.pipeline.artifact import Inputs
-from winnow.pipeline.graph import Pipeline
-from winnow.pipeline.job import Job
-from winnow.pipeline.resources import Hardware, Resources
-from winnow.pipeline.shard import Shard, shard_count_warnings
-from winnow.resolve.task_files import task_folder
+from winnow.run.resolve.task_files import task_folder
+from winnow.stages.pipeline.artifact import Inputs
+from winnow.stages.pipeline.graph import Pipeline
+from winnow.stages.pipeline.job import Job
+from winnow.stages.pipeline.resources import Hardware, Resources
+from winnow.stages.pipeline.shard import Shard, shard_count_warnings
 from winnow.stages.scoring import Scoring
 from winnow.stages.subjects import rounding_facts
-from winnow.storage import read_records, write_records
+from winnow.store.files import read_records, write_records
 
 log = logging.getLogger(__name__)
 

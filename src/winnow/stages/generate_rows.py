@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 
 from winnow.data.self_generated import NAME
-from winnow.pipeline.artifact import Inputs, Stage
-from winnow.pipeline.forecast import gigabytes
-from winnow.pipeline.job import Job
-from winnow.pipeline.resources import Hardware, Resources, on_device, reading_minutes
-from winnow.resolve.devices import shares_devices
-from winnow.runtime.memory import Needs
+from winnow.engine.memory import Needs
+from winnow.run.resolve.devices import shares_devices
 from winnow.stages.fetch import FetchWeights
 from winnow.stages.machine import compute_for, open_any_model
+from winnow.stages.pipeline.artifact import Inputs, Stage
+from winnow.stages.pipeline.forecast import gigabytes
+from winnow.stages.pipeline.job import Job
+from winnow.stages.pipeline.resources import Hardware, Resources, on_device, reading_minutes
 from winnow.stages.whole_model import fits, gpus_to_hold, whole_model_needs
-from winnow.storage import write_records
+from winnow.store.files import write_records
 
 _TOKENS_PER_PASS = 50_000  # that are generated in about the time that reading the weights from disk takes
 

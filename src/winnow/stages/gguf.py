@@ -3,20 +3,20 @@
 from dataclasses import dataclass
 from typing import Self
 
-from winnow.checkpoint.public import hub_name
 from winnow.data.template_files import with_template
-from winnow.llama_cpp.catalog import IGNORE_IMPORTANCE
-from winnow.llama_cpp.tools import find_converter, find_program
-from winnow.pipeline.artifact import Inputs
-from winnow.pipeline.graph import Pipeline
-from winnow.pipeline.job import Job
-from winnow.pipeline.resources import Hardware, Resources, forward_minutes, on_device, reading_minutes
-from winnow.runtime.importance_memory import importance_needs
-from winnow.runtime.memory import writing_needs
+from winnow.engine.importance_memory import importance_needs
+from winnow.engine.memory import writing_needs
+from winnow.quantise.llama_cpp.catalog import IGNORE_IMPORTANCE
+from winnow.quantise.llama_cpp.tools import find_converter, find_program
+from winnow.report.public_names import hub_name
 from winnow.stages.machine import runner_for
+from winnow.stages.pipeline.artifact import Inputs
+from winnow.stages.pipeline.graph import Pipeline
+from winnow.stages.pipeline.job import Job
+from winnow.stages.pipeline.resources import Hardware, Resources, forward_minutes, on_device, reading_minutes
 from winnow.stages.quantised import QuantisedCheckpoint, ReadsUnquantised
 from winnow.stages.sample import weighted_samples
-from winnow.storage import check_free_space, whole_folder
+from winnow.store.files import check_free_space, whole_folder
 
 _QUANTISED_PER_MINUTE = 2e8  # parameters, by llama-quantize in its slowest types; a cautious figure for eight cores
 
@@ -44,7 +44,7 @@ class ConvertGguf(ReadsUnquantised):
         return Resources(2 * writing_needs(layout).host_bytes, minutes=4 * reading_minutes(layout.size_bytes))
 
     def make(self, job: Job) -> None:
-        from winnow.llama_cpp.convert import convert
+        from winnow.quantise.llama_cpp.convert import convert
 
         check_free_space(self.path, int(self.stored_bytes()))
         name, trusts_code = _public_name(self), self.run.model.trust_remote_code
@@ -73,7 +73,7 @@ class Importance(ReadsUnquantised):
 
     def make(self, job: Job) -> None:
         from winnow.data.tokens import Tokens
-        from winnow.llama_cpp.importance import write_importance
+        from winnow.quantise.llama_cpp.importance import write_importance
 
         runner = runner_for(self, job, self.settings.dtype, self.unquantised_folder)
         sources = [(Tokens.load(sample.path), weight) for sample, weight in weighted_samples(self).items()]
@@ -113,8 +113,8 @@ class QuantiseGguf(QuantisedCheckpoint):
         )
 
     def make(self, job: Job) -> None:
-        from winnow.inference.gguf_check import GgufCheck
-        from winnow.llama_cpp.convert import quantise
+        from winnow.evaluate.inference.gguf_check import GgufCheck
+        from winnow.quantise.llama_cpp.convert import quantise
 
         (converted,), importance, model = self.inputs()["converted"], self._importance, self.run.model
         check = GgufCheck(model.folder(), model.trust_remote_code, model.chat_template)

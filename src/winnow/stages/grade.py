@@ -5,12 +5,12 @@ from typing import Self
 
 from winnow.evaluate.benchmarks import read_tasks
 from winnow.evaluate.options import EVALPLUS_CAP
-from winnow.pipeline.artifact import Inputs, Stage
-from winnow.pipeline.graph import Pipeline
-from winnow.pipeline.job import Job
-from winnow.pipeline.resources import Hardware, Resources
 from winnow.stages.generate import Generate
-from winnow.storage import read_records, write_record
+from winnow.stages.pipeline.artifact import Inputs, Stage
+from winnow.stages.pipeline.graph import Pipeline
+from winnow.stages.pipeline.job import Job
+from winnow.stages.pipeline.resources import Hardware, Resources
+from winnow.store.files import read_records, write_record
 
 _GRADERS = 8  # processes on a cluster, of a gigabyte each
 

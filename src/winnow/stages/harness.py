@@ -8,21 +8,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from winnow.config import HARNESS_OPTIONS
-from winnow.config_values import ANY_TASK
 from winnow.evaluate.harness.options import TaskOptions
-from winnow.inference.server_secrets import with_public_command
-from winnow.pipeline.artifact import Artifact, Inputs, Stage
-from winnow.pipeline.graph import Pipeline
-from winnow.pipeline.job import Job
-from winnow.pipeline.resources import Hardware, Resources
-from winnow.resolve.harness_files import harness_folder, watched_files
-from winnow.resolve.run import Subject
+from winnow.evaluate.inference.server_secrets import with_public_command
+from winnow.evaluate.subjects import Subject
+from winnow.run.config.settings import HARNESS_OPTIONS
+from winnow.run.config.values import ANY_TASK
+from winnow.run.resolve.harness_files import harness_folder, watched_files
 from winnow.stages.machine import compute_for
+from winnow.stages.pipeline.artifact import Artifact, Inputs, Stage
+from winnow.stages.pipeline.graph import Pipeline
+from winnow.stages.pipeline.job import Job
+from winnow.stages.pipeline.resources import Hardware, Resources
 from winnow.stages.scoring import Scoring
 from winnow.stages.subjects import gguf_file, model_source, rounding_facts
-from winnow.storage import read_record, write_record
 from winnow.store.checksums import record_checksums
+from winnow.store.files import read_record, write_record
 
 log = logging.getLogger(__name__)
 
@@ -152,7 +152,7 @@ class Harness(Scoring):
         """Yield the model as lm-eval wants it, and the settings to store beside its scores."""
         from winnow.evaluate.harness.gguf_model import ServedGguf
         from winnow.evaluate.harness.models import LoadedModel, ServedModel
-        from winnow.inference.server_gguf import running_gguf
+        from winnow.evaluate.inference.server_gguf import running_gguf
 
         stored = self.open_model()
         if self.subject.is_gguf:

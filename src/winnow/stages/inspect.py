@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Self
 
-from winnow.pipeline.artifact import Stage
-from winnow.pipeline.forecast import models_table, needs_table, run_warnings
-from winnow.pipeline.graph import Pipeline
-from winnow.pipeline.job import Job
-from winnow.storage import write_text
+from winnow.stages.pipeline.artifact import Stage
+from winnow.stages.pipeline.forecast import models_table, needs_table, run_warnings
+from winnow.stages.pipeline.graph import Pipeline
+from winnow.stages.pipeline.job import Job
+from winnow.store.files import write_text
 
 
 @dataclass(frozen=True)

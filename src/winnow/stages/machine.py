@@ -4,23 +4,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from winnow.architecture.layout import Layout
-from winnow.pipeline.artifact import Stage
-from winnow.pipeline.job import Job
+from winnow.model.architecture.layout import Layout
+from winnow.stages.pipeline.artifact import Stage
+from winnow.stages.pipeline.job import Job
 
 if TYPE_CHECKING:
-    from winnow.formats.weights import Weights
-    from winnow.inference.load import Stored
-    from winnow.runtime.compute import Compute
-    from winnow.runtime.runner import LayerRunner
+    from winnow.engine.compute import Compute
+    from winnow.engine.runner import LayerRunner
+    from winnow.evaluate.inference.load import Stored
+    from winnow.model.checkpoint.weights import Weights
 
 
 def compute_for(stage: Stage, job: Job, model: "Layout | Stored", dtype: str) -> "Compute":
     """Choose the device, the type and the memory limits."""
     import torch
 
-    from winnow.runtime.compute import choose_compute
-    from winnow.runtime.host_memory import reuse_freed_memory
+    from winnow.engine.compute import choose_compute
+    from winnow.engine.host_memory import reuse_freed_memory
 
     torch.set_num_threads(job.threads)
     reuse_freed_memory()
@@ -40,7 +40,7 @@ def device_name(compute: "Compute") -> str:
 
 def open_weights(folder: Path, trust_remote_code: bool) -> "Weights":
     """Open a model that Winnow can compress, to read its tensors."""
-    from winnow.formats.weights import Weights
+    from winnow.model.checkpoint.weights import Weights
 
     _log_transformers()
     return Weights(folder, trust_remote_code)
@@ -48,7 +48,7 @@ def open_weights(folder: Path, trust_remote_code: bool) -> "Weights":
 
 def open_any_model(folder: Path, trust_remote_code: bool) -> "Stored":
     """Open any model that transformers knows, to load it whole."""
-    from winnow.inference.load import open_model
+    from winnow.evaluate.inference.load import open_model
 
     _log_transformers()
     return open_model(folder, trust_remote_code)
@@ -63,8 +63,8 @@ def runner_for(
     rounds_inputs: bool = False,
 ) -> "LayerRunner":
     """Return a layer runner for the original, or for the checkpoint in `folder`. The stage must declare `seq_len`."""
-    from winnow.runtime.devices import float64_device
-    from winnow.runtime.runner import LayerRunner
+    from winnow.engine.devices import float64_device
+    from winnow.engine.runner import LayerRunner
 
     weights = open_weights(folder or stage.run.model.folder(), stage.run.model.trust_remote_code)
     compute = replace(compute_for(stage, job, weights.layout, dtype), rounds_inputs=rounds_inputs)

@@ -5,22 +5,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from winnow.engine.memory import Needs, observation_needs
 from winnow.errors import WinnowError
-from winnow.pipeline.artifact import Artifact, Inputs, Stage
-from winnow.pipeline.job import Job
-from winnow.pipeline.resources import Hardware, Resources, forward_minutes, on_device, reading_minutes
-from winnow.pipeline.shard import Shard, shard_count_warnings
-from winnow.runtime.memory import Needs, observation_needs
 from winnow.stages.fetch import FetchWeights
 from winnow.stages.machine import runner_for
+from winnow.stages.pipeline.artifact import Artifact, Inputs, Stage
+from winnow.stages.pipeline.job import Job
+from winnow.stages.pipeline.resources import Hardware, Resources, forward_minutes, on_device, reading_minutes
+from winnow.stages.pipeline.shard import Shard, shard_count_warnings
 from winnow.stages.sample import SampleCalibration
-from winnow.storage import read_tensor_record, write_record
 from winnow.store.checksums import record_checksums
+from winnow.store.files import read_tensor_record, write_record
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from winnow.observe.sources import LayerFiles
+    from winnow.prune.observe.sources import LayerFiles
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class Statistics(Artifact):
         return _needs(self, self.pipeline.hardware(), self.sample.most_tokens, sources=1).output_bytes
 
     def write(self, tensors: dict[str, "Tensor"], dtype: str | None) -> None:
-        from winnow.tensors.files import write_tensors
+        from winnow.model.tensors.files import write_tensors
 
         count = read_tensor_record(self.sample.path)["tokens"]
         write_tensors(self.path, tensors, tokens=count, dtype=dtype)
@@ -114,13 +114,13 @@ class ObserveSources(Stage):
         write_record(self.path, {"statistics": [statistics.key for statistics in self.side_outputs()]})
 
     def layer_files(self, job: Job) -> "LayerFiles":
-        from winnow.observe.sources import LayerFiles
+        from winnow.prune.observe.sources import LayerFiles
 
         return LayerFiles(job.progress, self.run.model.layout.moe_layers)
 
     def observe(self, job: Job, shard: tuple[int, int]) -> Iterator[str]:
         """Observe a shard of each missing source, and yield the key of its tokens when it is finished."""
-        from winnow.observe.sources import observe_sources
+        from winnow.prune.observe.sources import observe_sources
 
         if missing := list(self.missing()):
             settings = self.settings
@@ -137,8 +137,8 @@ class ObserveSources(Stage):
             )
 
     def _join_shards(self, statistics: Statistics) -> None:
-        from winnow.observe.sources import joined
-        from winnow.tensors.files import read_tensors
+        from winnow.model.tensors.files import read_tensors
+        from winnow.prune.observe.sources import joined
 
         key = statistics.sample.key
         shards = [read_tensors(shard.path, f"{key}/") for shard in self.shards()]
@@ -165,7 +165,7 @@ class ObserveShard(Shard):
         return self.whole.share_resources(hardware, self.count)
 
     def make(self, job: Job) -> None:
-        from winnow.tensors.files import write_tensors
+        from winnow.model.tensors.files import write_tensors
 
         missing, files = list(self.whole.missing()), self.whole.layer_files(job)
         for key in self.whole.observe(job, (self.index, self.count)):

@@ -4,22 +4,22 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, Self
 
-from winnow.methods.catalog import find_method
-from winnow.pipeline.artifact import Inputs
-from winnow.pipeline.graph import Pipeline
-from winnow.pipeline.job import Job
-from winnow.pipeline.resources import Hardware, Resources, forward_minutes, on_device
-from winnow.runtime.memory import planning_needs
+from winnow.engine.memory import planning_needs
+from winnow.prune.methods.catalog import find_method
 from winnow.stages.fetch import FetchWeights
 from winnow.stages.machine import open_weights, runner_for
 from winnow.stages.observe import ObserveSources, Statistics
+from winnow.stages.pipeline.artifact import Inputs
+from winnow.stages.pipeline.graph import Pipeline
+from winnow.stages.pipeline.job import Job
+from winnow.stages.pipeline.resources import Hardware, Resources, forward_minutes, on_device
 from winnow.stages.sample import load_samples, weighted_samples
 from winnow.stages.step import Step
 
 if TYPE_CHECKING:
-    from winnow.checkpoint.apply import PlannedExperts
-    from winnow.formats.weights import Weights
-    from winnow.methods.calibration import ProbeWeights
+    from winnow.model.checkpoint.weights import Weights
+    from winnow.prune.checkpoint.apply import PlannedExperts
+    from winnow.prune.methods.calibration import ProbeWeights
 
 
 @dataclass(frozen=True)
@@ -75,18 +75,18 @@ class PlanVariant(Step):
         return self.method_settings() | (self.setting_values("source_weights") if self.unequal_weights() else {})
 
     def experts(self, original: "Weights") -> "PlannedExperts":
-        from winnow.checkpoint.apply import PlannedExperts
+        from winnow.prune.checkpoint.apply import PlannedExperts
 
         return PlannedExperts.load(original, self.path)
 
     def make(self, job: Job) -> None:
-        from winnow.checkpoint.plan import ALIGNMENTS
-        from winnow.methods.evidence import ProbedLayer
-        from winnow.methods.planner import PlanOptions, plan_model
-        from winnow.observe.store import read_probe, read_routed, read_statistics
-        from winnow.runtime.device_memory import free_device_bytes
-        from winnow.runtime.experts import all_outputs
-        from winnow.tensors.files import write_tensors
+        from winnow.engine.device_memory import free_device_bytes
+        from winnow.engine.experts import all_outputs
+        from winnow.model.tensors.files import write_tensors
+        from winnow.prune.checkpoint.plan import ALIGNMENTS
+        from winnow.prune.methods.evidence import ProbedLayer
+        from winnow.prune.methods.planner import PlanOptions, plan_model
+        from winnow.prune.observe.store import read_probe, read_routed, read_statistics
 
         settings, model = self.settings, self.run.model
         weighted = weighted_samples(self).items()
@@ -119,6 +119,6 @@ class PlanVariant(Step):
         plan.save(self.path)
 
     def _weights_in_probe(self) -> "ProbeWeights":
-        from winnow.methods.calibration import weights_in_probe
+        from winnow.prune.methods.calibration import weights_in_probe
 
         return weights_in_probe(load_samples(weighted_samples(self)), self.settings.probe_tokens, self.settings.seed)

@@ -3,19 +3,19 @@
 from dataclasses import dataclass
 from typing import Self
 
-from winnow.architecture import vllm
-from winnow.architecture.split import planned_gpus
-from winnow.config_values import COMPRESSED_FORMATS
 from winnow.data.template_files import write_template
-from winnow.pipeline.artifact import Inputs
-from winnow.pipeline.graph import Pipeline
-from winnow.pipeline.job import Job
-from winnow.pipeline.resources import Hardware, Resources, forward_minutes, on_device
-from winnow.runtime.quantise_memory import quantise_needs
+from winnow.engine.quantise_memory import quantise_needs
+from winnow.model.architecture import vllm
+from winnow.model.architecture.split import planned_gpus
+from winnow.run.config.values import COMPRESSED_FORMATS
 from winnow.stages.machine import runner_for
+from winnow.stages.pipeline.artifact import Inputs
+from winnow.stages.pipeline.graph import Pipeline
+from winnow.stages.pipeline.job import Job
+from winnow.stages.pipeline.resources import Hardware, Resources, forward_minutes, on_device
 from winnow.stages.quantised import QuantisedCheckpoint
 from winnow.stages.sample import SampleCalibration, load_samples, weighted_samples
-from winnow.storage import whole_folder
+from winnow.store.files import whole_folder
 
 _PASSES, _REFIT_PASSES = 5, 10  # forward passes that GPTQ costs, and that fitting to the original adds
 

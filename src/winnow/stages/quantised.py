@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from winnow.pipeline.artifact import Inputs
 from winnow.stages.fetch import FetchWeights
+from winnow.stages.pipeline.artifact import Inputs
 from winnow.stages.sample import SampleCalibration, weighted_samples
 from winnow.stages.step import VariantStage
 from winnow.stages.write import CheckpointStage, WriteCheckpoint
-from winnow.storage import read_record
+from winnow.store.files import read_record
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class QuantisedCheckpoint(ReadsUnquantised, CheckpointStage):
 
     def finish(self, draft: Path, samples: list[SampleCalibration], quantisation: dict[str, Any]) -> None:
         """Write winnow.json and the card. `quantisation` says how, and holds `size_bytes`."""
-        from winnow.checkpoint.write import library_versions, write_description
+        from winnow.prune.checkpoint.write import library_versions, write_description
 
         model = self.run.model
         if self.unquantised:

@@ -3,19 +3,19 @@
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from winnow.pipeline.artifact import Inputs
-from winnow.pipeline.job import Job
-from winnow.pipeline.resources import Hardware, Resources, forward_minutes, on_device
-from winnow.runtime.memory import Needs, refit_needs
+from winnow.engine.memory import Needs, refit_needs
 from winnow.stages.fetch import FetchWeights
 from winnow.stages.machine import runner_for
+from winnow.stages.pipeline.artifact import Inputs
+from winnow.stages.pipeline.job import Job
+from winnow.stages.pipeline.resources import Hardware, Resources, forward_minutes, on_device
 from winnow.stages.sample import SampleCalibration, load_samples, weighted_samples
 from winnow.stages.step import Step
-from winnow.storage import read_record, whole_folder, write_record
+from winnow.store.files import read_record, whole_folder, write_record
 
 if TYPE_CHECKING:
-    from winnow.checkpoint.apply import PlannedExperts
-    from winnow.formats.weights import Weights
+    from winnow.model.checkpoint.weights import Weights
+    from winnow.prune.checkpoint.apply import PlannedExperts
 
 _PASSES = 10  # a refit costs about this many forward passes
 
@@ -54,7 +54,7 @@ class Refit(Step):
         return replace(self.previous.experts(original), refit_folder=self.location)
 
     def make(self, job: Job) -> None:
-        from winnow.methods.refit_folder import write_refit
+        from winnow.prune.refit.write import write_refit
 
         runner = runner_for(self, job, self.settings.dtype)
         planned = self.previous.experts(runner.weights)

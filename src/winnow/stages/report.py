@@ -4,19 +4,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from winnow.config import MACHINE_KEYS, Settings
 from winnow.errors import WinnowError
-from winnow.inference.server_secrets import with_public_command
-from winnow.pipeline.artifact import Artifact, Inputs, Stage
-from winnow.pipeline.graph import Pipeline
-from winnow.pipeline.job import Job
+from winnow.evaluate.inference.server_secrets import with_public_command
+from winnow.evaluate.subjects import Subject
 from winnow.report.files import TABLES, BenchmarkFiles, ModelFiles, RunFiles
-from winnow.resolve.run import Subject
+from winnow.run.config.settings import MACHINE_KEYS, Settings
 from winnow.stages.fidelity import Fidelity
 from winnow.stages.grade import Grade
 from winnow.stages.harness import Harness
 from winnow.stages.inspect import DescribeLayout
 from winnow.stages.observe import ObserveSources
+from winnow.stages.pipeline.artifact import Artifact, Inputs, Stage
+from winnow.stages.pipeline.graph import Pipeline
+from winnow.stages.pipeline.job import Job
 from winnow.stages.sample import sample_files
 from winnow.stages.step import steps_of
 from winnow.stages.subjects import model_source

@@ -6,25 +6,25 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Self
 
+from winnow.data.source import Source
 from winnow.errors import WinnowError
 from winnow.evaluate.benchmarks import RELEASES
-from winnow.pipeline.artifact import Artifact, Inputs, Stage
-from winnow.pipeline.graph import Pipeline
-from winnow.pipeline.job import Job
-from winnow.pipeline.resources import Hardware, Resources
 from winnow.progress import tell
 from winnow.report.files import SampleFiles
-from winnow.resolve.run import Source
 from winnow.stages.fetch import FetchCompanions, FetchRows, FetchWeights
 from winnow.stages.generate_rows import GenerateRows
+from winnow.stages.pipeline.artifact import Artifact, Inputs, Stage
+from winnow.stages.pipeline.graph import Pipeline
+from winnow.stages.pipeline.job import Job
+from winnow.stages.pipeline.resources import Hardware, Resources
 from winnow.stages.scored_tasks import TaskSets
-from winnow.storage import read_record, read_records, read_tensor_record
+from winnow.store.files import read_record, read_records, read_tensor_record
 from winnow.store.kept_out import KeptOut
 from winnow.store.sample_keys import SAMPLING_REVISION, SampleKeys
 
 if TYPE_CHECKING:
     from winnow.data.corpus import Corpus
-    from winnow.methods.calibration import Weighted
+    from winnow.prune.methods.calibration import Weighted
 
 # Unless `heldout` is set, a source's held-out sequences are a share of its calibration sequences, up to a limit.
 _FEWEST_HELDOUT = 4
@@ -289,6 +289,6 @@ def weighted_samples(reader: Artifact) -> dict[SampleCalibration, float]:
 
 def load_samples(samples: Mapping[SampleCalibration, float]) -> list["Weighted"]:
     """Read the tokens of `weighted_samples`, with how much each token counts."""
-    from winnow.methods.calibration import load_weighted
+    from winnow.prune.methods.calibration import load_weighted
 
     return load_weighted({sample.path: weight for sample, weight in samples.items()})

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from winnow.evaluate.benchmarks import read_tasks
-from winnow.pipeline.artifact import Stage
-from winnow.pipeline.graph import Pipeline
-from winnow.resolve.task_files import task_folder
+from winnow.run.resolve.task_files import task_folder
+from winnow.stages.pipeline.artifact import Stage
+from winnow.stages.pipeline.graph import Pipeline
 
 if TYPE_CHECKING:
     from winnow.data.decontaminate import BenchmarkOverlap

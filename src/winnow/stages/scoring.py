@@ -9,30 +9,30 @@ from typing import TYPE_CHECKING, ClassVar
 
 from filelock import FileLock
 
-from winnow.architecture.split import Split, planned_gpus
 from winnow.data.template_files import with_template
-from winnow.formats.headers import CONFIG, read_json
-from winnow.inference.parallelism import splitting_gpus
-from winnow.inference.server_command import is_llama_server, llama_server_command
-from winnow.inference.server_warnings import server_warnings
-from winnow.pipeline.artifact import Inputs
-from winnow.pipeline.forecast import gigabytes
-from winnow.pipeline.job import Job
-from winnow.pipeline.resources import Hardware, Resources, on_device, reading_minutes
-from winnow.resolve.devices import shares_devices
-from winnow.runtime.memory import Needs
+from winnow.engine.memory import Needs
+from winnow.evaluate.inference.parallelism import splitting_gpus
+from winnow.evaluate.inference.server_command import is_llama_server, llama_server_command
+from winnow.evaluate.inference.server_warnings import server_warnings
+from winnow.model.architecture.split import Split, planned_gpus
+from winnow.model.checkpoint.headers import CONFIG, read_json
+from winnow.run.resolve.devices import shares_devices
 from winnow.stages.fetch import FetchWeights
 from winnow.stages.machine import compute_for, open_any_model
+from winnow.stages.pipeline.artifact import Inputs
+from winnow.stages.pipeline.forecast import gigabytes
+from winnow.stages.pipeline.job import Job
+from winnow.stages.pipeline.resources import Hardware, Resources, on_device, reading_minutes
 from winnow.stages.subjects import SubjectStage, gguf_file, model_folder, model_source, rounds_inputs
 from winnow.stages.whole_model import CACHE_ROOM, fits, gpus_to_hold, whole_model_needs
-from winnow.storage import fingerprint, read_record, write_record
+from winnow.store.files import fingerprint, read_record, write_record
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-    from winnow.inference.load import Stored
-    from winnow.inference.server import Server
-    from winnow.runtime.compute import Compute
+    from winnow.engine.compute import Compute
+    from winnow.evaluate.inference.load import Stored
+    from winnow.evaluate.inference.server import Server
 
 _SERVER_PROCESS_BYTES = 3 * 10**9
 
@@ -150,7 +150,7 @@ class Scoring(SubjectStage):
 
     def serving(self, job: Job, stored: "Stored", context_tokens: int = 0) -> AbstractContextManager["Server"]:
         """Start the server. Winnow's command for llama-server is given room for `context_tokens` in each answer."""
-        from winnow.inference.server import ServerOptions, serving
+        from winnow.evaluate.inference.server import ServerOptions, serving
 
         settings, trusts_code = self.settings, self.subject.model.trust_remote_code
         command = self.server_command

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from winnow.pipeline.artifact import Stage
-from winnow.pipeline.graph import Pipeline
-from winnow.resolve.run import Variant
+from winnow.evaluate.subjects import Variant
+from winnow.stages.pipeline.artifact import Stage
+from winnow.stages.pipeline.graph import Pipeline
 
 if TYPE_CHECKING:
-    from winnow.checkpoint.apply import PlannedExperts
-    from winnow.formats.weights import Weights
+    from winnow.model.checkpoint.weights import Weights
+    from winnow.prune.checkpoint.apply import PlannedExperts
 
 
 @dataclass(frozen=True)

@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from winnow.llama_cpp.tools import find_program
-from winnow.pipeline.artifact import Stage
-from winnow.pipeline.graph import Pipeline
-from winnow.resolve.run import Subject
+from winnow.evaluate.subjects import Subject
+from winnow.quantise.llama_cpp.tools import find_program
 from winnow.stages.fetch import FetchCompared, FetchWeights
 from winnow.stages.gguf import QuantiseGguf
+from winnow.stages.pipeline.artifact import Stage
+from winnow.stages.pipeline.graph import Pipeline
 from winnow.stages.quantise import Quantise
 from winnow.stages.write import WriteCheckpoint
-from winnow.storage import read_record
+from winnow.store.files import read_record
 
 
 @dataclass(frozen=True)

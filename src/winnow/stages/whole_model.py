@@ -2,10 +2,10 @@
 
 import math
 
-from winnow.architecture.layout import Layout
-from winnow.architecture.split import NODE_GPUS
-from winnow.pipeline.resources import Hardware
-from winnow.runtime.memory import Machine, Needs, generation_needs
+from winnow.engine.memory import Machine, Needs, generation_needs
+from winnow.model.architecture.layout import Layout
+from winnow.model.architecture.split import NODE_GPUS
+from winnow.stages.pipeline.resources import Hardware
 
 CACHE_ROOM = 1.2  # a job gets this many times the least that it needs, so that the cache holds many answers
 _MOST_FULL = 0.9  # of each device's memory, where a model spreads over several

@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-from winnow.checkpoint.public import public_names
 from winnow.data.paths import data_format
-from winnow.pipeline.artifact import Inputs
-from winnow.pipeline.graph import Pipeline
-from winnow.pipeline.job import Job
-from winnow.pipeline.resources import Hardware, Resources, reading_minutes
-from winnow.resolve.run import Source
-from winnow.runtime.memory import writing_needs
+from winnow.data.source import Source
+from winnow.engine.memory import writing_needs
+from winnow.report.public_names import public_names
 from winnow.stages.fetch import FetchWeights
 from winnow.stages.machine import open_weights
+from winnow.stages.pipeline.artifact import Inputs
+from winnow.stages.pipeline.graph import Pipeline
+from winnow.stages.pipeline.job import Job
+from winnow.stages.pipeline.resources import Hardware, Resources, reading_minutes
 from winnow.stages.sample import SampleCalibration
 from winnow.stages.step import VariantStage, steps_of
 
@@ -88,7 +88,7 @@ class WriteCheckpoint(CheckpointStage):
         ]
 
     def make(self, job: Job) -> None:
-        from winnow.checkpoint.write import library_versions, write_checkpoint
+        from winnow.prune.checkpoint.write import library_versions, write_checkpoint
 
         model, steps = self.run.model, steps_of(self.pipeline, self.variant)
         record = self.calibration_record(SampleCalibration.wanted(self.pipeline)) | {"versions": library_versions()}

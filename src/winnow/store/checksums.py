@@ -7,8 +7,8 @@ from typing import Any
 import xxhash
 
 from winnow.errors import WinnowError
-from winnow.formats.headers import read_headers
-from winnow.storage import NewerFormat, file_stamp, read_record, read_records, read_tensor_record, write_record
+from winnow.model.checkpoint.headers import read_headers
+from winnow.store.files import NewerFormat, file_stamp, read_record, read_records, read_tensor_record, write_record
 
 _EDITABLE = ("README.md",)  # a model card is for its publisher to finish
 

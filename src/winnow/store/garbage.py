@@ -10,9 +10,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
 
-from winnow.config import MACHINE_KEYS
-from winnow.pipeline.graph import Pipeline
-from winnow.storage import fingerprint, read_record, write_record
+from winnow.run.config.settings import MACHINE_KEYS
+from winnow.stages.pipeline.graph import Pipeline
+from winnow.store.files import fingerprint, read_record, write_record
 from winnow.store.measured import HELD
 
 _ALWAYS_KEPT = {"layouts", "runs"}

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from winnow.resolve.pins import Pins
-from winnow.storage import fingerprint
+from winnow.store.files import fingerprint
+from winnow.store.pins import Pins
 
 
 class KeptOut:

@@ -8,10 +8,10 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from winnow.pipeline.artifact import Artifact, Stage
-from winnow.pipeline.graph import Pipeline
-from winnow.storage import fingerprint, read_record, write_record
+from winnow.stages.pipeline.artifact import Artifact, Stage
+from winnow.stages.pipeline.graph import Pipeline
 from winnow.store import checksums
+from winnow.store.files import fingerprint, read_record, write_record
 
 HELD = "held"
 

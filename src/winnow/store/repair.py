@@ -8,9 +8,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from winnow.pipeline.artifact import Artifact
-from winnow.pipeline.graph import Pipeline
 from winnow.progress import tell
+from winnow.stages.pipeline.artifact import Artifact
+from winnow.stages.pipeline.graph import Pipeline
 from winnow.store import checksums
 from winnow.store.garbage import record_needs
 from winnow.store.measured import Contents, doubtful, hold_doubtful

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from winnow.resolve.pins import Pins
-from winnow.storage import fingerprint
+from winnow.store.files import fingerprint
+from winnow.store.pins import Pins
 
 # Raise it when some sources may give other tokens or labels. Stored token files are then drawn again and compared,
 # where raising a stage's version would cost every user their observation.

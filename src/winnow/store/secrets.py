@@ -6,10 +6,10 @@ from pathlib import Path
 
 import markupsafe
 
-from winnow.inference.server_secrets import masked, public_command
+from winnow.evaluate.inference.server_secrets import masked, public_command
 from winnow.progress import tell
-from winnow.storage import read_record, whole_file
 from winnow.store import checksums
+from winnow.store.files import read_record, whole_file
 
 _RECORDS = ("answers/*.jsonl", "grades/*.json", "lm-eval/*.json", "shards/*", "progress/*/*.json", "damaged/*.json*")
 _RUNS = (f"runs/{'[0-9a-f]' * 12}.json", "runs/*.summary.json")

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
+from winnow.engine.logits import checked_logits
 from winnow.errors import WinnowError
 from winnow.evaluate.harness.models import ServedModel
-from winnow.inference.server_gguf import GgufModel
+from winnow.evaluate.inference.server_gguf import GgufModel
 from winnow.progress import progress
-from winnow.runtime.logits import checked_logits
 
 
 class ServedGguf(ServedModel):

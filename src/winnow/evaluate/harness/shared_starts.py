@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from winnow.inference.decode.rows import has_plain_cache
-from winnow.runtime.devices import is_out_of_memory
-from winnow.runtime.logits import checked_logits
+from winnow.engine.devices import is_out_of_memory
+from winnow.engine.logits import checked_logits
+from winnow.evaluate.inference.decode.rows import has_plain_cache
 
 Request = tuple[list[int], list[int]]  # the context, and the continuation to score
 

@@ -1,0 +1,5 @@
+"""The `winnow` command."""
+
+from winnow.cli.dispatch import main
+
+__all__ = ["main"]

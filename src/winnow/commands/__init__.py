@@ -1,1 +1,0 @@
-"""The commands beside the workflow. Each imports torch only once its arguments are known to be good."""

@@ -1,0 +1,78 @@
+"""Run single experts of a stock experts module, outside its routing."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from winnow.engine.packed import packed_linear
+from winnow.model.architecture.llama4 import is_llama4
+
+Project = Callable[[str, Tensor], Tensor]  # a projection's name and its inputs
+
+# A CPU's 16-bit kernels repack their right operand. Up to this many rows, the inputs are the cheaper one to repack.
+_FEW_ROWS = 256
+
+
+def inner_activation(experts: Any, expert: int, inputs: Tensor) -> Tensor:
+    """Return what the expert's down projection reads: [T, D] -> [T, I]."""
+    return _inner(experts, partial(_project, experts, expert), inputs).contiguous()
+
+
+def expert_output(experts: Any, expert: int, inputs: Tensor) -> Tensor:
+    """Return one expert's output: [T, D] -> [T, D]."""
+    ids = torch.full((len(inputs),), expert, device=inputs.device)
+    return _output(experts, partial(_project, experts, expert), ids, inputs)
+
+
+def sorted_outputs(experts: Any, ids: Tensor, inputs: Tensor) -> Tensor:
+    """Run each row [T, D] through the expert that the ascending `ids` [T] name. Only products go expert by expert."""
+    used, counts = (tensor.tolist() for tensor in ids.unique_consecutive(return_counts=True))
+
+    def project(name: str, rows: Tensor) -> Tensor:
+        return torch.cat([_project(experts, e, name, part) for e, part in zip(used, rows.split(counts), strict=True)])
+
+    return _output(experts, project, ids, inputs)
+
+
+def ungated(experts: Any, function: Callable[[Tensor], Tensor], inputs: Tensor, gates: Tensor) -> Tensor:
+    """Run `function`, a part of an expert, so that its result times the gates [T] is what the model computes."""
+    if not is_llama4(experts):
+        return function(inputs)
+    gates = gates[:, None]
+    return function(inputs * gates.to(inputs.dtype)) / gates.clamp(min=torch.finfo(gates.dtype).tiny)
+
+
+def all_outputs(experts: Any, inputs: Tensor, logits: Tensor) -> Tensor:
+    """Return every expert's ungated output, from inputs [T, D] and the router's logits [T, E]: [E, T, D]."""
+    inputs = inputs.to(experts.down_proj.dtype)
+    expert_gates = enumerate(logits.T.sigmoid())  # which only Llama-4 reads
+    return torch.stack(
+        [ungated(experts, partial(expert_output, experts, e), inputs, gates) for e, gates in expert_gates]
+    )
+
+
+def _inner(experts: Any, project: Project, inputs: Tensor) -> Tensor:
+    if experts.has_gate:
+        return experts._apply_gate(project("gate_up_proj", inputs))
+    return experts.act_fn(project("up_proj", inputs))
+
+
+def _output(experts: Any, project: Project, ids: Tensor, inputs: Tensor) -> Tensor:
+    output = project("down_proj", _inner(experts, project, inputs))
+    return experts._apply_post_expert_norm(output, ids) if getattr(experts, "has_post_expert_norm", False) else output
+
+
+def _project(experts: Any, expert: int, name: str, inputs: Tensor) -> Tensor:
+    matrix = getattr(experts, name)[expert]
+    if matrix.is_mkldnn:
+        output = packed_linear(inputs, matrix)
+    elif experts.is_transposed:
+        output = inputs @ matrix
+    elif matrix.dtype != torch.float32 and len(inputs) <= _FEW_ROWS and name != "down_proj":
+        output = (matrix @ inputs.T).T  # the down projection reads this in place; its output would need a copy
+    else:
+        output = inputs @ matrix.T
+    return output + getattr(experts, f"{name}_bias")[expert] if experts.has_bias else output

@@ -1,0 +1,86 @@
+"""Define the models that a run measures: the original, its smaller variants, and those in `compare`."""
+
+from pydantic import BaseModel
+
+from winnow.model.resolved import Model
+from winnow.quantise.llama_cpp.catalog import TYPES
+from winnow.run.config.values import SOURCE_FORMAT
+
+
+class Variant(BaseModel, frozen=True):
+    """One smaller model: a plan, the steps that follow it, and a format."""
+
+    planner: str  # the method that chooses the experts
+    steps: tuple[str, ...]  # `plan`, and then one for each suffix of the method, such as `refit`; none for ratio 0
+    ratio: float
+    groups: int  # distinct experts per layer
+    experts: int  # stored per layer, which is more only with merge_keep_router
+    format: str = SOURCE_FORMAT
+    predicted_bytes: int = 0  # 0 where it is not known
+
+    @property
+    def identity(self) -> list[object]:
+        return [self.method, self.groups, self.experts, *([self.format] if self.is_quantised else [])]
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.format != SOURCE_FORMAT
+
+    @property
+    def is_gguf(self) -> bool:
+        return self.format in TYPES
+
+    @property
+    def unquantised(self) -> "Variant":
+        """What all formats of this variant are made from."""
+        return self.model_copy(update={"format": SOURCE_FORMAT, "predicted_bytes": 0})
+
+    @property
+    def method(self) -> str:
+        return "+".join([self.planner, *self.steps[1:]])
+
+    @property
+    def label(self) -> str:
+        if not self.steps:
+            return f"{self.format}, all experts" if self.is_quantised else "all experts"
+        return f"{self.method} {self.ratio}" + (f" {self.format}" if self.is_quantised else "")
+
+    @property
+    def is_smaller(self) -> bool:
+        return self.groups == self.experts
+
+    def first_steps(self, count: int) -> "Variant":
+        return self.unquantised.model_copy(update={"steps": self.steps[:count]})
+
+
+class Subject(BaseModel, frozen=True):
+    """A row of the summary: the original, a smaller model, or one of `compare`."""
+
+    method: str  # `baseline` for the original, and `compare` for another model
+    name: str  # as the user wrote it
+    model: Model  # for a smaller model, its original
+    variant: Variant | None = None
+
+    @property
+    def identity(self) -> list[object]:
+        return [self.model.identity, self.variant.identity if self.variant else None]
+
+    @property
+    def label(self) -> str:
+        if self.variant:
+            return self.variant.label
+        return "original" if self.method == "baseline" else self.name
+
+    @property
+    def stem(self) -> str:
+        """The start of its artifacts' names."""
+        if self.method == "compare":
+            return self.model.short_name
+        if not (variant := self.variant):
+            return f"{self.model.short_name}-original"
+        format = [variant.format] if variant.is_quantised else []
+        return "-".join([self.model.short_name, *format, variant.method, str(variant.ratio)])
+
+    @property
+    def is_gguf(self) -> bool:
+        return bool(self.variant and self.variant.is_gguf)

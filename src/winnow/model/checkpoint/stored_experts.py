@@ -1,0 +1,75 @@
+"""Describe how a checkpoint stores one of the class's tensors that have an expert axis."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+from torch import Tensor
+from transformers.core_model_loading import Concatenate, MergeModulelist, Transpose
+
+from winnow.errors import ModelFault
+from winnow.model.architecture.derive import ExpertTensor
+from winnow.model.codecs.packed import Packed
+
+
+def renumbered(name: str, expert: int) -> str:
+    """Return the name that a single expert's tensor would have for another expert."""
+    parts = name.split(".")
+    place = max(place for place, part in enumerate(parts) if part.isdigit())
+    return ".".join([*parts[:place], str(expert), *parts[place + 1 :]])
+
+
+@dataclass(frozen=True)
+class StoredExperts:
+    """StoredExperts runs transformers' weight conversion backwards as views, which serve both to read and to write."""
+
+    tensor: ExpertTensor
+    names: tuple[str, ...]  # of its parts, such as gate and up; those of expert 0 if each is stored apart
+    operations: tuple[Any, ...]
+
+    @classmethod
+    def of(
+        cls, tensor: ExpertTensor, by_pattern: Mapping[str, list[str]], converter: Any, stored: Mapping[str, Packed]
+    ) -> Self:
+        """Describe a tensor from `by_pattern`, the stored names that matched each of the converter's patterns."""
+        names = tuple(found[0] for found in by_pattern.values())
+        operations: Sequence[Any] = converter.operations if converter else ()
+        for operation in operations:
+            if type(operation) not in (Concatenate, MergeModulelist, Transpose):
+                raise ModelFault(
+                    f"{names[0]} is loaded through {type(operation).__name__}, which is not supported for experts. "
+                    "See docs/models.md."
+                )
+        # With check_dims, transformers takes a tensor either way round.
+        is_as_loaded = stored[names[0]].shape == tensor.shape
+        applied = tuple(step for step in operations if not (getattr(step, "check_dims", False) and is_as_loaded))
+        is_separate = any(isinstance(step, MergeModulelist) for step in applied)
+        return cls(tensor, tuple(renumbered(name, 0) if is_separate else name for name in names), applied)
+
+    @property
+    def is_separate(self) -> bool:
+        return any(isinstance(operation, MergeModulelist) for operation in self.operations)
+
+    @cached_property
+    def axis(self) -> int:
+        """Return the expert axis of parts that are not separate."""
+        one, two = (self.views(self.tensor.meta(count))[self.names[0]].shape for count in (2, 4))
+        return next(axis for axis in range(len(one)) if one[axis] != two[axis])
+
+    def stacks(self, loaded: Tensor) -> dict[str, Tensor]:
+        """Return, for each of `names`, its part of the class's tensor, which may have any number of experts."""
+        parts = [loaded]
+        for step in reversed(self.operations):
+            if isinstance(step, Transpose):
+                parts = [part.transpose(step.dim0, step.dim1) for part in parts]
+            elif isinstance(step, Concatenate):
+                parts = list(parts[0].chunk(len(self.names), step.dim))
+        return dict(zip(self.names, parts, strict=True))
+
+    def views(self, loaded: Tensor) -> dict[str, Tensor]:
+        """Return, by stored name, the views of the class's tensor, which may have any number of experts."""
+        stacks = self.stacks(loaded)
+        if not self.is_separate:
+            return stacks
+        return {renumbered(name, expert): view for name, stack in stacks.items() for expert, view in enumerate(stack)}

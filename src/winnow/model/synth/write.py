@@ -1,0 +1,59 @@
+"""Write a random checkpoint, a piece of a tensor at a time."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from winnow.errors import WinnowError, naming_model
+from winnow.model.architecture.config_edits import Config, sections
+from winnow.model.architecture.derive import Architecture
+from winnow.model.architecture.router_fit import fit_routing
+from winnow.model.checkpoint.headers import CONFIG
+from winnow.model.checkpoint.weights import Weights
+from winnow.model.synth.draw import random_tensors
+from winnow.model.synth.tokenizer import VOCABULARY, byte_tokenizer
+from winnow.model.tensors.names import SINGLE_FILE
+from winnow.model.tensors.shards import Pending, Shards, shards_size, write_shards
+from winnow.store.files import check_free_space, whole_folder
+
+
+def synthesise(
+    config: Config, folder: Path, dtype: str = "bfloat16", seed: int = 0, std: float = 0.02, shard_bytes: float = 4e9
+) -> Weights:
+    folder = folder.resolve()
+    if folder.exists() and (folder.is_file() or any(folder.iterdir()) or folder == Path.cwd()):
+        raise WinnowError(f"{folder} is in the way. Name a new folder.")
+    config = json.loads(json.dumps(config))
+    for section in sections(config):
+        for key in ("quantization_config", "torch_dtype"):
+            section.pop(key, None)
+        section["dtype"] = dtype
+    with naming_model(config.get("model_type")):
+        architecture = Architecture(config)
+        fit_routing(architecture)  # refuses what `inspect` would
+    if (vocabulary := architecture.text_config.vocab_size) < VOCABULARY:
+        raise WinnowError(f"vocab_size={vocabulary}: the tokenizer has {VOCABULARY} tokens. Raise it.")
+    config.setdefault("architectures", [type(architecture.model).__name__])
+    shards = _sharded(random_tensors(architecture, getattr(torch, dtype), seed, std), shard_bytes)
+    with whole_folder(folder) as draft:
+        check_free_space(folder, shards_size(shards))
+        (draft / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+        byte_tokenizer().save_pretrained(draft)
+        write_shards(draft, shards, "synth")
+    return Weights(folder)
+
+
+def _sharded(tensors: Mapping[str, Pending], shard_bytes: float) -> Shards:
+    shards: list[dict[str, Pending]] = []
+    room = 0.0
+    for name, tensor in tensors.items():
+        if not shards or tensor.size_bytes > room:
+            shards.append({})
+            room = shard_bytes
+        shards[-1][name] = tensor
+        room -= tensor.size_bytes
+    if len(shards) == 1:
+        return {SINGLE_FILE: shards[0]}
+    return {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}

@@ -1,0 +1,1 @@
+"""Decide which experts stay or merge, refit them, and write the smaller checkpoint."""

@@ -1,0 +1,1 @@
+"""Fit the kept experts to the original's stream."""

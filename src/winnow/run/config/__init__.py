@@ -1,0 +1,1 @@
+"""Read the config keys from files and the command line, and check them."""

@@ -1,0 +1,98 @@
+"""The process that Snakemake starts for a job: its log, its devices, and the few lines that explain its failure."""
+
+import gc
+import logging
+import os
+import resource
+import sys
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from winnow.errors import WinnowError, first_line
+from winnow.progress import send_stderr_to, terminal
+from winnow.run.jobs.devices import claiming
+from winnow.run.jobs.handover import received
+from winnow.run.jobs.runner import run_stage
+from winnow.stages.catalog import build_pipeline
+from winnow.stages.pipeline.artifact import Stage
+from winnow.store.files import write_text
+
+log = logging.getLogger(__name__)
+
+QUIET_VARIABLE = "WINNOW_QUIET"  # set where the submitting process shows each job's end, and explains its failure
+
+_SAVE_MEMORY = "To need less, lower batch_tokens, max_memory_gb, max_host_memory_gb or probe_tokens."
+_SPIN_COUNT = "10000"
+
+
+def failures_folder(results: Path) -> Path:
+    return results / "logs" / "failures"
+
+
+def run_job(snakemake: Any) -> None:
+    """Run the stage that makes the job's output. Tracebacks go to the log, and only the cause to the user."""
+    # Collecting would take a quarter of the time of importing torch, for objects that live as long as the job.
+    gc.set_threshold(100_000)
+    # An idle OpenMP thread spins for milliseconds, which starves its partner whenever other work shares the cores.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", _SPIN_COUNT)
+    log_path, output = Path(snakemake.log[0]), Path(snakemake.output[0])
+    # A job can outlive a run that was killed. The next run's job waits for it, so that both never write at once.
+    with FileLock(log_path.with_suffix(".lock")):
+        if output.exists():  # Snakemake has just deleted any that is not that job's
+            return
+        stage = build_pipeline(*received(snakemake.config)).job_for(output)
+        if stage is None:
+            sys.exit(f"{output} is not an output of this run. Use the settings that its name was made with.")
+        threads = max(snakemake.threads, snakemake.resources.get("cpus_per_task") or 0)
+        _start_logging(log_path)
+        _run_and_explain(stage, threads, int(snakemake.resources.get("gpu") or 0), log_path)
+
+
+def _start_logging(log_path: Path) -> None:
+    if os.environ.get(QUIET_VARIABLE):
+        send_stderr_to(log_path)
+    # Snakemake deletes the log before each attempt, and with it the reason why the last one ended.
+    paths = (log_path, log_path.with_suffix(".attempts"))
+    files = [logging.FileHandler(path, encoding="utf-8", errors="backslashreplace") for path in paths]
+    logging.basicConfig(handlers=files, format="%(asctime)s %(levelname)s %(message)s", force=True)
+    shown = logging.StreamHandler(terminal())  # a slower path that had to be taken is worth knowing of at once
+    shown.setFormatter(logging.Formatter("Warning: %(message)s"))
+    shown.addFilter(lambda record: record.levelno == logging.WARNING)
+    logging.getLogger("winnow").setLevel(logging.INFO)
+    logging.getLogger("winnow").addHandler(shown)
+    logging.captureWarnings(True)
+
+
+def _run_and_explain(stage: Stage, threads: int, gpus: int, log_path: Path) -> None:
+    failure = failures_folder(stage.pipeline.results) / f"{stage.name}-{stage.key}.txt"
+
+    def record(cause: str) -> str:
+        write_text(failure, message := f"{stage.name} failed: {cause}\n  Log: {log_path}")
+        return message
+
+    # Written first, since a killed process writes nothing.
+    record(f"it was killed, perhaps for lack of memory. {_SAVE_MEMORY}")
+    log.info("%s %s: started as process %d", stage.name, stage.key, os.getpid())
+    try:
+        with claiming(stage.settings.device, stage.run.devices, gpus):
+            log.info("Its devices: %s", os.environ.get(stage.run.devices.variable) or "none are set aside")
+            run_stage(stage, threads, gpus, log_path)
+    except KeyboardInterrupt:
+        record("it was interrupted. Run the same command to go on.")
+        sys.exit(130)
+    except Exception as error:
+        log.exception("Failed")
+        cause = str(error) if isinstance(error, WinnowError) else f"{type(error).__name__}: {first_line(error)}"
+        if "OutOfMemory" in type(error).__name__ or isinstance(error, MemoryError):  # by name, to spare an import
+            cause += f" {_SAVE_MEMORY}"
+        sys.exit(record(cause))
+    log.info("Host memory peaked at %.2f GB", _peak_host_bytes() / 1e9)
+    failure.unlink(missing_ok=True)
+    gc.freeze()  # or exiting would spend a second on collecting the libraries' objects
+
+
+def _peak_host_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

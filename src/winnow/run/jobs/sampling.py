@@ -1,0 +1,33 @@
+"""Draw a dataset spec's tokens outside a workflow."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from winnow.evaluate.subjects import Variant
+from winnow.model.architecture.layout import Layout
+from winnow.model.resolved import Original
+from winnow.run.config.settings import Settings
+from winnow.run.jobs.runner import make_in_process
+from winnow.run.resolve.resolver import resolve
+from winnow.stages.catalog import build_pipeline
+from winnow.stages.sample import SampleCalibration
+from winnow.stages.write import CheckpointStage
+
+
+def draw_calibration(settings: Settings, layout: Layout, results: Path) -> tuple[dict[str, Path], dict[str, Any]]:
+    """Write each source's token file as the workflow would. `model` must be a folder.
+
+    Return the files by source, and the entries of winnow.json that describe them.
+    """
+    settings = settings.model_copy(update={"results": str(results), "ratio": [], "benchmarks": [], "device": "cpu"})
+    # Nothing is kept for a later run, so the weights need not be hashed.
+    digests = dict.fromkeys(("weights", "tokenizer", "generation", "companions"), "")
+    given = {"name": settings.model, "commit": None, "trust_remote_code": settings.trust_remote_code}
+    original = Original.model_validate({**given, **digests, "file_bytes": None, "layout": layout})
+    pipeline = build_pipeline(settings, resolve(settings, original))
+    samples = SampleCalibration.wanted(pipeline)
+    make_in_process(samples, threads=os.cpu_count() or 1)
+    no_change = Variant(planner="none", steps=(), ratio=0, groups=layout.experts, experts=layout.experts)
+    record = CheckpointStage(pipeline, no_change).calibration_record(samples)
+    return {sample.title: sample.path for sample in samples}, record

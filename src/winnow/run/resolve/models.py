@@ -1,0 +1,139 @@
+"""Resolve a model's name to its Hub commit, or to the digests of its files."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from winnow.data.paths import looks_like_path
+from winnow.errors import WinnowError
+from winnow.model import hub
+from winnow.model.architecture.feasibility import kept_experts
+from winnow.model.architecture.layout import Layout
+from winnow.model.checkpoint.adapters import refuse_adapter
+from winnow.model.checkpoint.companions import SETTINGS_FILES
+from winnow.model.checkpoint.headers import CONFIG, any_weight_files, companion_files, read_json, weightless_files
+from winnow.model.checkpoint.quantisation_config import fp8_input_group
+from winnow.model.resolved import Model, Original
+from winnow.prune.methods.catalog import check_method
+from winnow.run.config.settings import Settings
+from winnow.run.resolve.context_length import check_seq_len
+from winnow.run.resolve.layouts import layout_of
+from winnow.run.resolve.run import results_folder
+from winnow.run.resolve.templates import choose_template, from_files, shipped_template
+from winnow.store.files import fingerprint, read_record
+from winnow.store.pins import Pins
+
+_TOKENIZER_WORDS = ("token", "tekken", "vocab", "merges", "chat_template", ".model")
+
+
+def resolve_original(settings: Settings, pins: Pins) -> Original:
+    name, folder = settings.model, Path(settings.model).expanduser()
+    commit = _commit("model", name, settings.revision, pins)
+    if not commit and settings.revision:
+        raise WinnowError(f"revision={settings.revision}: model={name} is a folder, which has none. Unset it.")
+    if not commit and results_folder(settings).resolve().is_relative_to(folder.resolve()):
+        raise WinnowError(f"results={settings.results} lies inside model={name}. Choose a folder outside it.")
+    # These come before the weights are hashed, which can take minutes.
+    check_seq_len(settings.seq_len, name, commit, pins)
+    template = choose_template(settings.chat_template, name, commit, pins)
+    layout = _feasible_layout(settings, commit, pins)
+    return template.applied_to(Original(**dict(_model(name, commit, settings.trust_remote_code, pins)), layout=layout))
+
+
+def resolve_opened(settings: Settings, original: Original, pins: Pins) -> Original:
+    """Check the settings against a model that the caller has opened, and give it its chat template."""
+    check_seq_len(settings.seq_len, original.name, original.commit, pins)
+    return choose_template(settings.chat_template, original.name, original.commit, pins).applied_to(original)
+
+
+def resolve_compared(given: str, trust_remote_code: bool, pins: Pins) -> Model:
+    name, _, revision = (given, "", "") if Path(given).expanduser().is_dir() else given.partition("@")
+    commit = _commit("compare", name, revision or None, pins)
+    model = shipped_template(name, commit, pins).applied_to(_model(name, commit, trust_remote_code, pins))
+    return model.model_copy(update=from_files("FP8 inputs", [CONFIG], _input_rounding, name, commit, pins))
+
+
+def _input_rounding(folder: Path) -> dict[str, bool]:
+    return {"rounds_inputs": (folder / CONFIG).is_file() and fp8_input_group(read_json(folder / CONFIG)) is not None}
+
+
+def _commit(key: str, name: str, revision: str | None, pins: Pins) -> str | None:
+    """Return the model's Hub commit, or None for a folder."""
+    if (folder := Path(name).expanduser()).is_dir():
+        refuse_adapter(folder, f"{key}={name}")
+        if not (folder / CONFIG).is_file():
+            raise WinnowError(
+                f"{key}={name}: the folder has no {CONFIG}. Give the folder of a transformers checkpoint."
+            )
+        return None
+    if looks_like_path(name):
+        raise WinnowError(f"{key}={name}: no such folder. Give a checkpoint's folder, or a Hub id such as org/name.")
+    commit = pins.once(f"model {name}@{revision}", lambda: hub.model_commit(name, revision, key))
+    hub.refuse_cached_adapter(name, commit, key)
+    return commit
+
+
+def _model(name: str, commit: str | None, trust_remote_code: bool, pins: Pins) -> Model:
+    if commit:
+        digests = dict.fromkeys(("weights", "tokenizer", "generation", "companions"), commit)
+        folder = hub.model_folder(name, commit) if hub.is_fetched(name, commit) else None
+    else:
+        digests = _digests(folder := Path(name).expanduser(), pins)
+    digests["tokenizer"] = _with_trust(digests["tokenizer"], trust_remote_code, lambda: _has_code(name, commit), pins)
+    file_bytes = sum((folder / file).stat().st_size for file in any_weight_files(folder)) if folder else None
+    given = {"name": name, "commit": commit, "trust_remote_code": trust_remote_code}
+    return Model.model_validate({**given, **digests, "file_bytes": file_bytes})
+
+
+def _digests(folder: Path, pins: Pins) -> dict[str, str]:
+    def digest(names: list[str]) -> str:
+        return fingerprint(dict(zip(names, pins.digests(folder / file for file in names).values(), strict=True)))
+
+    files = weightless_files(folder)  # a model's own code may read more than is copied
+    described = [file for file in files if file in (*SETTINGS_FILES, "winnow.json")]
+    return {
+        "weights": digest([CONFIG, *any_weight_files(folder), *(file for file in files if file.endswith(".py"))]),
+        "tokenizer": digest([file for file in files if any(word in file for word in _TOKENIZER_WORDS)]),
+        "generation": digest([file for file in files if file == "generation_config.json"]),
+        "companions": digest([*companion_files(folder), *described]),
+    }
+
+
+def _with_trust(digest: str, trust_remote_code: bool, has_code: Callable[[], bool], pins: Pins) -> str:
+    """Return a tokenizer's digest, changed where `trust_remote_code` could give another tokenizer."""
+    results = pins.path.parent
+    plain_trust = pins.once(f"trust_remote_code {digest}", lambda: _was_trusted(digest, results, trust_remote_code))
+    if trust_remote_code == plain_trust or not pins.once(f"tokenizer code {digest}", has_code):
+        return digest
+    return fingerprint(digest, trust_remote_code)
+
+
+def _was_trusted(digest: str, results: Path, is_trusted: bool) -> bool:
+    """Return the setting under which a release that left it out of the digest first ran this tokenizer.
+
+    The first release did not record it, so there it is taken to be what it is now.
+    """
+    for path in sorted(results.glob(f"runs/{'[0-9a-f]' * 12}.json"), key=lambda path: path.stat().st_mtime):
+        record = read_record(path)
+        if any(model["tokenizer"] == digest for model in (record["model"], *record.get("compared", {}).values())):
+            config = record.get("config") or record.get("settings") or {"trust_remote_code": is_trusted}
+            return TypeAdapter(bool).validate_python(config.get("trust_remote_code", False))
+    return False
+
+
+def _has_code(name: str, commit: str | None) -> bool:
+    """Return whether the tokenizer's config names a class of the repository's."""
+    if commit:
+        hub.fetch_companions(name, commit)
+    config = (hub.model_folder(name, commit) if commit else Path(name).expanduser()) / "tokenizer_config.json"
+    return config.exists() and "auto_map" in read_json(config)
+
+
+def _feasible_layout(settings: Settings, commit: str | None, pins: Pins) -> Layout:
+    layout = layout_of(settings.model, commit, settings.trust_remote_code, pins)
+    for ratio in filter(None, settings.ratio) if "ratio" in settings.model_fields_set or not settings.fit_gb else ():
+        kept_experts(layout, ratio, settings.multiple_of)
+    for method in settings.method if "method" in settings.model_fields_set else ():
+        check_method(layout, method)
+    return layout

@@ -1,0 +1,68 @@
+"""Turn settings into a run, refusing what can't work before anything heavy starts."""
+
+import shlex
+import shutil
+import sys
+
+from winnow.evaluate.inference.server_secrets import HIDDEN, public_command
+from winnow.evaluate.sandbox import SANDBOX_REMEDY, sandbox_fault
+from winnow.model.checkpoint.companions import left_out_notice
+from winnow.model.checkpoint.headers import unneeded_files
+from winnow.model.resolved import Original
+from winnow.progress import tell
+from winnow.run.config.settings import Settings
+from winnow.run.resolve.devices import host_devices
+from winnow.run.resolve.harness_files import harness_digests
+from winnow.run.resolve.methods import with_method
+from winnow.run.resolve.models import resolve_compared, resolve_opened, resolve_original
+from winnow.run.resolve.run import Run, results_folder
+from winnow.run.resolve.sources import resolve_sources
+from winnow.run.resolve.task_files import TaskFiles
+from winnow.run.resolve.templates import template_notices
+from winnow.run.resolve.variants import resolve_variants
+from winnow.store.pins import Pins
+
+
+def resolve(settings: Settings, original: Original | None = None, reads_data: bool = True) -> Run:
+    """Return the run that the settings describe. `original` is for a caller that has opened the model already."""
+    pins = Pins(results_folder(settings))
+    sources, heldout, off_calibration = resolve_sources(settings, pins, reads_data)
+    model = resolve_opened(settings, original, pins) if original else resolve_original(settings, pins)
+    settings, method_notices = with_method(settings, model.layout)
+    variants, size_notices = resolve_variants(settings, model, pins)
+
+    task_files = TaskFiles(settings, pins)
+    benchmarks = task_files.to_score()
+    sources = [
+        source.model_copy(update={"decontaminate": task_files.to_keep_out(source, benchmarks)}) for source in sources
+    ]
+    notices = task_files.notices
+    fault = sandbox_fault() if benchmarks else None
+    if fault and settings.allow_unsandboxed:
+        notices.append(f"Generated code runs unconfined, since {fault} and allow_unsandboxed=true.")
+    elif fault:
+        notices.append(f"Grading waits for the sandbox: {fault}. The answers are kept. {SANDBOX_REMEDY}")
+    words = shlex.split(public_command(settings.server_command or ""))
+    program = next((word for word in words if "=" not in word), HIDDEN)
+    if program != HIDDEN and not shutil.which(program):  # a cluster's nodes may have it
+        print(f"Warning: server_command: this host has no {program}, so scoring will fail here.", file=sys.stderr)
+    if not original and not model.commit and (unneeded := unneeded_files(model.folder())):
+        tell(f"Notice: {left_out_notice(unneeded)}")
+    devices, device_notices = host_devices(settings.device)
+    compared = {name: resolve_compared(name, settings.trust_remote_code, pins) for name in settings.compare}
+    templates = template_notices(model, list(compared.values()))
+    return Run(
+        model=model,
+        variants=variants,
+        compared=compared,
+        scores_original=settings.baseline,
+        sources=sources,
+        heldout=(heldout or sources) if settings.fidelity else [],
+        off_calibration=off_calibration,
+        benchmarks=benchmarks,
+        harness=harness_digests(settings, pins),
+        devices=devices,
+        can_grade=not fault or settings.allow_unsandboxed,
+        notices=method_notices + size_notices + notices + device_notices + templates,
+        hashed_files=pins.hashed_files,  # last, when every file has been hashed
+    )

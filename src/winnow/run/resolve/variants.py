@@ -1,0 +1,171 @@
+"""Decide which smaller models a run makes: every combination that the settings name, or those that suit `fit_gb`."""
+
+import math
+from collections.abc import Sequence
+from itertools import product
+
+from winnow.errors import WinnowError
+from winnow.evaluate.subjects import Variant
+from winnow.model.architecture.feasibility import kept_experts, ratio_keeping, workable_counts
+from winnow.model.architecture.layout import Layout
+from winnow.model.resolved import Original
+from winnow.prune.methods.catalog import find_method, split_method
+from winnow.quantise.llama_cpp.catalog import TYPES, budget_types
+from winnow.quantise.llama_cpp.tools import MissingTool
+from winnow.run.config.settings import Settings
+from winnow.run.config.values import COMPRESSED_FORMATS, SOURCE_FORMAT
+from winnow.run.resolve.sizes import FormatSizes, predict_sizes
+from winnow.store.pins import Pins
+
+_CANDIDATES = 4
+# A format beyond either limit is tried only if it needs the fewest experts removed.
+_MOST_USEFUL_RATIO, _ENOUGH_BITS = 0.5, 4
+_NO_METHOD = "none"
+
+
+def resolve_variants(settings: Settings, model: Original, pins: Pins) -> tuple[list[Variant], list[str]]:
+    """Return the variants, and notices about them."""
+    if settings.fit_gb:
+        return _candidates(settings, settings.fit_gb, model, pins)
+    try:
+        sizes = predict_sizes(model, settings.format, settings, pins)
+    except MissingTool:  # a rule's conda environment may have it, and the run's start checks that
+        sizes = predict_sizes(model, [name for name in settings.format if name not in TYPES], settings, pins)
+    if fault := next((format.fault for format in sizes.values() if format.fault), None):
+        raise WinnowError(fault)
+    for name, format in sizes.items() if "runtime" in settings.model_fields_set else ():
+        if settings.runtime not in format.runtimes and (name != SOURCE_FORMAT or settings.runtime == "vllm"):
+            raise WinnowError(_unloadable(settings, name, format))
+    combinations = product(settings.method, settings.ratio, settings.format)
+    variants = [
+        _variant(model.layout, settings, method, ratio, format, sizes.get(format, FormatSizes()))
+        for method, ratio, format in combinations
+        if ratio or format != SOURCE_FORMAT  # that is the original
+    ]
+    return sorted(dict.fromkeys(variants), key=lambda variant: bool(variant.steps)), []
+
+
+def _variant(layout: Layout, settings: Settings, method: str, ratio: float, format: str, sizes: FormatSizes) -> Variant:
+    if ratio:
+        planner, later_steps = split_method(method)
+        steps, groups = ("plan", *later_steps), kept_experts(layout, ratio, settings.multiple_of)
+        keeps_slots = settings.merge_keep_router and find_method(method).kind == "merge"
+    else:
+        planner, steps, groups, keeps_slots = _NO_METHOD, (), layout.experts, True
+    experts = layout.experts if keeps_slots else groups
+    return Variant(
+        planner=planner,
+        steps=steps,
+        ratio=ratio,
+        groups=groups,
+        experts=experts,
+        format=format,
+        predicted_bytes=sizes.size_bytes.get(experts, 0),
+    )
+
+
+def _candidates(settings: Settings, fit_gb: float, model: Original, pins: Pins) -> tuple[list[Variant], list[str]]:
+    layout, given, methods = model.layout, settings.model_fields_set, settings.method
+    sizes, notices = _usable_formats(settings, model, pins)
+    every_ratio = (ratio_keeping(layout, count) for count in workable_counts(layout, settings.multiple_of))
+    ratios = sorted(settings.ratio if "ratio" in given else [0, *every_ratio])
+    # For each method and format, the variants from the fewest experts removed to the most.
+    series = [
+        [_variant(layout, settings, method, ratio, *item) for ratio in ratios]
+        for method in methods
+        for item in sizes.items()
+    ]
+
+    def loaded_bytes(variant: Variant) -> int:
+        return _loaded_bytes(layout, variant, settings.runtime, sizes[variant.format].runtimes)
+
+    fitting = (next((item for item in variants if loaded_bytes(item) <= 1e9 * fit_gb), None) for variants in series)
+    if not (best_fits := list(dict.fromkeys(filter(None, fitting)))):
+        least = min((variant for variants in series for variant in variants), key=loaded_bytes)
+        limits = ", ".join(f"`{key}`" for key in ("ratio", "format") if key in given) or f"runtime={settings.runtime}"
+        decoded = ", which transformers decodes as it loads" if loaded_bytes(least) > least.predicted_bytes else ""
+        raise WinnowError(
+            f"fit_gb={fit_gb:g}: the smallest that can be had is {_rounded_up(loaded_bytes(least) / 1e9):g} GB, with "
+            f"{least.experts} of {layout.experts} experts in {least.format}{decoded}. Raise fit_gb, or change {limits}."
+        )
+    if any(not variant.steps and not variant.is_quantised for variant in best_fits):
+        return [], [f"The original fits in fit_gb={fit_gb:g} as it is, so no smaller model is made."]
+    # Of the formats that fit with the same experts, only the largest is worth building.
+    by_size = sorted(best_fits, key=lambda variant: (variant.ratio, variant.predicted_bytes))
+    largest = {variant.unquantised: variant for variant in by_size}.values()
+    whole, pruned = (
+        [variant for variant in largest if bool(variant.steps) == is_pruned] for is_pruned in (False, True)
+    )
+    bits = {name: 8 * format.size_bytes[layout.experts] / layout.parameters for name, format in sizes.items()}
+    # With that many bits, removing experts loses in the published comparisons, so one candidate is enough to show it.
+    room = 1 if whole and "format" not in given and bits[whole[0].format] > _ENOUGH_BITS else _CANDIDATES - len(whole)
+    useful = [
+        variant for variant in pruned if variant.ratio <= _MOST_USEFUL_RATIO and bits[variant.format] <= _ENOUGH_BITS
+    ]
+    chosen = [*whole, *_spread(pruned if "format" in given else useful or pruned[: len(methods)], room, len(methods))]
+    if 0 not in ratios:
+        notices.append(
+            f"fit_gb tries only ratio={settings.ratio}. Unset `ratio`, or add 0, to try keeping every expert."
+        )
+    return chosen, notices
+
+
+def _loaded_bytes(layout: Layout, variant: Variant, wanted: str, runtimes: list[str]) -> int:
+    """Return the memory that a variant's weights take in the wanted runtime, or else in the one that loads it.
+
+    transformers decodes quantised weights, except some formats on some GPUs.
+    """
+    runtime = wanted if wanted in runtimes else runtimes[0]
+    if runtime != "transformers" or not (variant.is_quantised or layout.quantisation):
+        return variant.predicted_bytes
+    removed = (layout.experts - variant.experts) * layout.parts.expert * len(layout.moe_layers + layout.mtp_layers)
+    return max(variant.predicted_bytes, (layout.parameters - removed) * (4 if layout.dtype == "float32" else 2))
+
+
+def _usable_formats(settings: Settings, model: Original, pins: Pins) -> tuple[dict[str, FormatSizes], list[str]]:
+    """Return the formats that `fit_gb` chooses among, and notices of those that this model can't take."""
+    is_given = "format" in settings.model_fields_set
+    usual = {
+        "llama.cpp": budget_types(model.layout.quantisation),
+        "transformers": (SOURCE_FORMAT,),  # no other takes less memory there
+        "vllm": (SOURCE_FORMAT, *COMPRESSED_FORMATS),
+    }[settings.runtime]
+    if settings.runtime == "vllm" and not model.layout.in_vllm and not is_given:
+        raise WinnowError(
+            f"runtime=vllm: vLLM lacks this model's architecture ({model.layout.model_type}). "
+            "Set runtime=transformers or runtime=llama.cpp."
+        )
+    usable, notices = {}, []
+    for name, sizes in predict_sizes(model, settings.format if is_given else list(usual), settings, pins).items():
+        fault = sizes.fault
+        if (
+            not fault
+            and settings.runtime not in sizes.runtimes
+            and (not is_given or "runtime" in settings.model_fields_set)
+        ):
+            fault = _unloadable(settings, name, sizes)
+        if fault and is_given:
+            raise WinnowError(fault)
+        if fault:
+            notices.append(f"fit_gb leaves out {name}: {fault}")
+        else:
+            usable[name] = sizes
+    return usable, notices
+
+
+def _unloadable(settings: Settings, name: str, sizes: FormatSizes) -> str:
+    return f"runtime={settings.runtime} can't load this model in format={name}. Try runtime={sizes.runtimes[0]}."
+
+
+def _spread(pruned: Sequence[Variant], room: int, methods: int) -> list[Variant]:
+    """Return the variants of a few formats, spread evenly from the fewest experts removed to the most."""
+    formats, count = list(dict.fromkeys(variant.format for variant in pruned)), max(1, room // methods)
+    if len(formats) > count:
+        formats = [formats[round(place * (len(formats) - 1) / max(1, count - 1))] for place in range(count)]
+    return [variant for variant in pruned if variant.format in formats]
+
+
+def _rounded_up(size: float) -> float:
+    """Return the size to three digits, so that it works as a budget."""
+    step = 10 ** (math.floor(math.log10(size)) - 2)
+    return math.ceil(size / step) * step

@@ -1,0 +1,216 @@
+"""Fingerprints, rules and the manual all follow from the stages' descriptions."""
+
+import json
+import re
+import runpy
+import shutil
+from dataclasses import dataclass
+
+import pytest
+
+from winnow.bundled import workflow_folder
+from winnow.evaluate.benchmarks import RELEASES, smoke_release
+from winnow.model import hub
+from winnow.run.config.settings import MACHINE_KEYS, Settings, load_settings
+from winnow.run.jobs.runner import make_in_process
+from winnow.run.resolve import harness_files, variants
+from winnow.run.resolve.resolver import resolve
+from winnow.stages.catalog import artifact_kinds, build_pipeline
+from winnow.stages.format_1 import RECIPES
+from winnow.stages.pipeline.artifact import UndeclaredSetting
+from winnow.stages.pipeline.graph import Pipeline
+from winnow.stages.report import History, Report
+from winnow.stages.step import VariantStage
+from winnow.stages.write import WriteCheckpoint
+from winnow.store.files import read_record, write_record
+from winnow.store.garbage import StoredArtifacts
+
+import tiny
+from paths import STORED
+
+REMEASURED = ("heldout/", "fidelity/", "divergence/", "grades/")
+
+
+@pytest.fixture
+def pipeline(tmp_path, monkeypatch):
+    """Return a function that resolves a config among the stored inputs, with the Hub's and lm-eval's versions fixed."""
+    shutil.copytree(STORED / "inputs", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(hub, "dataset_commit", lambda *_: "c0ffee")
+    monkeypatch.setattr(harness_files, "version", lambda _: "0.4.13")
+
+    def build(config):
+        settings = load_settings(config)
+        return build_pipeline(settings, resolve(settings))
+
+    return build
+
+
+def stored_paths(pipeline):
+    return sorted(path.relative_to(pipeline.results).as_posix() for path in pipeline.stored_results())
+
+
+@pytest.mark.parametrize("case", json.loads((STORED / "5fe4d2b/keys.json").read_text()), ids=lambda case: case["run"])
+def test_every_artifact_has_the_path_that_commit_5fe4d2b_gave_it(pipeline, case):
+    built = pipeline({"method": "reap"} | case["config"])  # its default
+    # Held-out tokens have labels now, so they and what is measured on them have a later version.
+    # So have grades, since the code to grade is now found by scope.
+    # And so has all that comes from `reconstruct` or a refit, which weight their tokens now.
+    paths = (*stored_paths(built), *case["artifacts"])
+    changed = set(stored_paths(built)) ^ set(case["artifacts"])
+    assert changed == {path for path in paths if path.startswith(REMEASURED) or re.search("reconstruct|refit", path)}
+    assert (History(built).key == case["run"]) == all(path.startswith("grades/") for path in changed)
+
+
+# A run in which every key applies, and another value for each.
+EVERYTHING = {
+    "model": "with-mtp",
+    "dataset": "a.jsonl:4,c.txt:2,org/rows:2",
+    "method": "ream+refit",
+    "benchmarks": "humaneval",
+    "benchmark_data": "tasks",
+    "decontaminate": [],
+    "temperature": 0.5,
+    "lm_eval_tasks": "piqa",
+}
+EVERY_KIND_OF_FORMAT = "source,fp8,Q4_K_M"
+EVERY_STAGE = {"compare": "model", "format": EVERY_KIND_OF_FORMAT, "dataset": "org/rows:2,self-generated:2"}
+OTHER_VALUES = {
+    **{"model": "model", "trust_remote_code": True, "dtype": "float16"},
+    **{"dataset": "a.jsonl:5", "columns": {"a.jsonl": {"text": "output"}}, "text_rows": "file", "max_download_gb": 2},
+    **{"batch_size": 2, "seq_len": 64, "packing": False, "seed": 1, "decontaminate": "humaneval", "probe_tokens": 64},
+    **{"ratio": 0.5, "method": "reap", "source_weights": {"a.jsonl": 2}, "multiple_of": 4, "protect": "super"},
+    **{"merge_keep_router": True, "refit_tokens": 9000, "mtp": "drop", "fidelity": False, "heldout": "b.jsonl:1"},
+    **{"benchmarks": "smoke", "benchmark_data": "other-tasks", "limit": 1, "lm_eval_tasks": "arc_easy"},
+    **{"lm_eval_folder": "other-tasks", "baseline": False, "compare": "model", "prefill": False, "thinking": True},
+    **{"max_new_tokens": 9, "temperature": 1, "top_p": 0.5, "samples": 2, "server_command": "env {checkpoint} {port}"},
+    **{"off_calibration": "b.jsonl:1", "lm_eval_chat_template": True, "lm_eval_shots": 0, "lm_eval_metric": "acc"},
+    "lm_eval_generation": "max_gen_toks=9",
+    "format": "fp8",
+    "chat_template": "none",
+}
+NOT_IN_THAT_RUN = ("revision", "tolerance", "fit_gb", "runtime")  # tests below and in test_fit.py cover these
+MACHINE_VALUES = {
+    **{"results": "elsewhere", "device": "cpu", "gpus_per_job": 2, "shards": 2, "batch_tokens": 9, "max_memory_gb": 1},
+    **{"max_host_memory_gb": 1, "compile": True, "save_seconds": 1, "server_requests": 1, "server_timeout": 1},
+    "allow_unsandboxed": True,
+    "gguf_converter": "elsewhere.py",
+}
+
+
+@pytest.fixture
+def everything(pipeline, tmp_path, monkeypatch):
+    """Return a function that resolves EVERYTHING with changes."""
+    monkeypatch.setattr(variants, "predict_sizes", lambda *_: {})  # the stored model is too small for any format
+    model = tiny.copy(tmp_path / "model", tmp_path / "with-mtp")
+    tiny.edit_json(model / "config.json", num_nextn_predict_layers=1)
+    tiny.edit_json(model / "tokenizer_config.json", auto_map={"AutoTokenizer": ["novel.Novel", None]})
+    for folder, first in (("tasks", 0), ("other-tasks", 1)):
+        (tmp_path / folder).mkdir()
+        name = RELEASES["humaneval"].file_names[0].removesuffix(".gz")
+        (tmp_path / folder / name).write_bytes(b"\n".join(smoke_release().splitlines()[first:]))
+    return lambda **changes: pipeline(EVERYTHING | {"allow_unsandboxed": False} | changes)
+
+
+@pytest.mark.parametrize("key", [key for key in Settings.model_fields if key not in NOT_IN_THAT_RUN])
+def test_a_key_changes_a_stored_results_fingerprint_unless_it_is_a_machine_setting(everything, key):
+    value = (MACHINE_VALUES if key in MACHINE_KEYS else OTHER_VALUES)[key]
+    usual, changed = everything(), everything(**{key: value})
+    assert getattr(usual.unrestricted_settings, key) != getattr(changed.unrestricted_settings, key)
+    assert (stored_paths(usual) == stored_paths(changed)) == (key in MACHINE_KEYS)
+
+
+def test_the_tolerance_changes_only_the_report(everything):
+    usual, changed = everything(), everything(tolerance=0.1)
+    assert stored_paths(usual) == stored_paths(changed) and Report(usual).key != Report(changed).key
+
+
+def test_an_lm_eval_option_changes_only_the_scores_of_its_task(everything):
+    usual, changed = (
+        set(stored_paths(everything(lm_eval_tasks="piqa,gsm8k", **options)))
+        for options in ({}, {"lm_eval_shots": "gsm8k=8"})
+    )
+    assert {"gsm8k" in path for path in changed - usual if path.endswith(".json")} == {True}
+
+
+def test_thinking_changes_lm_evals_scores_only_in_the_chat_template(everything):
+    for is_chat in (False, True):
+        keys = {
+            everything(lm_eval_chat_template=is_chat, thinking=thinks).jobs("harness")[0].key
+            for thinks in (False, True)
+        }
+        assert len(keys) == 1 + is_chat
+
+
+def test_a_revision_changes_every_fingerprint(pipeline, tmp_path, monkeypatch):
+    monkeypatch.setattr(hub, "model_commit", lambda name, revision, key: f"commit of {revision}")
+    monkeypatch.setattr(hub, "model_folder", lambda *_: tmp_path / "model")
+    monkeypatch.setattr(hub, "is_fetched", lambda *_: True)
+    config = {"model": "org/model", "dataset": "a.jsonl:4", "benchmarks": "smoke", "decontaminate": []}
+    first, second = (set(stored_paths(pipeline(config | {"revision": name}))) for name in ("v1", "v2"))
+    assert first and first.isdisjoint(second)
+
+
+def test_each_rule_has_the_inputs_of_its_stage(everything):
+    text = "".join(path.read_text() for path in workflow_folder().glob("workflow/rules/*.smk"))
+    rules = {}
+    for stage, rule, body in re.findall(r'stage = stages\["(\w+)"\]\s+rule (\w+):(.*?)script:', text, re.DOTALL):
+        assert stage == rule
+        rules[rule] = set(re.findall(r'(\w+)=stage\.input\("\1"\)', body))
+    built = everything(shards=2, **EVERY_STAGE)
+    assert rules == {job.name: set(job.prerequisites()) for job in built.jobs()}
+    assert rules.keys() == built.stages.keys()
+
+
+def test_the_manuals_diagram_is_up_to_date(everything):
+    docs = workflow_folder() / "docs"
+    diagram = runpy.run_path(str(docs / "make_diagram.py"))["diagram"](everything(**EVERY_STAGE))
+    assert diagram in (docs / "architecture.md").read_text(), diagram
+
+
+@dataclass(frozen=True)
+class CountFiles(VariantStage):
+    """This is the new stage of CONTRIBUTING.md."""
+
+    name = "count_files"
+    output = "counts/{key}.json"
+    setting_names = ("limit",)
+
+    @classmethod
+    def wanted(cls, pipeline):
+        return [cls(pipeline, variant) for variant in pipeline.run.variants]
+
+    def inputs(self):
+        return {"checkpoint": [WriteCheckpoint(self.pipeline, self.variant)]}
+
+    def make(self, job):
+        (checkpoint,) = self.inputs()["checkpoint"]
+        write_record(self.path, {"files": len(list(checkpoint.location.iterdir())[: self.settings.limit])})
+
+
+def test_a_new_stage_needs_only_its_description(pipeline):
+    def with_new_stage(**changes):
+        config = {"model": "model", "dataset": "a.jsonl:4", "seq_len": 32, "benchmarks": [], "decontaminate": []}
+        usual = pipeline(config | changes)
+        return Pipeline(usual.unrestricted_settings, usual.run, [*artifact_kinds(), CountFiles], RECIPES)
+
+    built = with_new_stage(limit=2)
+    (job,) = built.jobs("count_files")
+    assert make_in_process([job])[-2:] == [*built.jobs("write_checkpoint"), job]
+    assert read_record(job.path) == {"files": 2}
+    assert job in Report(built).inputs()["results"] and job.path in built.stored_results()
+    assert job.path in StoredArtifacts(built.results, (kind.output for kind in built.kinds)).paths()
+    for changes, is_same in (({"thinking": True}, True), ({"limit": 3}, False), ({"seed": 1}, False)):
+        assert (with_new_stage(**{"limit": 2} | changes).jobs("count_files")[0].key == job.key) == is_same
+    with pytest.raises(UndeclaredSetting, match="CountFiles reads `thinking`"):
+        _ = job.settings.thinking
+
+
+def test_a_setting_that_an_old_stage_gains_changes_its_key_only_when_it_is_set(everything, monkeypatch):
+    def checkpoint_keys():
+        return [everything(**changes).jobs("write_checkpoint")[0].key for changes in ({}, {"limit": 1})]
+
+    before = checkpoint_keys()
+    monkeypatch.setattr(WriteCheckpoint, "setting_names", (*WriteCheckpoint.setting_names, "limit"))
+    at_default, when_set = checkpoint_keys()
+    assert before == [at_default, at_default] and when_set != at_default

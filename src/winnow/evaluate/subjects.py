@@ -3,8 +3,8 @@
 from pydantic import BaseModel
 
 from winnow.model.resolved import Model
-from winnow.quantise.llama_cpp.catalog import TYPES
-from winnow.run.config.values import SOURCE_FORMAT
+from winnow.quantise.containers.base import Format
+from winnow.quantise.formats import FORMATS, GGUF, SOURCE
 
 
 class Variant(BaseModel, frozen=True):
@@ -15,7 +15,7 @@ class Variant(BaseModel, frozen=True):
     ratio: float
     groups: int  # distinct experts per layer
     experts: int  # stored per layer, which is more only with merge_keep_router
-    format: str = SOURCE_FORMAT
+    format: str = SOURCE.name
     predicted_bytes: int = 0  # 0 where it is not known
 
     @property
@@ -23,17 +23,22 @@ class Variant(BaseModel, frozen=True):
         return [self.method, self.groups, self.experts, *([self.format] if self.is_quantised else [])]
 
     @property
+    def stored_as(self) -> Format:
+        """The row of its format."""
+        return FORMATS[self.format]
+
+    @property
     def is_quantised(self) -> bool:
-        return self.format != SOURCE_FORMAT
+        return self.stored_as.container.quantises
 
     @property
     def is_gguf(self) -> bool:
-        return self.format in TYPES
+        return self.stored_as.container is GGUF
 
     @property
     def unquantised(self) -> "Variant":
         """What all formats of this variant are made from."""
-        return self.model_copy(update={"format": SOURCE_FORMAT, "predicted_bytes": 0})
+        return self.model_copy(update={"format": SOURCE.name, "predicted_bytes": 0})
 
     @property
     def method(self) -> str:
@@ -82,5 +87,18 @@ class Subject(BaseModel, frozen=True):
         return "-".join([self.model.short_name, *format, variant.method, str(variant.ratio)])
 
     @property
+    def stored_as(self) -> Format:
+        """The row of its format. A model that Winnow did not write is as its source has it."""
+        return self.variant.stored_as if self.variant else SOURCE
+
+    @property
+    def rounds_inputs(self) -> bool:
+        """Whether it is measured with its matrices' inputs rounded to FP8, as it is served.
+
+        An original and what keeps its format are not: that rounding is no part of what pruning costs.
+        """
+        return self.stored_as.rounds_inputs if self.variant else self.model.rounds_inputs
+
+    @property
     def is_gguf(self) -> bool:
-        return bool(self.variant and self.variant.is_gguf)
+        return self.stored_as.container is GGUF

@@ -1,0 +1,52 @@
+"""List the formats that Winnow writes. Other modules ask a row, and never compare a name. It imports no torch."""
+
+from functools import partial
+
+from winnow.quantise.containers.base import Format
+from winnow.quantise.containers.compressed_tensors import CompressedTensors
+from winnow.quantise.containers.gguf import Gguf
+from winnow.quantise.containers.safetensors import Safetensors
+
+SAFETENSORS, COMPRESSED_TENSORS, GGUF = Safetensors(), CompressedTensors(), Gguf()
+SOURCE = Format("source", SAFETENSORS)
+
+_mix = partial(Format, container=GGUF, reads_data=True)  # of ggml's codecs, as `llama-quantize` names and chooses it
+
+_ROWS = (
+    SOURCE,
+    Format("fp8", COMPRESSED_TENSORS, rounds_inputs=True),
+    Format("int4", COMPRESSED_TENSORS, reads_data=True, needs_data=True),
+    Format("nvfp4", COMPRESSED_TENSORS, reads_data=True, needs_data=True),
+    # From the most bits to the fewest. The ternary and 1-bit types suit only models that were trained for them.
+    _mix("BF16", reads_data=False, for_budget=False),
+    _mix("F16", reads_data=False, for_budget=False),
+    _mix("Q8_0", reads_data=False),
+    _mix("Q6_K"),
+    _mix("Q5_1", for_budget=False),
+    _mix("Q5_K_M", aliases=("Q5_K",)),
+    _mix("Q5_K_S", for_budget=False),
+    _mix("Q5_0", for_budget=False),
+    _mix("Q4_1", for_budget=False),
+    _mix("Q4_K_M", aliases=("Q4_K",)),
+    _mix("Q4_K_S"),
+    _mix("Q4_0", for_budget=False),
+    _mix("IQ4_NL", for_budget=False),
+    _mix("MXFP4_MOE", reads_data=False, for_budget=False, copies="MXFP4"),
+    _mix("IQ4_XS"),
+    _mix("Q3_K_L", for_budget=False),
+    _mix("Q3_K_M", aliases=("Q3_K",)),
+    _mix("IQ3_M", for_budget=False),
+    _mix("IQ3_S"),
+    _mix("Q3_K_S", for_budget=False),
+    _mix("IQ3_XS", needs_data=True),
+    _mix("IQ3_XXS", needs_data=True),
+    _mix("Q2_K"),
+    _mix("Q2_K_S", needs_data=True, for_budget=False),
+    _mix("IQ2_M", needs_data=True),
+    _mix("IQ2_S", needs_data=True),
+    _mix("IQ2_XS", needs_data=True),
+    _mix("IQ2_XXS", needs_data=True),
+    _mix("IQ1_M", needs_data=True, for_budget=False),
+    _mix("IQ1_S", needs_data=True, for_budget=False),
+)
+FORMATS = {format.name: format for format in _ROWS}

@@ -69,11 +69,8 @@ def test_a_model_too_large_to_generate_with_is_not_resident():
     assert memory.writing_needs(QWEN, experts=64).disk_bytes == QWEN.size_bytes - 64 * QWEN.expert_bytes
 
 
-def test_a_layout_recorded_without_the_sizes_gives_about_the_same_needs():
-    earlier = Layout.model_validate(QWEN.model_dump(exclude={"measured_shape", "measured_parts"}))
+def test_a_layout_is_read_back_as_it_was_recorded():
     assert Layout.model_validate_json(QWEN.model_dump_json()) == QWEN
-    for estimate in (observing, partial(memory.planning_needs, probe_tokens=4096)):
-        assert estimate(earlier, H100).device_bytes == pytest.approx(estimate(QWEN, H100).device_bytes, rel=0.1)
 
 
 @pytest.mark.parametrize("name", ["granite", "glm"], ids=["tied", "untied"])

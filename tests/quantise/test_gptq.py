@@ -5,9 +5,10 @@ import torch
 from compressed_tensors.quantization import FP4_E2M1_DATA
 from torch.testing import assert_close
 
+from winnow.model.codecs.fp4 import NVFP4
+from winnow.model.codecs.integers import INT4
 from winnow.quantise.gptq import gptq, round_to_nearest
 from winnow.quantise.hessians import Hessian, gather_inputs
-from winnow.quantise.schemes import INT4, NVFP4
 
 import tiny
 

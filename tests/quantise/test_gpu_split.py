@@ -25,7 +25,7 @@ AIR |= {"n_routed_experts": 128, "first_k_dense_replace": 1}
 def starts(targets, gpus, expert_parallel):
     """Apply the checks of vLLM's `create_weights` to every matrix that it splits by columns."""
     return all(
-        matrix.shape[1] % gpus == 0 and matrix.shape[1] // gpus % (targets.scheme.group_size or 1) == 0
+        matrix.shape[1] % gpus == 0 and matrix.shape[1] // gpus % (matrix.codec.group_size or 1) == 0
         for matrices in targets.matrices.values()
         for matrix in matrices
         if matrix.modules[0].endswith(("down_proj", "w2", "o_proj", "out_proj"))
@@ -49,14 +49,14 @@ def test_real_models_start_on_every_count_that_is_offered(name, changes, group_s
     layout = read_layout(stored)
     for format in ("int4", "nvfp4", "fp8"):
         targets = Targets(stored, format)
-        record = {"quantisation": {"scheme": targets.scheme.as_json(), "gpus": targets.split.planned}}
+        record = {"quantisation": {"scheme": targets.scheme, "gpus": targets.split.planned}}
         offered = {gpus: "--enable-expert-parallel" in flags for gpus, flags in gpu_flags(record, layout).items()}
         assert all(starts(targets, *item) for item in offered.items()) and {1, 2, 4} <= offered.keys()
-        split = layout.split.in_format(format, planned_gpus(layout.parameters))
+        split = targets.format.split(layout.split, planned_gpus(layout.parameters))
         for available in range(1, 9):
             assert starts(targets, splitting_gpus(available, split, "vllm serve"), False)
         if format == "int4":
-            assert targets.scheme.group_size == group_size
+            assert targets.scheme["group_size"] == group_size
             assert offered == dict.fromkeys(plainly, False) | dict.fromkeys(with_whole_experts, True)
 
 

@@ -16,7 +16,9 @@ from torch.testing import assert_close
 from winnow.errors import WinnowError
 from winnow.evaluate.inference.load import open_model
 from winnow.model.checkpoint.weights import Weights
-from winnow.quantise.schemes import INT4, NVFP4
+from winnow.model.codecs.fp4 import NVFP4
+from winnow.model.codecs.grid import Rounded
+from winnow.model.codecs.integers import INT4
 from winnow.quantise.targets import Targets
 from winnow.report.advice import advice, recommended
 from winnow.report.model_results import ModelResult
@@ -33,9 +35,11 @@ def test_a_batch_is_packed_as_compressed_tensors_reads_it():
     weights, ones = 4 * torch.randn(3, 5, 64, generator=torch.Generator().manual_seed(0)), torch.ones(3)
     integers, floats = INT4(torch.float32, 32), NVFP4(torch.float32, 16)
     codes = integers.codes(weights.clone())
-    assert torch.equal(integers.pack(codes, codes, ones)["weight_packed"], pack_to_int32(codes.to(torch.int8), 4))
+    assert torch.equal(
+        integers.encode(Rounded(codes, codes), ones)["weight_packed"], pack_to_int32(codes.to(torch.int8), 4)
+    )
     codes = floats.codes(weights.clone())
-    packed = floats.pack(codes, codes, ones)["weight_packed"].flatten(0, 1)
+    packed = floats.encode(Rounded(codes, codes), ones)["weight_packed"].flatten(0, 1)
     assert len(codes.unique()) == 15
     assert torch.equal(unpack_fp4_from_uint8(packed, 15, 64, torch.float32), codes.flatten(0, 1))
 

@@ -12,9 +12,10 @@ from winnow.model.architecture.config_edits import sections
 from winnow.model.architecture.derive import Architecture
 from winnow.model.architecture.layout import Layout, Routing
 from winnow.model.architecture.shape import Parts, Shape
+from winnow.model.architecture.split import Split
 from winnow.model.checkpoint.headers import Header
 from winnow.model.checkpoint.inspection import read_layout
-from winnow.model.checkpoint.quantised import find_formats
+from winnow.model.checkpoint.quantised import find_codecs
 from winnow.model.checkpoint.tensor_map import TensorMap
 from winnow.model.codecs.fp4 import MXFP4, LinearMXFP4, ModelOptNVFP4
 from winnow.model.codecs.fp8 import FP8
@@ -41,7 +42,7 @@ def tensor_map(name, **changes):
         pytest.skip(f"set WINNOW_MODEL_CONFIGS to a folder with OWNER--{name}.json")
     config = json.loads(next(FOLDER.glob(f"*--{name}.json")).read_text()) | changes
     is_quantised = any("quantization_config" in section for section in sections(config))
-    architecture, quantised = Architecture(config), find_formats(config)[0] if is_quantised else None
+    architecture, quantised = Architecture(config), find_codecs(config)[0] if is_quantised else None
     headers = {}
     for tensor, pending in random_tensors(architecture, torch.bfloat16, 0, 0.02).items():
         is_matrix = ".experts." in tensor and len(pending.shape) > 1 and not tensor.endswith("bias")
@@ -91,6 +92,9 @@ QWEN = Layout(  # Qwen3-30B-A3B
     size_bytes=61_064_245_248,
     expert_bytes=48 * 4_720_640 * 2,
     unable={},
-    measured_shape=Shape(2048, 32, 4, 128, 0, 128, 8, 768, 151936, True),
-    measured_parts=Parts(48 * 623_120_640, 623_120_640, 4_720_640, 311_164_928, 311_166_976, 2048 * 768),
+    has_towers=False,
+    in_vllm=True,
+    split=Split((32, 151936), 4, (2048, 768), (4096,)),
+    shape=Shape(2048, 32, 4, 128, 0, 128, 8, 768, 151936, True),
+    parts=Parts(48 * 623_120_640, 623_120_640, 4_720_640, 311_164_928, 311_166_976, 2048 * 768),
 )

@@ -4,15 +4,14 @@ from types import MethodType
 from typing import Any
 from weakref import proxy
 
-import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from winnow.model.checkpoint.quantisation_config import fp8_input_group
 from winnow.model.checkpoint.tensor_map import TensorMap
+from winnow.model.codecs.fp8 import LARGEST_FLOAT8, to_float8
 
-_LARGEST = torch.finfo(torch.float8_e4m3fn).max
-_LEAST_SCALE = 1 / (_LARGEST * 512)  # vLLM's
+_LEAST_SCALE = 1 / (LARGEST_FLOAT8 * 512)  # vLLM's
 
 
 def round_inputs(layer: nn.Module, index: int, stored: TensorMap) -> None:
@@ -27,7 +26,7 @@ def round_inputs(layer: nn.Module, index: int, stored: TensorMap) -> None:
     for path, module in layer.named_modules(prefix=f"{architecture.stack}.{index}"):
         if isinstance(module, nn.Linear) and stored.is_quantised(f"{path}.weight"):
             module.register_forward_pre_hook(round_first)
-    if index in architecture.moe_layers and stored.tensors[stored.experts[index]["down"].names[0]].format:
+    if index in architecture.moe_layers and stored.tensors[stored.experts[index]["down"].names[0]].codec:
         experts: Any = layer.get_submodule(architecture.experts_path)
         experts.register_forward_pre_hook(round_first)
         if experts.has_gate:
@@ -41,6 +40,6 @@ def round_inputs(layer: nn.Module, index: int, stored: TensorMap) -> None:
 def _rounded(rows: Tensor, group: int) -> Tensor:
     width = rows.shape[-1]
     groups = pad(rows, (0, -width % (group or width))).unflatten(-1, (-1, group or width))
-    scales = (groups.abs().amax(-1, keepdim=True).float() / _LARGEST).clamp(min=_LEAST_SCALE)
-    values = (groups / scales).clamp(-_LARGEST, _LARGEST).to(torch.float8_e4m3fn).float() * scales
+    scales = (groups.abs().amax(-1, keepdim=True).float() / LARGEST_FLOAT8).clamp(min=_LEAST_SCALE)
+    values = to_float8(groups / scales).float() * scales
     return values.flatten(-2)[..., :width].to(rows.dtype)

@@ -77,5 +77,5 @@ def _with_experts(layout: Layout, kept: int) -> Layout:
         largest_layer=parts.largest_layer - removed,
     )
     parameters = layout.parameters - removed * (len(layout.moe_layers) + len(layout.mtp_layers))
-    changes = {"experts": kept, "parameters": parameters, "measured_parts": smaller}
-    return layout.model_copy(update=changes | {"measured_shape": replace(layout.shape, experts=kept)})
+    changes = {"experts": kept, "parameters": parameters, "parts": smaller}
+    return layout.model_copy(update=changes | {"shape": replace(layout.shape, experts=kept)})

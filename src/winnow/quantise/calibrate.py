@@ -37,7 +37,7 @@ def fit_layers(
     count, length = sum(part.tokens.input_ids.numel() for part in parts), parts[0].tokens.input_ids.shape[1]
     layouts = runner.weights.layout, original.weights.layout if original else None
     runner.prepare(
-        quantise_demand(layouts[0], runner.compute.dtype.itemsize, targets.format, count, length, layouts[1])
+        quantise_demand(layouts[0], runner.compute.dtype.itemsize, targets.format.name, count, length, layouts[1])
     )
     if original:
         original.offload = runner.offload  # one budget covers both models' streams

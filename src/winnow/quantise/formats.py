@@ -2,7 +2,8 @@
 
 from functools import partial
 
-from winnow.quantise.containers.base import Format
+from winnow.errors import WinnowError
+from winnow.quantise.containers.base import Container, Format
 from winnow.quantise.containers.compressed_tensors import CompressedTensors
 from winnow.quantise.containers.gguf import Gguf
 from winnow.quantise.containers.safetensors import Safetensors
@@ -10,13 +11,39 @@ from winnow.quantise.containers.safetensors import Safetensors
 SAFETENSORS, COMPRESSED_TENSORS, GGUF = Safetensors(), CompressedTensors(), Gguf()
 SOURCE = Format("source", SAFETENSORS)
 
+_fitted = partial(Format, container=COMPRESSED_TENSORS, reads_data=True, needs_data=True)  # by GPTQ
 _mix = partial(Format, container=GGUF, reads_data=True)  # of ggml's codecs, as `llama-quantize` names and chooses it
 
 _ROWS = (
     SOURCE,
-    Format("fp8", COMPRESSED_TENSORS, rounds_inputs=True),
-    Format("int4", COMPRESSED_TENSORS, reads_data=True, needs_data=True),
-    Format("nvfp4", COMPRESSED_TENSORS, reads_data=True, needs_data=True),
+    Format(
+        "fp8",
+        COMPRESSED_TENSORS,
+        rounds_inputs=True,  # vLLM's experts take FP8 weights only with FP8 inputs, which it scales token by token
+        codec="fp8:ChannelFP8",
+        bits=8.1,
+        group_sizes=(1,),
+        preset="FP8_DYNAMIC",
+        packing="float-quantized",
+    ),
+    _fitted(
+        "int4",
+        codec="integers:INT4",
+        bits=4.5,
+        group_sizes=(128, 64, 32, 16),
+        least_served_group=32,
+        preset="W4A16",
+        packing="pack-quantized",
+    ),
+    _fitted(
+        "nvfp4",
+        codec="fp4:NVFP4",
+        bits=4.5,
+        group_sizes=(16,),
+        has_global_scale=True,
+        preset="NVFP4A16",
+        packing="nvfp4-pack-quantized",
+    ),
     # From the most bits to the fewest. The ternary and 1-bit types suit only models that were trained for them.
     _mix("BF16", reads_data=False, for_budget=False),
     _mix("F16", reads_data=False, for_budget=False),
@@ -50,3 +77,13 @@ _ROWS = (
     _mix("IQ1_S", needs_data=True, for_budget=False),
 )
 FORMATS = {format.name: format for format in _ROWS}
+
+
+def find_format(name: str, container: Container | None = None) -> Format:
+    """Return the row for a name or an alias in any letter case, among all rows or a container's."""
+    rows = [format for format in _ROWS if container in (None, format.container)]
+    for format in rows:
+        if name.upper() in (format.name.upper(), *format.aliases):
+            return format
+    kind = f"{container.name} format" if container else "format"
+    raise WinnowError(f"format={name} is no {kind}. Choose from {', '.join(format.name for format in rows)}.")

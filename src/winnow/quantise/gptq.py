@@ -7,36 +7,23 @@ after it has taken on the errors before it. This is QuIP's form of GPTQ (arXiv 2
 Letters: B matrices, R rows, C columns, G groups.
 """
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
-from winnow.quantise.schemes import Scheme
+from winnow.model.codecs.grid import GridCodec, Rounded
 
 _BLOCK = 32  # columns, which take on all earlier errors in one product
 _DAMPING = 0.01
-_CPU_SEARCH_WEIGHTS = 2**17  # at once, so that every try finds them in the cache
 
 
-class Rounded(NamedTuple):
-    """Holds matrices as the format's values and their steps."""
-
-    codes: Tensor  # [B, R, C]
-    steps: Tensor  # [B, R, G]
-
-    def values(self) -> Tensor:
-        return (self.codes.unflatten(2, (self.steps.shape[2], -1)) * self.steps[..., None]).flatten(2)
-
-
-def round_to_nearest(scheme: Scheme, weights: Tensor) -> Rounded:
+def round_to_nearest(codec: GridCodec, weights: Tensor) -> Rounded:
     """Round each weight of [B, R, C] alone. That needs no data."""
-    steps = _best_steps(scheme, weights, torch.ones_like(weights[:, 0]))
+    steps = codec.best_steps(weights, torch.ones_like(weights[:, 0]))
     ratios = weights.unflatten(2, (steps.shape[2], -1)) / steps[..., None]
-    return Rounded(scheme.codes(ratios).flatten(2), steps)
+    return Rounded(codec.codes(ratios).flatten(2), steps)
 
 
-def gptq(scheme: Scheme, weights: Tensor, hessians: Tensor) -> Rounded:
+def gptq(codec: GridCodec, weights: Tensor, hessians: Tensor) -> Rounded:
     """Round weights [B, R, C], given XᵀX of their inputs [B, C, C]. Columns with larger inputs go first.
 
     The steps are chosen beforehand, so groups stay consecutive and a runtime needs no permutation.
@@ -45,7 +32,7 @@ def gptq(scheme: Scheme, weights: Tensor, hessians: Tensor) -> Rounded:
     order = hessians.diagonal(dim1=1, dim2=2).argsort(dim=1, descending=True, stable=True)
     feedback, costs = _factorise(hessians, order)
     place = order.argsort(1)
-    steps = _best_steps(scheme, weights, costs.gather(1, place))
+    steps = codec.best_steps(weights, costs.gather(1, place))
     # From here on a column is a row, in the order of rounding.
     targets = weights.mT[matrix, order].contiguous()
     column_steps = steps.mT.contiguous()[matrix, order // (columns // steps.shape[2])]
@@ -56,7 +43,7 @@ def gptq(scheme: Scheme, weights: Tensor, hessians: Tensor) -> Rounded:
         for column in range(start, min(start + _BLOCK, columns)):
             one, earlier = slice(column, column + 1), slice(start, column)
             wanted = moved[:, column - start, None].baddbmm(feedback[:, one, earlier], errors[:, earlier])
-            codes[:, one] = rounded = scheme.codes(wanted.div_(column_steps[:, one]))
+            codes[:, one] = rounded = codec.codes(wanted.div_(column_steps[:, one]))
             errors[:, one] = targets[:, one].addcmul(rounded, column_steps[:, one], value=-1)
     return Rounded(codes[matrix, place].mT.contiguous(), steps)
 
@@ -73,23 +60,3 @@ def _factorise(hessians: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
     factor = torch.linalg.cholesky(damped).mT.flip(1, 2)
     pivots = factor.diagonal(dim1=1, dim2=2).clone()
     return factor.div_(pivots[..., None]).contiguous(), pivots.square()
-
-
-def _best_steps(scheme: Scheme, weights: Tensor, costs: Tensor) -> Tensor:
-    """Return the steps [B, R, G] with the least squared error, in which each column counts by its cost [B, C]."""
-    shape = (-1, scheme.group_size or weights.shape[2])
-    groups, costs = weights.unflatten(2, shape), costs[:, None].unflatten(2, shape)
-    if len(scheme.step_factors) == 1:
-        return scheme.storable(scheme.widest_steps(groups, 3))[..., 0]
-
-    def search(part: Tensor) -> Tensor:
-        widest = scheme.widest_steps(part, 3)
-        tried = torch.cat([scheme.storable(widest * factor) for factor in scheme.step_factors], 3)
-        errors = [
-            scheme.codes(part / steps).mul_(steps).sub_(part).square_().mul_(costs).sum(3)
-            for steps in tried.split(1, 3)
-        ]
-        return tried.gather(3, torch.stack(errors, 3).argmin(3, keepdim=True))[..., 0]
-
-    rows = max(1, _CPU_SEARCH_WEIGHTS // weights[:, 0].numel()) if weights.is_cpu else weights.shape[1]
-    return torch.cat([search(part) for part in groups.split(rows, 1)], 1)

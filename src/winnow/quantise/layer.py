@@ -12,9 +12,9 @@ from winnow.engine.runner import LayerRunner
 from winnow.errors import WinnowError
 from winnow.model.architecture.split import ROW_PARALLEL
 from winnow.model.checkpoint.weights import Weights
-from winnow.quantise.gptq import Rounded, gptq, round_to_nearest
+from winnow.model.codecs.grid import Rounded
+from winnow.quantise.gptq import gptq, round_to_nearest
 from winnow.quantise.hessians import Calibration, RoutedInputs, gather_inputs
-from winnow.quantise.schemes import Scheme
 from winnow.quantise.targets import Matrix, Targets
 
 Packed = dict[str, Tensor]  # by stored name, in host memory
@@ -29,9 +29,9 @@ def round_layer(weights: Weights, targets: Targets, index: int, device: torch.de
                 values = weights.loaded(index, matrix.source, device, torch.float32, only=experts)
             else:
                 values = weights.read(matrix.source, device, torch.float32)[None]
-            scales = targets.scheme.global_scales(_largest(matrix, values))
-            rounded = round_to_nearest(targets.scheme, values * (matrix.factor * scales[:, None, None]))
-            packed |= _packed(targets.scheme, matrix, experts, rounded, scales)
+            scales = matrix.codec.global_scales(_largest(matrix, values))
+            rounded = round_to_nearest(matrix.codec, values * (matrix.factor * scales[:, None, None]))
+            packed |= _packed(matrix, experts, rounded, scales)
     return packed
 
 
@@ -53,9 +53,7 @@ def fit_layer(
     largest = _largest_of_fused(layer, list(dense.values()))
     for path, matrix in dense.items():
         hessian = hessians.pop(path).estimate()[None] if path in hessians else None
-        packed |= _fit(
-            targets.scheme, matrix, range(1), layer.get_parameter(matrix.path)[None], hessian, largest[matrix]
-        )
+        packed |= _fit(matrix, range(1), layer.get_parameter(matrix.path)[None], hessian, largest[matrix])
     for matrix in (matrix for matrix in matrices if matrix.is_routed):
         assert routed
         if matrix.source == "down" and before_down:
@@ -63,7 +61,7 @@ def fit_layer(
         for experts in _batches(runner.weights):
             estimates = torch.stack([_estimate(runner.experts_of(layer), routed, matrix, e) for e in experts])
             values = layer.get_parameter(matrix.path)[experts.start : experts.stop]
-            packed |= _fit(targets.scheme, matrix, experts, values, estimates, _largest(matrix, values))
+            packed |= _fit(matrix, experts, values, estimates, _largest(matrix, values))
     return packed
 
 
@@ -101,23 +99,23 @@ def _largest_of_fused(layer: nn.Module, matrices: list[Matrix]) -> dict[Matrix, 
     return largest
 
 
-def _fit(
-    scheme: Scheme, matrix: Matrix, experts: range, values: Tensor, hessians: Tensor | None, largest: Tensor
-) -> Packed:
+def _fit(matrix: Matrix, experts: range, values: Tensor, hessians: Tensor | None, largest: Tensor) -> Packed:
     """Round the values [B, R, C] in place, and return them packed."""
-    scales = scheme.global_scales(largest)
+    scales = matrix.codec.global_scales(largest)
     factors = matrix.factor * scales[:, None, None]
     scaled = values.float() * factors
-    rounded = round_to_nearest(scheme, scaled) if hessians is None else gptq(scheme, scaled, hessians)
+    rounded = round_to_nearest(matrix.codec, scaled) if hessians is None else gptq(matrix.codec, scaled, hessians)
     values.copy_(rounded.values().div_(factors))
-    return _packed(scheme, matrix, experts, rounded, scales)
+    return _packed(matrix, experts, rounded, scales)
 
 
-def _packed(scheme: Scheme, matrix: Matrix, experts: range, rounded: Rounded, global_scales: Tensor) -> Packed:
+def _packed(matrix: Matrix, experts: range, rounded: Rounded, global_scales: Tensor) -> Packed:
     """Pack the whole batch on its device, and copy each kind of tensor to the host once."""
     modules = [module for expert in experts for module in matrix.modules_of(expert)]
     codes, steps = (tensor.reshape(len(modules), matrix.shape[0], -1) for tensor in rounded)
-    stacks = scheme.pack(codes, steps, global_scales[:, None].expand(-1, len(matrix.modules)).flatten())
+    stacks = matrix.codec.encode(
+        Rounded(codes, steps), global_scales[:, None].expand(-1, len(matrix.modules)).flatten()
+    )
     return {
         f"{module}.{leaf}": tensor
         for leaf, stack in stacks.items()

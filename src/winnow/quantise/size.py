@@ -25,7 +25,7 @@ def predicted_bytes(tensor_map: TensorMap, experts: int, format: str, keeps_mtp:
                     ((f"{module}.{leaf}", dtype, shape), experts if matrix.is_routed else 1)
                     for matrix in matrices
                     for module in matrix.modules_of(experts - 1)
-                    for leaf, (dtype, shape) in targets.scheme.stored(*matrix.shape).items()
+                    for leaf, (dtype, shape) in matrix.stored.items()
                 ]
             )
     share = experts / tensor_map.architecture.experts

@@ -1,14 +1,15 @@
-"""Choose, from headers alone, the matrices to quantise, their stored names and the scheme."""
+"""Choose, from headers alone, the matrices to quantise, their stored names and their codecs."""
 
 import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pkgutil import resolve_name
 from typing import Any, NoReturn
 
 import torch
 from compressed_tensors import __version__ as library_version
-from compressed_tensors.quantization import QuantizationConfig
+from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
 from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, rename_source_key
@@ -17,14 +18,15 @@ from winnow.errors import WinnowError
 from winnow.model.architecture import vllm
 from winnow.model.architecture.config_edits import Config, sections
 from winnow.model.architecture.shape import Shape
-from winnow.model.architecture.split import LEAST_INT4_GROUP, ROW_PARALLEL, Split, planned_gpus
+from winnow.model.architecture.split import ROW_PARALLEL, Split, planned_gpus
 from winnow.model.checkpoint.stored_experts import renumbered
 from winnow.model.checkpoint.tensor_map import TensorMap
+from winnow.model.codecs.base import FLOATS
+from winnow.model.codecs.grid import GridCodec, Stored
 from winnow.model.tensors.names import DTYPES
 from winnow.quantise import granite
-from winnow.quantise.schemes import FP8, INT4, NVFP4, Scheme
+from winnow.quantise.formats import COMPRESSED_TENSORS, find_format
 
-FORMATS: dict[str, type[Scheme]] = {"fp8": FP8, "int4": INT4, "nvfp4": NVFP4}
 EXPERT_ROLES = ("gate_up", "down")
 
 # The projections that both runtimes take quantised. Any other may be read as a plain tensor, as gates are.
@@ -34,8 +36,6 @@ _PROJECTION = re.compile(
 )
 _CACHE_SCALE = re.compile(r"\.(q|k|v|kv|prob)_(scale|zero_point)$")
 _USUAL_EXPERT_NAMES = {"gate_up": ("gate_proj", "up_proj"), "down": ("down_proj",)}
-_RUNTIMES = ("vllm", "transformers")
-_FLOATS = ("F32", "BF16", "F16")
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,12 @@ class Matrix:
     modules: tuple[str, ...]  # the stored names less `.weight`; those of expert 0
     shape: tuple[int, int]  # of each part
     factor: float  # by which it is multiplied first
+    codec: GridCodec
+
+    @property
+    def stored(self) -> Stored:
+        """The tensors that hold each part."""
+        return self.codec.stored(*self.shape)
 
     def modules_of(self, expert: int) -> tuple[str, ...]:
         return tuple(renumbered(name, expert) for name in self.modules) if self.is_routed else self.modules
@@ -71,22 +77,27 @@ class Targets:
 
     def __init__(self, stored: TensorMap, format: str, gpus: int | None = None) -> None:
         """`gpus` is how many the checkpoint should split over, by default the most that its size is served on."""
-        if format not in FORMATS:
-            raise WinnowError(f"format={format} is no compressed-tensors format. Choose from {', '.join(FORMATS)}.")
-        self.stored, self.format, architecture = stored, format, stored.architecture
+        self.stored, self.format, architecture = stored, find_format(format, COMPRESSED_TENSORS), stored.architecture
         is_granite = architecture.model_type == "granitemoe" and not architecture.text_config.attention_bias
         self._as_mixtral = granite.AsMixtral(architecture.text_config) if is_granite else None
         self._conversions = get_model_conversion_mapping(architecture.model)
         self._expected = architecture.model.state_dict()
+        if architecture.experts_module.is_transposed or not architecture.experts_module.is_concatenated:
+            self._refuse("has its experts transposed or interleaved, which Winnow can't write as compressed-tensors")
+        gpus = gpus or planned_gpus(sum(math.prod(packed.shape) for packed in stored.tensors.values()))
+        self.split = self.format.split(Split.of(architecture, Shape.of(architecture.model)), gpus)
+        self._codec = self._choose_codec()
         # By layer, those for multi-token prediction too.
         self.matrices = {layer: [self._routed(layer, role) for role in EXPERT_ROLES] for layer in stored.experts}
-        gpus = gpus or planned_gpus(sum(math.prod(packed.shape) for packed in stored.tensors.values()))
-        self.split = Split.of(architecture, Shape.of(architecture.model)).in_format(format, gpus)
-        self.scheme = self._choose_scheme()
         for layer, matrix in self._with_all_that_is_fused(list(self._projections())):
             self.matrices.setdefault(layer, []).append(matrix)
         self.plain = dict(self._plain_tensors())
         self.runtimes = self._find_runtimes()
+
+    @property
+    def scheme(self) -> Config:
+        """The codec, as winnow.json records it."""
+        return {"preset": self.format.preset, "group_size": self._codec.group_size}
 
     @property
     def ignored(self) -> list[str]:
@@ -109,9 +120,12 @@ class Targets:
         for section in sections(config):
             for key in ("quantization_config", "compression_config", "expert_dtype"):  # the original's format
                 section.pop(key, None)
+        scheme = preset_name_to_scheme(self.format.preset, ["Linear"])
+        assert scheme.weights
+        scheme.weights.group_size, scheme.format = self._codec.group_size, self.format.packing
         settings = QuantizationConfig(
-            config_groups={"group_0": self.scheme.group_config()},
-            format=self.scheme.packing,
+            config_groups={"group_0": scheme},
+            format=self.format.packing,
             quantization_status="compressed",
             ignore=self.ignored,
         ).model_dump(mode="json")
@@ -120,7 +134,7 @@ class Targets:
 
     def _refuse(self, reason: str, remedy: str = "Choose a llama.cpp type, or format=source") -> NoReturn:
         raise WinnowError(
-            f"format={self.format}: this model ({self.stored.architecture.model_type}) {reason}. {remedy}."
+            f"format={self.format.name}: this model ({self.stored.architecture.model_type}) {reason}. {remedy}."
         )
 
     def _factor(self, name: str) -> float:
@@ -135,7 +149,6 @@ class Targets:
 
     def _routed(self, layer: int, role: str) -> Matrix:
         architecture, stored = self.stored.architecture, self.stored.experts[layer][role]
-        module = architecture.experts_module
         if self._as_mixtral:
             start = stored.names[0].partition(".block_sparse_moe.")[0]
             modules = tuple(f"{start}.block_sparse_moe.experts.0.{leaf}" for leaf in granite.EXPERT_NAMES[role])
@@ -144,20 +157,19 @@ class Targets:
         else:
             start = re.split(r"\.(experts|(in|out)put_linear)\.", stored.names[0])[0]
             modules = tuple(f"{start}.experts.0.{leaf}" for leaf in _USUAL_EXPERT_NAMES[role])
-        if module.is_transposed or not module.is_concatenated:
-            self._refuse("has its experts transposed or interleaved, which Winnow can't write as compressed-tensors")
         rows, columns = architecture.common_form(role, stored.tensor.meta(1)).shape[1:]
         shape = (rows // len(modules), columns)
-        return Matrix(role, stored.tensor.name, modules, shape, self._factor(f"{modules[0]}.weight"))
+        return Matrix(role, stored.tensor.name, modules, shape, self._factor(f"{modules[0]}.weight"), self._codec)
 
-    def _choose_scheme(self) -> Scheme:
+    def _choose_codec(self) -> GridCodec:
         widths, group_size = self.split.expert_widths, self.split.group_size
         if math.gcd(*widths) % group_size:
             widest = f"has experts whose inputs are {widths[0]} and {widths[1]} wide"
             self._refuse(f"{widest}, and groups of {group_size} must divide both", "Choose format=fp8")
-        headers = [self.stored.headers[name] for name, packed in self.stored.tensors.items() if not packed.format]
-        largest = max((header for header in headers if header.dtype in _FLOATS), key=lambda h: math.prod(h.shape))
-        return FORMATS[self.format](getattr(torch, DTYPES[largest.dtype][0]), group_size if group_size > 1 else None)
+        headers = [self.stored.headers[name] for name, packed in self.stored.tensors.items() if not packed.codec]
+        largest = max((header for header in headers if header.dtype in FLOATS), key=lambda h: math.prod(h.shape))
+        codec = resolve_name(f"winnow.model.codecs.{self.format.codec}")
+        return codec(getattr(torch, DTYPES[largest.dtype][0]), group_size if group_size > 1 else None)
 
     def _find_runtimes(self) -> list[str]:
         """Return the runtimes that load every tensor, and decode it as Winnow does."""
@@ -169,19 +181,20 @@ class Targets:
             if matrix.is_routed
             for module in matrix.modules
         )
+        is_packed = "weight" not in self.matrices[first][0].stored
         if not takes_single_experts:
             faults["transformers"] = "takes its experts only fused and unquantised"
             if vllm.family(architecture.model_type) not in vllm.SINGLE_EXPERTS:
                 faults.setdefault("vllm", "is not known to take its experts one by one")
-        elif self.format == "nvfp4":
+        elif self.format.has_global_scale:
             faults["transformers"] = "ignores the global scales of its experts"
-        elif self.format != "fp8" and any(str(self._loaded_as(name)[1]).endswith(".weight") for name in self.plain):
+        elif is_packed and any(str(self._loaded_as(name)[1]).endswith(".weight") for name in self.plain):
             faults["transformers"] = "takes every weight that it converts for a packed one"
-        if self.format == "int4" and self.split.group_size < LEAST_INT4_GROUP:
-            faults.setdefault("vllm", "needs groups of 32 or more, which don't divide its experts' widths")
-        if len(faults) == len(_RUNTIMES):
+        if self.split.group_size < (least := self.format.least_served_group):
+            faults.setdefault("vllm", f"needs groups of {least} or more, which don't divide its experts' widths")
+        if len(faults) == len(COMPRESSED_TENSORS.runtimes):
             self._refuse(f"would load nowhere: transformers {faults['transformers']}, and vLLM {faults['vllm']}")
-        return [runtime for runtime in _RUNTIMES if runtime not in faults]
+        return [runtime for runtime in COMPRESSED_TENSORS.runtimes if runtime not in faults]
 
     def _projections(self) -> Iterator[tuple[int, Matrix]]:
         """Yield the decoder's attention and dense projections, each with its layer."""
@@ -201,7 +214,10 @@ class Targets:
             has_groups = self.split.quantises(columns) if is_split else columns % self.split.group_size == 0
             is_read_plain = vllm.family(architecture.model_type) in vllm.PLAIN_ATTENTION and ".self_attn." in name
             if is_linear and keeps_scale and has_groups and not is_read_plain:
-                yield int(place[1]), Matrix(name, place[2], (module,), (*packed.shape,), self._factor(name))
+                yield (
+                    int(place[1]),
+                    Matrix(name, place[2], (module,), (*packed.shape,), self._factor(name), self._codec),
+                )
 
     def _with_all_that_is_fused(self, projections: list[tuple[int, Matrix]]) -> Iterator[tuple[int, Matrix]]:
         """Yield the projections, except those that vLLM joins to a matrix that stays unquantised."""
@@ -221,6 +237,6 @@ class Targets:
             if source in taken or _CACHE_SCALE.search(source):
                 continue
             name = f"{source.partition('.router.')[0]}.gate.weight" if source in routers else source
-            dtype = self.scheme.dtype if packed.format else getattr(torch, DTYPES[stored.headers[source].dtype][0])
+            dtype = self._codec.dtype if packed.codec else getattr(torch, DTYPES[stored.headers[source].dtype][0])
             is_exact = math.log2(factor := self._factor(name)).is_integer()
             yield name, Plain(source, dtype if is_exact else torch.float32, packed.shape, factor)

@@ -41,11 +41,12 @@ def write_quantised(
     """Fill the folder with the runner's checkpoint in that format, and return a record of it.
 
     `sources` are tokens with weights, of which a seeded draw of `most_tokens` is used. With an `original`, each layer
-    is also fitted to that model's stream. `fp8` uses neither. `gpus` is as in `Targets`.
+    is also fitted to that model's stream. A format that reads no data uses neither.
+    `gpus` is as in `Targets`.
     """
     weights = runner.weights
     targets = Targets(weights.map, format, gpus)
-    parts = [] if format == "fp8" else _calibration(format, sources, most_tokens, seed, original is not None)
+    parts = _calibration(format, sources, most_tokens, seed, original is not None) if targets.format.reads_data else []
     if parts and original and getattr(weights.architecture.experts_module, "has_post_expert_norm", False):
         raise WinnowError(f"format={format} can't be fitted to the original: {weights.layout.unable['refit']}.")
     packed = Packed()  # of the layer that is being written
@@ -77,7 +78,7 @@ def write_quantised(
     layout = Weights(folder, weights.architecture.code_folder is not None).layout  # which checks every name and shape
     return {
         "format": format,
-        "scheme": targets.scheme.as_json(),
+        "scheme": targets.scheme,
         "gpus": targets.split.planned,
         "model_type": layout.model_type,
         "runtimes": targets.runtimes,
@@ -118,7 +119,7 @@ def _lay_out(weights: Weights, targets: Targets, packed: Packed) -> tuple[dict[i
             for matrix in targets.matrices[index]
             for expert in range(weights.architecture.experts if matrix.is_routed else 1)
             for module in matrix.modules_of(expert)
-            for leaf, (dtype, shape) in targets.scheme.stored(*matrix.shape).items()
+            for leaf, (dtype, shape) in matrix.stored.items()
         }
         for index in layers
     ]

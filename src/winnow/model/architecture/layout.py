@@ -44,38 +44,13 @@ class Layout(BaseModel, frozen=True):
     size_bytes: int
     expert_bytes: int  # of one expert in every layer, as stored
     unable: dict[Ability, str]  # with the reason
-    has_towers: bool = False  # for vision or audio
-    in_vllm: bool = True  # vLLM has its architecture
-    # A layout that an earlier Winnow recorded lacks these. Read them through `shape`, `parts` and `split`.
-    measured_shape: Shape | None = None
-    measured_parts: Parts | None = None
-    measured_split: Split | None = None
+    has_towers: bool  # for vision or audio
+    in_vllm: bool  # vLLM has its architecture
+    shape: Shape
+    parts: Parts
+    split: Split
 
     @property
     def itemsize(self) -> int:
         """The bytes of one number of `dtype`."""
         return dict(DTYPES.values())[self.dtype]
-
-    @property
-    def split(self) -> Split:
-        """Return the sizes that tensor parallelism divides, or a guess from the shape if they were not recorded."""
-        return self.measured_split or Split.guessed(self.shape, {})
-
-    @property
-    def shape(self) -> Shape:
-        """Return the widths of a forward pass, or a guess from the other sizes if they were not recorded."""
-        if self.measured_shape:
-            return self.measured_shape
-        heads, expert_width = max(1, self.width // 128), self.parts.expert // (3 * self.width)
-        attention = (heads, heads, self.width // heads)
-        return Shape(self.width, *attention, 0, self.experts, self.routing.top_k, expert_width, self.vocabulary, True)
-
-    @property
-    def parts(self) -> Parts:
-        """Return the parameters of each part, or a guess from the other sizes if they were not recorded."""
-        if self.measured_parts:
-            return self.measured_parts
-        table, expert_layers = self.vocabulary * self.width, len(self.moe_layers) + len(self.mtp_layers)
-        layers = self.parameters - table
-        expert = self.expert_bytes * self.parameters // self.size_bytes // expert_layers
-        return Parts(layers, layers // expert_layers, expert, table, table, expert * self.experts)

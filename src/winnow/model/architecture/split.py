@@ -11,9 +11,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-# By format, the columns that may share a scale, the cheapest first. fp8 has one scale a row, which every GPU gets.
-GROUP_SIZES = {"fp8": (1,), "int4": (128, 64, 32, 16), "nvfp4": (16,)}
-LEAST_INT4_GROUP = 32  # that vLLM's kernels take
 ROW_PARALLEL = re.compile(r".*\.((o|out|down)_proj|w2|dense|output_linear)\.weight")
 NODE_GPUS = 8  # the most that a node is assumed to have
 USUAL_GPU_BYTES = 80e9  # assumed of a device that can't be asked
@@ -63,13 +60,18 @@ class Split:
         widths = (shape.width, shape.expert_width), (shape.dense_width,)
         return cls((shape.heads,), shape.kv_heads, *widths, math.lcm(*_stated_groups(config)))
 
-    def in_format(self, format: str, planned: int) -> Self:
-        """Return the split in one of Winnow's formats: with the largest group that gets nearest to `planned` GPUs."""
-        sizes = GROUP_SIZES[format]
-        fitting = [size for size in sizes if not math.gcd(*self.expert_widths) % size]
-        served = [size for size in fitting if size >= LEAST_INT4_GROUP] or sizes[-1:]
+    def in_groups(self, sizes: tuple[int, ...], least: int, planned: int) -> Self:
+        """Return the split with the first of the group sizes that gets nearest to `planned` GPUs.
+
+        A size below `least`, which vLLM would not take, is the last resort.
+        """
+        served = [size for size in sizes if size >= least and not math.gcd(*self.expert_widths) % size] or sizes[-1:]
         group_size = max(served, key=lambda size: math.gcd(self.expert_widths[1] // size, planned))
         return replace(self, group_size=group_size, planned=planned)
+
+    def in_format(self, format: str, planned: int) -> Self:
+        sizes = {"fp8": (1,), "int4": (128, 64, 32, 16), "nvfp4": (16,)}[format]
+        return self.in_groups(sizes, 32, planned)
 
     def quantises(self, dense_width: int) -> bool:
         return self.group_size == 1 or dense_width % (self.group_size * self.planned) == 0

@@ -28,7 +28,7 @@ def read_layout(stored: TensorMap) -> Layout:
     check_entries(architecture.config, CONFIG, architecture.experts)
     routing = fit_routing(architecture)
     sizes = {name: math.prod(packed.shape) for name, packed in stored.tensors.items()}
-    plain = (name for name, packed in stored.tensors.items() if not packed.format)
+    plain = (name for name, packed in stored.tensors.items() if not packed.codec)
     floats = (name for name in plain if stored.headers[name].dtype in ("F32", "BF16", "F16"))
     routed = {name for layer in stored.experts for name in stored.expert_names(layer)}
     declares_mtp = any(section.get(key) for section in sections(architecture.config) for key in MTP_KEYS)
@@ -52,9 +52,9 @@ def read_layout(stored: TensorMap) -> Layout:
         unable=_inabilities(stored, routing),
         has_towers=bool(architecture.towers),
         in_vllm=vllm.has_architecture(architecture.config),
-        measured_shape=shape,
-        measured_split=Split.of(architecture, shape),
-        measured_parts=_parts(stored, max(sizes[name] for name in routed)),
+        shape=shape,
+        split=Split.of(architecture, shape),
+        parts=_parts(stored, max(sizes[name] for name in routed)),
     )
 
 
@@ -105,7 +105,7 @@ def _unwritable(stored: TensorMap) -> dict[Ability, str]:
     """Return the abilities whose new weights the experts' format can't take. Other matrices are only copied."""
     remedy = "start from the unquantised model"
     matrices = [stored.tensors[name] for layer in stored.architecture.moe_layers for name in stored.expert_names(layer)]
-    if names := {packed.format.name for packed in matrices if packed.format and not isinstance(packed.format, FP8)}:
+    if names := {packed.codec.name for packed in matrices if packed.codec and not isinstance(packed.codec, FP8)}:
         reason = f"its experts are in {min(names)}, and Winnow rounds new weights only to an original's FP8; {remedy}"
         return {"merge": reason, "refit": reason}
     if any(set(packed.shared) & set(packed.parts) for packed in matrices):

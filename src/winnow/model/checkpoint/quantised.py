@@ -1,4 +1,4 @@
-"""Find the quantised formats that a config declares, and group the stored tensors that make each matrix."""
+"""Find the codecs that a config declares, and group the stored tensors that make each matrix."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,10 +7,10 @@ from typing import NoReturn
 from winnow.errors import ModelFault, Unsupported
 from winnow.model.architecture.config_edits import Config
 from winnow.model.checkpoint.quantisation_config import Settings, quantisation_settings
+from winnow.model.codecs.base import Codec, Headers, Packed, named_after
 from winnow.model.codecs.fp4 import MXFP4, NVFP4, NVFP4_GROUP, LinearMXFP4, ModelOptNVFP4
 from winnow.model.codecs.fp8 import FP8, PER_CHANNEL, PER_TENSOR
 from winnow.model.codecs.integers import AWQ, BITS, GPTQ, PackQuantized
-from winnow.model.codecs.packed import Format, Headers, Packed, named_after
 from winnow.model.tensors.names import DTYPES
 
 # What a module may store about its activations. Winnow only carries these along.
@@ -22,8 +22,8 @@ _MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP
 _CONTAINERS = ("float-quantized", "naive-quantized", "pack-quantized", "nvfp4-pack-quantized", "mixed-precision")
 
 
-def find_formats(config: Config) -> list[Format]:
-    """Return the formats that a matrix of this checkpoint may have. Its tensors' headers say which one it does."""
+def find_codecs(config: Config) -> list[Codec]:
+    """Return the codecs that a matrix of this checkpoint may have. Its tensors' headers say which one it does."""
     if not (settings := quantisation_settings(config)):  # ModelOpt may declare itself only in hf_quant_config.json
         return _modelopt({})
     try:
@@ -47,7 +47,7 @@ def find_formats(config: Config) -> list[Format]:
         raise Unsupported(f"its quantization_config can't be read ({error!r}). Check config.json.") from error
 
 
-def group_tensors(headers: Headers, formats: Sequence[Format]) -> dict[str, Packed]:
+def group_tensors(headers: Headers, codecs: Sequence[Codec]) -> dict[str, Packed]:
     """Return each of the model's tensors, by the name that it would have unquantised."""
     tensors = {}
     for name, header in headers.items():
@@ -55,7 +55,7 @@ def group_tensors(headers: Headers, formats: Sequence[Format]) -> dict[str, Pack
             raise ModelFault(f"{name} is {header.dtype}. {_REMEDY}")
         if name.endswith(".pre_quant_scale"):
             _refuse(f"{name} rescales a matrix's inputs")
-        if found := next(filter(None, (each.describe(name, headers) for each in formats)), None):
+        if found := next(filter(None, (each.describe(name, headers) for each in codecs)), None):
             tensors[found[0]] = found[1]
     if missing := {name for packed in tensors.values() for name in packed.stored} - headers.keys():
         raise ModelFault(f"{min(missing)} is missing. Download or copy the model again.")
@@ -67,7 +67,7 @@ def group_tensors(headers: Headers, formats: Sequence[Format]) -> dict[str, Pack
             raise ModelFault(f"{name} is stored both quantised and not. Download or copy the model again.")
         has_scales = any(named_after(name, ending, headers) in plain for ending in ("_scale", "_scale_inv", ".scale"))
         if name.endswith(("_packed", ".qweight")) or (has_scales and headers[name].dtype in QUANTISED_TYPES):
-            expected = " or ".join(dict.fromkeys(each.description for each in formats))
+            expected = " or ".join(dict.fromkeys(each.description for each in codecs))
             raise Unsupported(f"{name} is not {expected}. Check that config.json belongs to these weights. {_REMEDY}")
     return tensors | plain
 
@@ -84,7 +84,7 @@ def _completed(name: str, packed: Packed, headers: Headers) -> Packed:
     return replace(packed, shared=tuple(shared))
 
 
-def _fp8(settings: Settings) -> list[Format]:
+def _fp8(settings: Settings) -> list[Codec]:
     if not settings.get("weight_block_size"):
         return [FP8(PER_TENSOR), FP8(PER_TENSOR, "_scale_inv")]
     rows, columns = settings["weight_block_size"]
@@ -92,7 +92,7 @@ def _fp8(settings: Settings) -> list[Format]:
     return [FP8((rows, columns), ending, powers_of_two) for ending in ("_scale_inv", ".scale")]
 
 
-def _compressed_tensors(settings: Settings) -> list[Format]:
+def _compressed_tensors(settings: Settings) -> list[Codec]:
     if settings.get("transform_config"):
         _refuse("its compressed-tensors config rotates weights and activations (transform_config)")
     if (sparsity := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
@@ -103,10 +103,10 @@ def _compressed_tensors(settings: Settings) -> list[Format]:
             _refuse(f"its compressed-tensors format is {container}")
     if not groups:
         _refuse("its compressed-tensors config has no scheme for weights")
-    return [_scheme_format(group["weights"]) for group in groups]
+    return [_scheme_codec(group["weights"]) for group in groups]
 
 
-def _scheme_format(scheme: Settings) -> Format:
+def _scheme_codec(scheme: Settings) -> Codec:
     kind, bits, size = scheme.get("type", "int"), scheme.get("num_bits", 8), scheme.get("group_size")
     strategy = scheme.get("strategy") or ("channel" if size == -1 else "group" if size else "tensor")
     symmetric = scheme.get("symmetric", True)
@@ -125,14 +125,14 @@ def _scheme_format(scheme: Settings) -> Format:
     return PackQuantized(bits, size if strategy == "group" else None, symmetric, is_reordered)
 
 
-def _modelopt(settings: Settings) -> list[Format]:
+def _modelopt(settings: Settings) -> list[Codec]:
     for layer in (settings, *(settings.get("quantized_layers") or {}).values()):
         if (algorithm := layer.get("quant_algo")) not in (None, "MIXED_PRECISION", *_MODELOPT_ALGORITHMS):
             _refuse(f"it is quantised with ModelOpt's {algorithm}")
     return [ModelOptNVFP4(), ModelOptNVFP4(transposed=True), FP8(PER_TENSOR), FP8(PER_CHANNEL)]
 
 
-def _gptq(settings: Settings) -> list[Format]:
+def _gptq(settings: Settings) -> list[Codec]:
     version = settings.get("checkpoint_format") or settings.get("format") or "gptq"
     if version not in ("gptq", "gptq_v2") or settings.get("is_marlin_format"):
         _refuse(f"its GPTQ weights are packed for {'marlin' if settings.get('is_marlin_format') else version}")
@@ -144,7 +144,7 @@ def _gptq(settings: Settings) -> list[Format]:
     return [GPTQ(*kind, zeros_are_lowered=version == "gptq") for kind in kinds]
 
 
-def _awq(settings: Settings) -> list[Format]:
+def _awq(settings: Settings) -> list[Codec]:
     version = str(settings.get("version") or settings.get("format") or "gemm").lower()
     if version != "gemm" or settings.get("backend") == "llm-awq":
         _refuse(f"its AWQ weights are packed for {'llm-awq' if version == 'gemm' else version}")

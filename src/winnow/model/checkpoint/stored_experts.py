@@ -10,7 +10,7 @@ from transformers.core_model_loading import Concatenate, MergeModulelist, Transp
 
 from winnow.errors import ModelFault
 from winnow.model.architecture.derive import ExpertTensor
-from winnow.model.codecs.packed import Packed
+from winnow.model.codecs.base import Packed
 
 
 def renumbered(name: str, expert: int) -> str:

@@ -17,7 +17,7 @@ from winnow.model.architecture.config_edits import mtp_depth
 from winnow.model.architecture.derive import Architecture
 from winnow.model.checkpoint.headers import Header
 from winnow.model.checkpoint.linear_experts import linear_expert_converters
-from winnow.model.checkpoint.quantised import QUANTISED_TYPES, find_formats, group_tensors
+from winnow.model.checkpoint.quantised import QUANTISED_TYPES, find_codecs, group_tensors
 from winnow.model.checkpoint.stored_experts import StoredExperts
 from winnow.model.codecs.integers import GPTQ
 
@@ -52,8 +52,8 @@ class TensorMap:
 
     def __init__(self, architecture: Architecture, headers: Mapping[str, Header]) -> None:
         self.architecture, self.headers = architecture, headers
-        self.tensors = group_tensors(headers, find_formats(architecture.config))
-        names = sorted({packed.format.name for packed in self.tensors.values() if packed.format})
+        self.tensors = group_tensors(headers, find_codecs(architecture.config))
+        names = sorted({packed.codec.name for packed in self.tensors.values() if packed.codec})
         self.format = " and ".join(names) or None  # None if no tensor is quantised
         self._expected = architecture.model.state_dict()
         conversions = get_model_conversion_mapping(architecture.model)
@@ -84,7 +84,7 @@ class TensorMap:
 
     def is_quantised(self, target: str) -> bool:
         """Return whether one of the class's tensors without an expert axis is stored quantised."""
-        return target in self._sources and self.tensors[self._sources[target].names[0]].format is not None
+        return target in self._sources and self.tensors[self._sources[target].names[0]].codec is not None
 
     def hash_table_name(self, layer: int) -> str:
         """Return the stored name of a hash-routed layer's table."""
@@ -127,7 +127,7 @@ class TensorMap:
         """Keep with its matrix, and return, each bias of zeros that AutoGPTQ gave to a module that has none."""
         biases = set()
         for name, packed in list(self.tensors.items()):
-            if isinstance(packed.format, GPTQ) and (bias := name.removesuffix("weight") + "bias") in unknown:
+            if isinstance(packed.codec, GPTQ) and (bias := name.removesuffix("weight") + "bias") in unknown:
                 self.tensors[name] = replace(packed, attached=(*packed.attached, bias))
                 del self.tensors[bias]
                 biases.add(bias)
@@ -147,7 +147,7 @@ class TensorMap:
             for name, view in views.items():
                 self._check(name, self.tensors[name].shape, view.shape)
                 can_slice = stored.is_separate or (view.ndim == 3 and stored.axis == 0)
-                if self.tensors[name].format and not can_slice:
+                if self.tensors[name].codec and not can_slice:
                     raise Unsupported(f"{name} is quantised across experts, so it can't be cut. See docs/models.md.")
         return by_role
 
@@ -188,7 +188,7 @@ class TensorMap:
             if is_needed or ".experts." in name or name.startswith(routers):
                 self._refuse(name, "is unexpected")
         for name, packed in self.tensors.items():
-            if not packed.format and name not in unknown and self.headers[name].dtype in QUANTISED_TYPES:
+            if not packed.codec and name not in unknown and self.headers[name].dtype in QUANTISED_TYPES:
                 self._refuse(name, f"is {self.headers[name].dtype} with no scales")
 
     def _check_other_tensors(self) -> None:

@@ -78,22 +78,22 @@ class Weights:
     def read(self, name: str, device: torch.device = _CPU, dtype: torch.dtype | None = None) -> Tensor:
         """Return a tensor, by default in its stored type, or in float32 if it is quantised."""
         packed = self.map.tensors[name]
-        if packed.format and len(packed.shape) > 2:
+        if packed.codec and len(packed.shape) > 2:
             stack = torch.empty(packed.shape, dtype=dtype or torch.float32, device=device)
             self._fill(stack, [_Matrix(name, place) for place in range(len(stack))])
             return stack
         parts = [to_device(part, device) for part in self._parts(_Matrix(name))]
-        return (packed.format.decode(*parts) if packed.format else parts[0]).to(dtype)
+        return (packed.codec.decode(*parts) if packed.codec else parts[0]).to(dtype)
 
     def encoded(self, name: str, values: Tensor) -> list[Tensor]:
         """Return the parts that would hold `values`, a matrix or a stack, in the format of the tensor `name`."""
         packed = self.map.tensors[name]
         dtype = self.stored_dtype(packed.parts[-1])
-        if packed.format is None:
+        if packed.codec is None:
             return [values.to(dtype)]
-        if not isinstance(packed.format, FP8):
-            raise WinnowError(f"{name} is in {packed.format.name}, which Winnow can't write. Only prune this model.")
-        encode = partial(packed.format.encode, scale_dtype=dtype)
+        if not isinstance(packed.codec, FP8):
+            raise WinnowError(f"{name} is in {packed.codec.name}, which Winnow can't write. Only prune this model.")
+        encode = partial(packed.codec.encode_blocks, scale_dtype=dtype)
         return list((encode if values.ndim == 2 else torch.vmap(encode))(values))
 
     def rounded(self, layer: int, role: str, values: Tensor) -> Tensor:
@@ -101,7 +101,7 @@ class Weights:
         loaded = self.architecture.loaded_form(role, values).clone()
         for stack, matrices in self._stacks(layer, role, loaded, range(len(values))):
             for piece, alike in self._pieces(stack, matrices, _decoded_at_once(stack)):
-                quantised, parts = self.map.tensors[alike[0].name].format, self.encoded(alike[0].name, piece)
+                quantised, parts = self.map.tensors[alike[0].name].codec, self.encoded(alike[0].name, piece)
                 piece.copy_(torch.vmap(quantised.decode)(*parts) if quantised else parts[0])
         return self.architecture.common_form(role, loaded)
 
@@ -119,7 +119,7 @@ class Weights:
         if only is None and not stored.operations:
             return self.read(first, device, dtype)
         experts = range(self.architecture.experts) if only is None else only
-        default_dtype = torch.float32 if self.map.tensors[first].format else self.stored_dtype(first)
+        default_dtype = torch.float32 if self.map.tensors[first].codec else self.stored_dtype(first)
         loaded = torch.empty(stored.tensor.meta(len(experts)).shape, dtype=dtype or default_dtype, device=device)
         for stack, matrices in self._stacks(layer, role, loaded, experts):
             self._fill(stack, matrices)
@@ -165,7 +165,7 @@ class Weights:
                     readers[target] = partial(self.loaded, layer, role, device, dtype)
                     left_out.update(stored.views(stored.tensor.meta(self.architecture.experts)))
         wanted = ((name, packed) for name, packed in self.map.tensors.items() if name not in left_out)
-        return readers | {name: partial(self.read, name, device, dtype if p.format else None) for name, p in wanted}
+        return readers | {name: partial(self.read, name, device, dtype if p.codec else None) for name, p in wanted}
 
     def stored_dtype(self, name: str) -> torch.dtype:
         return getattr(torch, DTYPES[self.headers[name].dtype][0])
@@ -190,7 +190,7 @@ class Weights:
 
     def _transfer(self, piece: Tensor, alike: Sequence[_Matrix]) -> None:
         parts = [stack_on(piece.device, part) for part in zip(*in_parallel(self._parts, alike), strict=True)]
-        if (quantised := self.map.tensors[alike[0].name].format) is None:
+        if (quantised := self.map.tensors[alike[0].name].codec) is None:
             piece.copy_(parts[0])
             return
         for decoded, *encoded in zip(*(t.split(_decoded_at_once(piece)) for t in (piece, *parts)), strict=True):
@@ -203,7 +203,7 @@ class Weights:
 
         def form(place: int) -> object:
             packed = self.map.tensors[matrices[place].name]
-            return packed.format, [(self.headers[part].dtype, self.headers[part].shape) for part in packed.parts]
+            return packed.codec, [(self.headers[part].dtype, self.headers[part].shape) for part in packed.parts]
 
         for _, run in groupby(range(len(matrices)), form):
             places = list(run)

@@ -1,17 +1,22 @@
-"""Decode the 4-bit float formats, which store two E2M1 numbers a byte, low half first."""
+"""Define the 4-bit float codecs, which store two E2M1 numbers a byte, low half first."""
+
+from abc import abstractmethod
 
 import torch
 from torch import Tensor
 
-from winnow.model.codecs.packed import FLOATS, Format, Headers, Packed, is_stored, named_after, one_each
+from winnow.model.codecs.base import FLOATS, Codec, Headers, Packed, is_stored, named_after, one_each
+from winnow.model.codecs.fp8 import FLOAT8, LARGEST_FLOAT8
+from winnow.model.codecs.grid import GridCodec, Rounded, Stored, two_a_byte
 from winnow.model.tensors.transfer import to_device
 
 _MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 NVFP4_GROUP = 16
 _MXFP4_GROUP = 32
+_LEAST_NORMAL_FLOAT8 = 2.0**-6
 
 
-class MXFP4(Format):
+class MXFP4(Codec):
     """gpt-oss's format has a power of two per 32 numbers, and stores each matrix transposed."""
 
     name = description = "MXFP4"
@@ -28,7 +33,7 @@ class MXFP4(Format):
         return (_unpack(blocks) * (scales.float() - 127).exp2()[..., None]).flatten(1).T
 
 
-class LinearMXFP4(Format):
+class LinearMXFP4(Codec):
     """DeepSeek-V4's MXFP4 keeps a Linear module's rows, and the name of its weight."""
 
     name = description = "MXFP4"
@@ -48,15 +53,12 @@ class LinearMXFP4(Format):
         return (_unpack(pairs.to(torch.uint8)).unflatten(1, (-1, _MXFP4_GROUP)) * scales.float()[..., None]).flatten(1)
 
 
-class NVFP4(Format):
-    """compressed-tensors' NVFP4 has a float8 scale per 16 numbers, which is divided by one scale for the matrix."""
+class _TwoScaleFP4(Codec):
+    """NVIDIA's FP4 has a float8 scale per 16 numbers, and a global scale for the matrix."""
 
-    name = description = "compressed-tensors NVFP4"
-    _values_ending, _global_ending = "_packed", "_global_scale"
-
-    def __init__(self, transposed: bool = False) -> None:
-        """A `transposed` stack, as ModelOpt makes of Llama-4's experts, is packed and grouped down its columns."""
-        self._transposed = transposed
+    _values_ending: str
+    _global_ending: str
+    _transposed = False
 
     def describe(self, name: str, headers: Headers) -> tuple[str, Packed] | None:
         header, stem = headers[name], name.removesuffix(self._values_ending)
@@ -82,15 +84,68 @@ class NVFP4(Format):
         matrix = (_unpack(pairs).unflatten(1, (-1, NVFP4_GROUP)) * combined[..., None]).flatten(1)
         return matrix.T if self._transposed else matrix
 
+    @abstractmethod
+    def _combine(self, scales: Tensor, global_scales: Tensor) -> Tensor:
+        """Return each group's step."""
+
+
+class NVFP4(_TwoScaleFP4, GridCodec):
+    """compressed-tensors' NVFP4 divides by the global scale."""
+
+    name = description = "compressed-tensors NVFP4"
+    step_factors = (1.0, 0.85, 0.92, 1.1, 1.22, 1.36, 1.5)  # at 1.5 the largest weight is a 4, with finer steps below
+    _values_ending, _global_ending = "_packed", "_global_scale"
+
+    def __init__(self, dtype: torch.dtype = torch.float32, group_size: int = NVFP4_GROUP) -> None:
+        self.dtype, self.group_size = dtype, group_size
+
+    def widest_steps(self, groups: Tensor) -> Tensor:
+        return groups.abs().amax(-1, keepdim=True) / 6
+
+    def storable(self, steps: Tensor) -> Tensor:
+        """vLLM's Marlin kernel takes a subnormal scale for zero."""
+        return steps.clamp(_LEAST_NORMAL_FLOAT8, LARGEST_FLOAT8).to(FLOAT8).float()
+
+    def codes(self, ratios: Tensor) -> Tensor:
+        sizes = ratios.clamp_(-6, 6).abs()
+        spacing = torch.where(sizes < 2, 0.5, torch.where(sizes < 4, 1.0, 2.0))
+        return ratios.div_(spacing).round_().mul_(spacing)
+
+    def global_scales(self, largest_weights: Tensor) -> Tensor:
+        """Put the largest step near the top of float8, by a power of two, so that every weight is exact in bfloat16."""
+        room = LARGEST_FLOAT8 * 4 / largest_weights.clamp(min=2.0**-50)
+        mantissas, _ = room.frexp()
+        return room / (2 * mantissas)
+
+    def stored(self, rows: int, columns: int) -> Stored:
+        return {
+            "weight_packed": (torch.uint8, (rows, columns // 2)),
+            "weight_scale": (FLOAT8, (rows, columns // NVFP4_GROUP)),
+            "weight_global_scale": (torch.float32, (1,)),
+        }
+
+    def encode(self, rounded: Rounded, global_scales: Tensor) -> dict[str, Tensor]:
+        sizes = rounded.codes.abs()
+        places = torch.minimum(torch.minimum(2 * sizes, sizes + 2), sizes / 2 + 4)  # in `_MAGNITUDES`
+        return {
+            "weight_packed": two_a_byte(places.add_(rounded.codes < 0, alpha=8)),
+            "weight_scale": rounded.steps.to(FLOAT8),
+            "weight_global_scale": global_scales[:, None],
+        }
+
     def _combine(self, scales: Tensor, global_scales: Tensor) -> Tensor:
         return scales / global_scales
 
 
-class ModelOptNVFP4(NVFP4):
-    """ModelOpt's NVFP4 has other names, and multiplies by the matrix's scale."""
+class ModelOptNVFP4(_TwoScaleFP4):
+    """ModelOpt's NVFP4 has other names, and multiplies by the global scale."""
 
     name = description = "ModelOpt NVFP4"
     _values_ending, _global_ending = "", "_scale_2"
+
+    def __init__(self, transposed: bool = False) -> None:
+        """A `transposed` stack, as ModelOpt makes of Llama-4's experts, is packed and grouped down its columns."""
+        self._transposed = transposed
 
     def _combine(self, scales: Tensor, global_scales: Tensor) -> Tensor:
         return scales * global_scales

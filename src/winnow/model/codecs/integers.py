@@ -1,15 +1,16 @@
-"""Decode the integer formats, which pack numbers into 32-bit words and have a scale per group of columns."""
+"""Define the integer codecs, which pack numbers into 32-bit words and have a scale per group of columns."""
 
 import torch
 from torch import Tensor
 
-from winnow.model.codecs.packed import FLOATS, Format, Headers, Packed, is_stored, pieces
+from winnow.model.codecs.base import FLOATS, Codec, Headers, Packed, is_stored, pieces
+from winnow.model.codecs.grid import GridCodec, Rounded, Stored, two_a_byte
 
 BITS = (4, 8)
 _WORDS = ("I32",)
 
 
-class _Integers(Format):
+class _Integers(Codec):
     _label: str
 
     def __init__(self, bits: int, group_size: int | None, is_reordered: bool = False) -> None:
@@ -76,6 +77,42 @@ class PackQuantized(_Integers):
         words, scales, *rest = parts
         zeros = 2 ** (self.bits - 1) if self.symmetric else self._unpack(rest.pop(0).T).T[: len(words)]
         return self._scaled(self._unpack(words), zeros, scales, *rest)
+
+
+class INT4(PackQuantized, GridCodec):
+    """INT4 has the integers from −8 to 7, with a scale for each group and no zero point."""
+
+    step_factors = (1.0, 0.94, 0.88, 0.82, 0.76)
+
+    def __init__(self, dtype: torch.dtype, group_size: int | None) -> None:
+        super().__init__(4, group_size, symmetric=True, is_reordered=False)
+        self.dtype = dtype
+
+    def widest_steps(self, groups: Tensor) -> Tensor:
+        return torch.maximum(groups.amax(-1, keepdim=True) / 7, groups.amin(-1, keepdim=True) / -8)
+
+    def storable(self, steps: Tensor) -> Tensor:
+        """Keep 5 bits of each step, so that it times a code is exact in bfloat16, in which the runtimes decode."""
+        mantissas, exponents = steps.frexp()
+        return super().storable(torch.ldexp((mantissas * 32).round() / 32, exponents))
+
+    def codes(self, ratios: Tensor) -> Tensor:
+        return ratios.round_().clamp_(-8, 7)
+
+    def stored(self, rows: int, columns: int) -> Stored:
+        return {
+            "weight_packed": (torch.int32, (rows, columns // 8)),
+            "weight_scale": (self.dtype, (rows, pieces(columns, self.group_size))),
+            "weight_shape": (torch.int64, (2,)),
+        }
+
+    def encode(self, rounded: Rounded, global_scales: Tensor) -> dict[str, Tensor]:
+        codes, steps = rounded
+        return {
+            "weight_packed": two_a_byte(codes + 8).view(torch.int32),
+            "weight_scale": steps.to(self.dtype),
+            "weight_shape": torch.tensor(codes.shape[1:]).repeat(len(codes), 1),
+        }
 
 
 class GPTQ(_Integers):

@@ -21,7 +21,7 @@ from winnow.store.pins import Pins
 if TYPE_CHECKING:
     from winnow.model.checkpoint.tensor_map import TensorMap
 
-_VERSION = 6  # raise it when the same model would give another layout
+_VERSION = 7  # raise it when the same model would give another layout
 
 
 def layout_of(name: str, commit: str | None, trust_remote_code: bool, pins: Pins) -> Layout:

@@ -1,4 +1,4 @@
-"""Define what all quantised formats share: each stores a matrix as several tensors."""
+"""Define what all codecs share: each stores a matrix as several tensors."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -18,8 +18,8 @@ class Packed:
     """A Packed gives the shape of one of the model's tensors, and the stored tensors that hold it."""
 
     shape: tuple[int, ...]
-    parts: tuple[str, ...]  # the arguments of `format.decode`
-    format: "Format | None" = None
+    parts: tuple[str, ...]  # the arguments of `codec.decode`
+    codec: "Codec | None" = None
     attached: tuple[str, ...] = ()  # not decoded, but kept or removed with the matrix, as its activation scales are
     shared: tuple[str, ...] = ()  # those of a stack's tensors that have no expert axis
 
@@ -28,9 +28,11 @@ class Packed:
         return self.parts + self.attached
 
 
-class Format(ABC):
+class Codec(ABC):
+    """A codec recognises a matrix among a checkpoint's tensors, and decodes it."""
+
     name: str
-    description: str  # for the message when no format fits
+    description: str  # for the message when no codec fits
 
     @abstractmethod
     def describe(self, name: str, headers: Headers) -> tuple[str, Packed] | None:

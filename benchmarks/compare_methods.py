@@ -1,4 +1,4 @@
-"""Run the recipes of docs/methods.md over several seeds, and print that page's tables and the README's.
+"""Run the recipes of docs/methods.md over several seeds, and print that page's table and scores.
 
     python benchmarks/compare_methods.py benchmark_data=FOLDER lm_eval_folder=FOLDER
 
@@ -10,6 +10,7 @@ import argparse
 import subprocess
 import sys
 from collections import defaultdict
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -96,23 +97,20 @@ def ratio_cell(ours, theirs):
     return f"{sums[0].sum() / sums[1].sum():.2f} ({low:.2f} to {high:.2f})"
 
 
-def fidelity_tables(recipe, configs):
+def fidelity_rows(name, by_seed):
+    """Return a row per source: at each ratio, the best method's answer KL and its share of each other method's."""
     measured = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
-    for config in configs:
-        for ratio, source, method, *rows in answer_rows(recipe, config):
-            measured[ratio][source][method].append(rows)
-    for ratio, sources in measured.items():
-        table = [
-            {f"{ratio:.0%} removed": source, "Rows": sum(len(sums) for sums, _ in methods[BEST_METHOD])}
-            | {f"`{method}`": mean_cell(by_seed) for method, by_seed in methods.items()}
-            | {
-                f"÷ `{method}`": ratio_cell(methods[BEST_METHOD], by_seed)
-                for method, by_seed in methods.items()
-                if method != BEST_METHOD
-            }
-            for source, methods in sources.items()
-        ]
-        yield pd.DataFrame(table).to_markdown(index=False)
+    for ratio, source, method, *rows in chain.from_iterable(by_seed):
+        measured[source][ratio][method].append(rows)
+    table = []
+    for source, ratios in measured.items():
+        row = {"Calibration": name, "Held out": source}
+        for ratio, methods in ratios.items():
+            best = methods.pop(BEST_METHOD)
+            row |= {"Rows": sum(len(sums) for sums, _ in best), f"{ratio:.0%}: answer KL": mean_cell(best)}
+            row |= {f"{ratio:.0%}: ÷ `{method}`": ratio_cell(best, theirs) for method, theirs in methods.items()}
+        table.append(row)
+    return table
 
 
 def score_table(recipe, config):
@@ -139,18 +137,18 @@ def main():
     if BEST_METHOD not in given.get("method", BEST_METHOD):
         parser.error(f"method={given['method']}: the tables compare the others with {BEST_METHOD}. Add it.")
     recipes = {name: RECIPES[name] for name in options.recipes}
-    tables = []  # printed together, so that the workflow's messages don't come between them
+    rows, scores = [], []  # printed together, so that the workflow's messages don't come between them
     try:
         for name, recipe in recipes.items():
             if recipe.compares_methods:
                 for config in configs:
                     run(recipe, config)
-                tables += [f"Answer KL: {name}", *fidelity_tables(recipe, configs)]
+                rows += fidelity_rows(name, [answer_rows(recipe, config) for config in configs])
         if not options.no_scores:
             for name, recipe in recipes.items():
-                tables += [f"Scores: {name}", score_table(recipe, configs[0])]
+                scores += [f"Scores: {name}", score_table(recipe, configs[0])]
     finally:
-        print("", *tables, sep="\n\n")
+        print("", pd.DataFrame(rows).to_markdown(index=False), *scores, sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The script that makes the methods page's tables agrees with the workflow's, and counts seeds equally."""
+"""The script that makes the methods page's table agrees with the workflow's, and counts seeds equally."""
 
 import runpy
 from contextlib import chdir
@@ -26,6 +26,16 @@ def test_a_seed_with_more_tokens_counts_no_more():
 
 def test_a_ratios_interval_is_paired_by_row():
     assert SCRIPT["ratio_cell"]([rows((1, 5), (40, 9))], [rows((2, 5), (80, 9))]) == "0.50 (0.50 to 0.50)"
+
+
+def test_the_table_has_the_pages_columns_and_each_figure_in_its_own():
+    config, kl = SCRIPT["RECIPES"]["code"].config, {"reap": 8, "weighted_energy": 4, "reconstruct+refit": 2}
+    seed = [
+        (ratio, "a", name, *rows((kl[name] + 4 * ratio, 5))) for name in config["method"] for ratio in config["ratio"]
+    ]
+    (row,) = SCRIPT["fidelity_rows"]("code", [seed])
+    assert list(row.values()) == ["code", "a", 1, "3.000", "0.33", "0.60", "4.000", "0.40", "0.67"]
+    assert f"\n| {' | '.join(row)} |\n" in (ROOT / "docs/methods.md").read_text()
 
 
 def test_only_recipes_that_measure_fidelity_compare_methods():

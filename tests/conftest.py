@@ -1,24 +1,61 @@
+"""Settings and fixtures for all tests. xdist's controller reads this before any worker starts, so it imports little."""
+
+import compileall
+import gc
 import os
 from unittest.mock import patch
+
+import pytest
+from hypothesis import settings
+
+from paths import ROOT
 
 # Tests use no network. This must be set before the Hub's client is imported.
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
-import pytest
-import torch
-from hypothesis import settings
-
-import tiny
-
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
-torch.set_num_threads(1)
+
+
+def pytest_configure():
+    """Compile the source, as installing it would. With PYTHONDONTWRITEBYTECODE, each process would do so again."""
+    compileall.compile_dir(ROOT / "src", quiet=2)  # an import reports what does not compile
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector from walking the libraries' objects, which live to the end, again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(100_000)  # as in a job
+        gc.enable()
+
+
+def pytest_generate_tests(metafunc):
+    if "any_checkpoint" in metafunc.fixturenames:
+        import tiny
+
+        metafunc.parametrize("any_checkpoint", tiny.PRESETS, indirect=True)
 
 
 def pytest_collection_modifyitems(items):
     """Start with the files that run the workflow. They are the longest, and one left for last would run alone."""
     items.sort(key=lambda item: not hasattr(item.module, "Project"))
+
+
+def pytest_unconfigure():
+    gc.freeze()  # pytest and Python both collect several times on their way out
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_thread():
+    import torch
+
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)
@@ -37,6 +74,8 @@ def restored_environment():
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """Return a tiny model's folder, by its name in `tiny.PRESETS`. It is shared, so copy it before changing it."""
+    import tiny
+
     root = tmp_path_factory.mktemp("models")
 
     def get(name):
@@ -47,6 +86,6 @@ def checkpoint(tmp_path_factory):
     return get
 
 
-@pytest.fixture(params=tiny.PRESETS)
+@pytest.fixture
 def any_checkpoint(request, checkpoint):
     return checkpoint(request.param)

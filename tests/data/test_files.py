@@ -188,6 +188,32 @@ def test_rows_between_two_stray_quotes_are_refused_with_the_line(tmp_path, delim
         exchanges(tmp_path, "a.csv", hundred_rows(delimiter, width, changes))
 
 
+def stray_pairs(pairs):
+    return hundred_rows(
+        ",", 1, {(row, 0): cell for pair in pairs for row, cell in zip(pair, ('"open', 'a 5"'), strict=True)}
+    )
+
+
+@pytest.mark.parametrize("pairs", [[(10, 45), (50, 90)], [(10, 30), (40, 60), (70, 90)]])
+def test_one_column_that_is_mostly_between_stray_quotes_is_refused(tmp_path, pairs):
+    with pytest.raises(WinnowError, match="line 11: a quote opens a cell that holds the next lines"):
+        exchanges(tmp_path, "a.csv", stray_pairs(pairs))
+
+
+@pytest.mark.parametrize("pairs", [2, 5, 9])
+def test_no_number_of_stray_quotes_joins_one_columns_rows_in_silence(tmp_path, pairs):
+    (warning,) = exchanges(tmp_path, "a.csv", stray_pairs((10 * n, 10 * n + 3) for n in range(1, pairs + 1)))[
+        1
+    ].warnings
+    assert "line 11: a quote opens a cell that holds the next lines" in warning
+
+
+def test_one_column_of_documents_is_read_without_a_warning(tmp_path):
+    documents = ["A title", *(f"Document {number}\nhas\nlines" for number in range(9))]
+    found, corpus = exchanges(tmp_path, "a.csv", pd.DataFrame({"text": documents}).to_csv(index=False))
+    assert (found, corpus.warnings) == ([[text] for text in documents], [])
+
+
 @pytest.mark.parametrize("first", [1, 10])
 def test_stray_quotes_are_found_where_only_the_header_has_no_spaces(tmp_path, first):
     table = hundred_rows(", ", 2, {(first, 0): '"open', (90, 0): 'a 5"'}).replace(", ", ",", 1)

@@ -3,7 +3,7 @@
 import io
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
@@ -41,6 +41,10 @@ class RowStore(ABC):
 
     def warn(self, number: int, cause: str) -> None:
         self.warnings.setdefault(cause, f"{self.place(number)}: {cause}")
+
+    def check_names(self, number: int, columns: Iterable[str]) -> None:
+        if repeated := [name for name, count in Counter(columns).items() if name and count > 1]:
+            raise self.fault(number, f"two columns are named '{repeated[0]}'. Rename one")
 
     def check_length(self, number: int, value: Any) -> None:
         if sum(map(len, strings(value))) > MOST_CHARACTERS:

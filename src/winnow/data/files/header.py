@@ -1,12 +1,13 @@
 """Find a table's header, and name the cells below it. CSV, TSV and workbooks share this."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from winnow.data.columns import USUAL_NAMES, column_key
 from winnow.data.files.base import Numbered, RowStore
 from winnow.data.rows import Columns, has_shape
 from winnow.data.values import MOST_CHARACTERS, MOST_COLUMNS, TOO_LONG, TOO_WIDE
+
+Records = Iterator[tuple[int, list[str]]]  # each row's cells, with its number
 
 MOST_TITLE_LINES = 10
 _PADDED_COLUMNS = 100
@@ -31,7 +32,7 @@ def header_index(lines: Iterable[Sequence[str]], columns: Columns) -> int:
     return header
 
 
-def named_rows(store: RowStore, records: Iterable[tuple[int, Sequence[str]]], columns: Columns) -> Numbered:
+def named_rows(store: RowStore, records: Records, columns: Columns) -> Numbered:
     """Yield the records that follow the first, with its cells as their names."""
     names: list[str] | None = None
     for number, cells in records:
@@ -59,8 +60,7 @@ def _names(store: RowStore, number: int, cells: Sequence[str]) -> list[str]:
     if sum(1 for cell in cells if cell) > MOST_COLUMNS:
         raise store.fault(number, TOO_WIDE)
     names = list(map(column_key, cells))
-    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
-        raise store.fault(number, f"two columns are named '{repeated[0]}'. Rename one")
+    store.check_names(number, names)
     return names
 
 

@@ -48,11 +48,10 @@ class ParquetRows(RowStore):
         """Return how many rows of each row group to decode at once, and refuse a file that is past a limit."""
         stored_bytes, batch_rows, first_row = self.path.stat().st_size, [], 1
         with self._open() as decoded:
-            if decoded.metadata.num_columns > MOST_COLUMNS:
-                raise self.fault(1, TOO_WIDE)
-            if len(set(names := decoded.schema_arrow.names)) < len(names):
-                raise self.fault(1, f"two columns are named '{max(names, key=names.count)}'. Rename one")
             footer, columns = decoded.metadata, range(decoded.metadata.num_columns)
+            if len(columns) > MOST_COLUMNS:
+                raise self.fault(1, TOO_WIDE)
+            self.check_names(1, decoded.schema_arrow.names)
             stated = [stated_bytes(footer.row_group(group), footer.schema) for group in range(footer.num_row_groups)]
             expanded = sum(stated)
             check_expansion(self.path, expanded, stored_bytes, OTHER_RATIO, _REMEDY)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-_LEAST_OTHER_ROWS = 5  # of a single column, before one cell of many lines stands out
+_FEW = 5  # pairs of stray quotes. More would hardly all close before the next opens, which is no valid CSV
 _CELLS_PER_HIDDEN_ROW = 20  # of several lines, above which a suspect is taken for one of them
 
 
@@ -31,13 +31,14 @@ class JoinedRows:
         """Return the line of a suspect that hides more rows than the table has other cells of several lines."""
         if self.width > 1:
             return self._first_above(self._several_lines + len(self.suspects) - 1)
-        # Any cell's lines look like rows here, so only one that dwarfs a table of short rows counts.
-        stands_out = len(self.suspects) == 1 and self._one_line > _LEAST_OTHER_ROWS
-        return self._first_above(self._one_line + self._several_lines) if stands_out else None
+        # Any cell's lines look like rows here, so only a few that dwarf a table of short rows count.
+        are_few = len(self.suspects) <= _FEW and _FEW * len(self.suspects) < self._one_line
+        is_most = sum(self.suspects.values()) > self._one_line + self._several_lines
+        return self._first_above(0) if are_few and is_most else None
 
     def possible_stray(self) -> int | None:
         """Return the line of a suspect, unless quotes are so common that a stray one would soon have met another."""
-        is_usual = self.width == 1 and len(self.suspects) > 1
+        is_usual = self.width == 1 and len(self.suspects) > max(_FEW, self._one_line)
         return None if is_usual else self._first_above(self._several_lines // _CELLS_PER_HIDDEN_ROW)
 
     def _first_above(self, most_rows: int) -> int | None:
@@ -49,12 +50,10 @@ class JoinedRows:
         # Only a writer that quotes would have doubled a quote within a cell. Alone, that is an empty cell.
         if any('"' in piece and piece != '"' for line in (first, *later) for piece in line.split(self.delimiter)):
             return 0
-        rows = sum(map(self._is_row, later))
-        return rows if self._cells(first) >= min(self._widths, default=self.width) and 2 * rows >= len(later) else 0
-
-    def _is_row(self, line: str) -> bool:
-        is_indented_code = line.startswith("  ") or line.rfind("\t") == 0
-        return self._cells(line) in self._widths and not is_indented_code
+        unindented = (line for line in later if not (line.startswith("  ") or line.rfind("\t") == 0))  # unlike code
+        rows = sum(self._cells(line) in self._widths for line in unindented)
+        opens_as_a_row = self._cells(first) >= min(self._widths, default=self.width)
+        return rows if opens_as_a_row and 2 * rows >= len(later) else 0
 
     def _cells(self, line: str) -> int:
         """Count a line's cells. A comma before a space or at the line's end is likelier to be punctuation."""

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from pydantic import TypeAdapter
-
 from winnow.data.paths import looks_like_path
 from winnow.errors import WinnowError
 from winnow.model import hub
@@ -21,7 +19,7 @@ from winnow.run.resolve.context_length import check_seq_len
 from winnow.run.resolve.layouts import layout_of
 from winnow.run.resolve.run import results_folder
 from winnow.run.resolve.templates import choose_template, from_files, shipped_template
-from winnow.store.files import fingerprint, read_record
+from winnow.store.files import fingerprint
 from winnow.store.pins import Pins
 
 _TOKENIZER_WORDS = ("token", "tekken", "vocab", "merges", "chat_template", ".model")
@@ -102,24 +100,10 @@ def _digests(folder: Path, pins: Pins) -> dict[str, str]:
 
 def _with_trust(digest: str, trust_remote_code: bool, has_code: Callable[[], bool], pins: Pins) -> str:
     """Return a tokenizer's digest, changed where `trust_remote_code` could give another tokenizer."""
-    results = pins.path.parent
-    plain_trust = pins.once(f"trust_remote_code {digest}", lambda: _was_trusted(digest, results, trust_remote_code))
+    plain_trust = bool(pins.get(f"trust_remote_code {digest}"))  # which a stored folder's plain digest stands for
     if trust_remote_code == plain_trust or not pins.once(f"tokenizer code {digest}", has_code):
         return digest
     return fingerprint(digest, trust_remote_code)
-
-
-def _was_trusted(digest: str, results: Path, is_trusted: bool) -> bool:
-    """Return the setting under which a release that left it out of the digest first ran this tokenizer.
-
-    The first release did not record it, so there it is taken to be what it is now.
-    """
-    for path in sorted(results.glob(f"runs/{'[0-9a-f]' * 12}.json"), key=lambda path: path.stat().st_mtime):
-        record = read_record(path)
-        if any(model["tokenizer"] == digest for model in (record["model"], *record.get("compared", {}).values())):
-            config = record.get("config") or record.get("settings") or {"trust_remote_code": is_trusted}
-            return TypeAdapter(bool).validate_python(config.get("trust_remote_code", False))
-    return False
 
 
 def _has_code(name: str, commit: str | None) -> bool:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 COMPRESSIONS = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 DOCUMENT = "document"  # source code or markup, which is one row
+LFS_POINTER = "version https://git-lfs.github.com/spec/"  # opens the file that git leaves in place of a large one
 
 _FORMATS = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),

@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from winnow.data.paths import LFS_POINTER
 from winnow.errors import WinnowError
 from winnow.store.files import read_text, write_text
 
@@ -23,7 +24,6 @@ TEMPLATE_PATTERNS = (*TEMPLATE_FILES, f"{_NAMED}/*.jinja")
 
 _KEY = "chat_template"
 _MOST_BYTES, _MOST_JSON_BYTES = 10**6, 10**8  # a tokenizer's config may list every added token
-_LFS_POINTER = "version https://git-lfs.github.com/spec/"
 
 
 def read_template(path: Path) -> str:
@@ -94,7 +94,7 @@ def _json(path: Path) -> dict[str, Any]:
 
 
 def _text(path: Path, most_bytes: int) -> str:
-    if (text := read_text(path, most_bytes)).startswith(_LFS_POINTER):
+    if (text := read_text(path, most_bytes)).startswith(LFS_POINTER):
         raise WinnowError(
             f"{path} is a git-lfs pointer, and not the file itself. Run `git lfs pull` in its repository, or download "
             "it with `hf download`."

@@ -9,13 +9,12 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from winnow.data.files.compression import READ_ERRORS, check_compression, decompressed
+from winnow.data.paths import LFS_POINTER
 from winnow.data.rows import Row
 from winnow.data.values import MOST_CHARACTERS, TOO_LONG, strings
 from winnow.errors import WinnowError, first_line
 
 Numbered = Iterator[tuple[int, Row]]
-
-_LFS_POINTER = "version https://git-lfs.github.com/spec/"
 
 
 class RowStore(ABC):
@@ -76,7 +75,7 @@ class TextStore(RowStore):
             for number, line in enumerate(iter(lambda: file.readline(MOST_CHARACTERS + 2), ""), 1):
                 if len(line) > MOST_CHARACTERS + 1:
                     raise self.fault(number, TOO_LONG)
-                if number == 1 and line.startswith(_LFS_POINTER):
+                if number == 1 and line.startswith(LFS_POINTER):
                     raise self.fault(number, "it is a git-lfs pointer, and not the data. Run `git lfs pull`")
                 self.check_encoding(number, line)
                 yield number, line

@@ -4,7 +4,7 @@ YAML would make a number of `model: 1.10` or `revision: 0123456`. `Settings` kno
 """
 
 import json
-from collections.abc import Iterable
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +26,14 @@ class _TextLoader(yaml.SafeLoader):
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
-        keys = [key for key, _ in node.value if isinstance(key, yaml.ScalarNode) and key.tag != f"{_TAG}merge"]
-        if (name := _repeated(key.value for key in keys)) is not None:
-            first, second, *_ = (key.start_mark.line + 1 for key in keys if key.value == name)
-            raise RepeatedKey(f"`{name}` is set twice" + (f", on lines {first} and {second}" if first < second else ""))
+        lines: dict[str, int] = {}
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode) and key.tag != f"{_TAG}merge"):
+            line = key.start_mark.line + 1
+            if first := lines.get(key.value):
+                raise RepeatedKey(
+                    f"`{key.value}` is set twice" + (f", on lines {first} and {line}" if first < line else "")
+                )
+            lines[key.value] = line
         return node
 
 
@@ -66,15 +70,7 @@ def read_config_file(path: Path) -> dict[str, Any]:
 
 
 def _mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if (name := _repeated(key for key, _ in pairs)) is not None:
-        raise RepeatedKey(f"`{name}` is set twice")
+    for name, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise RepeatedKey(f"`{name}` is set twice")
     return dict(pairs)
-
-
-def _repeated(names: Iterable[str]) -> str | None:
-    seen = set()
-    for name in names:
-        if name in seen:
-            return name
-        seen.add(name)
-    return None

@@ -82,7 +82,7 @@ model: ibm-granite/granite-3.1-1b-a400m-instruct
 # heldout: null
 # A spec of other kinds of text than the calibration data, measured beside it. A smaller model loses most there.
 # off_calibration: null
-# The loss of score that you accept: 0.05 or 5% is five points. The smallest model that provably keeps within it is recommended.
+# The loss of score that you accept: 0.05 or 5% is five points.
 # tolerance: 0.05
 # A list of humaneval, mbpp and smoke, or [] for none. `auto` is the first two where their files are at hand or
 # can be downloaded, and otherwise smoke.

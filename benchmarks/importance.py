@@ -26,7 +26,7 @@ from winnow.evaluate.inference.server_gguf import running_gguf
 from winnow.model.checkpoint.weights import Weights
 from winnow.quantise.llama_cpp.convert import convert, quantise
 from winnow.quantise.llama_cpp.importance import write_importance
-from winnow.quantise.llama_cpp.sizes import predicted_bytes
+from winnow.quantise.llama_cpp.sizes import predicted_sizes
 from winnow.quantise.llama_cpp.tools import find_program, run_tool
 
 LENGTH = 512  # llama-imatrix's default chunk
@@ -100,7 +100,8 @@ def main():
     answers = [slice(start - 1, len(ids) - 1) for ids, start in heldout]  # the states that predict the answer's tokens
     counts, kl = torch.tensor([answer.stop - answer.start for answer in answers]), {}
     with timed("predicted size"):
-        predicted = predicted_bytes(weights.map, weights.architecture.experts, options.type, companions=model)
+        experts = weights.architecture.experts
+        predicted = predicted_sizes(weights.map, [experts], [options.type], companions=model)[options.type][experts]
     for matrix in (ours, theirs):
         if not (path := folder / f"{matrix.stem}-{options.type}.gguf").exists():
             with timed(f"quantise to {options.type}"):

@@ -17,10 +17,10 @@ from winnow.data.labels import Labels
 from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
 from winnow.evaluate.inference.server import ServerOptions, serving
+from winnow.model.hub import tensor_map
+from winnow.quantise.containers.base import FormatSizes
 from winnow.quantise.llama_cpp.sizes import predicted_sizes
 from winnow.run.resolve import variants
-from winnow.run.resolve.layouts import tensor_map
-from winnow.run.resolve.sizes import FormatSizes
 
 import gguf_models
 import published_formats

@@ -17,7 +17,6 @@ from winnow.evaluate.inference.server_gguf import running_gguf
 from winnow.model.checkpoint.weights import Weights
 from winnow.quantise.llama_cpp.convert import convert, quantise
 from winnow.quantise.llama_cpp.importance_file import write_importance_file
-from winnow.quantise.llama_cpp.sizes import predicted_bytes
 
 import gguf_models
 import tiny
@@ -33,7 +32,10 @@ def assert_converts(folder, reference, scratch):
     convert(folder, scratch / "converted.gguf", "tiny", CONVERTER)
     quantise(scratch / "converted.gguf", None, "F16", path := scratch / "model.gguf", 1)
     assert (
-        0 <= predicted_bytes(stored, stored.architecture.experts, "F16", CONVERTER, folder) - path.stat().st_size < 1024
+        0
+        <= gguf_models.predicted_bytes(stored, stored.architecture.experts, "F16", CONVERTER, folder)
+        - path.stat().st_size
+        < 1024
     )
     with running_gguf(path, 48, scratch / "log", 1) as model:
         found = model.logits(model.states(TOKENS)).log_softmax(-1)

@@ -7,17 +7,18 @@ import pytest
 
 from winnow.errors import Unsupported, WinnowError
 from winnow.model.checkpoint.weights import Weights
+from winnow.quantise.formats import FORMATS, GGUF
 from winnow.quantise.llama_cpp import tools
-from winnow.quantise.llama_cpp.catalog import NEED_IMPORTANCE, TYPES, budget_types, canonical_type
 from winnow.quantise.llama_cpp.convert import convert, quantise
 from winnow.quantise.llama_cpp.importance import write_importance
-from winnow.quantise.llama_cpp.sizes import predicted_bytes, predicted_sizes
+from winnow.quantise.llama_cpp.sizes import predicted_sizes
 from winnow.quantise.llama_cpp.tools import check_architecture, find_converter, find_program
 
 import gguf_models
 import tiny
-from gguf_models import CONVERTER, FAMILIES, needs_llama_cpp
+from gguf_models import CONVERTER, FAMILIES, needs_llama_cpp, predicted_bytes
 
+TYPES = [name for name, format in FORMATS.items() if format.container is GGUF]
 QUICK_TYPES = [name for name in TYPES if not name.startswith(("IQ1", "IQ2"))]  # those take 10 s and more to start
 
 
@@ -28,14 +29,9 @@ def real_sizes(folder, converted, file_types, scratch):
     return {name: (scratch / f"{name}.gguf").stat().st_size for name in file_types}
 
 
-def test_types_are_known_in_any_case_and_by_their_aliases():
-    assert [canonical_type(name) for name in ("q4_k_m", "Q3_k", "int4")] == ["Q4_K_M", "Q3_K_M", None]
-    assert list(budget_types()) == sorted(budget_types(), key=TYPES.index)
-    assert budget_types("MXFP4") == ("MXFP4_MOE",)
-
-
 def test_the_modules_for_the_workflow_import_no_torch():
-    modules = "llama_cpp.catalog llama_cpp.tools llama_cpp.convert runtime.importance_memory inference.server_command"
+    modules = "quantise.llama_cpp.tools quantise.llama_cpp.convert engine.importance_memory"
+    modules += " evaluate.inference.server_command"
     code = "".join(f"import winnow.{name}; " for name in modules.split()) + "import sys; print('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"
 
@@ -68,7 +64,7 @@ def test_an_architecture_that_the_converter_lacks_is_refused():
 def test_a_file_has_its_predicted_size_and_names_no_path(tmp_path):
     folder = gguf_models.shared("granite")
     for name, size in real_sizes(folder, gguf_models.converted("granite"), ["Q4_K_M", "Q2_K"], tmp_path).items():
-        assert 0 <= predicted_bytes(Weights(folder).map, 12, name.lower(), CONVERTER, folder) - size < 1024
+        assert 0 <= predicted_bytes(Weights(folder).map, 12, name, CONVERTER, folder) - size < 1024
     fields = gguf.GGUFReader(tmp_path / "Q2_K.gguf").fields
     assert fields["general.name"].contents() == "Tiny granite"
     assert fields["quantize.imatrix.file"].contents() == "imatrix.gguf"
@@ -130,7 +126,7 @@ def test_the_types_that_need_a_matrix_are_those_that_llama_quantize_names():
         words = ["llama-quantize", "--dry-run", gguf_models.converted("granite"), name]
         return b"will require an imatrix" in subprocess.run(words, capture_output=True, check=True).stderr
 
-    assert set(filter(needs_matrix, TYPES)) == NEED_IMPORTANCE
+    assert set(filter(needs_matrix, TYPES)) == {name for name in TYPES if FORMATS[name].needs_data}
 
 
 @needs_llama_cpp
@@ -140,7 +136,7 @@ def test_a_failure_to_quantise_shows_the_last_lines_and_leaves_no_file(tmp_path)
         quantise(damaged, None, "q8_0", tmp_path / "out.gguf", 1)
     with pytest.raises(WinnowError, match="format=IQ2_XS needs an importance matrix"):
         quantise(damaged, None, "IQ2_XS", tmp_path / "out.gguf", 1)
-    with pytest.raises(WinnowError, match=r"format=Q9 is no llama\.cpp type"):
+    with pytest.raises(WinnowError, match=r"format=Q9 is no llama\.cpp format"):
         quantise(damaged, None, "Q9", tmp_path / "out.gguf", 1)
     assert list(tmp_path.iterdir()) == [damaged]
 

@@ -15,6 +15,7 @@ from winnow.errors import WinnowError
 from winnow.model.synth.configs import tiny_config
 from winnow.model.synth.write import synthesise
 from winnow.quantise.llama_cpp.convert import convert
+from winnow.quantise.llama_cpp.sizes import predicted_sizes
 from winnow.quantise.llama_cpp.tools import find_converter, find_program
 
 import tiny
@@ -151,3 +152,7 @@ def _wrapped(core, **options):
     return PreTrainedTokenizerFast(
         tokenizer_object=core, pad_token="</s>", chat_template=TEMPLATE, **special, **options
     )
+
+
+def predicted_bytes(stored, experts, file_type, *options):
+    return predicted_sizes(stored, [experts], [file_type], *options)[file_type][experts]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import huggingface_hub as hub
 from huggingface_hub.errors import EntryNotFoundError
@@ -11,7 +11,7 @@ from huggingface_hub.utils import filter_repo_objects
 from tenacity import retry, retry_if_exception, stop_after_attempt, wait_exponential
 
 from winnow.data.spec import SourceSpec
-from winnow.errors import WinnowError, first_line
+from winnow.errors import WinnowError, first_line, naming_model
 from winnow.model.checkpoint.adapters import ADAPTER_CONFIG, refuse_adapter
 from winnow.model.checkpoint.headers import (
     CONFIG,
@@ -21,8 +21,12 @@ from winnow.model.checkpoint.headers import (
     SINGLE_FILE,
     Header,
     read_headers,
+    read_json,
     shard_names,
 )
+
+if TYPE_CHECKING:
+    from winnow.model.checkpoint.tensor_map import TensorMap
 
 _MODEL_REMEDY = "Check the name, `revision` and the network; a gated or private model needs `hf auth login`."
 
@@ -69,6 +73,20 @@ def model_headers(name: str, commit: str) -> dict[str, Header]:
         for shard, file in files.items()
         for tensor, info in file.tensors.items()
     }
+
+
+def tensor_map(name: str, commit: str | None, trust_remote_code: bool) -> "TensorMap":
+    """Read the headers of a model on the Hub or, without a commit, in a folder. It reads none of the weights."""
+    from winnow.model.architecture.derive import Architecture
+    from winnow.model.checkpoint.tensor_map import TensorMap
+
+    folder = model_folder(name, commit) if commit else Path(name).expanduser()
+    if commit and trust_remote_code:
+        fetch_companions(name, commit)
+    with naming_model(name):
+        architecture = Architecture(read_json(folder / CONFIG), folder if trust_remote_code else None)
+        headers = model_headers(name, commit) if commit else read_headers(folder)
+        return TensorMap(architecture.for_tensors(headers), headers)
 
 
 def _is_transient(error: BaseException) -> bool:

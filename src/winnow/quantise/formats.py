@@ -3,7 +3,7 @@
 from functools import partial
 
 from winnow.errors import WinnowError
-from winnow.quantise.containers.base import Container, Format
+from winnow.quantise.containers.base import Container, Format, Record
 from winnow.quantise.containers.compressed_tensors import CompressedTensors
 from winnow.quantise.containers.gguf import Gguf
 from winnow.quantise.containers.safetensors import Safetensors
@@ -87,3 +87,17 @@ def find_format(name: str, container: Container | None = None) -> Format:
             return format
     kind = f"{container.name} format" if container else "format"
     raise WinnowError(f"format={name} is no {kind}. Choose from {', '.join(format.name for format in rows)}.")
+
+
+def budget_formats(runtime: str, quantisation: str | None = None) -> list[str]:
+    """Return the formats that `fit_gb` tries for a runtime, best first. `quantisation` is the original's."""
+    if runtime == "transformers":  # it decodes the others as it loads, so none takes less memory there
+        return [SOURCE.name]
+    loaded = [format for format in _ROWS if runtime in format.container.runtimes]
+    exact = [format for format in loaded if quantisation and format.copies == quantisation]
+    return [format.name for format in exact or (format for format in loaded if format.for_budget)]
+
+
+def container_of(record: Record) -> Container:
+    """Return the container of the checkpoint that has this winnow.json."""
+    return FORMATS[record["settings"]["format"]].container if "quantisation" in record else SAFETENSORS

@@ -1,11 +1,9 @@
 """Predict the size of a quantised checkpoint from the original's headers."""
 
 import math
-from functools import lru_cache
 
 import torch
 
-from winnow.model.checkpoint.tensor_map import TensorMap
 from winnow.quantise.targets import Targets
 
 _ENTRY = len('"":{"dtype":"BF16","shape":[],"data_offsets":[,]},')
@@ -14,10 +12,9 @@ _FILE = len('12345678{"__metadata__":{"format":"pt"}}') + 8  # with its padding
 _Tensor = tuple[str, torch.dtype, tuple[int, ...]]
 
 
-def predicted_bytes(tensor_map: TensorMap, experts: int, format: str, keeps_mtp: bool = True) -> int:
-    """Return the size of the weights files with `experts` in each layer. A model that can't take the format raises."""
-    targets, routing = _prepared(tensor_map, format)
-    total = 0.0
+def predicted_bytes(targets: Targets, experts: int, keeps_mtp: bool = True) -> int:
+    """Return the size of the weights files with `experts` in each layer."""
+    tensor_map, total = targets.stored, 0.0
     for layer, matrices in targets.matrices.items():
         if keeps_mtp or layer not in tensor_map.mtp_layers:
             total += _file_bytes(
@@ -30,16 +27,8 @@ def predicted_bytes(tensor_map: TensorMap, experts: int, format: str, keeps_mtp:
             )
     share = experts / tensor_map.architecture.experts
     kept = [(name, plain) for name, plain in targets.plain.items() if keeps_mtp or name not in tensor_map.mtp_names]
-    plain = [((name, plain.dtype, plain.shape), share if plain.source in routing else 1) for name, plain in kept]
+    plain = [((name, plain.dtype, plain.shape), share if plain.is_routed else 1) for name, plain in kept]
     return math.ceil(total + _file_bytes(plain))
-
-
-@lru_cache(8)
-def _prepared(tensor_map: TensorMap, format: str) -> tuple[Targets, set[str]]:
-    """Return the targets, and the names of the tensors that shrink with the number of experts."""
-    return Targets(tensor_map, format), {
-        name for layer in tensor_map.experts for name in tensor_map.expert_names(layer)
-    }
 
 
 def _file_bytes(tensors: list[tuple[_Tensor, float]]) -> float:

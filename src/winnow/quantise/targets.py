@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pkgutil import resolve_name
 from typing import Any, NoReturn
 
 import torch
@@ -70,6 +69,7 @@ class Plain:
     dtype: torch.dtype
     shape: tuple[int, ...]
     factor: float
+    is_routed: bool  # it shrinks with the number of experts
 
 
 class Targets:
@@ -168,8 +168,7 @@ class Targets:
             self._refuse(f"{widest}, and groups of {group_size} must divide both", "Choose format=fp8")
         headers = [self.stored.headers[name] for name, packed in self.stored.tensors.items() if not packed.codec]
         largest = max((header for header in headers if header.dtype in FLOATS), key=lambda h: math.prod(h.shape))
-        codec = resolve_name(f"winnow.model.codecs.{self.format.codec}")
-        return codec(getattr(torch, DTYPES[largest.dtype][0]), group_size if group_size > 1 else None)
+        return self.format.make_codec(getattr(torch, DTYPES[largest.dtype][0]), group_size)
 
     def _find_runtimes(self) -> list[str]:
         """Return the runtimes that load every tensor, and decode it as Winnow does."""
@@ -232,6 +231,7 @@ class Targets:
         taken = {matrix.source for matrices in self.matrices.values() for matrix in matrices}
         for roles in stored.experts.values():
             taken.update(name for role in EXPERT_ROLES for name in roles[role].views(roles[role].tensor.meta(count)))
+        routed = {name for layer in stored.experts for name in stored.expert_names(layer)}
         routers = {roles["router"].names[0] for roles in stored.experts.values()} if self._as_mixtral else set()
         for source, packed in stored.tensors.items():
             if source in taken or _CACHE_SCALE.search(source):
@@ -239,4 +239,4 @@ class Targets:
             name = f"{source.partition('.router.')[0]}.gate.weight" if source in routers else source
             dtype = self._codec.dtype if packed.codec else getattr(torch, DTYPES[stored.headers[source].dtype][0])
             is_exact = math.log2(factor := self._factor(name)).is_integer()
-            yield name, Plain(source, dtype if is_exact else torch.float32, packed.shape, factor)
+            yield name, Plain(source, dtype if is_exact else torch.float32, packed.shape, factor, source in routed)

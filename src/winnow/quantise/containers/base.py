@@ -1,9 +1,27 @@
 """Define what a format and a container are. This module imports no torch."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from functools import cached_property
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, ClassVar
 
+from pydantic import BaseModel
+
+from winnow.model import hub
+from winnow.model.architecture.layout import Layout
 from winnow.model.architecture.split import Split
+from winnow.model.resolved import Original
+
+if TYPE_CHECKING:
+    import torch
+
+    from winnow.model.checkpoint.tensor_map import TensorMap
+    from winnow.model.codecs.grid import GridCodec
+
+Record = dict[str, Any]  # a checkpoint's winnow.json
 
 
 @dataclass(frozen=True)
@@ -27,15 +45,64 @@ class Format:
     preset: str = ""  # compressed-tensors' name for the numbers
     packing: str = ""  # and for their bytes
 
+    def make_codec(self, dtype: "torch.dtype", group_size: int) -> "GridCodec":
+        """Return its codec for a model of that type, with one of `group_sizes`."""
+        return resolve_name(f"winnow.model.codecs.{self.codec}")(dtype, group_size if group_size > 1 else None)
+
     def split(self, original: Split, planned: int) -> Split:
         """Return the sizes that tensor parallelism divides, in a checkpoint that is made for so many GPUs."""
         return original.in_groups(self.group_sizes, self.least_served_group, planned) if self.group_sizes else original
 
 
-class Container:
+class Sizing(BaseModel, frozen=True):
+    """A sizing asks how large a model would be with some numbers of experts."""
+
+    model: Original
+    counts: list[int]  # of experts in each layer; the last is all of them
+    keeps_mtp: bool = True  # where experts are removed; otherwise those layers always stay
+    gguf_converter: str | None = None
+
+    @cached_property
+    def stored(self) -> "TensorMap":
+        """The model's tensors, which takes torch."""
+        return hub.tensor_map(self.model.name, self.model.commit, self.model.trust_remote_code)
+
+
+class FormatSizes(BaseModel):
+    """What a format gives for one model, or why the model can't take it."""
+
+    size_bytes: dict[int, int] = {}  # by the experts in each layer
+    runtimes: list[str] = []
+    fault: str | None = None
+
+
+class Container(ABC):
     """A container is a kind of checkpoint: its files, its tensors' names, and the runtimes that load it."""
 
     name: ClassVar[str]
     runtimes: ClassVar[tuple[str, ...]]  # that may load it; a model or a codec can rule some out
     quantises: ClassVar[bool] = True  # false if the weights stay as the original has them
     in_engine: ClassVar[bool] = True  # Winnow's engine runs it; otherwise it is measured through its runtime's server
+    programs: ClassVar[tuple[str, ...]] = ()  # that make and serve it, beyond Winnow's own environment
+
+    def check_tools(self, gguf_converter: str | None) -> None:  # noqa: B027 (most need none)
+        """Raise unless the programs that make and check it are at hand."""
+
+    @abstractmethod
+    def predict(self, formats: Sequence[Format], sizing: Sizing) -> dict[str, FormatSizes]:
+        """Return the sizes in some of its formats, by name. It reads no weights."""
+
+    @abstractmethod
+    def serving_commands(self, folder: Path, record: Record, layout: Layout, gpu_bytes: float = 0) -> dict[str, str]:
+        """Return the command for each runtime that takes a checkpoint.
+
+        `layout` is the original's, and `gpu_bytes` the memory of one GPU, or 0 if that is not known.
+        """
+
+    def gpu_flags(self, record: Record, layout: Layout) -> dict[int, list[str]]:
+        """Return vLLM's flags for each number of a node's GPUs that it can split a checkpoint over."""
+        return {}
+
+    @abstractmethod
+    def library(self, record: Record) -> str:
+        """Return the `library_name` of a checkpoint's card on the Hub."""

@@ -10,7 +10,7 @@ from typing import Any
 from winnow.errors import WinnowError
 from winnow.model.checkpoint.headers import CONFIG, Header, companion_files
 from winnow.model.tensors.names import INDEX
-from winnow.quantise.llama_cpp.catalog import NEED_IMPORTANCE, TYPES, canonical_type
+from winnow.quantise.formats import GGUF, find_format
 from winnow.quantise.llama_cpp.tools import check_architecture, find_converter, find_program, run_tool
 from winnow.store.files import whole_file
 
@@ -55,9 +55,11 @@ def quantise(
     overrides: Overrides | None = None,
 ) -> None:
     """Write the file that `convert` made in one of llama.cpp's types, with `overrides` in its metadata."""
-    file_type = checked_type(file_type)
-    if importance is None and file_type in NEED_IMPORTANCE:
-        raise WinnowError(f"format={file_type} needs an importance matrix. Give one, or choose a type with more bits.")
+    format = find_format(file_type, GGUF)
+    if importance is None and format.needs_data:
+        raise WinnowError(
+            f"format={format.name} needs an importance matrix. Give one, or choose a type with more bits."
+        )
     # The converter keeps MXFP4 and NVFP4 experts as they are, and the user may ask for any type of those too.
     words: list[str | Path] = [find_program("llama-quantize"), "--allow-requantize", *override_options(overrides or {})]
     with tempfile.TemporaryDirectory() as scratch, whole_file(path) as partial:
@@ -65,18 +67,11 @@ def quantise(
             (Path(scratch) / IMPORTANCE_NAME).symlink_to(importance.absolute())
             words += ["--imatrix", IMPORTANCE_NAME]
         run_tool(
-            [*words, converted.absolute(), partial.absolute(), file_type, str(threads)],
-            f"format={file_type}: llama-quantize failed on {converted}. Check the free disk space, and that llama.cpp "
+            [*words, converted.absolute(), partial.absolute(), format.name, str(threads)],
+            f"format={format.name}: llama-quantize failed on {converted}. Check the free disk space, and that llama.cpp "
             "is no older than its converter. After changing the converter, delete that file.",
             Path(scratch),
         )
-
-
-def checked_type(name: str) -> str:
-    """Return a type's canonical name."""
-    if not (file_type := canonical_type(name)):
-        raise WinnowError(f"format={name} is no llama.cpp type. Choose one of {', '.join(TYPES)}.")
-    return file_type
 
 
 def override_options(overrides: Overrides) -> list[str]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from winnow.errors import WinnowError
 from winnow.model.checkpoint.tensor_map import TensorMap
-from winnow.quantise.llama_cpp.convert import IMPORTANCE_NAME, checked_type
+from winnow.quantise.llama_cpp.convert import IMPORTANCE_NAME
 from winnow.quantise.llama_cpp.importance_file import write_importance_file
 from winnow.quantise.llama_cpp.outline import GgufTensor, Outline, read_outline
 from winnow.quantise.llama_cpp.tools import find_program, run_tool
@@ -35,7 +35,7 @@ def predicted_sizes(
     The converter is started once, so ask for all at once. The other arguments are those of `read_outline`.
     """
     counts, program = list(counts), find_program("llama-quantize")
-    sizes: dict[str, dict[int, int]] = {checked_type(name): {} for name in file_types}
+    sizes: dict[str, dict[int, int]] = {name: {} for name in file_types}
     outline = read_outline(stored, gguf_converter, companions, keeps_mtp)
     with tempfile.TemporaryDirectory() as scratch:
         # Some types take more bits if there is no matrix. What it holds makes no difference.
@@ -46,19 +46,6 @@ def predicted_sizes(
                 types = _tensor_types(program, path, file_type, outline)
                 by_count |= {n: _file_bytes(outline, types, n) for n in counts if min(n, _MANY_EXPERTS) == asked}
     return {file_type: {count: by_count[count] for count in counts} for file_type, by_count in sizes.items()}
-
-
-def predicted_bytes(
-    stored: TensorMap,
-    experts: int,
-    file_type: str,
-    gguf_converter: str | Path | None = None,
-    companions: Path | None = None,
-    keeps_mtp: bool = True,
-) -> int:
-    """Return one of `predicted_sizes`."""
-    (sizes,) = predicted_sizes(stored, [experts], [file_type], gguf_converter, companions, keeps_mtp).values()
-    return sizes[experts]
 
 
 def _file_bytes(outline: Outline, types: Mapping[str, str], experts: int) -> int:

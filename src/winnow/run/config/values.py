@@ -14,9 +14,10 @@ from pydantic import (
 
 from winnow.data.columns import EXAMPLE, PARTS, column_key
 from winnow.data.spec import parse_spec
+from winnow.errors import WinnowError
 from winnow.evaluate.inference.server_command import without_sampling_defaults
 from winnow.prune.methods.catalog import find_method
-from winnow.quantise.llama_cpp.catalog import TYPES, canonical_type
+from winnow.quantise.formats import FORMATS, find_format
 
 ANY_SOURCE = ANY_TASK = "*"
 SOURCE_FORMAT, COMPRESSED_FORMATS = "source", ("fp8", "int4", "nvfp4")
@@ -96,12 +97,10 @@ def checked_ratio(ratio: float) -> float:
 
 
 def checked_format(name: str) -> str:
-    if name.lower() in (SOURCE_FORMAT, *COMPRESSED_FORMATS):
-        return name.lower()
-    if not (file_type := canonical_type(name)):
-        formats = ", ".join((SOURCE_FORMAT, *COMPRESSED_FORMATS))
-        raise ValueError(f"`{name}` is not a format. Choose {formats}, or one of llama.cpp's: {', '.join(TYPES)}")
-    return file_type
+    try:
+        return find_format(name).name
+    except WinnowError:
+        raise ValueError(f"`{name}` is not a format. Choose {', '.join(FORMATS)}") from None
 
 
 def checked_tolerance(loss: float) -> float:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from winnow.errors import WinnowError, naming_model
 from winnow.model import hub
@@ -17,9 +17,6 @@ from winnow.model.architecture.layout import Layout
 from winnow.model.checkpoint.headers import CONFIG, read_headers, read_json
 from winnow.store.files import fingerprint
 from winnow.store.pins import Pins
-
-if TYPE_CHECKING:
-    from winnow.model.checkpoint.tensor_map import TensorMap
 
 _VERSION = 7  # raise it when the same model would give another layout
 
@@ -62,24 +59,10 @@ def answer_request(function: Callable[..., str]) -> None:
         print("\n" + json.dumps({"error": str(error)}))
 
 
-def tensor_map(name: str, commit: str | None, trust_remote_code: bool) -> "TensorMap":
-    """Read a model's headers, and none of its weights."""
-    from winnow.model.architecture.derive import Architecture
-    from winnow.model.checkpoint.tensor_map import TensorMap
-
-    folder = hub.model_folder(name, commit) if commit else Path(name).expanduser()
-    if commit and trust_remote_code:
-        hub.fetch_companions(name, commit)
-    with naming_model(name):
-        architecture = Architecture(read_json(folder / CONFIG), folder if trust_remote_code else None)
-        headers = hub.model_headers(name, commit) if commit else read_headers(folder)
-        return TensorMap(architecture.for_tensors(headers), headers)
-
-
 def _derive(name: str, commit: str | None, trust_remote_code: bool) -> str:
     from winnow.model.checkpoint.inspection import read_layout
 
-    stored = tensor_map(name, commit, trust_remote_code)
+    stored = hub.tensor_map(name, commit, trust_remote_code)
     with naming_model(name):
         return read_layout(stored).model_dump_json()
 

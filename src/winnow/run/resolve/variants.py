@@ -10,11 +10,11 @@ from winnow.model.architecture.feasibility import kept_experts, ratio_keeping, w
 from winnow.model.architecture.layout import Layout
 from winnow.model.resolved import Original
 from winnow.prune.methods.catalog import find_method, split_method
-from winnow.quantise.llama_cpp.catalog import TYPES, budget_types
+from winnow.quantise.containers.base import FormatSizes
+from winnow.quantise.formats import FORMATS, budget_formats
 from winnow.quantise.llama_cpp.tools import MissingTool
 from winnow.run.config.settings import Settings
-from winnow.run.config.values import COMPRESSED_FORMATS, SOURCE_FORMAT
-from winnow.run.resolve.sizes import FormatSizes, predict_sizes
+from winnow.run.resolve.sizes import predict_sizes
 from winnow.store.pins import Pins
 
 _CANDIDATES = 4
@@ -30,17 +30,20 @@ def resolve_variants(settings: Settings, model: Original, pins: Pins) -> tuple[l
     try:
         sizes = predict_sizes(model, settings.format, settings, pins)
     except MissingTool:  # a rule's conda environment may have it, and the run's start checks that
-        sizes = predict_sizes(model, [name for name in settings.format if name not in TYPES], settings, pins)
+        names = [name for name in settings.format if not FORMATS[name].container.programs]
+        sizes = predict_sizes(model, names, settings, pins)
     if fault := next((format.fault for format in sizes.values() if format.fault), None):
         raise WinnowError(fault)
     for name, format in sizes.items() if "runtime" in settings.model_fields_set else ():
-        if settings.runtime not in format.runtimes and (name != SOURCE_FORMAT or settings.runtime == "vllm"):
+        if settings.runtime not in format.runtimes and (
+            FORMATS[name].container.quantises or settings.runtime == "vllm"
+        ):
             raise WinnowError(_unloadable(settings, name, format))
     combinations = product(settings.method, settings.ratio, settings.format)
     variants = [
         _variant(model.layout, settings, method, ratio, format, sizes.get(format, FormatSizes()))
         for method, ratio, format in combinations
-        if ratio or format != SOURCE_FORMAT  # that is the original
+        if ratio or FORMATS[format].container.quantises  # the other is the original
     ]
     return sorted(dict.fromkeys(variants), key=lambda variant: bool(variant.steps)), []
 
@@ -125,18 +128,14 @@ def _loaded_bytes(layout: Layout, variant: Variant, wanted: str, runtimes: list[
 def _usable_formats(settings: Settings, model: Original, pins: Pins) -> tuple[dict[str, FormatSizes], list[str]]:
     """Return the formats that `fit_gb` chooses among, and notices of those that this model can't take."""
     is_given = "format" in settings.model_fields_set
-    usual = {
-        "llama.cpp": budget_types(model.layout.quantisation),
-        "transformers": (SOURCE_FORMAT,),  # no other takes less memory there
-        "vllm": (SOURCE_FORMAT, *COMPRESSED_FORMATS),
-    }[settings.runtime]
+    names = settings.format if is_given else budget_formats(settings.runtime, model.layout.quantisation)
     if settings.runtime == "vllm" and not model.layout.in_vllm and not is_given:
         raise WinnowError(
             f"runtime=vllm: vLLM lacks this model's architecture ({model.layout.model_type}). "
             "Set runtime=transformers or runtime=llama.cpp."
         )
     usable, notices = {}, []
-    for name, sizes in predict_sizes(model, settings.format if is_given else list(usual), settings, pins).items():
+    for name, sizes in predict_sizes(model, names, settings, pins).items():
         fault = sizes.fault
         if (
             not fault

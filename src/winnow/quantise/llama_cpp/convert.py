@@ -68,8 +68,8 @@ def quantise(
             words += ["--imatrix", IMPORTANCE_NAME]
         run_tool(
             [*words, converted.absolute(), partial.absolute(), format.name, str(threads)],
-            f"format={format.name}: llama-quantize failed on {converted}. Check the free disk space, and that llama.cpp "
-            "is no older than its converter. After changing the converter, delete that file.",
+            f"format={format.name}: llama-quantize failed on {converted}. Check the free disk space, and that "
+            "llama.cpp is no older than its converter. After changing the converter, delete that file.",
             Path(scratch),
         )
 

@@ -44,8 +44,8 @@ def predict_sizes(model: Original, names: list[str], settings: Settings, pins: P
 
 
 def _predict(model_name: str, request: str, names: list[str]) -> str:
-    sizing, formats, found = Sizing.model_validate_json(request), [FORMATS[name] for name in names], {}
-    model, stored = sizing.model, sizing.stored
+    sizing, formats = Sizing.model_validate_json(request), [FORMATS[name] for name in names]
+    model, stored, found = sizing.model, sizing.stored, dict[str, FormatSizes]()
     for container in dict.fromkeys(format.container for format in formats):
         if container is GGUF:  # this check starts a server, which lies above the containers
             from winnow.evaluate.inference.gguf_check import check_without_weights

@@ -23,8 +23,9 @@ import torch
 from tabulate import tabulate
 from transformers import Qwen3MoeConfig
 
-from winnow.engine.budget import Budget, Machine, make_budget
-from winnow.engine.memory import generation_needs, observation_demand, refit_demand
+from winnow.engine.budget import Budget, Machine
+from winnow.engine.evaluate_memory import generation_needs
+from winnow.engine.prune_memory import observation_budget, refit_budget
 from winnow.model.architecture.derive import Architecture
 from winnow.model.architecture.layout import Layout
 from winnow.model.checkpoint.headers import Header
@@ -55,12 +56,12 @@ def full_size_layout() -> Layout:
 
 
 def full_size_budgets(layout: Layout, machine: Machine) -> dict[str, Budget]:
-    """Return the layer runner's choices for the full-size job on a GPU, by stage."""
-    demands = {
-        "observe_sources": observation_demand(layout, 2, SEQUENCES * SEQ_LEN, SEQ_LEN, PROBE_TOKENS, 1),
-        "refit": refit_demand(layout, 2, layout.experts // 2, REFIT_TOKENS, SEQ_LEN),
+    """Return the sweep's choices for the full-size job on a GPU, by stage."""
+    observing = {"tokens": SEQUENCES * SEQ_LEN, "probe_tokens": PROBE_TOKENS, "sources": 1}
+    return {
+        "observe_sources": observation_budget(layout, machine, seq_len=SEQ_LEN, **observing),
+        "refit": refit_budget(layout, machine, tokens=REFIT_TOKENS, seq_len=SEQ_LEN, kept=layout.experts // 2),
     }
-    return {stage: make_budget(layout, machine, demand) for stage, demand in demands.items()}
 
 
 def planned_placement(budget: Budget) -> tuple[bool, str]:

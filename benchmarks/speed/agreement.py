@@ -7,9 +7,9 @@ import torch
 from setting import Rows, Setting, random_tokens
 from stages import STAGES, Job, quantised
 
-from winnow.engine.budget import make_budget
+from winnow.engine.budget import stream_bytes
 from winnow.engine.devices import CPU
-from winnow.engine.memory import observation_demand
+from winnow.engine.prune_memory import observation_budget
 from winnow.engine.runner import LayerRunner
 from winnow.model.checkpoint.weights import Weights
 from winnow.prune.observe.observer import observe
@@ -61,8 +61,8 @@ def offloaded(setting: Setting) -> Rows:
 def _limits_for_every_tier(runner: LayerRunner, tokens: int) -> dict[str, int]:
     """Return room for two layers and a part of the activations on the device, and for another part on the host."""
     layout, machine = runner.weights.layout, replace(runner.compute.machine, host_bytes=0)
-    demand = observation_demand(layout, machine.itemsize, tokens, 64, 64, 1)
-    part = int(demand.streamed.activations / 4)
-    budgets = ((size, make_budget(layout, replace(machine, device_bytes=size), demand)) for size in count(0, part // 8))
+    sizes = {"tokens": tokens, "seq_len": 64, "probe_tokens": 64, "sources": 1}
+    part = tokens * stream_bytes(layout, machine.itemsize) // 4
+    budgets = ((n, observation_budget(layout, replace(machine, device_bytes=n), **sizes)) for n in count(0, part // 8))
     size, budget = next(pair for pair in budgets if pair[1].prefetches_layers and pair[1].device_room > part)
     return {"memory_bytes": size, "host_bytes": budget.needs.host_bytes + part}

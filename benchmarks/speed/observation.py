@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM
 from winnow.data.tokens import Tokens
 from winnow.engine.forward_pass import bytes_per_token
 from winnow.engine.host_memory import free_host_memory
-from winnow.engine.memory import observation_needs
+from winnow.engine.prune_memory import observation_budget
 from winnow.engine.runner import LayerRunner
 from winnow.prune.observe.observer import observe
 
@@ -102,7 +102,7 @@ def layer_at_a_time(setting: Setting) -> Rows:
     sizes = {"tokens": tokens.count, "seq_len": 512, "probe_tokens": 4096, "sources": 1}
 
     def is_resident(device_bytes: int) -> bool:
-        return observation_needs(layout, replace(machine, device_bytes=device_bytes), **sizes).is_resident
+        return observation_budget(layout, replace(machine, device_bytes=device_bytes), **sizes).needs.is_resident
 
     memory = bisect_left(range(machine.device_bytes), True, key=is_resident) - 1
     for place, host_bytes in {"in host memory": free_host_memory(), "on disk": 0}.items():

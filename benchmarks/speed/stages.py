@@ -100,7 +100,7 @@ def quantise(job: Job, format: str) -> Tensor:
 
 
 def importance(job: Job) -> Tensor:
-    sums = squared_inputs(job.runner(), [(job.tokens, 1)], Saves(), lambda _: None)
+    sums = squared_inputs(job.runner(), [(job.tokens, 1)], None, "importance")
     return torch.cat([sums[name].flatten() for name in sorted(sums)])
 
 

@@ -285,7 +285,7 @@ def test_the_memory_estimate_is_within_a_quarter_of_the_peak(name, is_grouped, m
     model_type, changes = SHAPES[name]
     folder = tiny.shared(model_type, hidden_size=128, num_hidden_layers=2, **HEADS, **changes)
     runner, tokens = tiny.runner(folder, batch_tokens=2048), tiny.tokens([256] * 8)
-    runner.layers(runner.layer_groups[0])
+    runner.layers(range(runner.depth))
     if is_grouped:
         monkeypatch.setattr(observer, "fastest_measure", lambda *_: measure.grouped_measure)
     gc.collect()

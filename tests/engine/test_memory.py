@@ -3,13 +3,12 @@
 import subprocess
 import sys
 from dataclasses import replace
-from functools import partial
 
 import pytest
 
-from winnow.engine import memory
-from winnow.engine.gguf_memory import gguf_fidelity_needs
-from winnow.engine.memory import Machine
+from winnow.engine import prune_memory as memory
+from winnow.engine.budget import Machine
+from winnow.engine.evaluate_memory import generation_needs, gguf_fidelity_needs
 from winnow.model.architecture.layout import Layout
 from winnow.model.checkpoint.weights import Weights
 from winnow.prune.observe.observer import observe
@@ -20,11 +19,16 @@ from real_configs import QWEN
 
 GB = 10**9
 H100 = Machine(80 * GB, 128 * GB, 2, on_cpu=False)
-observing = partial(memory.observation_needs, tokens=6 * 2048 * 2048, seq_len=2048, probe_tokens=4096, sources=6)
+
+
+def observing(layout, machine):
+    sizes = {"tokens": 6 * 2048 * 2048, "seq_len": 2048, "probe_tokens": 4096, "sources": 6}
+    return memory.observation_budget(layout, machine, **sizes).needs
 
 
 def test_the_estimates_import_no_torch():
-    code = "import sys, winnow.engine.memory; sys.exit(bool({'torch', 'transformers'} & set(sys.modules)))"
+    modules = ", ".join(f"winnow.engine.{package}_memory" for package in ("prune", "gptq", "evaluate"))
+    code = f"import sys, {modules}; sys.exit(bool({{'torch', 'transformers'}} & set(sys.modules)))"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
@@ -33,7 +37,7 @@ def test_61_gb_of_weights_stay_on_an_80_gb_card_where_that_helps():
     assert needs.is_resident and 61 * GB < needs.device_bytes < 75 * GB and needs.least_device_bytes < 3 * GB
     assert not observing(QWEN, replace(H100, device_bytes=62 * GB)).is_resident
     assert not observing(QWEN, replace(H100, batch_tokens=2**17)).is_resident
-    refit = memory.refit_needs(QWEN, H100, kept=64, tokens=262144, seq_len=2048)
+    refit = memory.refit_budget(QWEN, H100, kept=64, tokens=262144, seq_len=2048).needs
     assert not refit.is_resident and refit.device_bytes < 30 * GB
 
 
@@ -44,7 +48,7 @@ def test_the_runner_keeps_the_weights_loaded_if_the_estimate_says_so_and_stays_w
     limit = int(weights_bytes / weights_share)
     runner = tiny.runner(folder, batch_tokens=64, memory_bytes=limit)
     sizes = {"tokens": tokens.count, "seq_len": 32, "probe_tokens": 16, "sources": 1}
-    needs = memory.observation_needs(runner.weights.layout, Machine(limit, 0, 4, True, 64), **sizes)
+    needs = memory.observation_budget(runner.weights.layout, Machine(limit, 0, 4, True, 64), **sizes).needs
     with PeakMemory() as measured:
         assert len(list(observe(runner, [tokens], 16, 0))) == 5
     assert needs == runner.budget.needs and runner.is_resident == is_resident
@@ -63,7 +67,7 @@ def test_activations_fill_host_memory_before_the_disk():
 
 def test_a_model_too_large_to_generate_with_is_not_resident():
     card = replace(H100, device_bytes=40 * GB)
-    whole, half = (memory.generation_needs(QWEN, card, experts=experts) for experts in (128, 64))
+    whole, half = (generation_needs(QWEN, card, experts=experts) for experts in (128, 64))
     assert half.is_resident and not whole.is_resident
     assert whole.least_device_bytes - half.least_device_bytes == 64 * QWEN.expert_bytes
     assert memory.writing_needs(QWEN, experts=64).disk_bytes == QWEN.size_bytes - 64 * QWEN.expert_bytes

@@ -17,6 +17,7 @@ from winnow.engine.background import BackgroundWorker
 from winnow.engine.host_memory import free_host_memory
 from winnow.engine.layers import LayerLoader
 from winnow.engine.offload import OffloadStore
+from winnow.engine.sweep import Step
 from winnow.errors import WinnowError
 from winnow.evaluate.fidelity import final_states
 from winnow.prune.methods.calibration import Weighted, split_sequences
@@ -147,10 +148,11 @@ def test_activations_fill_the_device_then_host_memory_then_the_disk(caplog):
 def test_the_next_batch_is_fetched_and_the_last_is_stored_while_one_runs(monkeypatch):
     """Each copy meets the middle batch's forward pass at a barrier, which breaks if they run in turn."""
     runner = tiny.runner(tiny.shared("qwen3_moe", **WIDE), batch_tokens=32)
-    batches, layers = list(runner.batches(MANY[0][:3])), runner.layers(range(1, 2))
+    batches = list(runner.batches(MANY[0][:3]))
+    step = Step(runner, range(1, 2), batches)
     runner.offload.set_limits(0, 0)
-    runner.advance(runner.layers(range(1)), batches)
-    expected = [runner.through(layers, batch).hidden.clone() for batch in batches]
+    Step(runner, range(1), batches).advance()
+    expected = [runner.through(step.layers, batch).hidden.clone() for batch in batches]
     barrier, last, calls = threading.Barrier(3, timeout=60), batches[2].outputs[0], Counter()
 
     def meeting(function, at_call):
@@ -164,8 +166,8 @@ def test_the_next_batch_is_fetched_and_the_last_is_stored_while_one_runs(monkeyp
 
     monkeypatch.setattr(offload, "_write_file", meeting(offload._write_file, at_call=1))
     monkeypatch.setattr(last, "get", meeting(last.get, at_call=1))
-    layers[1].mlp.forward = meeting(layers[1].mlp.forward, at_call=2)
-    runner.advance(layers, batches)
+    step.layer.mlp.forward = meeting(step.layer.mlp.forward, at_call=2)
+    step.advance()
     assert_close([batch.hidden for batch in batches], expected, rtol=0, atol=0)
     assert sorted(calls.values()) == [1, 3, 3]
 

@@ -6,11 +6,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from winnow.engine.memory import refit_demand
 from winnow.engine.offload import OffloadStore
+from winnow.engine.prune_memory import refit_footprint
 from winnow.evaluate.fidelity import divergence, final_states
-from winnow.model.tensors.files import write_tensors
-from winnow.prune.checkpoint.apply import refit_file
+from winnow.prune.checkpoint.refit_files import write_refit_layer
 from winnow.prune.methods.calibration import Weighted, split_sequences
 from winnow.prune.refit import ridge
 from winnow.prune.refit.layers import refit_layers
@@ -78,7 +77,7 @@ def test_checking_sequences_are_apart_and_the_budget_holds():
 def refitted(source, planned, folder):
     fits, runner = {}, tiny.runner(source, batch_tokens=3072)  # three batches to fit on
     for index, tensors, fit in refit_layers(runner, planned, *split_sequences(WEIGHTED, 10**6, 0)):
-        write_tensors(refit_file(folder, index), tensors)
+        write_refit_layer(planned, folder, index, tensors)
         fits[index] = fit
     return replace(planned, refit_folder=folder), fits
 
@@ -123,7 +122,7 @@ def test_the_last_layers_reported_gain_is_that_of_the_written_model(model_type, 
     planned = planning.plan(source, planning.evidence(source, CALIBRATION[:4]), "reap", 4)
     planned, fits = refitted(source, planned, tmp_path / "layers")
     whole = planning.write(planned, tmp_path / "whole")
-    write_tensors(refit_file(planned.refit_folder, 2), {})
+    write_refit_layer(planned, planned.refit_folder, 2, {})
     but_last = planning.write(planned, tmp_path / "but last")
 
     checking, counts = split_sequences(WEIGHTED, 10**6, 0)[1]
@@ -153,8 +152,8 @@ def bytes_per_added_token(model_type, dtype, measure):
         runner = tiny.runner(folder, batch_tokens=128, dtype=dtype)
         split = split_sequences([Weighted.evenly(tiny.tokens([128] * sequences))], 10**6, 0)
         measured = measure(runner, refit_layers(runner, planned, *split))
-        estimate = refit_demand(runner.weights.layout, dtype.itemsize, 4, 128 * sequences, 128).streamed
-        sizes.append((measured, estimate.activations, estimate.device))
+        footprint = refit_footprint(runner.weights.layout, dtype.itemsize, 4, 128 * sequences)
+        sizes.append((measured, runner.budget.activation_bytes, footprint.device))
     return [(large - small) / (8 * 128) for small, large in zip(*sizes, strict=True)]
 
 

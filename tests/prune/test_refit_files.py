@@ -13,16 +13,15 @@ from torch.testing import assert_close
 
 from winnow.errors import WinnowError
 from winnow.model.checkpoint.weights import Weights
-from winnow.model.tensors.files import read_tensors, write_tensors
-from winnow.prune.checkpoint.apply import PlannedExperts, refit_file
+from winnow.prune.checkpoint.apply import PlannedExperts
 from winnow.prune.checkpoint.plan import LayerPlan, Plan
-from winnow.prune.checkpoint.refit_files import has_refit_layer, read_refit_record, write_refit_layer
+from winnow.prune.checkpoint.refit_files import refit_file, write_refit_layer
 from winnow.prune.checkpoint.write import write_checkpoint
+from winnow.store.files import read_tensor_record
 
 import planning
 import quantisers
 import tiny
-from paths import STORED
 
 KEEP = [0, 2, 3, 4, 6, 7]
 
@@ -84,10 +83,9 @@ def test_a_sharded_checkpoint_links_to_the_refit_and_loads_with_its_tensors(mode
     folder = planning.write(with_refit, tmp_path / "linked")
     assert linked(folder) == linked(tmp_path / "refit") == [f"model-refit-0000{n}.safetensors" for n in (0, 2)]
 
-    for layer in planned.plan.layers:
-        write_tensors(refit_file(tmp_path / "by role", layer), {"down": downs[layer]} if layer in downs else {})
-    from_older_form = planning.write(replace(planned, refit_folder=tmp_path / "by role"), tmp_path / "copied")
-    assert stored_bytes(folder) == stored_bytes(from_older_form)
+    # All other tensors keep their bytes, and the refit's have the names, types and shapes of those that they replace.
+    found, before, replaced = (stored_bytes(each) for each in (folder, plain, tmp_path / "refit"))
+    assert found == before | replaced and all(before[name][:2] == replaced[name][:2] for name in replaced)
 
     shutil.rmtree(tmp_path / "refit")
     assert_holds(folder, plain, downs, transposed=model_type == "gpt_oss")
@@ -148,27 +146,10 @@ def test_a_draft_from_an_attempt_with_another_refit_leaves_no_stale_tensor(mixtr
     assert stored_bytes(tmp_path / "earlier") == earlier
 
 
-def test_a_layers_record_comes_back_from_either_form_and_a_damaged_file_is_named(mixtral, tmp_path):
-    assert not has_refit_layer(tmp_path, 1)
-    write_tensors(refit_file(tmp_path, 1), {}, ridge=0.06, error_share=0.5)
-    assert read_refit_record(tmp_path, 1) == {"ridge": 0.06, "error_share": 0.5}
+def test_a_layers_record_comes_back_and_a_damaged_file_is_named(mixtral, tmp_path):
     write_refit_layer(mixtral[0], tmp_path, 1, {}, ridge=None, error_share=1.0)
-    assert has_refit_layer(tmp_path, 1) and not has_refit_layer(tmp_path, 0)
-    assert read_refit_record(tmp_path, 1) == {"ridge": None, "error_share": 1.0}
     (path,) = tmp_path.iterdir()
+    assert path == refit_file(tmp_path, 1) and read_tensor_record(path) == {"ridge": None, "error_share": 1.0}
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(WinnowError, match=f"{path.name} is damaged"):
-        read_refit_record(tmp_path, 1)
-
-
-@pytest.mark.parametrize("rewritten", [[], [1], [0, 1]], ids=["as stored", "resumed", "in the new form"])
-def test_a_stored_refit_of_the_older_form_gives_the_checkpoint_that_it_gave_then(rewritten, tmp_path):
-    (plan,), (refit,), (expected,) = (STORED.glob(f"0.1/{kind}/*") for kind in ("plans", "refits", "checkpoints"))
-    folder = tiny.copy(refit, tmp_path / "refit")
-    planned = PlannedExperts.load(Weights(STORED / "inputs/model"), plan / "plan.json", folder)
-    for layer in rewritten:
-        write_refit_layer(planned, folder, layer, read_tensors(refit_file(refit, layer))[0])
-    assert has_refit_layer(folder, 0) and has_refit_layer(folder, 1)
-    assert len(list(folder.glob("*.safetensors"))) == 2
-    written = tiny.stored_tensors(planning.write(planned, tmp_path / "written"))
-    assert_close(written, tiny.stored_tensors(expected))
+        read_tensor_record(path)

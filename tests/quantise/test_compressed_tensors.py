@@ -2,8 +2,6 @@
 
 import json
 import re
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -11,8 +9,9 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-from winnow.engine.quantise_memory import quantise_demand, quantise_needs
+from winnow.engine.gptq_memory import quantise_needs
 from winnow.errors import WinnowError
+from winnow.evaluate.fidelity import final_states
 from winnow.model.checkpoint.weights import Weights
 from winnow.prune.checkpoint.apply import PlannedExperts
 from winnow.prune.checkpoint.plan import LayerPlan, Plan
@@ -51,10 +50,7 @@ def stock_logits(folder):
 
 def winnow_logits(folder):
     runner = tiny.runner(folder, batch_tokens=1024)
-    batches = list(runner.batches(HELDOUT))
-    for group in runner.layer_groups:
-        runner.advance(runner.layers(group), batches)
-    return runner.logits(batches[0].hidden.flatten(0, 1))
+    return runner.logits(final_states(runner, {"": HELDOUT}, "test")[""])
 
 
 def kl(original, other):
@@ -189,11 +185,11 @@ def test_a_killed_job_goes_on_to_the_same_bytes(checkpoint, against_original, tm
     options = {"original": source if against_original else None, "batch_tokens": 512}
     quantise(source, "int4", tmp_path / "whole", **options)
 
-    def killed_once(runner, targets, index, *arguments):
-        fitted.append(index)
+    def killed_once(step, *arguments):
+        fitted.append(step.index)
         if fitted == [0, 1, 2]:
             raise KeyboardInterrupt
-        return fit_layer(runner, targets, index, *arguments)
+        return fit_layer(step, *arguments)
 
     def attempt():
         quantise(source, "int4", tmp_path / "draft", Saves(tmp_path / "saves", seconds=0), **options)
@@ -274,16 +270,12 @@ def test_the_estimates_cover_what_is_used(against_original, tmp_path):
         options = {"original": original if against_original else None}
         record = write_quantised(runner, "int4", SOURCES, tmp_path / "int4", Saves(), **options)
     machine = replace(runner.compute.machine, batch_tokens=192)
-    needs = quantise_needs(layout, machine, format="int4", kept=8, against_original=against_original, **sizes)
+    needs = quantise_needs(
+        layout, machine, bits=4.5, reads_data=True, kept=8, against_original=against_original, **sizes
+    )
     assert needs == runner.budget.needs and record["size_bytes"] <= needs.output_bytes
     assert 0.3 < memory.peak / (needs.device_bytes + needs.host_bytes) <= 1
-    demand = quantise_demand(layout, 4, "int4", *sizes.values(), layout if against_original else None)
-    assert runner.offload.peak_total_bytes <= runner.budget.activation_bytes and demand.resident is None
-
-
-def test_the_estimates_import_no_torch():
-    code = "import sys, winnow.engine.quantise_memory; sys.exit('torch' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
+    assert runner.offload.peak_total_bytes <= runner.budget.activation_bytes and not runner.is_resident
 
 
 @pytest.mark.slow

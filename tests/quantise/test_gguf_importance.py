@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from winnow.data.tokens import Tokens
-from winnow.engine.importance_memory import importance_needs
+from winnow.engine.gptq_memory import importance_budget
 from winnow.errors import WinnowError
 from winnow.quantise.llama_cpp.convert import quantise
 from winnow.quantise.llama_cpp.importance import write_importance
@@ -126,7 +126,7 @@ def test_a_stopped_pass_goes_on_from_its_save(is_resident, tmp_path, monkeypatch
     assert not (tmp_path / "resumed.gguf").exists()
     assert attempt(None) == (2 if is_resident else 4)
     assert_same(read(tmp_path / "resumed.gguf"), measured("granite", sources, tmp_path / "whole.gguf"))
-    needs = importance_needs(tiny.weights(folder).layout, tiny.compute().machine, tokens=140, seq_len=40)
+    needs = importance_budget(tiny.weights(folder).layout, tiny.compute().machine, tokens=140, seq_len=40).needs
     assert 1 <= needs.output_bytes / (tmp_path / "whole.gguf").stat().st_size < 1.5
 
 

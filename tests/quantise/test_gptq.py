@@ -5,10 +5,13 @@ import torch
 from compressed_tensors.quantization import FP4_E2M1_DATA
 from torch.testing import assert_close
 
+from winnow.engine.sweep import Step
 from winnow.model.codecs.fp4 import NVFP4
 from winnow.model.codecs.integers import INT4
 from winnow.quantise.gptq import gptq, round_to_nearest
 from winnow.quantise.hessians import Hessian, gather_inputs
+from winnow.quantise.llama_cpp.importance import squared_inputs
+from winnow.quantise.llama_cpp.squares import INPUTS
 
 import tiny
 
@@ -88,7 +91,7 @@ def test_the_sums_are_those_of_the_stock_model_token_by_token(checkpoint):
     tokens, counts = tiny.tokens([9, 5, 9]), torch.tensor([1.0, 3.0, 0.5])
     runner, paths = tiny.runner(checkpoint("qwen3"), batch_tokens=18), ["self_attn.q_proj", "self_attn.k_proj"]
     by_token = counts[:, None] * tokens.attention_mask
-    dense, routed = gather_inputs(runner, 0, runner.layer(0), paths, [(list(runner.batches(tokens)), by_token)])
+    dense, routed = gather_inputs(Step(runner, range(1), list(runner.batches(tokens))), paths, [by_token])
 
     model, seen = tiny.load(checkpoint("qwen3")), {}
     layer = model.model.layers[0]
@@ -103,3 +106,14 @@ def test_the_sums_are_those_of_the_stock_model_token_by_token(checkpoint):
     for path in paths:
         assert_close(dense[path].products, attention, rtol=1e-4, atol=1e-4)
     assert_close(torch.stack([routed.hessian(e, 32).products for e in range(8)]), experts, rtol=1e-3, atol=1e-3)
+
+
+def test_the_importance_matrix_is_the_diagonal_of_the_same_sums(checkpoint):
+    runner, tokens = tiny.runner(checkpoint("qwen3"), batch_tokens=18), tiny.tokens([9, 5, 9])
+    paths = ["self_attn.k_proj", "self_attn.o_proj"]
+    step = Step(runner, range(1), list(runner.batches(tokens)))
+    dense, _ = gather_inputs(step, paths, [3.0 * tokens.attention_mask])
+    sums = squared_inputs(runner, [(tokens, 3)], None, "test")
+    for path in paths:
+        expected = torch.cat([dense[path].products.diagonal(), dense[path].sums[:1]])
+        assert_close(sums[f"model.layers.0.{path}{INPUTS}"][0].float(), expected)

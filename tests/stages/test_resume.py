@@ -13,11 +13,13 @@ from winnow.evaluate.inference.load import open_model
 from winnow.evaluate.prompt_set import PromptSet
 from winnow.model.tensors import shards, snapshot
 from winnow.model.tensors.files import write_tensors
+from winnow.prune.checkpoint.refit_files import refit_file
 from winnow.prune.checkpoint.write import write_checkpoint
 from winnow.prune.methods.calibration import Weighted, split_sequences
 from winnow.prune.observe.observer import observe
 from winnow.prune.observe.probe import probe_weights
 from winnow.prune.refit.layers import refit_layers
+from winnow.prune.refit.write import write_refit
 from winnow.store.saves import Saves
 
 import planning
@@ -128,13 +130,22 @@ def save_as_one_file(piece):
     write_tensors(piece.with_name("runner.safetensors"), {"stream.0.0": torch.ones(2, 16, 32)}, **record)
 
 
+def save_as_release_0_6(piece):
+    """Its refit counted layers alone, and put the streams in another order."""
+    tensors = {"stream.0.0": shards.Pending.of(torch.ones(2, 16, 32))}
+    snapshot.write_snapshot(
+        piece.parent, tensors, {"mode": "float32, a layer at a time", "batch_tokens": 32, "reached": 1}
+    )
+
+
 DAMAGE = {
     "a piece cut short": lambda piece: piece.write_bytes(piece.read_bytes()[:-9]),
     "a changed number": lambda piece: piece.write_bytes(piece.read_bytes()[:-4] + b"\0\0\0\x40"),
     "a missing piece": lambda piece: piece.unlink(),
     "an index cut short": lambda piece: piece.with_name("snapshot.json").write_text("{"),
     "a changed index": skip_a_layer,
-    "an earlier form": save_as_one_file,
+    "release 0.2.0": save_as_one_file,
+    "release 0.6.0": save_as_release_0_6,
 }
 
 
@@ -163,6 +174,20 @@ def test_refit(tmp_path, model_type):
     found, attempts = one_unit_at_a_time(work, tmp_path / "saves")
     assert_close(found, list(work(None, 1)), **EXACT)
     assert attempts == 1 + tiny.runner(folder).depth and any(tensors for _, tensors in found[1:])
+
+
+def test_a_refit_whose_layer_file_is_gone_does_not_go_on_beyond_it(tmp_path, caplog):
+    folder = tiny.shared("qwen3_moe")
+    planned = planning.plan(folder, planning.evidence(folder, SOURCES[0]), "reap", 4)
+
+    def attempt():
+        arguments = [Weighted.evenly(SOURCES[0])], tmp_path / "layers", Saves(tmp_path / "saves", 0)
+        record = write_refit(tiny.runner(folder), planned, *arguments, refit_tokens=10**6, seed=0)
+        return record, {path.name: path.read_bytes() for path in (tmp_path / "layers").iterdir()}
+
+    whole = attempt()
+    refit_file(tmp_path / "layers", 1).unlink()
+    assert attempt() == whole and "the file of layer 1 is gone" in caplog.text
 
 
 def test_writing(checkpoint, tmp_path, monkeypatch):

@@ -30,7 +30,7 @@ def evidence(folder, tokens, protected=()):
     routing = runner.weights.layout.routing
     return {
         seen.layer: Evidence(seen.statistics, routing, mask, (0, seen.layer), partial(load, seen.layer, seen.probe))
-        for seen in observe(runner, [tokens], tokens.count, 0, lambda _: None)
+        for seen in observe(runner, [tokens], tokens.count, 0)
     }
 
 

@@ -1,6 +1,6 @@
 """Carry a batch of sequences from one layer to the next."""
 
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -23,6 +23,7 @@ class Batch:
     mask: Tensor  # [sequences, length], true where there is no padding
     real: Tensor  # [T], those places of the flattened mask
     outputs: tuple[Offloaded | None, ...] = ()  # of the last layer that ran
+    depth: int = 0  # the layers that it has passed
     is_finite: Tensor | None = None  # after each layer of the last run
 
     @classmethod
@@ -67,24 +68,4 @@ class Batch:
         outputs = zip(*(piece.outputs for piece in pieces), strict=True)
         joined = tuple(None if parts[0] is None else offload.join(parts) for parts in outputs)
         finite = [piece.is_finite for piece in pieces if piece.is_finite is not None]
-        return replace(self, outputs=joined, is_finite=torch.stack(finite).all(0))
-
-
-def stored_streams(batches: Sequence[Batch]) -> dict[str, Offloaded | Tensor]:
-    """Return the batches' outputs by name, for a save. A scalar stands for an output that is None."""
-    return {
-        f"stream.{number}.{place}": torch.tensor(False) if stored is None else stored
-        for number, batch in enumerate(batches)
-        for place, stored in enumerate(batch.outputs)
-    }
-
-
-def with_streams(batches: Sequence[Batch], saved: MutableMapping[str, Offloaded]) -> list[Batch]:
-    """Return the batches with the outputs that `stored_streams` named, which are taken out of `saved`."""
-    places = range(sum(name.startswith("stream.0.") for name in saved))
-
-    def restored(number: int, batch: Batch) -> Batch:
-        outputs = (saved.pop(f"stream.{number}.{place}") for place in places)
-        return replace(batch, outputs=tuple(stored if stored.shape else None for stored in outputs))
-
-    return [restored(number, batch) for number, batch in enumerate(batches)]
+        return replace(self, outputs=joined, depth=pieces[0].depth, is_finite=torch.stack(finite).all(0))

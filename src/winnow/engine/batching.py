@@ -1,4 +1,4 @@
-"""Choose `batch_tokens=auto` for a model that is loaded whole. The layer runner's batch comes from its budget."""
+"""Choose `batch_tokens=auto` for a model that is loaded whole. A sweep's batch comes from its budget."""
 
 import logging
 from dataclasses import replace

@@ -1,6 +1,7 @@
-"""Divide a machine's memory for a stage of the layer runner. This module imports no torch.
+"""Estimate what a sweep takes, and divide a machine's memory for it. This module imports no torch.
 
-The runner follows the budget, and the scheduler's requests are read from it, so the two can't disagree.
+A stage adds only its own footprint. The sweep follows the budget, and the scheduler's requests are read from it, so
+the two can't disagree.
 """
 
 import math
@@ -44,7 +45,7 @@ class Needs:
 
 @dataclass(frozen=True)
 class Footprint:
-    """Holds the bytes that a stage keeps beside the weights and one forward pass."""
+    """Holds the bytes that a stage keeps beside the weights, the streams and one forward pass."""
 
     device: float = 0
     activations: float = 0  # these may be on the device, in host memory or on disk
@@ -54,20 +55,22 @@ class Footprint:
 
 @dataclass(frozen=True)
 class Demand:
-    """Holds what a stage requires of the layer runner, whatever the machine."""
+    """Holds what a stage requires of a sweep, whatever the machine."""
 
     tokens: int
     seq_len: int
     streamed: Footprint  # with one layer loaded at a time
-    resident: Footprint | None  # with all layers loaded; None if that would not help the stage
+    resident: Footprint | None = None  # with all layers loaded; None if that would not help the stage
     host_bytes: float = 0
     output_bytes: float = 0
     draft_bytes: float = 0  # of output that waits on disk to be joined
+    streams: int = 1  # two if the original runs beside the model
+    is_saved: bool = True
 
 
 @dataclass(frozen=True)
 class Budget:
-    """Holds the layer runner's choices for one stage on one machine."""
+    """Holds a sweep's choices for one stage on one machine."""
 
     needs: Needs
     batch_tokens: int
@@ -76,6 +79,7 @@ class Budget:
     host_room: int
     activation_bytes: int  # stored at the peak, in all tiers together
     save_bytes: int  # of the largest save
+    hot_bytes: float
 
 
 def stream_bytes(layout: Layout, itemsize: int) -> int:
@@ -135,7 +139,11 @@ def make_budget(layout: Layout, machine: Machine, demand: Demand) -> Budget:
     host_taken = demand.host_bytes + _HOST_TOKEN_BYTES * demand.tokens + in_transit
     host_taken += transfer_bytes(layout, machine)
 
-    activations = footprint.activations + batch_bytes  # a batch's output is stored before its input is dropped
+    # With all layers loaded, each batch passes through the whole model and no stream is stored.
+    streams = 0 if is_resident else demand.streams * demand.tokens * stream_bytes(layout, size)
+    save = footprint.save + streams if demand.is_saved else 0
+    # A batch's output is stored before its input is dropped.
+    activations = streams + footprint.activations + batch_bytes
     device_room = _FILLED_SHARE * max(0, machine.device_bytes - taken)
     host_room = _FILLED_SHARE * max(0, machine.host_bytes - host_taken)
     on_device = min(activations, device_room)
@@ -146,10 +154,10 @@ def make_budget(layout: Layout, machine: Machine, demand: Demand) -> Budget:
         device_bytes=math.ceil(max(least, min(device_bytes, machine.device_bytes))),
         host_bytes=math.ceil(host_taken + on_host / _FILLED_SHARE),
         # A save is deleted only when the next is whole.
-        disk_bytes=math.ceil(demand.output_bytes + demand.draft_bytes + 2 * footprint.save + on_disk),
+        disk_bytes=math.ceil(demand.output_bytes + demand.draft_bytes + 2 * save + on_disk),
         least_device_bytes=math.ceil(least),
         is_resident=is_resident,
         output_bytes=math.ceil(demand.output_bytes),
     )
-    rooms, sizes = (int(device_room), int(host_room)), (math.ceil(activations), math.ceil(footprint.save))
-    return Budget(needs, batch_tokens, prefetches_layers, *rooms, *sizes)
+    rooms, sizes = (int(device_room), int(host_room)), (math.ceil(activations), math.ceil(save))
+    return Budget(needs, batch_tokens, prefetches_layers, *rooms, *sizes, footprint.hot)

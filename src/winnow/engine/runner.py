@@ -1,9 +1,9 @@
-"""Take tokens through a checkpoint's decoder layers, which are loaded all at once or one at a time."""
+"""Load a checkpoint's decoder layers and run batches through them, within a memory budget."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,28 +12,27 @@ from torch import Tensor, nn
 
 from winnow.data.tokens import Tokens
 from winnow.engine.batch import Batch
-from winnow.engine.budget import Demand, Footprint, make_budget
+from winnow.engine.budget import Budget, Demand, Footprint, Machine, make_budget
 from winnow.engine.compute import Compute
 from winnow.engine.devices import is_out_of_memory, mark_step
 from winnow.engine.layers import LayerLoader
-from winnow.engine.offload import Offloaded, OffloadStore
+from winnow.engine.offload import OffloadStore
 from winnow.engine.partial_model import Outputs, PartialModel
-from winnow.engine.resume import offer_progress, read_progress
-from winnow.errors import WinnowError
 from winnow.model.architecture.expert_weights import ExpertWeights
+from winnow.model.architecture.layout import Layout
 from winnow.model.checkpoint.weights import Weights
-from winnow.store.saves import Saves
 
 log = logging.getLogger(__name__)
 
 Layers = Mapping[int, nn.Module]  # consecutive ones, by index
+# Hooks the layers while a batch runs, and yields what they fill in. It is entered again if memory runs out.
+Watch = Callable[[Batch], AbstractContextManager[Any]]
+# Gets a batch, or a piece of one, once it has passed, with what was seen. So a pass that fails counts for nothing.
+Keep = Callable[[Batch, Any], object]
 
 
 class LayerRunner:
-    """A runner takes batches through decoder layers, within a memory budget.
-
-    Each stage begins with `prepare`. Until then, the budget is that of a plain forward pass.
-    """
+    """A runner holds one model for a sweep. Until it follows a stage's budget, it has that of a plain forward pass."""
 
     def __init__(self, weights: Weights, compute: Compute, scratch: Path, sequence_length: int = 2048) -> None:
         self.weights, self.scratch, self.depth = weights, scratch, weights.architecture.depth
@@ -43,28 +42,22 @@ class LayerRunner:
         self._partial_model = PartialModel(weights, compute)
         self._loader = LayerLoader(weights, compute, self._partial_model)
         self._resident: dict[int, nn.Module] = {}
-        self._follow_budget(Demand(0, sequence_length, streamed=Footprint(), resident=Footprint()))
+        self._adopt(make_budget(weights.layout, compute.machine, Demand(0, sequence_length, Footprint(), Footprint())))
 
-    def prepare(self, demand: Demand) -> None:
-        """Choose the batch, the layers that stay loaded and the room for activations, from what a stage needs."""
-        self._follow_budget(demand)
+    def follow(self, budget: Callable[[Layout, Machine], Budget]) -> None:
+        """Choose the batch, the layers that stay loaded and the room for activations, as a stage's budget says."""
+        self._adopt(budget(self.weights.layout, self._given.machine))
         needs = self.budget.needs
         log.info(
             "Running in %s, with %d tokens a batch%s. That should take %.3g GB on %s and %.3g GB more on the host",
-            *(self._mode, self.compute.batch_tokens, ", reading a layer ahead" if self._prefetches_layers else ""),
+            *(self.mode, self.compute.batch_tokens, ", reading a layer ahead" if self._prefetches_layers else ""),
             *(needs.device_bytes / 1e9, self.compute.device, needs.host_bytes / 1e9),
         )
 
-    def log_peaks(self) -> None:
-        """Log the most that each tier has stored, and an accelerator's peak."""
-        peaks = self.offload.peak_bytes
-        log.info(
-            "Stored activations peaked at %d bytes on the device, %d in host memory and %d on disk",
-            *(peaks["device"], peaks["host"], peaks["disk"]),
-        )
-        if self.compute.device.type in ("cuda", "xpu"):
-            peak = torch.accelerator.max_memory_allocated(self.compute.device)
-            log.info("The memory in use on %s peaked at %d bytes", self.compute.device, peak)
+    def cut_batches_at(self, batch_tokens: int) -> None:
+        """Cut batches as an earlier attempt did. Those that are larger than the budget's run in pieces."""
+        self._most_tokens = self.compute.batch_tokens
+        self.compute = replace(self.compute, batch_tokens=batch_tokens)
 
     @property
     def is_resident(self) -> bool:
@@ -72,17 +65,9 @@ class LayerRunner:
         return self.budget.needs.is_resident
 
     @property
-    def layer_groups(self) -> list[range]:
-        """Return the groups of layers that are loaded together."""
-        return [range(self.depth)] if self.is_resident else [range(index, index + 1) for index in range(self.depth)]
-
-    def batch_groups(self, sources: Sequence[Tokens]) -> Iterator[list[Batch]]:
-        """Yield groups of batches, each to be taken through all layers before the next.
-
-        A model that is not resident is read once for each group, so all its batches form one.
-        """
-        batches = (batch for source, tokens in enumerate(sources) for batch in self.batches(tokens, source))
-        return ([batch] for batch in batches) if self.is_resident else filter(None, [list(batches)])
+    def mode(self) -> str:
+        """Return how the model runs, in words. A save is of use only in the mode that made it."""
+        return f"{self.compute.dtype_name}, {'with all layers loaded' if self.is_resident else 'a layer at a time'}"
 
     def batches(self, tokens: Tokens, source: int = 0) -> Iterator[Batch]:
         """Yield the tokens in batches that have passed no layer yet."""
@@ -106,67 +91,32 @@ class LayerRunner:
             layers, batch.ids, batch.mask.long() if batch.is_padded else None, before, check
         )
         after = tuple(None if tensor is None else self.offload.put_later(tensor) for tensor in outputs)
-        return replace(batch, outputs=after, is_finite=torch.stack(finite))
+        return replace(batch, outputs=after, depth=max(layers) + 1, is_finite=torch.stack(finite))
 
-    def in_pieces(self, step: Callable[[Batch], Batch], batch: Batch) -> Batch:
-        """Return `step(batch)`, in ever smaller pieces while memory runs out. A step that fails must change nothing."""
+    def in_pieces(self, layers: Layers, batch: Batch, watch: Watch = nullcontext, keep: Keep | None = None) -> Batch:
+        """Return the batch as it is after the layers. It runs in ever smaller pieces while memory runs out."""
         done, start, (sequences, length) = list[Batch](), 0, batch.ids.shape
         while start < sequences:
             count = min(sequences - start, max(1, self._most_tokens // length) if self._most_tokens else sequences)
             try:
-                done.append(step(batch if count == sequences else batch.piece(start, count)))
-                start += count
+                piece = batch if count == sequences else batch.piece(start, count)
+                with watch(piece) as seen:
+                    done.append(self.through(layers, piece))
             except Exception as error:
-                if not is_out_of_memory(error):
+                if not (is_out_of_memory(error) and self._make_room(count, length)):
                     raise
-                self._prefetches_layers = False
-                if self._loader.drop_prefetched() and count == 1:
-                    log.warning("Out of memory: going on without reading a layer ahead")
-                    continue
-                if count == 1:
-                    raise
-                self._most_tokens = count // 2 * length
-                log.warning("Out of memory: going on with %d tokens a batch", self._most_tokens)
+            else:
+                if keep:
+                    keep(done[-1], seen)
+                start += count
+            seen = None  # before the next piece needs its room
         return done[0] if len(done) == 1 else batch.from_pieces(done, self.offload)
 
-    def advance(
-        self,
-        layers: Layers,
-        batches: list[Batch],
-        done: Callable[[int], object] | None = None,
-        step: Callable[[Batch], Batch] | None = None,
-    ) -> None:
-        """Take each batch through the layers, in place, or through a `step` that does.
-
-        `done` is told how many sequences have passed through one more layer. While a batch runs, the next is fetched
-        and the one before is stored.
-        """
-        for place in range(len(batches)):
-            self._prefetch(batches[place + 1 : place + 2])
-            batches[place] = self.in_pieces(step or partial(self.through, layers), batches[place])
-            if done:
-                done(len(batches[place].ids) * len(layers))
-        self.offload.wait()
-        is_finite = torch.stack([batch.is_finite for batch in batches if batch.is_finite is not None]).all(0).tolist()
-        if not all(is_finite):
-            raise WinnowError(
-                f"Layer {min(layers) + is_finite.index(False)} of {self.weights.folder} gives NaN or infinity in "
-                f"{self.compute.dtype_name}. Try dtype=float32; if that fails too, the weights are damaged."
-            )
-
-    def offer_save(self, saves: Saves, tensors: Callable[[], Mapping[str, Tensor | Offloaded]], **record: Any) -> None:
-        """Save the tensors and the record for `resume`, if it is time. The record must say what has been `reached`."""
-        if saves.is_due(self.budget.save_bytes):
-            offer_progress(saves, tensors(), {"mode": self._mode, "batch_tokens": self.compute.batch_tokens, **record})
-
-    def resume(self, saves: Saves) -> tuple[dict[str, Offloaded], dict[str, Any]]:
-        """Return what was last saved, if this runner can go on from it. Batches are then cut as they were."""
-        tensors, record = read_progress(saves.folder, self._mode, self.offload) if saves.folder else ({}, {})
-        if record:
-            self._most_tokens = self.compute.batch_tokens
-            self.compute = replace(self.compute, batch_tokens=record["batch_tokens"])
-            log.info("Going on from %s", record["reached"])
-        return tensors, record
+    def prefetch(self, batch: Batch) -> None:
+        """Begin to copy a batch's stream to the device."""
+        if self._most_tokens is None or batch.ids.numel() <= self._most_tokens:  # else it runs in pieces
+            for stored in filter(None, batch.outputs):
+                self.offload.prefetch(stored)
 
     def layers(self, group: range) -> dict[int, nn.Module]:
         """Return a group's layers, and begin to read the next layer if there is room. Drop the last group first."""
@@ -194,22 +144,22 @@ class LayerRunner:
         """Return the head's output for the last layer's: [T, D] -> [T, vocabulary]."""
         return self._partial_model.logits(hidden)
 
-    @property
-    def _mode(self) -> str:
-        return f"{self.compute.dtype_name}, {'with all layers loaded' if self.is_resident else 'a layer at a time'}"
-
-    def _follow_budget(self, demand: Demand) -> None:
-        self.budget = make_budget(self.weights.layout, self._given.machine, demand)
-        self.compute = replace(self._given, batch_tokens=self.budget.batch_tokens)
-        self.offload.set_limits(self.budget.device_room, self.budget.host_room, demand.streamed.hot)
-        self._prefetches_layers = self.budget.prefetches_layers
+    def _adopt(self, budget: Budget) -> None:
+        self.budget, self.compute = budget, replace(self._given, batch_tokens=budget.batch_tokens)
+        self.offload.set_limits(budget.device_room, budget.host_room, budget.hot_bytes)
+        self._prefetches_layers = budget.prefetches_layers
         self._most_tokens = None
         self._loader.drop_prefetched()
         if not self.is_resident:
             self._resident.clear()
 
-    def _prefetch(self, batches: Sequence[Batch]) -> None:
-        for batch in batches:
-            if self._most_tokens is None or batch.ids.numel() <= self._most_tokens:  # else it runs in pieces
-                for stored in filter(None, batch.outputs):
-                    self.offload.prefetch(stored)
+    def _make_room(self, sequences: int, length: int) -> bool:
+        """Ask less of the memory after a pass of that size has run out of it. Return whether that was possible."""
+        self._prefetches_layers = False
+        had_prefetched = self._loader.drop_prefetched()
+        if sequences > 1:
+            self._most_tokens = sequences // 2 * length
+            log.warning("Out of memory: going on with %d tokens a batch", self._most_tokens)
+        elif had_prefetched:
+            log.warning("Out of memory: going on without reading a layer ahead")
+        return sequences > 1 or had_prefetched

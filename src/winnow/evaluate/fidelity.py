@@ -7,29 +7,23 @@ import torch
 from torch import Tensor
 
 from winnow.data.tokens import Tokens
+from winnow.engine.evaluate_memory import HEAD_TOKENS, fidelity_budget
 from winnow.engine.logits import checked_logits
-from winnow.engine.memory import HEAD_TOKENS, fidelity_demand
 from winnow.engine.runner import LayerRunner
+from winnow.engine.sweep import Step, sweep
 from winnow.errors import WinnowError
-from winnow.progress import progress
 
 Head = Callable[[Tensor], Tensor]  # final states [T, D] -> logits [T, vocabulary]
 
 
 def final_states(runner: LayerRunner, sources: Mapping[str, Tokens], description: str) -> dict[str, Tensor]:
     """Return, for each source, the last layer's output at every token that is not padding: [T, D]."""
-    count = sum(tokens.input_ids.numel() for tokens in sources.values())
-    length = max((tokens.input_ids.shape[1] for tokens in sources.values()), default=1)
-    runner.prepare(fidelity_demand(runner.weights.layout, runner.compute.dtype.itemsize, count, length))
     names = list(sources)
     states: dict[str, list[Tensor]] = {name: [] for name in names}
-    with progress(description, runner.depth * sum(map(len, sources.values()))) as bar:
-        for batches in runner.batch_groups(list(sources.values())):
-            for group in runner.layer_groups:
-                runner.advance(runner.layers(group), batches, bar.update)
-            for batch in batches:
-                states[names[batch.source]].append(batch.without_padding(batch.hidden).cpu())
-    runner.log_peaks()
+    for step in sweep(runner, list(sources.values()), fidelity_budget, description):
+        step.advance()
+        for batch in step.batches if step.is_last else ():
+            states[names[batch.source]].append(batch.without_padding(batch.hidden).cpu())
     return {name: torch.cat(pieces) for name, pieces in states.items()}
 
 
@@ -65,7 +59,7 @@ def divergence_by_token(
 
 def head_of(runner: LayerRunner) -> Head:
     """Return the head of a model that has not run yet. One token shows the runner what its layers hand on."""
-    runner.advance({0: runner.build_layer(0)}, list(runner.batches(Tokens.padded([[0]], 1, 0))))
+    Step(runner, range(1), list(runner.batches(Tokens.padded([[0]], 1, 0)))).advance()
     return runner.logits
 
 

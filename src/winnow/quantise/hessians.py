@@ -3,25 +3,23 @@
 Letters: T tokens, K experts per token, D stream width, C a matrix's columns.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from winnow.engine.backends import intercept, routed_rows
+from winnow.engine.backends import routed_rows
 from winnow.engine.batch import Batch
+from winnow.engine.gptq_memory import GATHERED_ROWS
 from winnow.engine.offload import Offloaded
-from winnow.engine.quantise_memory import GATHERED_ROWS
-from winnow.engine.runner import LayerRunner
-
-Calibration = Sequence[tuple[list[Batch], Tensor]]  # streams, with how many times each of their sequences counts
+from winnow.engine.sweep import Step
+from winnow.engine.table import Table
+from winnow.quantise.inputs import collecting
 
 _PRIOR_ROWS = 0.25  # per column: an estimate from this many rows counts as much as the prior
-_EXPERTS = "experts"
 
 
 @dataclass(frozen=True)
@@ -66,89 +64,72 @@ class RoutedInputs:
 
 
 def gather_inputs(
-    runner: LayerRunner, index: int, layer: nn.Module, paths: Sequence[str], calibration: Calibration
+    step: Step, paths: Collection[str], weights: Sequence[Tensor]
 ) -> tuple[dict[str, Hessian], RoutedInputs | None]:
-    """Return XᵀX for the linear modules at `paths` that ran, and the experts' inputs. The streams stay as they are."""
-    collector = _Collector(runner, index, layer, paths, calibration)
-    for batches, weights in calibration:
-        for batch in batches:
-            # Nothing is added up until the step has passed, since it is run again if memory runs out.
-            runner.advance({index: layer}, [batch], step=partial(collector.step, weights))
-            collector.add_pieces()
-    return collector.hessians, collector.routed_inputs()
+    """Return XᵀX for the linear modules at `paths` that ran, and the experts' inputs. The streams stay as they are.
+
+    `weights` says how many times each token counts: [sequences, length], for each source.
+    """
+    architecture, sums = step.runner.weights.architecture, _Sums(step, weights)
+
+    @contextmanager
+    def watch(batch: Batch) -> Iterator[_Rows]:
+        with collecting(step, batch, rows := _Rows(), lambda _, path, __: path in paths):
+            yield rows
+
+    step.advance(watch, sums.add, is_rehearsal=True)
+    prefix = f"{architecture.stack}.{step.index}."
+    hessians = {name.removeprefix(prefix): hessian for name, hessian in sums.hessians.items()}
+    if not sums.routing:
+        return hessians, None
+    chosen, gates = map(torch.cat, zip(*sums.routing, strict=True))
+    by_expert = {expert: (rows, gate) for expert, rows, gate in routed_rows(chosen, gates, architecture.experts)}
+    return hessians, RoutedInputs(sums.inputs.stored, hessians.pop(architecture.experts_path).estimate(), by_expert)
 
 
-class _Collector:
-    def __init__(
-        self, runner: LayerRunner, index: int, layer: nn.Module, paths: Sequence[str], calibration: Calibration
-    ) -> None:
-        self._runner, self._index, self._layer, self._paths = runner, index, layer, paths
-        self._tokens = sum(len(batch.real) for batches, _ in calibration for batch in batches)
-        self._pieces: list[tuple[dict[str, Tensor], list[Tensor], Tensor, Tensor]] = []
-        self._inputs: Offloaded | None = None
-        self._routing: list[tuple[Tensor, Tensor]] = []
+@dataclass
+class _Rows:
+    """Holds the inputs as they are, since their weights depend on the layer's output."""
+
+    matrices: dict[str, Tensor] = field(default_factory=dict)
+    experts: dict[str, tuple[Tensor, Tensor, Tensor]] = field(default_factory=dict)
+
+    def dense(self, name: str, inputs: Tensor) -> None:
+        self.matrices[name] = inputs
+
+    def routed(self, name: str, experts: Any, hidden: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
+        self.experts[name] = hidden, chosen, gates
+        return torch.zeros_like(hidden)  # no matrix of this layer reads it
+
+
+class _Sums:
+    def __init__(self, step: Step, weights: Sequence[Tensor]) -> None:
+        self._weights = weights
         self.hessians: dict[str, Hessian] = {}
+        self.inputs = Table(step.runner.offload, sum(len(batch.real) for batch in step.batches))
+        self.routing: list[tuple[Tensor, Tensor]] = []
 
-    def step(self, weights: Tensor, batch: Batch) -> Batch:
-        seen: dict[str, Tensor] = {}
-        routing: list[Tensor] = []
+    def add(self, passed: Batch, rows: _Rows) -> None:
+        real, counts = passed.real, passed.without_padding(passed.part_of(self._weights[passed.source]))
+        for name, routed in rows.experts.items():
+            inputs, chosen, gates = (tensor[real] for tensor in routed)
+            # A norm follows, so an error counts relative to the size of the stream.
+            sizes = passed.without_padding(passed.hidden.flatten(2).float().square().mean(2))
+            weights = gates.float().square() * (counts / sizes.clamp(min=1e-12))[:, None]
+            self.inputs.append(inputs)
+            self.routing.append((chosen, weights))
+            self._hessian(name, inputs).add(inputs, weights.sum(1))
+        first_reader: dict[int, str] = {}  # queries, keys and values read one tensor, and so share a matrix
+        for name, inputs in rows.matrices.items():
+            if (first := first_reader.setdefault(id(inputs), name)) != name:
+                self.hessians[name] = self.hessians[first]
+            else:
+                self._hessian(name, inputs).add(inputs.flatten(0, -2)[real], counts)
 
-        def listen(_: Any, hidden: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
-            seen[_EXPERTS] = hidden
-            routing.extend((chosen, gates))
-            return torch.zeros_like(hidden)  # no matrix of this layer reads it
-
-        def keep(path: str, _: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-            seen[path] = arguments[0]
-
-        with ExitStack() as stack:
-            for path in self._paths:
-                stack.enter_context(self._layer.get_submodule(path).register_forward_pre_hook(partial(keep, path)))
-            if self._index in self._runner.weights.architecture.moe_layers:
-                stack.enter_context(intercept(self._runner.experts_of(self._layer), listen))
-            passed = self._runner.through({self._index: self._layer}, batch)
-        counts = batch.part_of(weights)
-        # A norm follows, so an error counts relative to the size of the stream.
-        sizes = passed.hidden.flatten(2).float().square().mean(2)
-        relative = torch.where(batch.mask, counts / sizes.clamp(min=1e-12), 0)
-        self._pieces.append((seen, routing, batch.real, torch.stack([counts, relative]).flatten(1)))
-        return passed
-
-    def add_pieces(self) -> None:
-        for seen, routing, real, weights in self._pieces:
-            counts, relative = weights[:, real]
-            if routing:
-                self._add_routed(seen.pop(_EXPERTS)[real], routing[0][real], routing[1][real].float(), relative)
-            first_reader: dict[int, str] = {}  # queries, keys and values read one tensor, and so share a matrix
-            for path, inputs in seen.items():
-                if inputs[..., 0].numel() != weights.shape[1]:  # no row for each token, so it is rounded without data
-                    continue
-                if (first := first_reader.setdefault(id(inputs), path)) != path:
-                    self.hessians[path] = self.hessians[first]
-                else:
-                    self._hessian(path, inputs).add(inputs.flatten(0, -2)[real], counts)
-        self._pieces.clear()
-
-    def routed_inputs(self) -> RoutedInputs | None:
-        if self._inputs is None:
-            return None
-        chosen, weights = map(torch.cat, zip(*self._routing, strict=True))
-        by_expert = routed_rows(chosen, weights, self._runner.weights.architecture.experts)
-        pooled = self.hessians.pop(_EXPERTS).estimate()
-        return RoutedInputs(self._inputs, pooled, {expert: (rows, weight) for expert, rows, weight in by_expert})
-
-    def _add_routed(self, inputs: Tensor, chosen: Tensor, gates: Tensor, relative: Tensor) -> None:
-        if self._inputs is None:
-            self._inputs = self._runner.offload.zeros((self._tokens, inputs.shape[1]), inputs.dtype)
-        start, weights = sum(len(earlier) for earlier, _ in self._routing), gates.square() * relative[:, None]
-        self._inputs.get()[start : start + len(inputs)].copy_(inputs)
-        self._routing.append((chosen, weights))
-        self._hessian(_EXPERTS, inputs).add(inputs, weights.sum(1))
-
-    def _hessian(self, path: str, inputs: Tensor) -> Hessian:
-        if path not in self.hessians:
-            self.hessians[path] = Hessian.empty(inputs.shape[-1], inputs.device)
-        return self.hessians[path]
+    def _hessian(self, name: str, inputs: Tensor) -> Hessian:
+        if name not in self.hessians:
+            self.hessians[name] = Hessian.empty(inputs.shape[-1], inputs.device)
+        return self.hessians[name]
 
 
 def _with_unit_mean(matrix: Tensor) -> Tensor:

@@ -1,20 +1,20 @@
 """Quantise the matrices of one decoder layer."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from winnow.engine.experts import inner_activation
-from winnow.engine.quantise_memory import experts_at_once
-from winnow.engine.runner import LayerRunner
+from winnow.engine.gptq_memory import experts_at_once
+from winnow.engine.sweep import Step
 from winnow.errors import WinnowError
 from winnow.model.architecture.split import ROW_PARALLEL
 from winnow.model.checkpoint.weights import Weights
 from winnow.model.codecs.grid import Rounded
 from winnow.quantise.gptq import gptq, round_to_nearest
-from winnow.quantise.hessians import Calibration, RoutedInputs, gather_inputs
+from winnow.quantise.hessians import RoutedInputs, gather_inputs
 from winnow.quantise.targets import Matrix, Targets
 
 Packed = dict[str, Tensor]  # by stored name, in host memory
@@ -36,20 +36,17 @@ def round_layer(weights: Weights, targets: Targets, index: int, device: torch.de
 
 
 def fit_layer(
-    runner: LayerRunner,
-    targets: Targets,
-    index: int,
-    layer: nn.Module,
-    calibration: Calibration,
-    before_down: Callable[[], object] | None = None,
+    step: Step, targets: Targets, weights: Sequence[Tensor], before_down: Callable[[], object] | None = None
 ) -> Packed:
-    """Return a layer's matrices, rounded by GPTQ, and leave their rounded values in the layer.
+    """Return the matrices of a step's layer, rounded by GPTQ, and leave their rounded values in the layer.
 
+    `weights` is as in `gather_inputs`.
     `before_down` may change the experts' down projections, when all else has been rounded.
     """
-    matrices, packed = targets.matrices.get(index, []), Packed()
+    runner, layer = step.runner, step.layer
+    matrices, packed = targets.matrices.get(step.index, []), Packed()
     dense = {matrix.path.removesuffix(".weight"): matrix for matrix in matrices if not matrix.is_routed}
-    hessians, routed = gather_inputs(runner, index, layer, list(dense), calibration)
+    hessians, routed = gather_inputs(step, dense, weights)
     largest = _largest_of_fused(layer, list(dense.values()))
     for path, matrix in dense.items():
         hessian = hessians.pop(path).estimate()[None] if path in hessians else None

@@ -61,17 +61,20 @@ def write_quantised(
         with whole_file(folder / files[index]) as path:
             write_shard(path, shards[files[index]], {"format": "pt"})
         packed.clear()
-        bar.update(sorted(files).index(index) + 1 - bar.n)
 
-    with progress(description, len(files)) as bar:
-        if parts:
-            unwritten = min((index for index in files if not (folder / files[index]).exists()), default=runner.depth)
-            for index, tensors in fit_layers(runner, targets, parts, original, saves, unwritten):
-                if tensors:
-                    write_layer(index, tensors)
-        for index in sorted(files):  # with data, only those for multi-token prediction are left: no token reaches them
-            if not (folder / files[index]).exists():
-                write_layer(index, round_layer(weights, targets, index, runner.compute.device))
+    def unwritten() -> list[int]:
+        return [index for index in sorted(files) if not (folder / files[index]).exists()]
+
+    if parts:
+        first = min(unwritten(), default=None)
+        for index, tensors in fit_layers(runner, targets, parts, original, saves, description, first):
+            if tensors:
+                write_layer(index, tensors)
+    left = unwritten()  # with data, only those for multi-token prediction: no token reaches them
+    with progress(description, len(left)) as bar:
+        for index in left:
+            write_layer(index, round_layer(weights, targets, index, runner.compute.device))
+            bar.update()
     write_shards(folder, shards, description)
     copy_files(weights.folder, set(companion_files(weights.folder)) - {CONFIG, "README.md"}, folder)
     write_text(folder / CONFIG, json.dumps(targets.config(), indent=2, ensure_ascii=False) + "\n")

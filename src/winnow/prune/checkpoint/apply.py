@@ -74,11 +74,6 @@ class PlannedExperts:
         return smaller_table(self.source.hash_table(layer), self.plan.layers[layer], self.source.architecture.experts)
 
 
-def refit_file(folder: Path, layer: int) -> Path:
-    """Return the file that holds a layer's replacement tensors by role, the older of `refit_files`' two forms."""
-    return folder / f"layer-{layer}.safetensors"
-
-
 def merged(members: ExpertWeights, shares: Sequence[float], kept: int, orders: Tensor | None = None) -> ExpertWeights:
     """Return the members' weighted mean, in the stored types. `orders` holds their orders of neurons: [members, I]."""
     expert = {role: tensor[kept, None].clone() for role, tensor in members.items()}

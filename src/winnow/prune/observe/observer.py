@@ -1,28 +1,26 @@
-"""Take calibration tokens through the layer runner, and go on from where an earlier attempt saved."""
+"""Sweep calibration tokens through a model, and add up what each layer's experts do."""
 
-import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from winnow.data.tokens import Tokens
-from winnow.engine.batch import Batch, stored_streams, with_streams
-from winnow.engine.compiling import compile_parts
-from winnow.engine.devices import CPU
-from winnow.engine.memory import observation_demand
-from winnow.engine.offload import Offloaded
+from winnow.engine.batch import Batch
+from winnow.engine.compiling import compile_parts, repays_compiling
+from winnow.engine.prune_memory import observation_budget
+from winnow.engine.resume import Totals
 from winnow.engine.runner import LayerRunner
+from winnow.engine.sweep import Step, sweep
 from winnow.prune.observe.measure import fastest_measure
 from winnow.prune.observe.probe import Probe, probe_weights
 from winnow.prune.observe.statistics import Statistics
 from winnow.prune.observe.store import parsed_form, stored_form
 from winnow.prune.observe.watch import Seen, watching
 from winnow.store.saves import Saves
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -40,18 +38,15 @@ def observe(
     sources: Sequence[Tokens],
     probe_size: int,
     seed: int,
-    advance: Callable[[int], object] | None = None,
     *,
     shard: tuple[int, int] = (0, 1),
-    compiles: bool = False,
+    compiles: bool | None = False,
     saves: Saves | None = None,
 ) -> Iterator[LayerSeen]:
     """Yield each layer's result as soon as it is whole, unless it was yielded before the last save.
 
-    `shard` is which of how many runs of each source's sequences to take. `advance` is told how many sequences have
-    passed through one more layer.
+    `shard` is which of how many runs of each source's sequences to take. `compiles=None` compiles where that repays.
     """
-    saves = saves or Saves()
     runner.weights.check_head()
     parts = [shard_rows(len(tokens), *shard) for tokens in sources]
     chosen = [
@@ -59,48 +54,32 @@ def observe(
         for tokens, rows in zip(sources, parts, strict=True)
     ]
     sources = [tokens[rows] for tokens, rows in zip(sources, parts, strict=True)]
-    count = sum(tokens.input_ids.numel() for tokens in sources)
-    length = max((tokens.input_ids.shape[1] for tokens in sources), default=1)
-    layout, itemsize = runner.weights.layout, runner.compute.dtype.itemsize
-    runner.prepare(observation_demand(layout, itemsize, count, length, probe_size, len(sources)))
-    saved, record = runner.resume(saves)
-    reached = tuple(record.get("reached", (0, 0)))  # a group of batches, and the layers that it has passed
-    unfinished = _take_unfinished(saved, record.get("unfinished", []), runner.compute.device)
+    layout, device = runner.weights.layout, runner.compute.device
+    if compiles is None:
+        compiles = repays_compiling(device, sum(tokens.count for tokens in sources), layout.depth, layout.width)
+    measure = fastest_measure(device, compiles)
+    unfinished: dict[tuple[int, int], Seen] = {}  # by source and layer
 
-    def watch(layers: dict[int, nn.Module], batch: Batch) -> Batch:
+    def watch(step: Step, batch: Batch) -> AbstractContextManager[dict[int, Seen]]:
         weights = chosen[batch.source][batch.first : batch.first + len(batch.ids), : batch.ids.shape[1]]
-        measure = fastest_measure(runner.compute.device, compiles)
-        with watching(runner.weights.architecture, layers, batch.mask, weights, measure) as seen:
-            passed = runner.through(layers, batch)
-        # Only now, so that a batch which fails counts for nothing.
-        added = {(batch.source, index): part for index, part in seen.items()}
-        unfinished.update({key: unfinished[key] + part if key in unfinished else part for key, part in added.items()})
-        return passed
+        return watching(runner.weights.architecture, step.layers, batch.mask, weights, measure)
 
-    def to_save(batches: list[Batch]) -> dict[str, Offloaded | Tensor]:
-        tensors = stored_streams(batches)
-        for (source, index), seen in unfinished.items():
-            tensors |= stored_form(index, seen.statistics, seen.probe, f"{source}.")
-        return tensors
+    def keep(batch: Batch, seen: dict[int, Seen]) -> None:
+        for index, part in seen.items():
+            key = batch.source, index
+            unfinished[key] = unfinished[key] + part if key in unfinished else part
 
-    for number, batches in enumerate(runner.batch_groups(sources)):
-        ending = [batch.source for batch in batches if batch.first + len(batch.ids) == len(sources[batch.source])]
-        if number == reached[0]:
-            batches[:] = with_streams(batches, saved)
-        for group in runner.layer_groups:
-            if (number, group.stop) <= reached:
-                if advance:
-                    advance(len(group) * sum(len(batch.ids) for batch in batches))
-                continue
-            layers = _layers(runner, group, compiles)
-            runner.advance(layers, batches, advance, partial(watch, layers))
-            del layers  # before the next are read
-            for source, index in sorted(key for key in unfinished if key[0] in ending):
-                seen = unfinished.pop((source, index))
-                yield LayerSeen(source, index, seen.statistics, seen.probe)
-            tensors = partial(to_save, batches if group.stop < runner.depth else [])
-            runner.offer_save(saves, tensors, reached=(number, group.stop), unfinished=list(unfinished))
-    runner.log_peaks()
+    budget = partial(observation_budget, probe_tokens=probe_size, sources=len(sources))
+    totals = Totals(partial(_stored, unfinished), lambda tensors: unfinished.update(_parsed(tensors, device)))
+    for step in sweep(runner, sources, budget, "observe", saves, totals=totals):
+        if compiles:
+            _compile(step)
+        step.advance(partial(watch, step), keep)
+        step.release()  # the caller may need the room
+        ending = [batch.source for batch in step.batches if batch.first + len(batch.ids) == len(sources[batch.source])]
+        for source, index in sorted(key for key in unfinished if key[0] in ending):
+            seen = unfinished.pop((source, index))
+            yield LayerSeen(source, index, seen.statistics, seen.probe)
 
 
 def shard_rows(count: int, shard: int, shards: int) -> slice:
@@ -108,19 +87,21 @@ def shard_rows(count: int, shard: int, shards: int) -> slice:
     return slice(count * shard // shards, count * (shard + 1) // shards)
 
 
-def _take_unfinished(
-    saved: dict[str, Offloaded], keys: list[list[int]], device: torch.device
-) -> dict[tuple[int, int], Seen]:
-    """Return the partial results by source and layer, and leave only the batches' outputs in `saved`."""
-    names = [name for name in saved if not name.startswith("stream.")]
-    tensors = {name: saved.pop(name).copy_to(CPU) for name in names}
-    parsed = {(source, index): parsed_form(tensors, index, f"{source}.", device) for source, index in keys}
-    return {key: Seen(statistics, (probe,)) for key, (statistics, probe) in parsed.items()}
+def _stored(unfinished: dict[tuple[int, int], Seen]) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for (source, index), seen in unfinished.items():
+        tensors |= stored_form(index, seen.statistics, seen.probe, f"{source}.")
+    return tensors
 
 
-def _layers(runner: LayerRunner, group: range, compiles: bool) -> dict[int, nn.Module]:
-    architecture, layers = runner.weights.architecture, runner.layers(group)
+def _parsed(tensors: dict[str, Tensor], device: torch.device) -> Iterator[tuple[tuple[int, int], Seen]]:
+    for source, index in {(int(source), int(index)) for source, _, index, _ in (name.split(".") for name in tensors)}:
+        statistics, probe = parsed_form(tensors, index, f"{source}.", device)
+        yield (source, index), Seen(statistics, (probe,))
+
+
+def _compile(step: Step) -> None:
+    architecture = step.runner.weights.architecture
     watched = {path.partition(".")[0] for path in (architecture.experts_path, architecture.router_owner)}
-    for index, layer in layers.items() if compiles else ():
+    for index, layer in step.layers.items():
         compile_parts(layer, but=watched if index in architecture.moe_layers else set())
-    return layers

@@ -16,7 +16,6 @@ from torch import Tensor
 from winnow.data.tokens import Tokens
 from winnow.engine.devices import CPU
 from winnow.model.tensors.files import read_tensors, write_tensors
-from winnow.progress import progress
 from winnow.prune.observe.probe import Probe
 from winnow.prune.observe.store import parsed_form, stored_form
 from winnow.store.saves import Saves
@@ -57,26 +56,18 @@ def observe_sources(
 ) -> Iterator[str]:
     """Observe the `missing` sources, and yield each one's name when all its layers are in `files`."""
     # transformers is slow to import, and joining shards needs none of it.
-    from winnow.engine.compiling import repays_compiling
-    from winnow.prune.observe.observer import observe, shard_rows
+    from winnow.prune.observe.observer import observe
 
     names = saves.record().get("sources", [])
     if not set(missing) <= set(names):
         shutil.rmtree(files.folder, ignore_errors=True)
         saves.save_record({"sources": (names := missing)})
     sources = [Tokens.load(token_files[name]) for name in names]
-    shares = [tokens[shard_rows(len(tokens), *shard)] for tokens in sources]
-    if compiles is None:
-        layout, count = runner.weights.layout, sum(tokens.count for tokens in shares)
-        compiles = repays_compiling(runner.compute.device, count, layout.depth, layout.width)
-    with progress("observe", sum(map(len, shares)) * runner.depth) as bar:
-        for seen in observe(
-            runner, sources, probe_tokens, seed, bar.update, shard=shard, compiles=compiles, saves=saves
-        ):
-            tensors = stored_form(seen.layer, seen.statistics, seen.probe)
-            write_tensors(files.path(names[seen.source], seen.layer), tensors, dtype=runner.compute.dtype_name)
-            if seen.layer == files.layers[-1]:
-                yield names[seen.source]
+    for seen in observe(runner, sources, probe_tokens, seed, shard=shard, compiles=compiles, saves=saves):
+        tensors = stored_form(seen.layer, seen.statistics, seen.probe)
+        write_tensors(files.path(names[seen.source], seen.layer), tensors, dtype=runner.compute.dtype_name)
+        if seen.layer == files.layers[-1]:
+            yield names[seen.source]
 
 
 def joined(shards: Sequence[dict[str, Tensor]], layers: Sequence[int]) -> dict[str, Tensor]:

@@ -1,10 +1,10 @@
-"""Sum the squared inputs of every matrix in some decoder layers, inside the forward pass.
+"""Sum the squared inputs of every matrix in a step's layers: the diagonal of XᵀX, without the rest.
 
 Each sum has the shape [M, N + 1], for M matrices of N inputs. Its last column counts the tokens.
 Letters: T tokens, K experts per token, E experts, D stream width.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -13,11 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
-from winnow.engine.backends import intercept, routed_rows
+from winnow.engine.backends import routed_rows
 from winnow.engine.batch import Batch
 from winnow.engine.experts import inner_activation
-from winnow.model.architecture.derive import Architecture
+from winnow.engine.sweep import Step
 from winnow.model.architecture.llama4 import is_llama4
+from winnow.quantise.inputs import collecting
 
 # What ends the key of a sum, after the name of a module in the model.
 INPUTS, OUTPUTS, INNER, SAMPLED_INNER = ":inputs", ":outputs", ":inner", ":sampled_inner"
@@ -27,46 +28,46 @@ _SAMPLED_TOKENS = 64  # of each source's first sequence, which every expert runs
 
 
 @contextmanager
-def summing_squares(
-    architecture: Architecture, layers: Mapping[int, nn.Module], batch: Batch
-) -> Iterator[dict[str, Tensor]]:
+def summing_squares(step: Step, batch: Batch) -> Iterator[dict[str, Tensor]]:
     """Yield the sums for one batch, filled in as the layers run. Padding counts for nothing."""
-    real, sums = batch.mask.flatten(), dict[str, Tensor]()
+    architecture, squares = step.runner.weights.architecture, _Squares(batch)
 
-    def add(key: str, values: Tensor) -> None:
-        if len(rows := values.flatten(0, -2)) == len(real):
-            part = pad(rows.float().square(), (0, 1), value=1).masked_fill_(~real[:, None], 0).sum(0, keepdim=True)
-            sums[key] = sums.get(key, 0) + part
+    def is_matrix(index: int, path: str, module: nn.Module) -> bool:
+        return isinstance(module, nn.Linear) or (index in architecture.moe_layers and path == architecture.router_owner)
 
-    def before(name: str, _: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-        add(name + INPUTS, arguments[0])
+    with collecting(step, batch, squares, is_matrix), ExitStack() as hooks:
+        for index, layer in step.layers.items():
+            modules = dict(layer.named_modules(prefix=f"{architecture.stack}.{index}"))
+            has_latents = any(name.endswith(".kv_b_proj") for name in modules)
+            for name, module in modules.items():
+                if has_latents and name.rpartition(".")[2] in QUERY_PROJECTIONS:
+                    hooks.enter_context(module.register_forward_hook(partial(squares.queries, name)))
+        yield squares.sums
 
-    def after(name: str, _: nn.Module, __: object, output: Tensor) -> None:
-        add(name + OUTPUTS, output)
 
-    def run_experts(
-        names: Mapping[nn.Module, str], experts: Any, hidden: Tensor, index: Tensor, gates: Tensor
-    ) -> Tensor:
-        name = names[experts]
-        output, sums[name + INPUTS], sums[name + INNER] = _run_routed(experts, hidden, index, gates, batch.real)
+class _Squares:
+    """Sums the inputs' squares at once, since the inputs of all layers together would not fit."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._batch, self.sums = batch, dict[str, Tensor]()
+
+    def dense(self, name: str, inputs: Tensor) -> None:
+        self._add(name + INPUTS, inputs)
+
+    def queries(self, name: str, _: nn.Module, __: object, output: Tensor) -> None:
+        self._add(name + OUTPUTS, output)
+
+    def routed(self, name: str, experts: Any, hidden: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
+        batch, sums = self._batch, self.sums
+        output, sums[name + INPUTS], sums[name + INNER] = _run_routed(experts, hidden, chosen, gates, batch.real)
         if batch.first == 0:
             sums[name + SAMPLED_INNER] = _run_all(experts, hidden[_sampled_rows(batch.tokens.attention_mask[0])])
         return output
 
-    names: dict[nn.Module, str] = {}
-    with ExitStack() as hooks:
-        for index, layer in layers.items():
-            has_experts = index in architecture.moe_layers
-            has_latents = any(path.endswith(".kv_b_proj") for path, _ in layer.named_modules())
-            for path, module in layer.named_modules():
-                name = names[module] = f"{architecture.stack}.{index}.{path}"
-                if isinstance(module, nn.Linear) or (has_experts and path == architecture.router_owner):
-                    hooks.enter_context(module.register_forward_pre_hook(partial(before, name)))
-                if has_latents and path.rpartition(".")[2] in QUERY_PROJECTIONS:
-                    hooks.enter_context(module.register_forward_hook(partial(after, name)))
-                if has_experts and path == architecture.experts_path:
-                    hooks.enter_context(intercept(module, partial(run_experts, names)))
-        yield sums
+    def _add(self, key: str, values: Tensor) -> None:
+        squares = pad(values.flatten(0, -2).float().square(), (0, 1), value=1)
+        part = squares.masked_fill_(~self._batch.mask.flatten()[:, None], 0).sum(0, keepdim=True)
+        self.sums[key] = self.sums.get(key, 0) + part
 
 
 def _run_routed(experts: Any, hidden: Tensor, index: Tensor, gates: Tensor, real: Tensor) -> tuple[Tensor, ...]:

@@ -1,0 +1,119 @@
+"""Estimate the memory and disk that quantising and an importance matrix take. This module imports no torch."""
+
+import math
+from dataclasses import replace
+
+from winnow.engine.budget import Budget, Demand, Footprint, Machine, Needs, make_budget, stream_bytes
+from winnow.engine.prune_memory import refit_footprint
+from winnow.model.architecture.layout import Layout
+
+GATHERED_ROWS = 8192  # of one expert's inputs, at once
+
+_MOST_SOLVER_BYTES = 2**31
+_DENSE_MATRICES = 12  # in a layer, at most: attention, the router and a shared expert
+# GPTQ holds this many float32 copies of a matrix, and of its inputs' XᵀX.
+_MATRIX_COPIES, _HESSIAN_COPIES = 7, 4
+
+
+def experts_at_once(layout: Layout) -> int:
+    """Return how many experts are rounded together: as many as take the memory of a layer, up to a limit."""
+    room = min(_MOST_SOLVER_BYTES, 4 * layout.parts.largest_layer)
+    return max(1, min(layout.experts, room // _expert_solver_bytes(layout)))
+
+
+def quantise_needs(
+    layout: Layout,
+    machine: Machine,
+    *,
+    bits: float,
+    reads_data: bool,
+    kept: int,
+    tokens: int,
+    seq_len: int,
+    against_original: bool,
+) -> Needs:
+    """Return the needs of quantising the original of that layout, once it is cut to `kept` experts in each layer.
+
+    `bits` are those of a weight, with its share of the scales. Without `reads_data`, there is no sweep.
+    """
+    smaller, original = _with_experts(layout, kept), layout if against_original else None
+    if reads_data:
+        return gptq_budget(smaller, machine, tokens=tokens, seq_len=seq_len, bits=bits, original=original).needs
+    experts = experts_at_once(smaller) * _expert_solver_bytes(smaller)
+    device = max(experts, 4 * _MATRIX_COPIES * _widest(smaller) * smaller.width)
+    host, output = map(math.ceil, _writing_bytes(smaller, bits))
+    return Needs(device, host, output, device, is_resident=False, output_bytes=output)
+
+
+def gptq_budget(
+    layout: Layout, machine: Machine, *, tokens: int, seq_len: int, bits: float, original: Layout | None = None
+) -> Budget:
+    """Return the budget of rounding a checkpoint of that layout by GPTQ, and of refitting it to an `original`."""
+    shape, size, widest = layout.shape, machine.itemsize, _widest(layout)
+    hessians = 4 * (4 * shape.width**2 + shape.dense_width**2 + (shape.heads * shape.head_width) ** 2)
+    dense = 4 * (_MATRIX_COPIES * widest * shape.width + _HESSIAN_COPIES * widest**2)
+    experts = experts_at_once(layout) * _expert_solver_bytes(layout)
+    gathered = min(tokens, GATHERED_ROWS) * (2 * shape.width + 4 * shape.expert_width) * 4
+    routing, inputs = tokens * shape.top_k * (3 * 8 + 3 * 4), tokens * shape.width * size
+    footprint = Footprint(max(hessians + dense, experts + gathered) + routing, inputs)
+    if original:  # its layer or the solver is beside the layer that is rounded, which is tried on a copy of the stream
+        refit = refit_footprint(layout, size, layout.experts, tokens)
+        beside = original.parts.largest_layer * size + refit.device + routing
+        device = max(footprint.device, beside) + original.parts.embeddings * size
+        footprint = Footprint(device, refit.activations + tokens * stream_bytes(layout, size) + inputs, hot=refit.hot)
+    host, output = _writing_bytes(layout, bits)
+    demand = Demand(tokens, seq_len, footprint, host_bytes=host, output_bytes=output, streams=2 if original else 1)
+    return make_budget(layout, machine, demand)
+
+
+def importance_budget(layout: Layout, machine: Machine, *, tokens: int, seq_len: int) -> Budget:
+    """Return the budget of an importance matrix. The original's layout gives a bound for a smaller model.
+
+    One batch's sums are on the device in float32, and the totals on the host in float64.
+    """
+    dense, inner = _DENSE_MATRICES * _widest(layout), layout.shape.expert_width
+    # An expert's inputs, and its inner activations on routed and on sampled tokens.
+    layer = dense + layout.experts * (layout.width + 2 * inner)
+    totals = 8 * layout.depth * layer
+    # The file has the experts' inputs twice, for the gate and the up projection.
+    output = 4 * (layout.depth + len(layout.mtp_layers)) * (dense + layout.experts * (2 * layout.width + inner))
+    demand = Demand(
+        tokens,
+        seq_len,
+        streamed=Footprint(device=4 * layer, save=totals),
+        resident=Footprint(device=4 * layout.depth * layer, save=totals),
+        host_bytes=totals + output,
+        output_bytes=output,
+    )
+    return make_budget(layout, machine, demand)
+
+
+def _writing_bytes(layout: Layout, bits: float) -> tuple[float, float]:
+    """Return the host memory that writing takes, and the checkpoint's size."""
+    parts = layout.parts
+    routed = layout.experts * parts.expert * (len(layout.moe_layers) + len(layout.mtp_layers))
+    # Attention may not take the format, so all but the experts is counted as it is.
+    output = routed * bits / 8 + (layout.parameters - routed) * (4 if layout.dtype == "float32" else 2)
+    return parts.largest_layer * bits / 8 + 4 * max(parts.largest_tensor, layout.vocabulary * layout.width), output
+
+
+def _widest(layout: Layout) -> int:
+    """Return the most inputs that a dense matrix has."""
+    return max(layout.width, layout.shape.dense_width, layout.shape.heads * layout.shape.head_width)
+
+
+def _expert_solver_bytes(layout: Layout) -> int:
+    width, inner = layout.width, layout.shape.expert_width
+    return 4 * (_MATRIX_COPIES * 2 * inner * width + _HESSIAN_COPIES * max(width, inner) ** 2)
+
+
+def _with_experts(layout: Layout, kept: int) -> Layout:
+    parts, removed = layout.parts, (layout.experts - kept) * layout.parts.expert
+    smaller = replace(
+        parts,
+        layers=parts.layers - removed * len(layout.moe_layers),
+        largest_layer=parts.largest_layer - removed,
+    )
+    parameters = layout.parameters - removed * (len(layout.moe_layers) + len(layout.mtp_layers))
+    changes = {"experts": kept, "parameters": parameters, "parts": smaller}
+    return layout.model_copy(update=changes | {"shape": replace(layout.shape, experts=kept)})

@@ -17,9 +17,10 @@ from winnow.prune.checkpoint.apply import PlannedExperts
 from winnow.prune.checkpoint.plan import LayerPlan, Plan
 from winnow.prune.checkpoint.write import write_checkpoint
 from winnow.prune.methods.calibration import Weighted
-from winnow.quantise import calibrate, layer
+from winnow.quantise import calibrate, formats, layer
 from winnow.quantise.granite import AsMixtral
 from winnow.quantise.size import predicted_bytes
+from winnow.quantise.targets import Targets
 from winnow.quantise.write import write_quantised
 from winnow.store.saves import Saves
 
@@ -29,7 +30,7 @@ from peak_memory import PeakMemory
 
 pytestmark = pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
 
-FORMATS = ("fp8", "int4", "nvfp4")
+FORMATS = [name for name, row in formats.FORMATS.items() if row.container is formats.COMPRESSED_TENSORS]
 CALIBRATION = tiny.tokens([48, 40] * 16)
 SOURCES = [Weighted.evenly(CALIBRATION[::2]), Weighted.evenly(CALIBRATION[1::2], 2)]
 HELDOUT = tiny.tokens([24] * 8, seed=1)
@@ -75,7 +76,7 @@ def check(source, format, folder, in_stock=True):
         assert_close(stock_logits(folder), logits, rtol=1e-4, atol=1e-4)
     assert 0 < kl(original, logits) < (0.1 if format == "fp8" else 0.4) * kl(original, original.roll(1, 0))
     assert record["size_bytes"] == sum(path.stat().st_size for path in folder.glob("*.safetensors"))
-    assert 1 <= predicted_bytes(Weights(source).map, 8, format) / record["size_bytes"] < 1.02
+    assert 1 <= predicted_bytes(Targets(Weights(source).map, format), 8) / record["size_bytes"] < 1.02
     assert record["parameters"] == Weights(source).layout.parameters
     return record
 
@@ -175,7 +176,7 @@ def test_a_pruned_checkpoint_is_mended_towards_the_original(checkpoint, name, tm
     record = quantise(pruned, "int4", tmp_path / "mended", original=source)
     alone, mended = (kl(winnow_logits(source), winnow_logits(tmp_path / each)) for each in ("alone", "mended"))
     assert record["fitted_to_original"] and mended < 0.95 * alone
-    assert 1 <= predicted_bytes(Weights(source).map, 6, "int4") / record["size_bytes"] < 1.02
+    assert 1 <= predicted_bytes(Targets(Weights(source).map, "int4"), 6) / record["size_bytes"] < 1.02
     assert not {"winnow.json", "README.md"} & set(files(tmp_path / "mended"))
 
 
@@ -230,7 +231,7 @@ def test_a_quantised_original_with_multi_token_prediction(checkpoint, format, tm
     assert attention in after.config["quantization_config"]["ignore"]
     dropped = quantise(prune(source, tmp_path / "dropped", range(8), mtp="drop"), format, tmp_path / "less")
     assert dropped["size_bytes"] < record["size_bytes"]
-    assert 1 <= predicted_bytes(before.map, 8, format, keeps_mtp=False) / dropped["size_bytes"] < 1.02
+    assert 1 <= predicted_bytes(Targets(before.map, format), 8, keeps_mtp=False) / dropped["size_bytes"] < 1.02
 
 
 @pytest.mark.parametrize(
@@ -245,7 +246,7 @@ def test_a_quantised_original_with_multi_token_prediction(checkpoint, format, tm
 )
 def test_a_model_that_cannot_take_the_format_is_refused_from_its_headers(model_type, changes, format, reason):
     with pytest.raises(WinnowError, match=f"format={format}.*{reason}"):
-        predicted_bytes(tiny.weights(tiny.shared(model_type, **changes)).map, 8, format)
+        Targets(tiny.weights(tiny.shared(model_type, **changes)).map, format)
 
 
 def test_too_little_data_and_damaged_weights_are_refused(checkpoint, tmp_path):

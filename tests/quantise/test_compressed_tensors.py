@@ -18,9 +18,9 @@ from winnow.prune.checkpoint.plan import LayerPlan, Plan
 from winnow.prune.checkpoint.write import write_checkpoint
 from winnow.prune.methods.calibration import Weighted
 from winnow.quantise import calibrate, formats, layer
-from winnow.quantise.granite import AsMixtral
-from winnow.quantise.size import predicted_bytes
-from winnow.quantise.targets import Targets
+from winnow.quantise.containers.compressed_tensors.granite import AsMixtral
+from winnow.quantise.containers.compressed_tensors.size import predicted_bytes
+from winnow.quantise.containers.compressed_tensors.targets import Targets
 from winnow.quantise.write import write_quantised
 from winnow.store.saves import Saves
 

@@ -10,8 +10,8 @@ import pytest
 from winnow.evaluate.inference.parallelism import splitting_gpus
 from winnow.model.architecture.split import Split, planned_gpus
 from winnow.model.checkpoint.inspection import read_layout
+from winnow.quantise.containers.compressed_tensors.targets import Targets
 from winnow.quantise.serving import gpu_flags, serving_commands
-from winnow.quantise.targets import Targets
 from winnow.stages import quantise
 
 import real_configs

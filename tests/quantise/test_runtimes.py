@@ -19,7 +19,7 @@ from winnow.model.checkpoint.weights import Weights
 from winnow.model.codecs.fp4 import NVFP4
 from winnow.model.codecs.grid import Rounded
 from winnow.model.codecs.integers import INT4
-from winnow.quantise.targets import Targets
+from winnow.quantise.containers.compressed_tensors.targets import Targets
 from winnow.report.advice import advice, recommended
 from winnow.report.model_results import ModelResult
 from winnow.report.statistics import Score

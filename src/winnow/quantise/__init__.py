@@ -1,1 +1,1 @@
-"""Store a checkpoint's matrices in fewer bits, as compressed-tensors."""
+"""Store a checkpoint's matrices in fewer bits. `formats` is the table, and `containers` assemble the files."""

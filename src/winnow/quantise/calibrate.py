@@ -1,6 +1,6 @@
 """Sweep the calibration data through a model, quantising each layer on the way."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 from torch import Tensor
@@ -11,29 +11,31 @@ from winnow.engine.sweep import Step, sweep
 from winnow.prune.methods.calibration import Weighted
 from winnow.prune.refit.layers import LayerRefit
 from winnow.quantise.layer import Packed, fit_layer
-from winnow.quantise.targets import Targets
+from winnow.quantise.matrix import Matrix
 from winnow.store.saves import Saves
 
 
 def fit_layers(
     runner: LayerRunner,
-    targets: Targets,
+    matrices: Mapping[int, Sequence[Matrix]],
+    bits: float,
     parts: Sequence[Weighted],
     original: LayerRunner | None,
     saves: Saves,
     description: str,
     unwritten: int | None,
 ) -> Iterator[tuple[int, Packed]]:
-    """Yield each layer since the last save: its index and its stored tensors.
+    """Yield each layer since the last save: its index and its stored tensors. `bits` is as in `gptq_budget`.
 
     Each layer sees the stream that the quantised layers before it give. With an `original`, its experts' down
     projections are first refitted to the original's stream, on the first part and checked on the second.
     A save beyond `unwritten`, the first layer whose tensors the caller lacks, is not used.
     """
     sources, weights = [part.tokens for part in parts], [part.weights for part in parts]
-    budget = partial(gptq_budget, bits=targets.format.bits, original=original.weights.layout if original else None)
+    budget = partial(gptq_budget, bits=bits, original=original.weights.layout if original else None)
     for step in sweep(runner, sources, budget, description, saves, original=original, unwritten=unwritten):
-        yield step.index, fit_layer(step, targets, weights, partial(_refit, step, weights) if original else None)
+        before_down = partial(_refit, step, weights) if original else None
+        yield step.index, fit_layer(step, matrices.get(step.index, ()), weights, before_down)
 
 
 def _refit(step: Step, weights: Sequence[Tensor]) -> None:

@@ -15,15 +15,15 @@ from winnow.model.checkpoint.weights import Weights
 from winnow.model.codecs.grid import Rounded
 from winnow.quantise.gptq import gptq, round_to_nearest
 from winnow.quantise.hessians import RoutedInputs, gather_inputs
-from winnow.quantise.targets import Matrix, Targets
+from winnow.quantise.matrix import Matrix
 
 Packed = dict[str, Tensor]  # by stored name, in host memory
 
 
-def round_layer(weights: Weights, targets: Targets, index: int, device: torch.device) -> Packed:
+def round_layer(weights: Weights, matrices: Sequence[Matrix], index: int, device: torch.device) -> Packed:
     """Return a layer's matrices, rounded without data. Its dense matrices must share no global scale."""
     packed = Packed()
-    for matrix in targets.matrices[index]:
+    for matrix in matrices:
         for experts in _batches(weights) if matrix.is_routed else [range(1)]:
             if matrix.is_routed:
                 values = weights.loaded(index, matrix.source, device, torch.float32, only=experts)
@@ -36,15 +36,14 @@ def round_layer(weights: Weights, targets: Targets, index: int, device: torch.de
 
 
 def fit_layer(
-    step: Step, targets: Targets, weights: Sequence[Tensor], before_down: Callable[[], object] | None = None
+    step: Step, matrices: Sequence[Matrix], weights: Sequence[Tensor], before_down: Callable[[], object] | None = None
 ) -> Packed:
     """Return the matrices of a step's layer, rounded by GPTQ, and leave their rounded values in the layer.
 
     `weights` is as in `gather_inputs`.
     `before_down` may change the experts' down projections, when all else has been rounded.
     """
-    runner, layer = step.runner, step.layer
-    matrices, packed = targets.matrices.get(step.index, []), Packed()
+    runner, layer, packed = step.runner, step.layer, Packed()
     dense = {matrix.path.removesuffix(".weight"): matrix for matrix in matrices if not matrix.is_routed}
     hessians, routed = gather_inputs(step, dense, weights)
     largest = _largest_of_fused(layer, list(dense.values()))
@@ -110,9 +109,8 @@ def _packed(matrix: Matrix, experts: range, rounded: Rounded, global_scales: Ten
     """Pack the whole batch on its device, and copy each kind of tensor to the host once."""
     modules = [module for expert in experts for module in matrix.modules_of(expert)]
     codes, steps = (tensor.reshape(len(modules), matrix.shape[0], -1) for tensor in rounded)
-    stacks = matrix.codec.encode(
-        Rounded(codes, steps), global_scales[:, None].expand(-1, len(matrix.modules)).flatten()
-    )
+    scales = global_scales[:, None].expand(-1, len(matrix.modules)).flatten()
+    stacks = matrix.codec.encode(Rounded(codes, steps), scales)
     return {
         f"{module}.{leaf}": tensor
         for leaf, stack in stacks.items()

@@ -17,8 +17,8 @@ from winnow.model.tensors.shards import Pending, Shards, shards_size, split_by_s
 from winnow.progress import progress
 from winnow.prune.methods.calibration import Weighted, split_sequences
 from winnow.quantise.calibrate import fit_layers
+from winnow.quantise.containers.compressed_tensors.targets import Plain, Targets
 from winnow.quantise.layer import Packed, round_layer
-from winnow.quantise.targets import Plain, Targets
 from winnow.store.files import check_free_space, copy_files, whole_file, write_text
 from winnow.store.saves import Saves
 
@@ -66,14 +66,14 @@ def write_quantised(
         return [index for index in sorted(files) if not (folder / files[index]).exists()]
 
     if parts:
-        first = min(unwritten(), default=None)
-        for index, tensors in fit_layers(runner, targets, parts, original, saves, description, first):
+        first, bits = min(unwritten(), default=None), targets.format.bits
+        for index, tensors in fit_layers(runner, targets.matrices, bits, parts, original, saves, description, first):
             if tensors:
                 write_layer(index, tensors)
     left = unwritten()  # with data, only those for multi-token prediction: no token reaches them
     with progress(description, len(left)) as bar:
         for index in left:
-            write_layer(index, round_layer(weights, targets, index, runner.compute.device))
+            write_layer(index, round_layer(weights, targets.matrices[index], index, runner.compute.device))
             bar.update()
     write_shards(folder, shards, description)
     copy_files(weights.folder, set(companion_files(weights.folder)) - {CONFIG, "README.md"}, folder)
@@ -118,11 +118,10 @@ def _lay_out(weights: Weights, targets: Targets, packed: Packed) -> tuple[dict[i
     layers = sorted(targets.matrices)
     groups = [
         {
-            f"{module}.{leaf}": Pending(dtype, shape, partial(quantised, f"{module}.{leaf}"))
+            name: Pending(dtype, shape, partial(quantised, name))
             for matrix in targets.matrices[index]
             for expert in range(weights.architecture.experts if matrix.is_routed else 1)
-            for module in matrix.modules_of(expert)
-            for leaf, (dtype, shape) in matrix.stored.items()
+            for name, (dtype, shape) in matrix.stored(expert).items()
         }
         for index in layers
     ]

@@ -20,8 +20,8 @@ class CompressedTensors(Safetensors):
     quantises = True
 
     def predict(self, formats: Sequence[Format], sizing: Sizing) -> dict[str, FormatSizes]:
-        from winnow.quantise.size import predicted_bytes
-        from winnow.quantise.targets import Targets
+        from winnow.quantise.containers.compressed_tensors.size import predicted_bytes
+        from winnow.quantise.containers.compressed_tensors.targets import Targets
 
         stored, counts, found = sizing.stored, sizing.counts, {}
         for format in formats:

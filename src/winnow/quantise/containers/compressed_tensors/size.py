@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from winnow.quantise.targets import Targets
+from winnow.quantise.containers.compressed_tensors.targets import Targets
 
 _ENTRY = len('"":{"dtype":"BF16","shape":[],"data_offsets":[,]},')
 _FILE = len('12345678{"__metadata__":{"format":"pt"}}') + 8  # with its padding
@@ -19,10 +19,9 @@ def predicted_bytes(targets: Targets, experts: int, keeps_mtp: bool = True) -> i
         if keeps_mtp or layer not in tensor_map.mtp_layers:
             total += _file_bytes(
                 [
-                    ((f"{module}.{leaf}", dtype, shape), experts if matrix.is_routed else 1)
+                    ((name, dtype, shape), experts if matrix.is_routed else 1)
                     for matrix in matrices
-                    for module in matrix.modules_of(experts - 1)
-                    for leaf, (dtype, shape) in matrix.stored.items()
+                    for name, (dtype, shape) in matrix.stored(experts - 1).items()
                 ]
             )
     share = experts / tensor_map.architecture.experts

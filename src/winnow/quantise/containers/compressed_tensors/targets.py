@@ -18,15 +18,13 @@ from winnow.model.architecture import vllm
 from winnow.model.architecture.config_edits import Config, sections
 from winnow.model.architecture.shape import Shape
 from winnow.model.architecture.split import ROW_PARALLEL, Split, planned_gpus
-from winnow.model.checkpoint.stored_experts import renumbered
 from winnow.model.checkpoint.tensor_map import TensorMap
 from winnow.model.codecs.base import FLOATS
-from winnow.model.codecs.grid import GridCodec, Stored
+from winnow.model.codecs.grid import GridCodec
 from winnow.model.tensors.names import DTYPES
-from winnow.quantise import granite
+from winnow.quantise.containers.compressed_tensors import granite
 from winnow.quantise.formats import COMPRESSED_TENSORS, find_format
-
-EXPERT_ROLES = ("gate_up", "down")
+from winnow.quantise.matrix import EXPERT_ROLES, Matrix
 
 # The projections that both runtimes take quantised. Any other may be read as a plain tensor, as gates are.
 _PROJECTION = re.compile(
@@ -35,30 +33,6 @@ _PROJECTION = re.compile(
 )
 _CACHE_SCALE = re.compile(r"\.(q|k|v|kv|prob)_(scale|zero_point)$")
 _USUAL_EXPERT_NAMES = {"gate_up": ("gate_proj", "up_proj"), "down": ("down_proj",)}
-
-
-@dataclass(frozen=True)
-class Matrix:
-    """A matrix is quantised whole, and stored under one name or, for gate and up, in halves under two."""
-
-    source: str  # an expert role, or else the stored name
-    path: str  # of its tensor within the decoder layer
-    modules: tuple[str, ...]  # the stored names less `.weight`; those of expert 0
-    shape: tuple[int, int]  # of each part
-    factor: float  # by which it is multiplied first
-    codec: GridCodec
-
-    @property
-    def stored(self) -> Stored:
-        """The tensors that hold each part."""
-        return self.codec.stored(*self.shape)
-
-    def modules_of(self, expert: int) -> tuple[str, ...]:
-        return tuple(renumbered(name, expert) for name in self.modules) if self.is_routed else self.modules
-
-    @property
-    def is_routed(self) -> bool:
-        return self.source in EXPERT_ROLES
 
 
 @dataclass(frozen=True)
@@ -180,7 +154,7 @@ class Targets:
             if matrix.is_routed
             for module in matrix.modules
         )
-        is_packed = "weight" not in self.matrices[first][0].stored
+        is_packed = "weight" not in self._codec.stored(*self.matrices[first][0].shape)
         if not takes_single_experts:
             faults["transformers"] = "takes its experts only fused and unquantised"
             if vllm.family(architecture.model_type) not in vllm.SINGLE_EXPERTS:

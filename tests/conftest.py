@@ -52,10 +52,13 @@ def pytest_unconfigure():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def one_thread():
+def usual_process():
     import torch
 
+    import forking
+
     torch.set_num_threads(1)
+    forking.install()
 
 
 @pytest.fixture(autouse=True)
@@ -67,6 +70,13 @@ def empty_user_cache(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def restored_environment():
     """Undo what a stage that ran in this process has set."""
+    with patch.dict(os.environ):
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def restored_environment_of_module():
+    """Do the same for the stages that a module's fixtures run."""
     with patch.dict(os.environ):
         yield
 

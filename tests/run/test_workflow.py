@@ -83,6 +83,16 @@ def test_a_run_shows_a_line_per_job_and_ends_with_what_to_open(finished):
     assert "winnow chat results/checkpoints/" in ending
 
 
+@pytest.mark.slow
+def test_processes_that_import_their_libraries_themselves_give_the_same_table(finished, tmp_path):
+    """`Project.run` forks the command and its jobs, and `Project.start` does not."""
+    fresh = Project(tmp_path, finished.config["model"])
+    process = fresh.start(config=finished.config, stdout=subprocess.PIPE)
+    printed = process.communicate()[0]
+    assert process.returncode == 0 and "Traceback" not in printed, printed
+    assert fresh.summary() == finished.summary()
+
+
 def test_write_prints_the_checkpoint_and_verbose_shows_snakemakes_output(project):
     path = f"Checkpoint: results/{project.summary()[1]['checkpoint']}"
     assert path in (quiet := project.run("run", "write")) and "Building DAG" not in quiet

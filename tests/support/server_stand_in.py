@@ -23,7 +23,10 @@ GEMMA_MARKS = ("<|channel>", "<channel|>")  # special tokens
 
 
 def command(mode):
-    return f"{sys.executable} {__file__} serve {{checkpoint}} --port {{port}} --mode {mode}"
+    import forking  # the server itself starts without torch
+
+    python = " ".join(forking.python()) if mode == "weights" else sys.executable
+    return f"{python} {__file__} serve {{checkpoint}} --port {{port}} --mode {mode}"
 
 
 def answer(number, task, is_damaged):

@@ -24,10 +24,8 @@ from winnow.report.bootstrap import mean_over_rows
 from winnow.report.fidelity import Divergence
 from winnow.run.config.arguments import parse_pair
 from winnow.run.config.settings import load_settings
+from winnow.run.pipeline import Pipeline
 from winnow.run.resolve.resolver import resolve
-from winnow.stages.catalog import build_pipeline
-from winnow.stages.fidelity import Fidelity
-from winnow.stages.sample import SampleHeldout
 
 RESAMPLES = 2000
 
@@ -69,10 +67,10 @@ def run(recipe, config):
 def answer_rows(recipe, config):
     """Yield each ratio, source and method, with the sum of KL and the count of answer tokens in each held-out row."""
     settings = load_settings(recipe.config | dict(map(parse_pair, pairs(config))))
-    pipeline = build_pipeline(settings, resolve(settings))
-    for sample in SampleHeldout.wanted(pipeline):
-        source = sample.label + (" (not calibrated on)" if sample.is_off_calibration else "")
-        for fidelity in Fidelity.wanted(pipeline):
+    pipeline = Pipeline(settings, resolve(settings))
+    for sample in pipeline.heldout:
+        source = sample.label + (" (not calibrated on)" if sample.files.is_off_calibration else "")
+        for fidelity in pipeline.fidelities:
             found, variant = Divergence.load(fidelity.path, [sample.key]), fidelity.subject.variant
             is_answer = found.kinds != Kind.PROMPT
             rows = np.unique(found.rows[is_answer], return_inverse=True)[1]

@@ -1,7 +1,7 @@
 """Draw the diagram in architecture.md from a run's stages. The test that compares them prints the new one."""
 
-from winnow.stages.pipeline.artifact import Stage
-from winnow.stages.pipeline.graph import Pipeline
+from winnow.run.pipeline import Pipeline
+from winnow.stages.base.stage import Stage
 
 
 def diagram(pipeline: Pipeline) -> str:

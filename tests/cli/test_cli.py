@@ -34,7 +34,9 @@ def test_the_help_names_only_what_exists_and_every_command():
     rules = "".join(path.read_text() for path in workflow_folder().glob("workflow/rules/*.smk"))
     assert listed("targets") == set(re.findall(r'rule (\w+):\n +"""Stop after', rules))
     assert {"model", "ratio"} <= listed("main keys") <= set(Settings.model_fields)
-    assert listed("commands") == {path.stem for path in workflow_folder().glob("src/winnow/commands/[a-z]*.py")}
+    assert listed("commands") == {path.stem for path in workflow_folder().glob("src/winnow/cli/[a-z]*.py")} - {
+        "dispatch"
+    }
 
 
 def test_the_version_is_winnows_and_a_command_has_help():

@@ -84,9 +84,12 @@ def test_a_run_that_only_writes_displaces_its_like_and_no_finished_one(project):
     for seed in (3, 4):
         change_rows(project, seed)
         project.make("write_checkpoint")
-        record_needs(project.pipeline(), "written")
+        record_needs(project.results, project.pipeline().report.needs, "written")
     collect(project, "--keep", "1")
-    assert set(project.results.glob("checkpoints/*")) == {project.first, project.pipeline().checkpoints()[0].location}
+    assert set(project.results.glob("checkpoints/*")) == {
+        project.first,
+        project.pipeline().jobs("write_checkpoint")[0].location,
+    }
 
 
 def test_a_finished_run_whose_record_an_earlier_release_replaced_is_kept(project):

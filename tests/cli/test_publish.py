@@ -106,7 +106,7 @@ def test_a_bad_export_is_refused_and_changes_nothing(written, tmp_path):
     assert len(list(tmp_path.iterdir())) == 2
 
 
-@pytest.mark.parametrize("release", ["0.1", "5fe4d2b/results"])
+@pytest.mark.parametrize("release", ["5fe4d2b/results", "0d40bce/results"])
 def test_an_earlier_releases_checkpoint_is_exported_with_a_new_card(release, tmp_path):
     results = shutil.copytree(STORED / release, tmp_path / "results")
     copy = export(max(results.glob("checkpoints/*")), tmp_path)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
+from winnow.run.resolve.harness_files import harness_digests
 
 from winnow.errors import WinnowError
 from winnow.evaluate.harness import shared_starts
@@ -16,7 +17,6 @@ from winnow.evaluate.harness.scores import run_task
 from winnow.evaluate.harness.tasks import Catalog
 from winnow.evaluate.inference.load import open_model
 from winnow.evaluate.inference.server import serving
-from winnow.run.resolve.harness_files import harness_digests
 from winnow.store.pins import Pins
 
 import tiny

@@ -112,7 +112,7 @@ def test_reasoning_is_stored_apart_from_the_answer(folder, monkeypatch, special,
 def test_a_run_calibrates_on_generated_rows_and_measures_on_others(folder, tmp_path):
     project = Project(tmp_path, folder)
     project.config |= MIX | {"method": "reconstruct+refit"}
-    checks = project.pipeline().early_checks
+    checks = project.pipeline().checks
     assert [(check.name, check.title) for check in checks] == [("sample_calibration", "a.jsonl")]
     assert project.make().count("generate_rows") == 2
     assert Tokens.load(next(project.results.glob("tokens/self-generated-*"))).count == 3 * 64

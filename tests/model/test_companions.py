@@ -12,6 +12,7 @@ from winnow.model.checkpoint.companions import SETTINGS_FILES
 from winnow.model.checkpoint.headers import companion_files, unneeded_files
 from winnow.model.checkpoint.weights import Weights
 from winnow.prune.checkpoint.write import write_description
+from winnow.report.card import write_card
 
 import hub_stand_in
 import tiny
@@ -105,7 +106,8 @@ def test_a_gguf_folder_has_the_licence_that_its_card_links_to(model, tmp_path):
     add(folder := tmp_path / "gguf", ["model.gguf"], "GGUF")
     record = {"settings": {"model": str(model), "method": "none", "format": "Q8_0"}, "parameters": 1, "size_bytes": 4}
     record |= {"plan": {"experts": 8}, "quantisation": {"file": "model.gguf", "runtimes": ["llama.cpp"]}}
-    write_description(folder, model, Weights(model).layout, record)
+    write_description(folder, model, record)
+    write_card(folder, model, Weights(model).layout)
     assert files(export.export(folder, tmp_path / "public")) == {"model.gguf", "README.md", "winnow.json", *LICENCES}
     shutil.rmtree(folder / "legal")  # as an earlier release left it
     assert "legal/our terms.txt" in files(export.export(folder, tmp_path / "again"))
@@ -124,7 +126,7 @@ def test_an_adapter_on_the_hub_is_refused_by_name(model, tmp_path):
     for folder in (tmp_path / "alone", tiny.copy(model, tmp_path / "beside")):
         add(folder, ["adapter_config.json", "adapter_model.safetensors"], "{}")
     code = (
-        "from winnow import hub\n"
+        "from winnow.model import hub\n"
         "for name in ('org/alone', 'org/beside', 'org/model'):\n"
         "    try: print(hub.model_commit(name, None))\n"
         "    except hub.WinnowError as error: print(error)"

@@ -13,7 +13,8 @@ from winnow.prune.checkpoint import write
 from winnow.prune.checkpoint.apply import PlannedExperts
 from winnow.prune.checkpoint.plan import LayerPlan, Plan
 from winnow.prune.methods.planner import plan_unobserved_layer
-from winnow.report.card import model_card
+from winnow.report.card import write_card
+from winnow.store.files import write_record
 
 import reference
 import tiny
@@ -25,7 +26,8 @@ RECORD = {"settings": {"model": "org/base", "revision": "abc"}}
 def prune(source, folder, **mtp):
     weights = Weights(source)
     layers = {index: LayerPlan(keep=KEEP[index]) for index in weights.layout.moe_layers}
-    write.write_checkpoint(PlannedExperts(weights, Plan(experts=6, layers=layers, **mtp)), folder, RECORD)
+    planned = PlannedExperts(weights, Plan(experts=6, layers=layers, **mtp))
+    write.write_checkpoint(planned, folder, RECORD, finish=lambda draft: write_card(draft, source, weights.layout))
     return folder
 
 
@@ -83,9 +85,10 @@ def test_only_the_experts_and_their_count_change(tmp_path):
 @pytest.mark.parametrize(("experts", "has_note", "has_remedy"), [(4, False, False), (6, True, True), (10, True, False)])
 def test_the_card_claims_only_what_was_checked_and_notes_an_awkward_count(experts, has_note, has_remedy, tmp_path):
     source = Weights(tiny.synthetic("mixtral", tmp_path, num_hidden_layers=1, num_local_experts=10))
-    card = model_card(
-        tmp_path, source.layout, RECORD | {"plan": {"experts": experts}, "parameters": 1, "size_bytes": 4}
-    )
+    folder, sizes = tmp_path / "smaller", {"parameters": 1, "size_bytes": 4}
+    write_record(folder / "winnow.json", RECORD | {"plan": {"experts": experts}, **sizes})
+    write_card(folder, tmp_path, source.layout)
+    card = (folder / "README.md").read_text()
     assert "names and shapes" in card and "does not run the model in any server" in card and "loads" not in card
     assert ("vLLM" in card, f"divisible by 4, and {experts} is not" in card) == (has_note, has_note)
     assert ("`multiple_of=4`" in card) == has_remedy

@@ -31,6 +31,10 @@ def test_the_interval_is_wilsons(passed, tasks):
     assert (score.value, score.low, score.high) == pytest.approx((passed / tasks, *expected))
 
 
+def direction(change):
+    return "within noise" if change.p >= 0.05 else "worse" if change.difference < 0 else "better"
+
+
 @pytest.mark.parametrize(
     ("lost", "gained", "verdict"),
     [(0, 0, "within noise"), (5, 0, "within noise"), (6, 0, "worse"), (12, 9, "within noise"), (2, 11, "better")],
@@ -38,7 +42,7 @@ def test_the_interval_is_wilsons(passed, tasks):
 def test_the_paired_test_is_mcnemars(lost, gained, verdict):
     change = paired_change(*scores(50, lost, gained, 90))
     tail = sum(math.comb(lost + gained, n) for n in range(min(lost, gained) + 1)) / 2 ** (lost + gained)
-    assert (change.lost, change.gained, change.verdict) == (lost, gained, verdict)
+    assert (change.lost, change.gained, direction(change)) == (lost, gained, verdict)
     assert change.p == pytest.approx(min(1, 2 * tail))
     assert change.low < change.difference < change.high
     assert (change.low <= 0 <= change.high) == (verdict == "within noise")
@@ -46,7 +50,7 @@ def test_the_paired_test_is_mcnemars(lost, gained, verdict):
 
 def test_many_small_losses_are_worse_by_the_test_and_by_the_interval():
     change = paired_change(Score.of_tasks([1] * 164), Score.of_tasks([0.9] * 10 + [1] * 154))
-    assert change.verdict == "worse" and change.high < 0
+    assert direction(change) == "worse" and change.high < 0
 
 
 def test_shares_of_samples_are_tested_by_all_their_signs():

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 from snakemake.cli import get_argument_parser, parse_config
 from snakemake.settings.types import ConfigSettings
+from winnow.run.resolve.harness_files import harness_digests
 
 from winnow.bundled import workflow_folder
 from winnow.cli import dispatch as cli
@@ -19,7 +20,6 @@ from winnow.run.config.configure import configure
 from winnow.run.config.files import read_config_file
 from winnow.run.config.settings import load_settings
 from winnow.run.resolve.context_length import context_length
-from winnow.run.resolve.harness_files import harness_digests
 from winnow.run.resolve.resolver import resolve
 from winnow.store.files import read_record
 from winnow.store.pins import Pins

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from winnow.evaluate.benchmarks import RELEASES, parse_tasks, smoke_release
 from winnow.report.contamination import MARK
-from winnow.run.jobs.redraw import dry_run_notices
+from winnow.run.stored_tasks import unchecked_notices
 
 import tiny
 from project import Project
@@ -34,7 +34,7 @@ def project(tmp_path, checkpoint):
 def calibration(project, **config):
     """Return the text that the run's checkpoint was calibrated on."""
     project.make("write_checkpoint", **config)
-    (checkpoint,) = project.pipeline(**config).checkpoints()
+    (checkpoint,) = project.pipeline(**config).checkpoints.values()
     (name,) = json.loads(checkpoint.path.read_text())["token_files"]
     return tiny.tokenizer().decode(load_file(project.results / name)["input_ids"].flatten())
 
@@ -45,11 +45,11 @@ SCORED = {"benchmarks": "humaneval", "benchmark_data": "tasks"}
 def test_getting_the_tasks_later_redoes_only_a_source_that_held_them(project, capsys):
     assert "def " in calibration(project)
     project.make("write_checkpoint", dataset="a.jsonl:4")
-    assert "looks in" in dry_run_notices(project.pipeline(**SCORED))[0]
+    assert "looks in" in unchecked_notices(project.pipeline(**SCORED))[0]
     assert "def " not in calibration(project, **SCORED)
     assert "holds tasks of humaneval" in capsys.readouterr().err
     assert project.make("write_checkpoint", dataset="a.jsonl:4", **SCORED) == []
-    assert project.make("write_checkpoint", **SCORED) == [] and not dry_run_notices(project.pipeline(**SCORED))
+    assert project.make("write_checkpoint", **SCORED) == [] and not unchecked_notices(project.pipeline(**SCORED))
     assert "def " not in calibration(project, seed=1, **SCORED)
     assert project.make("write_checkpoint", decontaminate="[]") == [], "that is the first checkpoint"
 

@@ -49,7 +49,7 @@ def test_a_first_dry_run_makes_no_results_folder(tmp_path, checkpoint):
 
 
 def test_gc_changes_nothing_without_delete(tmp_path):
-    results = shutil.copytree(STORED / "0.1", tmp_path / "results")
+    results = shutil.copytree(STORED / "5fe4d2b/results", tmp_path / "results")
     before = state(results)
     gc.main([str(results), "--keep", "1"])
     assert state(results) == before

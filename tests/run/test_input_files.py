@@ -52,6 +52,13 @@ def edit(path):
         overwrite(path, content.replace(b"sift", b"lift") if b"sift" in content else content.replace(b" ", b"\t", 1))
 
 
+def watching(project, stage, **config):
+    """Return the run's last job of that stage, and a function that gives the context in which it runs."""
+    pipeline = project.pipeline(**config)
+    job = pipeline.jobs(stage)[-1]
+    return job, lambda: with_unchanged_inputs(pipeline.run, job)
+
+
 @contextmanager
 def refused(message):
     with pytest.raises(WinnowError, match=f"{message}.* during the run"):
@@ -99,16 +106,17 @@ def test_an_artifact_replaced_with_the_same_size_and_time_is_damaged(tmp_path):
     ],
 )
 def test_a_job_refuses_a_file_that_changed_after_the_run_began(project, name, stage):
-    (job,), path = project.pipeline().jobs(stage), project.folder / name
-    make_in_process(item for items in job.prerequisites().values() for item in items)
+    pipeline, path = project.pipeline(), project.folder / name
+    (job,) = pipeline.jobs(stage)
+    make_in_process(pipeline.run, (item for items in job.prerequisites().values() for item in items))
     content = path.read_bytes()
     edit(path)
     project.pipeline()  # a dry run beside it, which pins the new digest
     with refused(f"{name} was changed"):
-        make_in_process([job])
+        make_in_process(pipeline.run, [job])
     assert not any(artifact.exists() for artifact in (job, *job.side_outputs()))
     overwrite(path, content)
-    assert make_in_process([job]) == [job]
+    assert make_in_process(pipeline.run, [job]) == [job]
 
 
 def test_a_change_that_is_undone_before_the_job_ends_is_refused(project, monkeypatch):
@@ -162,24 +170,24 @@ def test_progress_from_changed_weights_is_not_saved_and_earlier_progress_is_used
 def test_no_folder_takes_its_name_after_an_input_is_added_removed_or_changed(project, stage, name, event):
     tiny.write_harness_tasks(project.folder / "tasks")
     shutil.copytree(project.folder / "model", project.folder / "other")
-    job = project.pipeline(compare="other", lm_eval_tasks="sifting", lm_eval_folder="tasks").jobs(stage)[-1]
+    _, watched = watching(project, stage, compare="other", lm_eval_tasks="sifting", lm_eval_folder="tasks")
     act = {"added": lambda path: path.write_text("{}"), "removed": os.remove, "changed": edit}[event]
-    with refused(f"{name} was {event}"), with_unchanged_inputs(job), whole_folder(project.results / "made"):
+    with refused(f"{name} was {event}"), watched(), whole_folder(project.results / "made"):
         act(project.folder / name)
     assert not list(project.results.glob("made*"))
 
 
 def test_an_error_that_follows_a_change_names_the_change(project):
-    with refused("a.jsonl was changed"), with_unchanged_inputs(project.pipeline().jobs("sample_calibration")[0]):
+    with refused("a.jsonl was changed"), watching(project, "sample_calibration")[1]():
         (project.folder / "a.jsonl").write_text('{"half a')
         json.loads((project.folder / "a.jsonl").read_text())
 
 
 def test_jobs_go_on_when_rows_that_are_already_drawn_change(project):
     pipeline = project.pipeline()
-    make_in_process(pipeline.early_checks)
+    make_in_process(pipeline.run, pipeline.checks)
     edit(project.folder / "a.jsonl")
-    assert make_in_process(pipeline.jobs("observe_sources"))[-1].exists()
+    assert make_in_process(pipeline.run, pipeline.jobs("observe_sources"))[-1].exists()
 
 
 def test_what_a_run_writes_among_lm_evals_files_is_no_input(project):
@@ -187,24 +195,24 @@ def test_what_a_run_writes_among_lm_evals_files_is_no_input(project):
     (project.folder / "tasks").mkdir()
     (project.folder / "tasks/sifting.yaml").write_text("dataset_kwargs: {cache_dir: cached}")
     config = {"lm_eval_tasks": "sifting", "lm_eval_folder": "tasks", "results": "tasks/results"}
-    job = project.pipeline(**config).jobs("harness")[0]
-    with with_unchanged_inputs(job):
+    job, watched = watching(project, "harness", **config)
+    with watched():
         write_text(project.folder / "cached/rows.arrow", "")
         write_text(job.path, "")
-    assert project.pipeline(**config).jobs("harness")[0].key == job.key
+    assert project.pipeline(**config).jobs("harness")[-1].key == job.key
 
 
 def test_a_log_that_grows_among_lm_evals_files_stops_no_job(project):
     (project.folder / "tasks").mkdir()
     for name in ("sifting.yaml", "run.log", "printed.txt"):
         (project.folder / "tasks" / name).write_text("task: sifting")
-    job = project.pipeline(lm_eval_tasks="sifting", lm_eval_folder="tasks").jobs("harness")[0]
-    with with_unchanged_inputs(job):
+    job, watched = watching(project, "harness", lm_eval_tasks="sifting", lm_eval_folder="tasks")
+    with watched():
         for name in ("run.log", "printed.txt", "slurm-1.out"):
             (project.folder / "tasks" / name).write_text("more")
         write_text(job.path, "")
     (project.folder / "tasks/sifting.yaml").write_text("task: other")
-    with pytest.raises(WinnowError, match=r"sifting\.yaml was changed"), with_unchanged_inputs(job):
+    with pytest.raises(WinnowError, match=r"sifting\.yaml was changed"), watched():
         pass
 
 
@@ -213,8 +221,8 @@ def test_calibration_rows_among_lm_evals_files_are_still_watched(project):
     (project.folder / "tasks/sifting.yaml").write_text("task: sifting")
     (project.folder / "tasks/rows.txt").write_text("Some text to calibrate on.")
     config = {"dataset": "tasks/rows.txt:1", "lm_eval_tasks": "sifting", "lm_eval_folder": "tasks"}
-    job = project.pipeline(**config).jobs("sample_calibration")[0]
-    with refused("rows.txt was changed"), with_unchanged_inputs(job):
+    job, watched = watching(project, "sample_calibration", **config)
+    with refused("rows.txt was changed"), watched():
         edit(project.folder / "tasks/rows.txt")
         write_text(job.path, "")
 

@@ -9,7 +9,6 @@ from winnow.cli import gc
 from winnow.errors import WinnowError
 from winnow.prune.checkpoint import write
 from winnow.stages.fidelity import Fidelity
-from winnow.stages.generate import Generate
 from winnow.store.files import read_records, write_record
 
 import gguf_models
@@ -68,7 +67,7 @@ def test_a_model_that_is_made_again_with_other_bytes_is_measured_again(project, 
     old, (answers,) = project.summary()[1], project.results.glob("answers/*")
     old_answers = read_records(answers)
     saved = {"answers": {f"{answer['task_id']} 0": answer for answer in old_answers}, "begun": {}}
-    (job,) = Generate.wanted(project.pipeline())
+    (job,) = project.pipeline().answers
     write_record(project.results / f"progress/generate-{job.key}/progress.json", saved)
     before = project.times(*MEASURED)
     other_bytes()

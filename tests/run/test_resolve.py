@@ -7,10 +7,10 @@ from winnow.errors import WinnowError
 from winnow.evaluate.benchmarks import RELEASES, Release, smoke_release
 from winnow.model import hub
 from winnow.run.config.settings import load_settings
+from winnow.run.pipeline import Pipeline
 from winnow.run.resolve import task_files
 from winnow.run.resolve.devices import host_devices, visible_devices
 from winnow.run.resolve.resolver import resolve
-from winnow.stages.catalog import build_pipeline
 from winnow.store.files import write_record
 
 import hub_stand_in
@@ -26,7 +26,7 @@ def resolved(checkpoint, tmp_path, monkeypatch):
 
     def pipeline(**config):
         settings = load_settings({"model": "model", "dataset": "a.jsonl:4", "method": "reap"} | config)
-        return build_pipeline(settings, resolve(settings))
+        return Pipeline(settings, resolve(settings))
 
     return pipeline
 

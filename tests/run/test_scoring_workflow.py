@@ -52,7 +52,7 @@ def test_the_tables_give_intervals_changes_reasons_and_settings(scored):
         *("8", "1", "worse", "2", "1")
     ]
     assert float(smaller["smoke_p"]) == pytest.approx(20 / 512)
-    assert (dense["model"], dense["method"], dense["smoke_verdict"]) == (f"'{NAME}", "compare", "within noise")
+    assert (dense["model"], dense["method"], dense["smoke_p"]) == (f"'{NAME}", "compare", "1.0")
     assert (
         (dense["experts"], dense["checkpoint"]) == ("", "")
         and float(dense["answer_kl"]) > 0
@@ -65,7 +65,12 @@ def test_the_tables_give_intervals_changes_reasons_and_settings(scored):
         *("wrong answer", "exception", "timeout", "no code", "cut off", "cut off", "wrong answer", "wrong answer", "")
     ]
     assert "2 cut off at max_new_tokens, 1 of them looping" in scored.printed and "inconclusive" in scored.printed
-    assert [row["smoke_tolerance_verdict"] for row in (original, smaller, dense)] == ["", "worse", "inconclusive"]
+    assert [row["smoke_verdict"] for row in (original, smaller, dense)] == ["", "worse", "inconclusive"]
+    assert [name for name in original if name.endswith("verdict")] == ["smoke_verdict"]
+    assert list(original)[:4] == ["model", "method", "ratio", "format"] and list(original)[-2:] == [
+        "checkpoint",
+        "notes",
+    ]
     assert dense["smoke_tasks_needed"] == "73" and {row["recommended"] for row in scored.summary()} == {"False"}
     for path in scored.results.glob("*.csv"):
         assert not [cell for row in table(scored, path.name) for cell in row.values() if cell.startswith("=")]

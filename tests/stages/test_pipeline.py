@@ -4,24 +4,24 @@ import json
 import re
 import runpy
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import cached_property
 
 import pytest
 
 from winnow.bundled import workflow_folder
 from winnow.evaluate.benchmarks import RELEASES, smoke_release
+from winnow.evaluate.harness import files as harness_files
+from winnow.evaluate.options import GenerationOptions
 from winnow.model import hub
 from winnow.run.config.settings import MACHINE_KEYS, Settings, load_settings
 from winnow.run.jobs.runner import make_in_process
-from winnow.run.resolve import harness_files, variants
+from winnow.run.pipeline import Pipeline
+from winnow.run.resolve import variants
 from winnow.run.resolve.resolver import resolve
-from winnow.stages.catalog import artifact_kinds, build_pipeline
-from winnow.stages.format_1 import RECIPES
-from winnow.stages.pipeline.artifact import UndeclaredSetting
-from winnow.stages.pipeline.graph import Pipeline
-from winnow.stages.report import History, Report
-from winnow.stages.step import VariantStage
-from winnow.stages.write import WriteCheckpoint
+from winnow.stages.base.catalog import artifact_kinds
+from winnow.stages.base.stage import Stage
+from winnow.stages.write import Checkpoint
 from winnow.store.files import read_record, write_record
 from winnow.store.garbage import StoredArtifacts
 
@@ -41,7 +41,7 @@ def pipeline(tmp_path, monkeypatch):
 
     def build(config):
         settings = load_settings(config)
-        return build_pipeline(settings, resolve(settings))
+        return Pipeline(settings, resolve(settings))
 
     return build
 
@@ -59,7 +59,7 @@ def test_every_artifact_has_the_path_that_commit_5fe4d2b_gave_it(pipeline, case)
     paths = (*stored_paths(built), *case["artifacts"])
     changed = set(stored_paths(built)) ^ set(case["artifacts"])
     assert changed == {path for path in paths if path.startswith(REMEASURED) or re.search("reconstruct|refit", path)}
-    assert (History(built).key == case["run"]) == all(path.startswith("grades/") for path in changed)
+    assert (built.report.run_key == case["run"]) == all(path.startswith("grades/") for path in changed)
 
 
 # A run in which every key applies, and another value for each.
@@ -73,7 +73,7 @@ EVERYTHING = {
     "temperature": 0.5,
     "lm_eval_tasks": "piqa",
 }
-EVERY_KIND_OF_FORMAT = "source,fp8,Q4_K_M"
+EVERY_KIND_OF_FORMAT = "source,fp8,int4,Q4_K_M"
 EVERY_STAGE = {"compare": "model", "format": EVERY_KIND_OF_FORMAT, "dataset": "org/rows:2,self-generated:2"}
 OTHER_VALUES = {
     **{"model": "model", "trust_remote_code": True, "dtype": "float16"},
@@ -116,13 +116,13 @@ def everything(pipeline, tmp_path, monkeypatch):
 def test_a_key_changes_a_stored_results_fingerprint_unless_it_is_a_machine_setting(everything, key):
     value = (MACHINE_VALUES if key in MACHINE_KEYS else OTHER_VALUES)[key]
     usual, changed = everything(), everything(**{key: value})
-    assert getattr(usual.unrestricted_settings, key) != getattr(changed.unrestricted_settings, key)
+    assert getattr(usual.settings, key) != getattr(changed.settings, key)
     assert (stored_paths(usual) == stored_paths(changed)) == (key in MACHINE_KEYS)
 
 
 def test_the_tolerance_changes_only_the_report(everything):
     usual, changed = everything(), everything(tolerance=0.1)
-    assert stored_paths(usual) == stored_paths(changed) and Report(usual).key != Report(changed).key
+    assert stored_paths(usual) == stored_paths(changed) and usual.report.key != changed.report.key
 
 
 def test_an_lm_eval_option_changes_only_the_scores_of_its_task(everything):
@@ -157,9 +157,11 @@ def test_each_rule_has_the_inputs_of_its_stage(everything):
     for stage, rule, body in re.findall(r'stage = stages\["(\w+)"\]\s+rule (\w+):(.*?)script:', text, re.DOTALL):
         assert stage == rule
         rules[rule] = set(re.findall(r'(\w+)=stage\.input\("\1"\)', body))
-    built = everything(shards=2, **EVERY_STAGE)
-    assert rules == {job.name: set(job.prerequisites()) for job in built.jobs()}
-    assert rules.keys() == built.stages.keys()
+    needed = {}
+    for job in everything(shards=2, **EVERY_STAGE).jobs():
+        needed.setdefault(job.name, set()).update(job.prerequisites())
+    assert rules == needed
+    assert rules.keys() == {name for name, kind in artifact_kinds().items() if issubclass(kind, Stage)}
 
 
 def test_the_manuals_diagram_is_up_to_date(everything):
@@ -168,49 +170,100 @@ def test_the_manuals_diagram_is_up_to_date(everything):
     assert diagram in (docs / "architecture.md").read_text(), diagram
 
 
-@dataclass(frozen=True)
-class CountFiles(VariantStage):
+@dataclass(frozen=True, eq=False)
+class CountFiles(Stage):
     """This is the new stage of CONTRIBUTING.md."""
+
+    checkpoint: Checkpoint
+    limit: int | None
 
     name = "count_files"
     output = "counts/{key}.json"
-    setting_names = ("limit",)
 
-    @classmethod
-    def wanted(cls, pipeline):
-        return [cls(pipeline, variant) for variant in pipeline.run.variants]
-
-    def inputs(self):
-        return {"checkpoint": [WriteCheckpoint(self.pipeline, self.variant)]}
+    @property
+    def label(self):
+        return self.checkpoint.label
 
     def make(self, job):
-        (checkpoint,) = self.inputs()["checkpoint"]
-        write_record(self.path, {"files": len(list(checkpoint.location.iterdir())[: self.settings.limit])})
+        write_record(self.path, {"files": len(list(self.checkpoint.location.iterdir())[: self.limit])})
+
+
+class WithCounts(Pipeline):
+    @cached_property
+    def wanted(self):
+        return [
+            *super().wanted,
+            *(CountFiles(self.host, job, self.settings.limit) for job in self.checkpoints.values()),
+        ]
 
 
 def test_a_new_stage_needs_only_its_description(pipeline):
     def with_new_stage(**changes):
         config = {"model": "model", "dataset": "a.jsonl:4", "seq_len": 32, "benchmarks": [], "decontaminate": []}
         usual = pipeline(config | changes)
-        return Pipeline(usual.unrestricted_settings, usual.run, [*artifact_kinds(), CountFiles], RECIPES)
+        return WithCounts(usual.settings, usual.run)
 
     built = with_new_stage(limit=2)
     (job,) = built.jobs("count_files")
-    assert make_in_process([job])[-2:] == [*built.jobs("write_checkpoint"), job]
+    assert make_in_process(built.run, [job])[-2:] == [*built.jobs("write_checkpoint"), job]
     assert read_record(job.path) == {"files": 2}
-    assert job in Report(built).inputs()["results"] and job.path in built.stored_results()
-    assert job.path in StoredArtifacts(built.results, (kind.output for kind in built.kinds)).paths()
+    assert job in built.report.inputs()["results"] and job.path in built.stored_results()
+    assert job.path in StoredArtifacts(built.results, [CountFiles.output]).paths()
     for changes, is_same in (({"thinking": True}, True), ({"limit": 3}, False), ({"seed": 1}, False)):
         assert (with_new_stage(**{"limit": 2} | changes).jobs("count_files")[0].key == job.key) == is_same
-    with pytest.raises(UndeclaredSetting, match="CountFiles reads `thinking`"):
-        _ = job.settings.thinking
+    assert not any(hasattr(holder, "thinking") for holder in (job, job.host))
 
 
-def test_a_setting_that_an_old_stage_gains_changes_its_key_only_when_it_is_set(everything, monkeypatch):
-    def checkpoint_keys():
-        return [everything(**changes).jobs("write_checkpoint")[0].key for changes in ({}, {"limit": 1})]
+def given_settings(artifact):
+    """Return the values of its fields that are plain data."""
+    values = (getattr(artifact, field.name) for field in fields(artifact) if field.compare)
+    return [value for value in values if isinstance(value, str | int | float | None | GenerationOptions)]
 
-    before = checkpoint_keys()
-    monkeypatch.setattr(WriteCheckpoint, "setting_names", (*WriteCheckpoint.setting_names, "limit"))
-    at_default, when_set = checkpoint_keys()
-    assert before == [at_default, at_default] and when_set != at_default
+
+@pytest.mark.parametrize("key", OTHER_VALUES)
+def test_no_kind_of_stage_leaves_a_setting_that_it_is_given_out_of_its_key(everything, key):
+    def by_kind(**changes):
+        kinds = {}
+        for artifact in everything(**{"format": EVERY_KIND_OF_FORMAT, "ratio": "0,0.25"} | changes).artifacts:
+            given, keys = kinds.setdefault(artifact.name, ([], set()))
+            given.append(repr(given_settings(artifact)))
+            keys.add(artifact.key)
+        return {name: (sorted(given), keys) for name, (given, keys) in kinds.items()}
+
+    usual, changed = by_kind(), by_kind(**{key: OTHER_VALUES[key]})
+    stale = {
+        name
+        for name in usual.keys() & changed.keys()
+        if usual[name] != changed[name] and usual[name][1] == changed[name][1]
+    }
+    assert not stale
+
+
+@pytest.mark.parametrize(
+    ("key", "stage"), [("refit_tokens", "quantise"), ("dtype", "importance"), ("seed", "generate_rows")]
+)
+def test_a_changed_default_changes_the_key(everything, monkeypatch, key, stage):
+    def keys(**changes):
+        return {
+            job.key
+            for job in everything(format="int4,Q4_K_M", ratio=0, dataset="self-generated:2", **changes).jobs(stage)
+        }
+
+    before, chosen = keys(), keys(**{key: OTHER_VALUES[key]})
+    with monkeypatch.context() as patch:
+        patch.setattr(Settings.model_fields[key], "default", OTHER_VALUES[key])
+        Settings.model_rebuild(force=True)
+        after = keys()
+    Settings.model_rebuild(force=True)
+    assert before and before.isdisjoint(after) and after == chosen and keys() == before
+
+
+def test_the_data_decides_only_the_formats_that_read_it(everything):
+    def keys(**changes):
+        built = everything(format="fp8,int4,Q8_0,Q4_K_M", ratio=0, **changes)
+        return {variant.format: job.key for variant, job in built.checkpoints.items()}
+
+    usual = keys()
+    for key in ("seed", "seq_len", "dataset", "packing", "batch_size", "source_weights"):
+        assert {name for name, _ in usual.items() & keys(**{key: OTHER_VALUES[key]}).items()} == {"fp8", "Q8_0"}
+    assert keys(probe_tokens=64) == usual

@@ -13,15 +13,14 @@ from snakemake_executor_plugin_slurm.validation import validate_slurm_extra
 
 from winnow.model.checkpoint.weights import Weights
 from winnow.model.resolved import Original
+from winnow.run.forecast import jobs_at_once, needs_table, run_warnings
+from winnow.run.pipeline import Pipeline, stored_artifacts
 from winnow.run.resolve.resolver import resolve
 from winnow.run.resolve.run import Devices
 from winnow.run.workflow.rules import stage_rules
-from winnow.stages.catalog import build_pipeline
-from winnow.stages.machine import compute_for
-from winnow.stages.pipeline.forecast import needs_table, run_warnings
-from winnow.stages.pipeline.job import Job
+from winnow.stages.base.job import Job
 from winnow.store.files import write_record, write_text
-from winnow.store.garbage import StoredArtifacts, record_needs, unneeded
+from winnow.store.garbage import record_needs, recorded_runs, unneeded
 
 import real_configs
 import tiny
@@ -43,7 +42,7 @@ def pipeline(tmp_path, tmp_path_factory, monkeypatch):
         digests = dict.fromkeys(("weights", "tokenizer", "generation", "companions"), "digest")
         model = Original(name="model", commit=None, trust_remote_code=False, file_bytes=None, layout=layout, **digests)
         devices = Devices(variable="CUDA_VISIBLE_DEVICES", ids=list("01234567"[:gpus]), memory_bytes=80 * GB)
-        return build_pipeline(settings, resolve(settings, model).model_copy(update={"devices": devices}))
+        return Pipeline(settings, resolve(settings, model).model_copy(update={"devices": devices}))
 
     return build
 
@@ -144,7 +143,7 @@ def test_a_model_too_large_for_a_pinned_device_is_warned_of(pipeline):
 def test_a_float32_that_earlier_scoring_chose_counts_in_the_warning(pipeline):
     built = pipeline(QWEN, gpus=1)
     assert not warnings_of(built)
-    write_record(built.jobs("generate")[0]._dtype_file, {"dtype": "float32"})
+    write_record(built.jobs("generate")[0].dtype_file, {"dtype": "float32"})
     assert re.search(r"The original can't be scored here: it needs 12\d GB in float32", warnings_of(built))
 
 
@@ -152,7 +151,7 @@ def test_a_float32_that_earlier_scoring_chose_counts_in_the_warning(pipeline):
 def test_a_compared_model_gets_every_gpu_unless_it_fits_one_even_decoded(pipeline, file_gb, gpus):
     usual = pipeline(QWEN, gpus=4)
     other = usual.run.model.model_copy(update={"weights": "other", "file_bytes": file_gb and file_gb * GB})
-    built = build_pipeline(usual.unrestricted_settings, usual.run.model_copy(update={"compared": {"other": other}}))
+    built = Pipeline(usual.settings, usual.run.model_copy(update={"compared": {"other": other}}))
     job = built.jobs("generate")[-1]
     assert (job.subject.method, job.gpus(built.hardware()), job.shards()) == ("compare", gpus, [])
 
@@ -161,7 +160,7 @@ def test_a_compared_model_gets_every_gpu_unless_it_fits_one_even_decoded(pipelin
 def test_jobs_that_decode_a_quantised_model_at_once_fit_the_hosts_memory(pipeline, device_gb, gpus):
     limits = {"max_memory_gb": device_gb, "max_host_memory_gb": 130}
     built = pipeline(QWEN.model_copy(update={"quantisation": "fp8"}), gpus=8, **limits)
-    needs = built.jobs("generate")[0].share_resources(built.hardware())
+    needs = built.jobs("generate")[0].shard_resources(built.hardware(), 1)
     assert needs.host_bytes < 3 * GB and needs.gpus == gpus  # it is decoded on the devices
 
 
@@ -173,27 +172,31 @@ def test_a_gguf_files_fidelity_requests_the_gpus_and_memory_that_hold_the_file(p
     assert of_file.gpus == 2 and of_file.host_bytes > 32 * GB and job.resources(built.hardware()).gpus == 1
 
 
-def test_shards_share_the_hosts_memory_and_spill_the_rest(pipeline, tmp_path):
+def test_shards_share_the_hosts_memory_and_spill_the_rest(pipeline):
     limits = {"max_memory_gb": 16, "max_host_memory_gb": 32, "dataset": "python-stdlib:24576"}
     built = pipeline(QWEN, gpus=4, **limits)
-    row = next(line for line in needs_table(built, built.hardware()).splitlines() if line.startswith("observe_shard"))
+    row = next(
+        line for line in needs_table(built.jobs(), built.hardware()).splitlines() if line.startswith("observe_shard")
+    )
     host_gb, disk_gb = map(float, row.split()[3:5])
     assert host_gb <= 32 and disk_gb > 24576 * 2048 * QWEN.width * 2 / GB - 32 - 4 * 16
-    job = Job(1, 1, tmp_path, tmp_path, tmp_path, 60)
-    assert compute_for(built.jobs("observe_shard")[0], job, QWEN, "bfloat16").host_bytes == 8 * GB
+    shard = built.jobs("observe_shard")[0]
+    job = Job(built.host, shard.name, shard.key, host_jobs=jobs_at_once(shard, built.jobs(), 1))
+    assert job.compute(QWEN, "bfloat16").host_bytes == 8 * GB
 
 
 @pytest.mark.parametrize("stage", ["observe", "generate"])
 def test_work_saved_for_another_number_of_shards_is_warned_of_and_later_collected(pipeline, tmp_path, stage):
-    shard = pipeline(QWEN, gpus=4).jobs(f"{stage}_shard")[0]
+    built = pipeline(QWEN, gpus=4)
+    shard = built.jobs(f"{stage}_shard")[0]
     write_record(tmp_path / "progress" / f"{shard.name}-{shard.key}" / "progress.json", {})
     assert not warnings_of(pipeline(QWEN, gpus=4)) and not warnings_of(pipeline(QWEN, gpus=2, shards=4))
     assert all("set shards=4" in warnings_of(pipeline(QWEN, gpus=gpus)) for gpus in (1, 2))
-    record_needs(shard.pipeline)
-    stored = StoredArtifacts(tmp_path, (kind.output for kind in shard.pipeline.kinds))
-    assert unneeded(stored, None)[0] == []
+    record_needs(tmp_path, built.report.needs)
+    stored, runs = stored_artifacts(tmp_path), recorded_runs(tmp_path, {})
+    assert unneeded(stored, runs, None)[0] == []
     write_record(shard.whole.path, {})
-    assert [path.name for path in unneeded(stored, None)[0]] == [f"{shard.name}-{shard.key}"]
+    assert [path.name for path in unneeded(stored, runs, None)[0]] == [f"{shard.name}-{shard.key}"]
 
 
 @pytest.mark.parametrize(("config", "is_warned"), [({"ratio": 0.3}, True), ({"ratio": 0.3, "multiple_of": 4}, False)])
@@ -224,7 +227,7 @@ def test_a_real_model_gets_its_needs_and_is_warned_at_once_if_it_cannot_be_score
     layout = real_configs.layout(name)
     assert layout.parameters == pytest.approx(PARAMETERS[name] * GB, rel=0.05)
     built = pipeline(layout, gpus=1, ratio=0.5, max_host_memory_gb=256)
-    lines = needs_table(built, built.hardware()).splitlines()[3:]
+    lines = needs_table(built.jobs(), built.hardware()).splitlines()[3:]
     rows = {stage: [float(cell.replace(",", "")) for cell in cells] for stage, *cells in map(str.split, lines)}
     assert {"observe_sources", "write_checkpoint", "generate", "fidelity"} <= rows.keys()
     gpus, device_gb, host_gb, _, _ = rows["observe_sources"]

@@ -1,4 +1,4 @@
-"""The results folder over time: releases, damage, orphans, shards, devices and `winnow gc`."""
+"""The results folder over time: damage, orphans, shards, devices and `winnow gc`."""
 
 import json
 import os
@@ -23,164 +23,47 @@ from winnow.bundled import workflow_folder
 from winnow.cli import gc, init
 from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
-from winnow.prune.checkpoint.plan import Plan
-from winnow.prune.observe.store import read_probe, read_statistics
 from winnow.run.config.settings import load_settings
 from winnow.run.jobs import handover
 from winnow.run.resolve.resolver import resolve
-from winnow.stages.plan import PlanVariant
-from winnow.stages.refit import Refit
 from winnow.store import checksums
-from winnow.store.files import read_record, read_records, read_tensor_record, whole_folder
+from winnow.store.files import read_records, whole_folder
 
 import tiny
 from paths import STORED
 from project import Project, planned_jobs
 
-RELEASES = ("0.1", "0.2", "0.4", "0.5", "5fe4d2b/results", "0d40bce/results")
-READERS = {".json": read_record, ".jsonl": read_records, ".safetensors": read_tensor_record}
 
-
-def stored_project(folder, release):
-    """Return a project with the results that a release made from the stored model, rows and config."""
+def stored_inputs(folder):
     project = Project(folder, "model")
     shutil.copytree(STORED / "inputs", folder, dirs_exist_ok=True)
-    shutil.copytree(STORED / release, project.results)
     project.config = json.loads((folder / "config.json").read_text())
     return project
 
 
-@pytest.fixture
-def project(tmp_path):
-    project = stored_project(tmp_path, "0.1")
-    project.config |= {"benchmarks": "[]"}
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    project = stored_inputs(tmp_path_factory.mktemp("finished"))
+    project.make()
     return project
 
 
-def winnow_files(folder):
-    files = (path for path in folder.rglob("*") if path.suffix in READERS and path.parent.name != "tasks")
-    return [path for path in files if path.parent.parent.name != "checkpoints" or path.name == "winnow.json"]
+@pytest.fixture
+def scored(finished, tmp_path):
+    """Return a project with the results of a merge and its refit, scored."""
+    project = stored_inputs(tmp_path)
+    shutil.copytree(finished.results, project.results, ignore=shutil.ignore_patterns("logs"))
+    return project
 
 
-@pytest.mark.parametrize(
-    "path",
-    [path for release in RELEASES for path in winnow_files(STORED / release)],
-    ids=lambda path: f"{path.parent.name[:12]}/{path.name[-24:]}",
-)
-def test_every_stored_file_opens_and_a_newer_one_is_refused_by_name(path, tmp_path):
-    assert READERS[path.suffix](path) is not None
-    newer = tmp_path / path.name
-    newer.write_bytes(re.sub(rb'(format_version\\?": )1', rb"\g<1>2", path.read_bytes()))
-    with pytest.raises(WinnowError, match=f"{re.escape(path.name)} has format version 2"):
-        checksums.damage(tmp_path, newer)
-
-
-def test_an_earlier_releases_results_are_used_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(Refit, "version", 1)  # that of the stored refit
-    project = stored_project(tmp_path, "0.1")
-    (statistics,), (plan,) = project.results.glob("statistics/*.safetensors"), project.results.glob("plans/*/plan.json")
-    count = Tokens.load(next(project.results.glob("tokens/*"))).count
-    assert (
-        read_statistics({statistics: 1}, 0).count.sum()
-        == 2 * count
-        == 2 * read_probe({statistics: 1}, 0).weight.sum().round()
-    )
-    assert Plan.load(plan).aligned
-    old, before = project.summary(), project.times("statistics", "plans", "refits", "checkpoints", "answers")
-    (tokens,) = project.results.glob("tokens/*")
-    (checkpoint,) = project.results.glob("checkpoints/*")
-    weights = load_file(checkpoint / "model.safetensors")
-    project.make()
-    assert not (project.results / "damaged").exists()
-    assert list(project.results.glob("tokens/*")) == [tokens]
-    assert_close(vars(Tokens.load(tokens)), load_file(STORED / "0.1/tokens" / tokens.name), rtol=0, atol=0)
-    after = project.times("statistics", "plans", "refits", "checkpoints", "answers")
-    assert {path.name for path, _ in before.items() ^ after.items()} == {"README.md"}
-    assert_same_cells(old, project.summary())
-    shutil.rmtree(checkpoint)  # from the stored plan and refit
-    project.make("write_checkpoint")
-    assert_close(load_file(checkpoint / "model.safetensors"), weights, rtol=0, atol=0)
-
-
-def test_stored_self_generated_rows_and_their_refit_give_the_stored_checkpoint(tmp_path, monkeypatch):
-    monkeypatch.setattr(Refit, "version", 2)  # those of the stored refit and plan
-    monkeypatch.setattr(PlanVariant, "weighting_version", 2)
-    project = stored_project(tmp_path, "0.5")
-    project.config |= {"dataset": "a.jsonl:4,self-generated:2", "method": "reconstruct+refit", "benchmarks": "[]"}
-    (checkpoint,) = project.results.glob("checkpoints/*")
-    weights = load_file(checkpoint / "model.safetensors")
-    shutil.rmtree(checkpoint)
-    assert project.make("write_checkpoint") == ["write_checkpoint"]
-    assert_close(load_file(checkpoint / "model.safetensors"), weights, rtol=0, atol=0)
-
-
-def test_a_plan_and_a_refit_without_the_discount_are_made_again_from_the_stored_statistics(tmp_path):
-    project = stored_project(tmp_path, "0.5")
-    project.config |= {"dataset": "a.jsonl:4,self-generated:2", "method": "reconstruct+refit", "benchmarks": "[]"}
-    before = project.times("statistics", "plans", "refits")
-    assert project.make("write_checkpoint") == ["plan_variant", "refit", "write_checkpoint"]
-    assert before.items() < project.times("statistics", "plans", "refits").items()
-
-
-def assert_same_cells(earlier_table, table):
-    for earlier, now in zip(earlier_table, table, strict=True):
-        assert list(now)[: len(earlier)] == list(earlier)
-        assert float(now["kl"]) == pytest.approx(float(earlier["kl"]), abs=1e-7)  # measured again, in float32
-        assert now | {"notes": "", "kl": ""} == now | earlier | {"notes": "", "kl": ""}
-
-
-def test_the_results_of_commit_5fe4d2b_stay_and_only_changed_methods_are_made_again(tmp_path):
-    project = stored_project(tmp_path, "5fe4d2b/results")
-    project.config = json.loads((STORED / "5fe4d2b/config.json").read_text())
-    stores = ("heldout", "statistics", "plans", "refits", "checkpoints", "fidelity", "answers", "grades")
-    table, before = project.summary(), project.times(*stores)
-    assert "is damaged" not in project.run()
-    for tokens in project.results.glob("tokens/*"):
-        earlier = load_file(STORED / "5fe4d2b/results/tokens" / tokens.name)
-        assert_close(vars(Tokens.load(tokens)), earlier, rtol=0, atol=0)
-    done = {log.parent.name for log in project.results.glob("logs/*/*.log")}
-    remade = {"plan_variant", "refit", "write_checkpoint", "generate"}
-    assert done == {"sample_heldout", "describe_samples", "fidelity_reference", "fidelity", "grade", "report", *remade}
-    assert all("reconstruct" in log.name for name in remade for log in project.results.glob(f"logs/{name}/*.log"))
-    assert {path.name for path, _ in before.items() - project.times(*stores).items()} == {"README.md"}
-    assert [row["method"] for row in table] == ["baseline", "reap", "reconstruct+refit"]
-    assert_same_cells(table[:2], project.summary()[:2])
-    assert table[2]["checkpoint"] != project.summary()[2]["checkpoint"]
-    assert table[2]["checkpoint"] in (project.results / "runs.csv").read_text()
-    gc.main([str(project.results), "--delete"])
-    assert tiny.load(project.results / table[2]["checkpoint"]).config.num_local_experts == 6
-    assert all(float(row["answer_kl"]) > 0 for row in project.summary()[1:])
-    assert len((project.results / "runs.csv").read_text().splitlines()) == 1 + 2 * len(table)
-    cards = (project.results / row["checkpoint"] / "README.md" for row in project.summary()[1:])
-    assert all("| Answer KL, a.jsonl" in card.read_text() for card in cards)
-    jobs = project.make(method="frequency", benchmarks="[]")
-    assert jobs == [
-        "plan_variant",
-        "write_checkpoint",
-        "fidelity",
-        "report",
-    ]
-
-
-def test_the_results_of_commit_0d40bce_are_used_whole(tmp_path):
-    project = stored_project(tmp_path, "0d40bce/results")
-    shutil.rmtree(tmp_path / "model")
-    shutil.copytree(STORED / "0d40bce/model", tmp_path / "model")
-    project.config = json.loads((STORED / "0d40bce/config.json").read_text())
-    stores = ("statistics", "plans", "refits", "checkpoints", "fidelity", "divergence", "answers", "grades")
-    table, before = project.summary(), project.times(*stores)
-    for stale in project.results.glob("runs/*.reported"):  # so that the table is made from the stored results
-        stale.unlink()
-    assert set(project.make()) <= {"describe_samples", "report"}
-    assert {path.name for path, _ in before.items() ^ project.times(*stores).items()} <= {"README.md"}
-    assert [row["format"] for row in table] == ["source", "source", "int4"] and float(table[2]["kl"]) > 0
-    assert project.summary() == table
+@pytest.fixture
+def project(scored):
+    scored.config |= {"benchmarks": "[]"}
+    return scored
 
 
 def test_damage_is_noticed_set_aside_and_rebuilt(project, capsys):
     assert "is damaged" not in project.run("--dry-run")
-    shutil.rmtree(project.results / "checkpoints")  # that of the earlier refit, which this run does not need
-    project.make("fidelity")
     (weights,), (tokens,) = project.results.glob("checkpoints/*/model.safetensors"), project.results.glob("tokens/*")
     whole, edited = weights.read_bytes(), weights.with_name("README.md")
     edited.write_text("My own card")
@@ -229,8 +112,8 @@ def test_what_an_orphaned_job_finishes_is_not_done_again(project):
 
 
 @pytest.mark.slow
-def test_shards_run_at_once_on_separate_devices_and_change_nothing(tmp_path):
-    project = stored_project(tmp_path, "0.1")
+def test_shards_run_at_once_on_separate_devices_and_change_nothing(scored, tmp_path):
+    project = scored
     project.environment |= {"CUDA_VISIBLE_DEVICES": "4,6", "TMPDIR": str(tmp_path)}
     paths = [next(project.results.glob(pattern)) for pattern in ("statistics/*.safetensors", "answers/*original*")]
     expected = [load_file(paths[0]), [answer["code"] for answer in read_records(paths[1])]]
@@ -251,9 +134,8 @@ def test_shards_run_at_once_on_separate_devices_and_change_nothing(tmp_path):
     assert len(spans) == 6 and overlapping and all(pair == {"4", "6"} for pair in overlapping)
 
 
-def test_joined_shards_give_the_statistics_and_answers_of_one_job(tmp_path, monkeypatch):
-    monkeypatch.setattr(Refit, "version", 1)  # that of the stored refit
-    project = stored_project(tmp_path, "0.1")
+def test_joined_shards_give_the_statistics_and_answers_of_one_job(scored):
+    project = scored
     paths = [next(project.results.glob(pattern)) for pattern in ("statistics/*.safetensors", "answers/*original*")]
     expected = [load_file(paths[0]), [answer["code"] for answer in read_records(paths[1])]]
     for path in paths:
@@ -294,6 +176,7 @@ def test_gc_lists_and_then_removes_only_what_no_kept_run_needs(project, capsys):
         "refits",
         "checkpoints",
         "fidelity",
+        "divergence",
         "heldout",
         "answers",
         "grades",
@@ -332,6 +215,7 @@ def test_a_job_gets_the_run_that_submitted_it_unless_a_later_one_took_over(proje
 def test_a_checkpoint_without_checksums_or_weights_is_damaged(project):
     (weights,) = project.results.glob("checkpoints/*/model.safetensors")
     weights.unlink()
+    shutil.rmtree(project.results / "seals")
     assert "can't be read" in checksums.damage(project.results, weights.parent)
 
 

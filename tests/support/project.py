@@ -10,11 +10,10 @@ from pathlib import Path
 
 from winnow.run.config.arguments import parse_pair
 from winnow.run.config.settings import load_settings
-from winnow.run.jobs.redraw import check_stored_samples
 from winnow.run.jobs.runner import make_in_process
+from winnow.run.pipeline import Pipeline
+from winnow.run.repair import open_results
 from winnow.run.resolve.resolver import resolve
-from winnow.stages.catalog import build_pipeline
-from winnow.store.repair import prepare_results
 
 import tiny
 
@@ -48,15 +47,14 @@ class Project:
         """Return the run's pipeline, with the config read as the command would read it."""
         settings = load_settings({"results": str(self.results)} | dict(map(parse_pair, self._pairs(config))))
         with chdir(self.folder):
-            return build_pipeline(settings, resolve(settings))
+            return Pipeline(settings, resolve(settings))
 
     def make(self, stage="report", **config):
         """Make a stage's outputs in this process, and return the names of the jobs that this took."""
         pipeline = self.pipeline(**config)
         with chdir(self.folder):
-            prepare_results(pipeline)
-            pipeline = check_stored_samples(pipeline)
-            return [job.name for job in make_in_process(pipeline.jobs(stage))]
+            pipeline = open_results(pipeline)
+            return [job.name for job in make_in_process(pipeline.run, pipeline.jobs(stage))]
 
     def summary(self):
         with (self.results / "summary.csv").open() as file:

@@ -12,6 +12,7 @@ rule plan_variant:
     input:
         weights=stage.input("weights"),  # from fetch_weights
         statistics=stage.input("statistics"),  # from observe_sources
+        tokens=stage.input("tokens"),  # from sample_calibration
     output:
         stage.output,
     log:

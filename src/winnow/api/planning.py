@@ -24,6 +24,7 @@ from winnow.prune.methods.catalog import best_method, check_method, find_method,
 from winnow.prune.methods.evidence import ProbedLayer
 from winnow.prune.methods.planner import PlanOptions, plan_model
 from winnow.prune.refit.write import write_refit
+from winnow.report.card import write_card
 from winnow.run.config.settings import MACHINE_KEYS, Settings, load_settings
 from winnow.store.saves import Saves
 
@@ -88,7 +89,8 @@ def write(planned: Planned, folder: str | Path) -> Path:
     folder = Path(folder).expanduser().absolute()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise WinnowError(f"{folder} is not empty. Choose another folder.")
-    write_checkpoint(planned._experts, folder, planned._record, chat_template=planned._chat_template)
+    card = partial(write_card, original=planned._experts.source.folder, layout=planned._experts.source.layout)
+    write_checkpoint(planned._experts, folder, planned._record, chat_template=planned._chat_template, finish=card)
     return folder
 
 

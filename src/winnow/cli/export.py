@@ -8,7 +8,6 @@ import sys
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
@@ -16,9 +15,10 @@ from winnow.errors import WinnowError
 from winnow.model.checkpoint.adapters import adapter_files
 from winnow.model.checkpoint.companions import CONFIGS, SETTINGS_FILES, left_out, left_out_notice, linked_licence
 from winnow.model.checkpoint.headers import companion_files, read_json, weight_files
-from winnow.report.card import CARD, RECORD, update_card
 from winnow.report.public_names import hub_name, public_settings
+from winnow.run.migration import migrate_export
 from winnow.store import checksums
+from winnow.store.checksums import RECORD
 from winnow.store.files import check_free_space, copy_files, read_record, whole_folder, write_record
 
 # Where transformers, trainers and quantisers note the files that they read a model from, and the keys that they used.
@@ -62,9 +62,7 @@ def export(checkpoint: Path, folder: Path) -> Path:
     with whole_folder(copy) as draft:
         check_free_space(copy, sum((checkpoint / name).stat().st_size for name in names))
         copy_files(checkpoint, names, draft)
-        update_card(draft)
-        _add_missing_licence(draft, record["settings"])
-        _remove_from_recipe(draft / CARD, record["settings"].keys() - public.keys())
+        migrate_export(draft, record)
         write_record(draft / RECORD, record | {"settings": public, "token_files": [], "left_out": []})
         for name in (*CONFIGS, *SETTINGS_FILES):
             _make_public(draft / name)
@@ -77,25 +75,6 @@ def _model_files(checkpoint: Path, record: dict[str, Any]) -> list[str]:
     weights = [quantisation["file"]] if "file" in quantisation else weight_files(checkpoint)
     settings = [] if quantisation else [name for name in SETTINGS_FILES if (checkpoint / name).is_file()]
     return [RECORD, *weights, *settings, *companion_files(checkpoint)]
-
-
-def _add_missing_licence(draft: Path, settings: dict[str, Any]) -> None:
-    """Copy the licence that the card links to from the original, if that is still here. Earlier GGUFs had none."""
-    if not (licence := linked_licence(draft)) or (draft / licence).exists():
-        return
-    original = Path(settings["model"]).expanduser()
-    if revision := settings.get("revision"):
-        cached = try_to_load_from_cache(settings["model"], CARD, revision=revision)
-        original = Path(cached).parent if isinstance(cached, str) else original
-    if linked_licence(original) == licence and licence in companion_files(original):
-        copy_files(original, [licence], draft)
-
-
-def _remove_from_recipe(card: Path, settings: set[str]) -> None:
-    """Remove the lines of those settings, which the card of an earlier release may show."""
-    if card.exists():
-        starts, lines = tuple(f'      "{name}": '.encode() for name in settings), card.read_bytes().splitlines(True)
-        card.write_bytes(b"".join(line for line in lines if not line.startswith(starts)))
 
 
 def _check_checkpoint(checkpoint: Path) -> None:

@@ -6,12 +6,12 @@ from collections import Counter
 from pathlib import Path
 
 from winnow.errors import WinnowError
-from winnow.stages.catalog import artifact_kinds
+from winnow.run import migration
+from winnow.run.pipeline import stored_artifacts
 from winnow.store.checksums import checksum_path
-from winnow.store.garbage import StoredArtifacts, adopt_unrecorded, run_records, unneeded
-from winnow.store.locks import claim_results
-from winnow.store.measured import subject_path
-from winnow.store.repair import wait_for_orphans
+from winnow.store.contents import subject_path
+from winnow.store.garbage import recorded_runs, unneeded
+from winnow.store.locks import claim_results, wait_for_orphans
 
 
 def main(arguments: list[str]) -> None:
@@ -25,16 +25,14 @@ def main(arguments: list[str]) -> None:
         raise WinnowError(f"{results} is not a results folder. Name the one that `results` was set to.")
     if given.keep is not None and given.keep < 1:
         raise WinnowError(f"--keep {given.keep} would keep nothing. Give 1 or more, or delete the folder.")
-    stored = StoredArtifacts(results, (kind.output for kind in artifact_kinds()))
     if given.delete:
         claim_results(results)
         wait_for_orphans(results)
-        adopt_unrecorded(stored)
-    garbage, dropped_runs = unneeded(stored, given.keep)
-    runs = len(run_records(stored))
-    looked_at = (
-        f"Looked at {len(stored.paths())} artifacts in {results}, for {runs - len(dropped_runs)} of {runs} runs."
-    )
+        migration.migrate_folder(results)
+    stored, runs = stored_artifacts(results), recorded_runs(results, migration.earlier_runs(results))
+    garbage, dropped_runs = unneeded(stored, runs, given.keep)
+    kept = f"{len(runs) - len(dropped_runs)} of {len(runs)} runs"
+    looked_at = f"Looked at {len(stored.paths())} artifacts in {results}, for {kept}."
     sizes = _freed_bytes(garbage)
     for path, size in sizes.items():
         print(f"{size / 1e9:9.3f} GB  {path}")

@@ -13,13 +13,13 @@ _LEAST_SHARE = 0.5  # of the original's top-1 tokens, or of some benchmark's tas
 
 def recommended(files: RunFiles, model_results: list[ModelResult]) -> ModelResult | None:
     """Return the smallest model whose every score is kept, or with `fit_gb` the one closest to the original."""
-    if files.settings.fit_gb and not files.run.variants:
+    if files.settings.fit_gb and not files.variants:
         return model_results[0]
     candidates = _candidates(files, model_results)
     kept = [other for other in candidates if other.verdicts and not _not_kept(other)]
     if not files.settings.fit_gb:
         return min(kept, key=lambda other: (other.size_gb, _damage(other)), default=None)
-    if not (files.settings.baseline and (files.run.benchmarks or files.run.harness)):  # no verdict can be had
+    if not (files.settings.baseline and (files.benchmarks or files.models[0].harness)):  # no verdict can be had
         least = min((_shortfall(files, other, candidates) for other in candidates), default=0)
         kept = [other for other in candidates if _shortfall(files, other, candidates) == least and _works(other)]
     return min((other for other in kept if other.fidelity), key=_damage, default=None)
@@ -58,7 +58,7 @@ def advice(files: RunFiles, model_results: list[ModelResult]) -> list[str]:
 
 def calibration_notice(files: RunFiles, model_results: list[ModelResult]) -> list[str]:
     """Return a notice unless `off_calibration` or an lm-eval task was measured."""
-    if not files.run.variants or any(result.off_calibration or result.metrics for result in model_results[1:]):
+    if not files.variants or any(result.off_calibration or result.metrics for result in model_results[1:]):
         return []
     unless = ", unless `heldout` holds some" if files.settings.heldout else ""
     return [
@@ -147,7 +147,7 @@ def _tool_calls(result: ModelResult) -> str:
 
 
 def _steps(files: RunFiles, closest: ModelResult) -> Iterator[str]:
-    settings, run, variant = files.settings, files.run, closest.subject.variant
+    settings, variant = files.settings, closest.subject.variant
     obstacles = {column: verdict.obstacle for column, verdict in closest.verdicts.items()}
     if not closest.verdicts:
         yield "benchmarks=humaneval,mbpp, or the lm_eval_tasks that are closest to your use"
@@ -157,7 +157,11 @@ def _steps(files: RunFiles, closest: ModelResult) -> Iterator[str]:
         yield "the same command again, once the cause of the missing scores is mended"
     is_losing = any(change.difference <= 1e-9 - settings.tolerance for change in closest.changes.values())
     if variant and (is_losing or not closest.verdicts):
-        if variant.steps and not any("refit" in other.steps for other in run.variants) and not run.model.layout.unable:
+        if (
+            variant.steps
+            and not any("refit" in other.steps for other in files.variants)
+            and not files.model.layout.unable
+        ):
             yield f"method={BEST_METHOD}, which loses less and needs no new observation"
         if is_losing:
             smaller_loss = f"a lower ratio than {variant.ratio:g}" if variant.steps else "a format with more bits"
@@ -165,7 +169,7 @@ def _steps(files: RunFiles, closest: ModelResult) -> Iterator[str]:
     if any(verdict.tasks_needed or verdict.obstacle == TOO_CLOSE for verdict in closest.verdicts.values()):
         if closest.partial:
             yield f"more tasks than limit={settings.limit}"
-        elif "smoke" in run.benchmarks:
+        elif "smoke" in files.benchmarks:
             yield "benchmarks=humaneval,mbpp, since smoke has too few tasks to show a small loss"
         elif not is_losing:
             loss = max(-change.low for change in closest.changes.values())

@@ -17,54 +17,35 @@ from winnow.model.architecture.layout import Layout
 from winnow.quantise.serving import gpu_flags, serving_commands
 from winnow.report.markup import markdown_text
 from winnow.report.public_names import hub_name, public_settings
+from winnow.store.checksums import CARD, RECORD
 from winnow.store.files import read_record, write_text
 
 log = logging.getLogger(__name__)
-
-CARD, RECORD = "README.md", "winnow.json"
 
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 _START, _END = "<!-- Winnow rewrites this table after each evaluation. -->", "<!-- End of Winnow's table. -->"
 _MEASUREMENTS = re.compile(f"{re.escape(_START)}.*?{re.escape(_END)}", re.DOTALL)
 _NOT_MEASURED = "Nothing has been measured yet."
-# The card of releases up to 0.3, as long as its publisher has changed nothing but the metadata.
-_EARLIER_CARD = re.compile(
-    r"---\n.*?\n---\n\n# A smaller Mixture-of-Experts model\n\nWinnow made [^\n]*? per layer where that has "
-    r"(?P<experts>\d+), and [\d,]+ parameters where that has (?P<parameters>[\d,]+)\.[^\n]*licence applies\.\n\n"
-    r"(?:Winnow verified [^\n]*?(?P<warning>Some of vLLM[^\n]*)?\n\n)?"
-    r"Expect it [^\n]* for every layer\.\n\n## Recipe\n\n(?:    [^\n]*\n)+",
-    re.DOTALL,
-)
 
 
-def model_card(original: Path, layout: Layout, record: dict[str, Any]) -> str:
-    """Return the text of README.md. The original's is left out, since its scores and sizes are not this model's."""
-    metadata = {key: value for key, value in _metadata(original).items() if key in _INHERITED}
+def write_card(folder: Path, original: Path, layout: Layout) -> None:
+    """Write a checkpoint's README.md. The original's is left out, since its scores and sizes are not this model's."""
+    metadata = {key: value for key, value in card_metadata(original).items() if key in _INHERITED}
     sizes = layout.model_dump(include={"model_type", "experts", "parameters", "size_bytes"})
-    return _card(metadata, sizes, expert_count_warning(layout, record["plan"]["experts"]), record, layout)
+    write_text(folder / CARD, card_text(metadata, sizes, read_record(folder / RECORD), layout))
 
 
-def update_card(folder: Path, measurements: str | None = None) -> None:
-    """Replace the card's measurements, and nothing that its publisher wrote. An earlier release's card is renewed."""
+def update_card(folder: Path, measurements: str) -> None:
+    """Replace the card's measurements, and nothing that its publisher wrote."""
     if not (path := folder / CARD).exists():
         return
-    before = text = path.read_text(encoding="utf-8", errors="surrogateescape")
-    if earlier := _EARLIER_CARD.fullmatch(text):
-        sizes = {name: int(earlier[name].replace(",", "")) for name in ("experts", "parameters")} | {"size_bytes": 0}
-        text = _card(_metadata(folder), sizes, earlier["warning"], read_record(folder / RECORD), None)
-    if measurements:
-        text = _MEASUREMENTS.sub(lambda _: _marked(measurements), text)
-    if text != before:
+    before = path.read_text(encoding="utf-8", errors="surrogateescape")
+    if (text := _MEASUREMENTS.sub(lambda _: _marked(measurements), before)) != before:
         write_text(path, text, errors="surrogateescape")
 
 
-def _card(
-    metadata: dict[str, Any],
-    original: dict[str, Any],
-    warning: str | None,
-    record: dict[str, Any],
-    layout: Layout | None,
-) -> str:
+def card_text(metadata: dict[str, Any], original: dict[str, Any], record: dict[str, Any], layout: Layout | None) -> str:
+    """Return a card without measurements. `original` holds the original's sizes, and `layout` is its layout."""
     settings = public_settings(record)
     quantisation = record.get("quantisation", {})
     commands = serving_commands(Path(), record, layout)
@@ -86,7 +67,7 @@ def _card(
         parameters=record["parameters"],
         size_bytes=record["size_bytes"],
         settings=settings,
-        warning=warning,
+        warning=layout and expert_count_warning(layout, record["plan"]["experts"]),
         quantisation=quantisation,
         commands=commands,
         gpu_flags=gpu_flags(record, layout) if layout and "vllm" in commands else {},
@@ -99,7 +80,7 @@ def _marked(measurements: str) -> str:
     return f"{_START}\n\n{measurements}\n\n{_END}"
 
 
-def _metadata(folder: Path) -> dict[str, Any]:
+def card_metadata(folder: Path) -> dict[str, Any]:
     if not (path := folder / CARD).exists():
         return {}
     try:

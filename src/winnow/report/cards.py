@@ -9,8 +9,8 @@ from winnow.report.files import RunFiles
 from winnow.report.model_results import HARNESS_MEAN, ModelResult
 from winnow.report.public_names import public_names
 from winnow.report.tables import Row, markdown_table
+from winnow.store.contents import Contents
 from winnow.store.files import read_record, write_record
-from winnow.store.measured import Contents
 
 _LEGEND = (
     "Brackets hold 95% intervals, and changes are paired on the same tasks. Answer KL is the divergence from the "
@@ -48,14 +48,14 @@ def _row(measure: str, original: str | None, value: str | None, change: str | No
 
 
 def _fidelity_rows(files: RunFiles, result: ModelResult) -> list[Row]:
-    run, rows = files.run, []
-    sources = {source.spec.label: source for source in (*run.heldout, *run.off_calibration)}
-    names = public_names({label: source.kind == "local" for label, source in sources.items()})
+    samples, rows = {sample.label: sample for sample in files.heldout}, []
+    is_local = {source.spec.label: source.kind == "local" for source in files.sources}
+    names = public_names({label: is_local[label] for label in samples})
     for label, divergence in result.by_source.items():
         name, cells = names[label], divergence.cells()
         tokens, calls = cells["answer_tokens"], cells["tool_calls_compared"]
         if divergence.answer_kl:
-            use = ", not calibrated on" if sources[label] in run.off_calibration else ""
+            use = ", not calibrated on" if samples[label].is_off_calibration else ""
             on = f"{tokens:,} tokens of {cells['answer_rows']:,} rows{use}"
             rows.append(
                 _row(f"Answer KL, {name}", "0", findings.shown(divergence.answer_kl), None, on, tokens)

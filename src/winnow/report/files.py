@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from winnow.evaluate.subjects import Subject
-from winnow.run.config.settings import Settings
-from winnow.run.resolve.run import Run
+from pydantic import BaseModel
+
+from winnow.data.source import Source
+from winnow.evaluate.subjects import Subject, Variant
+from winnow.model.resolved import Original
 
 TABLES = (
     *("summary.csv", "summary.md", "report.html", "runs.csv", "answers.csv"),
@@ -43,17 +46,42 @@ class ModelFiles:
     harness: dict[str, Path]  # by entry of lm_eval_tasks
 
 
+class ReportSettings(BaseModel, frozen=True):
+    """The config keys that verdicts and advice follow, and all keys as the tables show them."""
+
+    dataset: str
+    heldout: str | None
+    decontaminate: list[str] | None
+    fit_gb: float | None
+    runtime: str
+    tolerance: float
+    baseline: bool
+    limit: int | None
+    samples: int
+
+    values: dict[str, Any]  # of every key, without secrets
+    chosen: list[str]  # the keys that differ from their defaults
+
+
 @dataclass(frozen=True)
 class RunFiles:
     results: Path
-    run: Run
-    settings: Settings
+    model: Original
+    settings: ReportSettings
     models: list[ModelFiles]  # the original comes first
     samples: list[SampleFiles]
+    sources: list[Source]  # of each sample
     statistics: dict[str, Path]  # by calibration source
-    history_key: str  # this run's name in runs.csv
-    history_pattern: str  # of each finished run's record, with `{key}` for that name
+    benchmarks: dict[str, str]  # name -> its task file's name
+    can_grade: bool
+    gpu_bytes: int  # of the submitting host's smallest; 0 where it is not known
+    notices: list[str]
+    command: list[str]  # that started the run
 
     @property
     def heldout(self) -> list[SampleFiles]:
         return [sample for sample in self.samples if not sample.is_calibration]
+
+    @property
+    def variants(self) -> list[Variant]:
+        return [model.subject.variant for model in self.models if model.subject.variant]

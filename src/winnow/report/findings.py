@@ -7,7 +7,7 @@ from winnow.data.kinds import Kind
 from winnow.evaluate.grade import REASONS
 from winnow.report.files import RunFiles
 from winnow.report.model_results import ModelResult, all_columns, by_answer_kl
-from winnow.report.statistics import WITHIN_NOISE, Change, Score
+from winnow.report.statistics import Change, Score
 from winnow.report.tables import Row
 
 _BRIEF = ("experts", "ratio_reached", "parameters", "size_gb")
@@ -68,7 +68,7 @@ def comparisons(model_results: list[ModelResult]) -> list[Row]:
             "model": further.subject.label,
             "against": closer.subject.label,
             "difference": shown(difference := further.minus(closer)),
-            "verdict": "further" if difference and (difference.low or 0) > 0 else WITHIN_NOISE,
+            "verdict": "further" if difference and (difference.low or 0) > 0 else "within noise",
         }
         for closer, further in pairwise(by_answer_kl(model_results))
     ]
@@ -83,10 +83,10 @@ def legends(files: RunFiles, model_results: list[ModelResult]) -> list[str]:
         )
     if any(result.fidelity and result.fidelity.tool_calls for result in model_results):
         lines.append("tool_calls_reproduced is a share of the held-out calls that the original reproduces exactly.")
-    formats = {variant.format for variant in files.run.variants}
+    formats = {variant.format for variant in files.variants}
     if "fp8" in formats:
         lines.append("Figures for fp8 include the rounding of activations that vLLM does.")
-    if any(variant.is_gguf for variant in files.run.variants):
+    if any(variant.is_gguf for variant in files.variants):
         lines.append("Figures for GGUF files come from llama-server, and include its rounding of activations.")
     if files.heldout or all_columns(model_results):
         lines.append("Brackets hold 95% intervals.")

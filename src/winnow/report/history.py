@@ -1,42 +1,46 @@
 """Write `runs.csv`: the summaries of all runs that finished in the results folder."""
 
 from datetime import UTC, datetime
+from pathlib import Path
 
 from winnow.report.files import RunFiles
 from winnow.report.tables import Row, write_csv
-from winnow.run.config.settings import HARNESS_OPTIONS
+from winnow.store.contents import Contents
 from winnow.store.files import read_record, write_record
-from winnow.store.measured import Contents
 
 _SETTINGS = (
-    *("dataset", "batch_size", "seq_len", "packing", "seed", "heldout", "source_weights"),
-    *("multiple_of", "protect", "merge_keep_router", "probe_tokens", "refit_tokens", "mtp"),
-    *("revision", "dtype", "limit", "server_command"),
+    *("revision", "chat_template", "dtype", "dataset", "batch_size", "seq_len", "packing", "seed", "source_weights"),
+    *("fit_gb", "runtime", "multiple_of", "protect", "merge_keep_router", "probe_tokens", "refit_tokens", "mtp"),
+    *("heldout", "off_calibration", "limit", "server_command"),
+    *("lm_eval_chat_template", "lm_eval_shots", "lm_eval_generation", "lm_eval_metric"),
 )
-# After the summary's columns, so that those keep their places.
-_LATER_SETTINGS = ("off_calibration", *HARNESS_OPTIONS, "fit_gb", "runtime", "chat_template")
 
 
-def remember_run(files: RunFiles, rows: list[Row]) -> None:
+def remember_run(files: RunFiles, key: str, rows: list[Row]) -> None:
     """Store a finished run's rows. A run that is repeated keeps its place."""
-    path = files.results / files.history_pattern.format(key=files.history_key)
+    path = files.results / "runs" / f"{key}.summary.json"
     finished = read_record(path)["finished"] if path.exists() else datetime.now(UTC).isoformat(timespec="seconds")
     checkpoints = filter(None, (row.get("checkpoint") for row in rows))
     contents = {name: Contents(files.results).of(files.results / name) for name in checkpoints}
-    record = {"run": files.history_key, "finished": finished, "settings": files.settings.model_dump(mode="json")}
+    record = {"run": key, "finished": finished, "settings": files.settings.values}
     write_record(path, record | {"rows": rows, "contents": contents})
 
 
+def run_records(results: Path) -> list[Row]:
+    """Return the finished runs, the earliest first."""
+    records = map(read_record, results.glob("runs/*.summary.json"))
+    return sorted(records, key=lambda record: (record["finished"], record["run"]))
+
+
 def write_runs(files: RunFiles) -> None:
-    paths = files.results.glob(files.history_pattern.format(key="*"))
-    records = sorted(map(read_record, paths), key=lambda record: (record["finished"], record["run"]))
-    pairs = [(record, _still_true(files, record, row)) for record in records for row in record["rows"]]
     rows = [
-        {name: record[name] for name in ("run", "finished")} | _cells(record, _SETTINGS) | row for record, row in pairs
+        {name: record[name] for name in ("run", "finished")} | _settings(record) | _still_true(files, record, row)
+        for record in run_records(files.results)
+        for row in record["rows"]
     ]
-    columns = list(dict.fromkeys(["run", "finished", *(name for row in rows for name in row)]))
-    rows = [row | _cells(record, _LATER_SETTINGS) for row, (record, _) in zip(rows, pairs, strict=True)]
-    write_csv(files.results / "runs.csv", rows, [*columns, *_LATER_SETTINGS] if rows else columns)
+    write_csv(
+        files.results / "runs.csv", rows, [*dict.fromkeys(["run", "finished", *(name for row in rows for name in row)])]
+    )
 
 
 def _still_true(files: RunFiles, record: Row, row: Row) -> Row:
@@ -47,5 +51,5 @@ def _still_true(files: RunFiles, record: Row, row: Row) -> Row:
     return row if is_same else row | {"checkpoint": None}
 
 
-def _cells(record: Row, settings: tuple[str, ...]) -> Row:
-    return {name: None if (value := record["settings"].get(name)) == {} else value for name in settings}
+def _settings(record: Row) -> Row:
+    return {name: None if (value := record["settings"].get(name)) == {} else value for name in _SETTINGS}

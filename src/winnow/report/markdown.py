@@ -13,7 +13,7 @@ from winnow.report.tables import Row, markdown_table
 def summary_text(
     files: RunFiles, rows: list[Row], model_results: list[ModelResult], coverage: list[str], remarks: list[str]
 ) -> str:
-    parts = [f"# {markdown_text(files.run.model.name)}", markdown_table(findings.overview(rows, model_results))]
+    parts = [f"# {markdown_text(files.model.name)}", markdown_table(findings.overview(rows, model_results))]
     parts += map(markdown_text, findings.legends(files, model_results))
     for title, table, legend in (
         ("Against the original", findings.changes(model_results), findings.CHANGES_LEGEND),

@@ -22,6 +22,11 @@ HARNESS_MEAN = "lm_eval_mean"
 
 _USUAL_K = (5, 10, 100)
 _FEW_ROWS = 5
+_OWN_COLUMNS = (
+    *("model", "method", "ratio", "format", "experts", "parameters", "recommended", "checkpoint", "notes"),
+    *("kl", "answer_kl", "off_calibration_kl", "tool_calls_reproduced", "tolerance", "prompt", "samples", "thinking"),
+    *("humaneval", "humaneval_plus", "mbpp", "mbpp_plus", "smoke"),
+)
 
 
 @dataclass
@@ -89,14 +94,12 @@ def all_columns(model_results: list[ModelResult]) -> list[str]:
 def _model_result(files: RunFiles, model: ModelFiles) -> ModelResult:
     subject = model.subject
     result, variant = ModelResult(subject), subject.variant
-    sizes = dict(files.run.model.layout)
+    sizes = dict(files.model.layout)
     if subject.method != "baseline":
         sizes = read_record(model.record) if model.record.exists() else {}
     if sizes and variant:
         result.checkpoint = model.record.parent.relative_to(files.results).as_posix()
-        result.serving = serving_commands(
-            model.record.parent, sizes, files.run.model.layout, files.run.devices.memory_bytes
-        )
+        result.serving = serving_commands(model.record.parent, sizes, files.model.layout, files.gpu_bytes)
     if sizes:
         result.parameters, result.size_gb = sizes["parameters"], sizes["size_bytes"] / 1e9
     else:
@@ -152,7 +155,7 @@ def _add_benchmark(result: ModelResult, files: RunFiles, name: str, benchmark: B
         answer["looping"] = ends_in_a_loop(answer["code"]) if answer["cut_off"] else False
     result.answers[name] = answers
     if not benchmark.grades.exists():
-        result.scores |= dict.fromkeys(columns, FAILED if files.run.can_grade else AWAITS_SANDBOX)
+        result.scores |= dict.fromkeys(columns, FAILED if files.can_grade else AWAITS_SANDBOX)
         return
     record = read_record(benchmark.grades)
     for answer, verdict in zip(answers, record["verdicts"], strict=True):
@@ -212,21 +215,4 @@ def _how_scored(task: Row) -> str:
 
 def harness_column(task: str) -> str:
     """Return a task's column, with a prefix where a user's task is named like one of Winnow's columns."""
-    ours: tuple[str, ...] = (
-        "model",
-        "method",
-        "ratio",
-        "experts",
-        "parameters",
-        "kl",
-        "checkpoint",
-        "notes",
-        "prompt",
-        "samples",
-    )
-    ours += ("format", "answer_kl", "recommended", "tolerance", "tool_calls_reproduced", "off_calibration_kl")
-    return (
-        f"lm_eval_{task}"
-        if task in (*ours, "thinking", "humaneval", "humaneval_plus", "mbpp", "mbpp_plus", "smoke")
-        else task
-    )
+    return f"lm_eval_{task}" if task in _OWN_COLUMNS else task

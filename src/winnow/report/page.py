@@ -42,7 +42,7 @@ def page_text(
     for column in all_columns(model_results):
         quality[column + (" (partial)" if files.settings.limit else "")] = partial(_score, column)
     return environment.get_template("page.html").render(
-        model=files.run.model.name,
+        model=files.model.name,
         dataset=files.settings.dataset,
         advice=[*advice(files, model_results), *calibration_notice(files, model_results)],
         findings=findings,
@@ -81,7 +81,7 @@ def _usage(files: RunFiles, plans: list[Plan]) -> Iterator[tuple[str, str]]:
     """Yield each calibration source's name and its figure."""
     if not plans:
         return
-    layout = files.run.model.layout
+    layout = files.model.layout
     layers, experts = layout.moe_layers, np.arange(layout.experts)
     counts = {}
     if all(path.exists() for path in files.statistics.values()):

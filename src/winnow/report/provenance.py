@@ -6,6 +6,7 @@ import re
 import shlex
 from importlib.metadata import version
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
 
@@ -13,30 +14,27 @@ from winnow.data.source import Source
 from winnow.model.resolved import Model
 from winnow.report.files import RunFiles
 from winnow.report.tables import Row
-from winnow.run.config.settings import Settings
+
+if TYPE_CHECKING:
+    import torch
 
 _LIBRARIES = ("winnow-moe", "torch", "transformers", "tokenizers", "evalplus", "lm_eval", "snakemake")
 
 
 def provenance_rows(files: RunFiles, devices: list[str]) -> list[Row]:
     """Return rows of `item`, `name` and `value`. `devices` are those on which fidelity was measured."""
-    run, memory_gb = files.run, psutil.virtual_memory().total / 1e9
-    sources = dict.fromkeys((*run.sources, *run.heldout, *run.off_calibration))
-    settings = files.settings.model_dump(mode="json", exclude_none=True)
+    memory_gb, values = psutil.virtual_memory().total / 1e9, files.settings.values
+    models = (model.subject.model for model in files.models if not model.subject.variant)
     entries = [
-        *([("command", "", shlex.join(run.command))] if run.command else []),
-        *(("model", model.name, _version(model)) for model in (run.model, *run.compared.values())),
-        *dict.fromkeys(("data", *entry) for source in sources for entry in _data_versions(source)),
-        *(("tasks", name, file) for name, file in run.benchmarks.items()),
+        *([("command", "", shlex.join(files.command))] if files.command else []),
+        *(("model", model.name, _version(model)) for model in models),
+        *dict.fromkeys(("data", *entry) for source in files.sources for entry in _data_versions(source)),
+        *(("tasks", name, file) for name, file in files.benchmarks.items()),
         ("version", "python", platform.python_version()),
         *(("version", name, version(name)) for name in _LIBRARIES),
         ("hardware", "submitting host", f"{processor_name()}, {os.cpu_count()} cores, {memory_gb:.0f} GB"),
         *(("hardware", "fidelity", device) for device in devices),
-        *(
-            ("setting", name, str(value))
-            for name, value in settings.items()
-            if getattr(files.settings, name) != Settings.model_fields[name].default
-        ),
+        *(("setting", name, str(values[name])) for name in files.settings.chosen),
     ]
     return [dict(zip(("item", "name", "value"), entry, strict=True)) for entry in entries]
 
@@ -45,6 +43,14 @@ def processor_name() -> str:
     description = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", description.read_text(encoding="utf-8")) if description.exists() else None
     return named[1] if named else platform.processor() or platform.machine()
+
+
+def device_name(device: "torch.device") -> str:
+    import torch
+
+    if device.type in ("cuda", "xpu"):
+        return torch.get_device_module(device).get_device_name(device)
+    return processor_name() if device.type == "cpu" else device.type
 
 
 def _version(model: Model) -> str:

@@ -12,8 +12,6 @@ from scipy import optimize, stats
 _LEVEL = 0.05
 _Z = NormalDist().inv_cdf(1 - _LEVEL / 2)
 
-WITHIN_NOISE = "within noise"
-
 
 def pass_at(k: int, samples: int, passed: int) -> float:
     """Return the chance that k of the samples hold a pass, which is unbiased (Chen et al., 2021)."""
@@ -67,10 +65,6 @@ class Change:
     lost: int  # tasks on which the other model does worse
     gained: int
     p: float
-
-    @property
-    def verdict(self) -> str:
-        return WITHIN_NOISE if self.p >= _LEVEL else "worse" if self.difference < 0 else "better"
 
 
 def paired_change(original: Score, other: Score) -> Change | None:

@@ -10,10 +10,9 @@ from winnow.report.files import RunFiles
 from winnow.report.model_results import FAILED, ModelResult, all_columns, by_answer_kl
 from winnow.report.statistics import Score
 from winnow.report.tables import Row
-from winnow.run.config.values import SOURCE_FORMAT
 
 FIDELITY_COLUMNS = [
-    *("method", "ratio", "source", "tokens", "kl", "top1_agreement", "model", "format", "use"),
+    *("model", "method", "ratio", "format", "source", "use", "tokens", "kl", "top1_agreement"),
     *("answer_kl", "answer_kl_low", "answer_kl_high", "answer_kl_p99", "answer_tokens", "answer_rows"),
     *(f"{kind.name.lower()}_{figure}" for kind in Kind for figure in ("kl", "kl_p99", "tokens")),
     *("tool_calls", "tool_calls_compared"),
@@ -21,8 +20,8 @@ FIDELITY_COLUMNS = [
 ]
 COMPARISON_COLUMNS = ["model", "other", "answer_kl_difference", "answer_kl_difference_low", "answer_kl_difference_high"]
 ANSWER_COLUMNS = [
-    *("model", "method", "ratio", "benchmark", "task_id", "sample"),
-    *("base", "plus", "reason", "detail", "new_tokens", "cut_off", "looping", "format"),
+    *("model", "method", "ratio", "format", "benchmark", "task_id", "sample"),
+    *("base", "plus", "reason", "detail", "new_tokens", "cut_off", "looping"),
 ]
 
 _SETTINGS = ("prompt", "thinking", "temperature", "top_p", "samples", "max_new_tokens")
@@ -32,18 +31,16 @@ def summary_rows(files: RunFiles, model_results: list[ModelResult]) -> list[Row]
     columns, best = all_columns(model_results), recommended(files, model_results)
     return [
         {
-            **_model(files, result),
-            **{column: _value(result.scores.get(column)) for column in columns},
+            **_identity(result.subject),
+            **_size(files, result),
+            "recommended": result is best,
+            **_fidelity(files, result),
+            **{name: cell for column in columns for name, cell in _score(result, column).items()},
+            **{name: cell for scored in files.benchmarks for name, cell in _breakdowns(result, scored).items()},
+            "tolerance": files.settings.tolerance,
+            **{name: result.settings.get(name) for name in _SETTINGS if files.benchmarks},
             "checkpoint": result.checkpoint,
             "notes": "; ".join(result.notes),
-            **{name: cell for column in columns for name, cell in _statistics(result, column).items()},
-            **{name: cell for scored in files.run.benchmarks for name, cell in _breakdowns(result, scored).items()},
-            **{name: result.settings.get(name) for name in _SETTINGS if files.run.benchmarks},
-            "format": _format(result.subject),
-            **_answer_fidelity(files, result),
-            "recommended": result is best,
-            "tolerance": files.settings.tolerance,
-            **{name: cell for column in columns for name, cell in _verdict(result, column).items()},
         }
         for result in model_results
     ]
@@ -51,9 +48,7 @@ def summary_rows(files: RunFiles, model_results: list[ModelResult]) -> list[Row]
 
 def fidelity_rows(files: RunFiles, model_results: list[ModelResult]) -> list[Row]:
     return [
-        _identity(result.subject)
-        | {"format": _format(result.subject), "source": sample.label, "use": sample.use}
-        | result.by_source[sample.label].cells()
+        _identity(result.subject) | {"source": sample.label, "use": sample.use} | result.by_source[sample.label].cells()
         for result in model_results
         for sample in files.heldout
         if result.by_source
@@ -71,7 +66,7 @@ def comparison_rows(model_results: list[ModelResult]) -> list[Row]:
 
 def answer_rows(model_results: list[ModelResult]) -> list[Row]:
     return [
-        _identity(result.subject) | {"benchmark": benchmark, "format": _format(result.subject)} | answer
+        _identity(result.subject) | {"benchmark": benchmark} | answer
         for result in model_results
         for benchmark, answers in result.answers.items()
         for answer in answers
@@ -79,29 +74,27 @@ def answer_rows(model_results: list[ModelResult]) -> list[Row]:
 
 
 def _identity(subject: Subject) -> Row:
-    ratio = subject.variant.ratio if subject.variant else 0.0 if subject.method == "baseline" else None
-    return {"model": subject.name, "method": subject.method, "ratio": ratio}
+    if subject.method == "compare":
+        return {"model": subject.name, "method": subject.method, "ratio": None, "format": None}
+    ratio = subject.variant.ratio if subject.variant else 0.0
+    return {"model": subject.name, "method": subject.method, "ratio": ratio, "format": subject.stored_as.name}
 
 
-def _model(files: RunFiles, result: ModelResult) -> Row:
-    subject, most = result.subject, files.run.model.layout.experts
+def _size(files: RunFiles, result: ModelResult) -> Row:
+    subject, most = result.subject, files.model.layout.experts
     experts = subject.variant.experts if subject.variant else most if subject.method == "baseline" else None
-    return {
-        **_identity(subject),
-        "experts": experts,
-        "ratio_reached": 1 - experts / most if experts else None,
-        "parameters": result.parameters,
-        "size_gb": result.size_gb,
-        **_fidelity(files, result, {"kl": 0.0, "top1_agreement": 1.0}),
+    reached = 1 - experts / most if experts else None
+    return {"experts": experts, "ratio_reached": reached, "parameters": result.parameters, "size_gb": result.size_gb}
+
+
+def _fidelity(files: RunFiles, result: ModelResult) -> Row:
+    same, has_other_text = Score(0.0, 0.0, 0.0), any(sample.is_off_calibration for sample in files.heldout)
+    originals = {  # by definition
+        **score_cells("answer_kl", same),
+        **{"answer_kl_p99": 0.0, "kl": 0.0, "top1_agreement": 1.0},
+        **score_cells("off_calibration_kl", same if has_other_text else None),
+        **score_cells("tool_calls_reproduced", None),
     }
-
-
-def _format(subject: Subject) -> str | None:
-    return subject.variant.format if subject.variant else None if subject.method == "compare" else SOURCE_FORMAT
-
-
-def _fidelity(files: RunFiles, result: ModelResult, originals: Row) -> Row:
-    """Return the columns of `originals`, which holds the values that the original has by definition."""
     if result.subject.method == "baseline" and files.heldout:
         return originals
     cells = result.fidelity.cells() if result.fidelity else {}
@@ -109,30 +102,16 @@ def _fidelity(files: RunFiles, result: ModelResult, originals: Row) -> Row:
     return {name: FAILED if result.fidelity_failed else cells.get(name) for name in originals}
 
 
-def _answer_fidelity(files: RunFiles, result: ModelResult) -> Row:
-    originals = score_cells("answer_kl", Score(0.0, 0.0, 0.0)) | {"answer_kl_p99": 0.0}
-    originals |= score_cells("off_calibration_kl", Score(0.0, 0.0, 0.0) if files.run.off_calibration else None)
-    return _fidelity(files, result, originals | score_cells("tool_calls_reproduced", None))
-
-
-def _verdict(result: ModelResult, column: str) -> Row:
-    change, verdict = result.changes.get(column), result.verdicts.get(column)
+def _score(result: ModelResult, column: str) -> Row:
+    """Return a score with its interval, its verdict, and the change from the original's that this rests on."""
+    score, change, verdict = result.measured.get(column), result.changes.get(column), result.verdicts.get(column)
     return {
+        **score_cells(column, score),
+        column: score.value if score else result.scores.get(column),
+        f"{column}_verdict": verdict.name if verdict else None,
         **score_cells(f"{column}_change", Score(change.difference, change.low, change.high) if change else None),
-        f"{column}_tolerance_verdict": verdict.name if verdict else None,
+        **{f"{column}_{name}": getattr(change, name, None) for name in ("lost", "gained", "p")},
         f"{column}_tasks_needed": verdict.tasks_needed if verdict else None,
-    }
-
-
-def _value(score: Score | str | None) -> float | str | None:
-    return score.value if isinstance(score, Score) else score
-
-
-def _statistics(result: ModelResult, column: str) -> Row:
-    score, change = result.measured.get(column), result.changes.get(column)
-    return {
-        **{f"{column}_{name}": getattr(score, name, None) for name in ("low", "high")},
-        **{f"{column}_{name}": getattr(change, name, None) for name in ("lost", "gained", "p", "verdict")},
     }
 
 

@@ -14,7 +14,8 @@ from winnow.report.tables import write_csv
 from winnow.store.files import write_text
 
 
-def write_report(files: RunFiles, is_finished: bool) -> None:
+def write_report(files: RunFiles, run_key: str | None) -> None:
+    """Write them all. `run_key` names a finished run in `runs.csv`."""
     results, model_results = files.results, read_model_results(files)
     add_marks(files, model_results)
     rows = summary.summary_rows(files, model_results)
@@ -27,13 +28,13 @@ def write_report(files: RunFiles, is_finished: bool) -> None:
     planned = {model.subject.variant.unquantised: model.plan for model in files.models if model.subject.variant}
     plans = [(variant, Plan.load(path)) for variant, path in planned.items() if path and path.exists()]
     write_csv(results / "experts.csv", [row for pair in plans for row in experts.expert_rows(*pair)], experts.COLUMNS)
-    if is_finished:
-        history.remember_run(files, rows)
+    if run_key:
+        history.remember_run(files, run_key, rows)
     history.write_runs(files)
 
     coverage = experts.coverage_notes(plans[0][1]) if plans else []  # all plans come from one observation
     remarks = [f"Warning: {warning}" for warning in data_warnings(files.samples)]
-    remarks += [f"Notice: {notice}" for notice in files.run.notices]
+    remarks += [f"Notice: {notice}" for notice in files.notices]
     write_text(results / "summary.md", summary_text(files, rows, model_results, coverage, remarks))
     write_text(results / "report.html", page_text(files, rows, model_results, plans, coverage + remarks, provenance))
     update_cards(files, model_results)

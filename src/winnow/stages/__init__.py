@@ -1,4 +1,4 @@
-"""The workflow's stages. Each describes its inputs, settings and needs, and calls the library to make its output.
+"""The workflow's stages, a module each. `run/graph.py` connects them, and `base/` has what they share.
 
-Every subclass of `Stage` in this package is found by `catalog`. Importing a stage must not import torch.
+The Snakefile imports them all, so each imports torch only inside `make`.
 """

@@ -2,132 +2,144 @@
 
 from contextlib import redirect_stderr
 from dataclasses import dataclass
-from typing import Self
+from pathlib import Path
 
 from winnow.data.source import Source
 from winnow.model import hub
-from winnow.model.resolved import Model
+from winnow.model.resolved import Model, Original
 from winnow.progress import terminal
-from winnow.stages.machine import open_any_model
-from winnow.stages.pipeline.artifact import Artifact, Inputs, Stage
-from winnow.stages.pipeline.graph import Pipeline
-from winnow.stages.pipeline.job import Job
+from winnow.stages.base.job import Job, open_whole
+from winnow.stages.base.stage import Artifact, Stage
+from winnow.stages.base.subject import ModelSource
 from winnow.store.checksums import record_checksums
 from winnow.store.files import write_lines, write_record
 
 
-@dataclass(frozen=True)
-class FetchCompanions(Stage):
-    """Downloads the original's files that hold no weights, such as its tokenizer."""
-
-    name = "fetch_companions"
-    output = "fetched/{key}.companions.json"
-
-    def is_stale(self) -> bool:
-        return FetchWeights(self.pipeline).is_stale()
-
-    def make(self, job: Job) -> None:
-        model = self.run.model
-        if model.commit:
-            hub.fetch_companions(model.name, model.commit)
-        write_record(self.path, {"model": model.name, "commit": model.commit})
-
-
-@dataclass(frozen=True)
-class FetchWeights(Stage):
-    """Downloads the original's weights into the Hub's cache."""
-
-    name = "fetch_weights"
-    output = "fetched/{key}.weights.json"
-
-    def waits_for(self) -> Inputs:
-        return {"companions": [FetchCompanions(self.pipeline)], "checks": self.pipeline.early_checks}
-
-    def is_stale(self) -> bool:
-        return self.exists() and _has_left_cache(self.run.model)
-
-    def make(self, job: Job) -> None:
-        model = self.run.model
-        _fetch_weights(model)
-        write_record(self.path, {"model": model.name, "commit": model.commit})
-
-
-@dataclass(frozen=True)
-class FetchCompared(Stage):
-    """Downloads one of the models in `compare`, and records its size."""
+@dataclass(frozen=True, eq=False)
+class FetchModel(ModelSource):
+    """What the stages that download a model into the Hub's cache have in common."""
 
     model: Model
 
-    name = "fetch_compared"
-    output = "fetched/{key}.compared.json"
-
-    @classmethod
-    def wanted(cls, pipeline: Pipeline) -> list[Self]:
-        return [cls(pipeline, model) for model in pipeline.run.compared.values()]
+    tag = "fetch"
 
     @property
     def label(self) -> str:
         return self.model.short_name
 
-    def waits_for(self) -> Inputs:
-        return {"checks": self.pipeline.early_checks}
+    @property
+    def weights_key(self) -> str:
+        return self.model.weights
+
+    @property
+    def folder(self) -> Path:
+        return self.model.folder()
+
+    def decided_by(self) -> list[object]:
+        return [self.model.weights, self.model.companions]
 
     def is_stale(self) -> bool:
-        return self.exists() and _has_left_cache(self.model)
+        return self.model.commit is not None and not hub.is_fetched(self.model.name, self.model.commit)
+
+    def _fetch(self, companions: bool, weights: bool) -> dict[str, object]:
+        """Download those of the model's files, and return its record."""
+        name, commit = self.model.name, self.model.commit
+        if commit and companions:
+            hub.fetch_companions(name, commit)
+        if commit and weights:
+            with redirect_stderr(terminal()):  # the Hub's client draws the progress bar
+                hub.fetch_weights(name, commit)
+        return {"model": name, "commit": commit}
+
+
+@dataclass(frozen=True, eq=False)
+class FetchCompanions(FetchModel):
+    """Downloads the original's files that hold no weights, such as its tokenizer."""
+
+    model: Original
+
+    name = "fetch_companions"
+    output = "fetched/{key}.companions.json"
+
+    def is_stale(self) -> bool:
+        return FetchWeights(self.host, self.model).exists() and super().is_stale()
+
+    def make(self, job: Job) -> None:
+        write_record(self.path, self._fetch(companions=True, weights=False))
+
+
+@dataclass(frozen=True, eq=False)
+class FetchWeights(FetchModel):
+    """Downloads the original's weights."""
+
+    model: Original
+
+    name = "fetch_weights"
+    output = "fetched/{key}.weights.json"
+
+    def make(self, job: Job) -> None:
+        write_record(self.path, self._fetch(companions=False, weights=True))
+
+
+@dataclass(frozen=True, eq=False)
+class FetchCompared(FetchModel):
+    """Downloads one of the models in `compare`, and records its size."""
+
+    name = "fetch_compared"
+    output = "fetched/{key}.compared.json"
 
     def make(self, job: Job) -> None:
         from winnow.model.checkpoint.damage import check_checkpoint
 
-        model = self.model
-        if model.commit:
-            hub.fetch_companions(model.name, model.commit)
-        _fetch_weights(model)
-        stored = open_any_model(model.folder(), model.trust_remote_code)
-        check_checkpoint(model.folder())  # transformers or a server will read it, and neither looks for damage
-        sizes = {"parameters": stored.parameters, "size_bytes": stored.size_bytes}
-        write_record(self.path, {"model": model.name, "commit": model.commit, **sizes})
+        record, stored = self._fetch(companions=True, weights=True), open_whole(self.model)
+        check_checkpoint(self.folder)  # transformers or a server will read it, and neither looks for damage
+        write_record(self.path, record | {"parameters": stored.parameters, "size_bytes": stored.size_bytes})
 
 
-@dataclass(frozen=True)
-class AllRows(Artifact):
-    """Every row of a Hub source. They serve any draw."""
+@dataclass(frozen=True, eq=False)
+class Rows(Artifact):
+    """Rows of a Hub source: all, which serve any draw, or a pool for one draw if it is larger than max_download_gb."""
 
     source: Source
+    pool: tuple[int, int, int, float] | None  # the draw's sequences, seq_len and seed, and max_download_gb
 
-    name = "all_rows"
+    name = "rows"
     output = "fetched/{key}.rows.jsonl"
+    tag = "fetch"
 
     @property
     def label(self) -> str:
         return self.source.short_name
 
-
-@dataclass(frozen=True)
-class PooledRows(AllRows):
-    """Some rows of a Hub source that is larger than max_download_gb. They serve one draw."""
-
-    name = "pooled_rows"
-    setting_names = ("batch_size", "seq_len", "seed")
+    def decided_by(self) -> list[object]:
+        return [self.source.spec.label, self.source.content, *([self.pool] if self.pool else [])]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class FetchRows(Stage):
     """Copies a Hub source's rows into the results folder, so that sampling needs no network and no `datasets`."""
 
     source: Source
+    sequences: int
+    seq_len: int
+    seed: int
 
     name = "fetch_rows"
     output = "fetched/{key}.rows.json"
-    setting_names = PooledRows.setting_names
+    tag = "fetch"
 
     @property
     def label(self) -> str:
         return self.source.short_name
 
-    def rows(self, is_whole: bool) -> Artifact:
-        return (AllRows if is_whole else PooledRows)(self.pipeline, self.source)
+    def decided_by(self) -> list[object]:
+        return self.rows(is_whole=False).decided_by()
 
-    def side_outputs(self) -> list[Artifact]:
+    def rows(self, is_whole: bool) -> Rows:
+        pool = (self.sequences, self.seq_len, self.seed, self.source.max_download_gb)
+        return Rows(self.host, self.source, None if is_whole else pool)
+
+    def side_outputs(self) -> list[Rows]:
         return [self.rows(is_whole=True), self.rows(is_whole=False)]
 
     def is_stale(self) -> bool:
@@ -136,25 +148,14 @@ class FetchRows(Stage):
     def make(self, job: Job) -> None:
         from winnow.data.hub_rows import HubSplit, pooled_lines
 
-        settings, spec, limit_gb = self.settings, self.source.spec, self.source.max_download_gb
+        spec, limit_gb = self.source.spec, self.source.max_download_gb
         with hub.explaining_dataset(spec):
             split = HubSplit.find(spec, self.source.content)
             size_bytes = split.size_up_to(limit_gb * 1e9)
-            pool = split.pool(settings.seed, limit_gb * 1e9) if size_bytes is None else {}
+            pool = split.pool(self.seed, limit_gb * 1e9) if size_bytes is None else {}
             if not (rows := self.rows(is_whole=not pool)).exists():
-                sequences = spec.count * settings.batch_size
-                write_lines(rows.path, pooled_lines(pool, sequences, settings.seq_len) if pool else split.all_lines())
-                record_checksums(self.pipeline.results, rows.path)
+                write_lines(rows.path, pooled_lines(pool, self.sequences, self.seq_len) if pool else split.all_lines())
+                record_checksums(self.host.results, rows.path)
         source = {"source": spec.label, "commit": self.source.content, "size_bytes": size_bytes}
         shards = {"shards": len(split.files), "pooled_shards": len(pool)}
         write_record(self.path, {"is_whole": not pool, **shards, **source, "max_download_gb": limit_gb})
-
-
-def _fetch_weights(model: Model) -> None:
-    if model.commit:
-        with redirect_stderr(terminal()):  # the Hub's client draws the progress bar
-            hub.fetch_weights(model.name, model.commit)
-
-
-def _has_left_cache(model: Model) -> bool:
-    return model.commit is not None and not hub.is_fetched(model.name, model.commit)

@@ -4,49 +4,46 @@ from dataclasses import dataclass
 
 from winnow.data.self_generated import NAME
 from winnow.engine.memory import Needs
-from winnow.run.resolve.devices import shares_devices
+from winnow.stages.base.job import Job, open_whole
+from winnow.stages.base.resources import Hardware, Resources, gigabytes, on_device, reading_minutes
+from winnow.stages.base.stage import Stage
 from winnow.stages.fetch import FetchWeights
-from winnow.stages.machine import compute_for, open_any_model
-from winnow.stages.pipeline.artifact import Inputs, Stage
-from winnow.stages.pipeline.forecast import gigabytes
-from winnow.stages.pipeline.job import Job
-from winnow.stages.pipeline.resources import Hardware, Resources, on_device, reading_minutes
-from winnow.stages.whole_model import fits, gpus_to_hold, whole_model_needs
 from winnow.store.files import write_records
 
 _TOKENS_PER_PASS = 50_000  # that are generated in about the time that reading the weights from disk takes
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class GenerateRows(Stage):
     """Generates the rows for one draw. It loads the model whole, so that no choice of server changes a checkpoint."""
 
+    weights: FetchWeights
     requests: str  # their digest
     sequences: int
     is_heldout: bool
+    seq_len: int
+    packing: bool
+    seed: int
+    dtype: str
 
     name = "generate_rows"
     output = "generated/{key}.jsonl"
-    setting_names = ("seq_len", "packing", "seed", "dtype")
 
     @property
     def label(self) -> str:
         return f"{NAME}-heldout" if self.is_heldout else NAME
 
-    def inputs(self) -> Inputs:
-        return {"weights": [FetchWeights(self.pipeline)]}
-
-    def facts(self) -> dict[str, object]:
-        return {"model": self.run.model.identity}
+    def decided_by(self) -> list[object]:
+        return [*super().decided_by(), self.weights.model.identity]
 
     def resources(self, hardware: Hardware) -> Resources:
         gpus = self._gpus(hardware)
-        needs, passes = self._needs(hardware, gpus), 3 + self.sequences * self.settings.seq_len / _TOKENS_PER_PASS
+        needs, passes = self._needs(hardware, gpus), 3 + self.sequences * self.seq_len / _TOKENS_PER_PASS
         return on_device(hardware, needs, passes * reading_minutes(needs.least_device_bytes), gpus)
 
     def warnings(self, hardware: Hardware) -> list[str]:
         needed, gpus = self._needs(hardware, 1).least_device_bytes, self._gpus(hardware)
-        if fits(needed, hardware, gpus):
+        if hardware.holds(needed, gpus):
             return []
         return [
             f"{NAME} needs the whole original in memory: {gigabytes(needed)} GB, where there is "
@@ -58,27 +55,27 @@ class GenerateRows(Stage):
         from winnow.data.render import load_tokenizer
         from winnow.evaluate.general_text import Amount, general_rows
 
-        settings, model = self.settings, self.run.model
-        stored = open_any_model(model.folder(), model.trust_remote_code)
+        model = self.weights.model
+        stored = open_whole(model)
         tokenizer = load_tokenizer(model.folder(), model.trust_remote_code, model.chat_template)
-        compute = stored.with_batch(compute_for(self, job, stored, settings.dtype))
-        amount = Amount(self.sequences, settings.seq_len, settings.packing)
+        compute = stored.with_batch(job.compute(stored, self.dtype))
         rows = general_rows(
             stored.load(compute),
             tokenizer,
             compute,
-            amount,
+            Amount(self.sequences, self.seq_len, self.packing),
             job.saves(),
-            seed=settings.seed,
+            seed=self.seed,
             is_heldout=self.is_heldout,
             context_length=stored.context_length,
         )
         write_records(self.path, [{"row": row} for row in rows])
 
     def _gpus(self, hardware: Hardware) -> int:
-        if hardware.machine.on_cpu or not shares_devices(self.settings.device):
+        if hardware.machine.on_cpu or not self.host.shares_devices:
             return 1
-        return self.settings.gpus_per_job or gpus_to_hold(self._needs(hardware, 1).least_device_bytes, hardware)
+        return self.host.gpus_per_job or hardware.gpus_to_hold(self._needs(hardware, 1).least_device_bytes)
 
     def _needs(self, hardware: Hardware, gpus: int) -> Needs:
-        return whole_model_needs(self.run.model.layout, self.run.model.layout.experts, hardware, gpus)
+        layout = self.weights.model.layout
+        return hardware.whole_model_needs(layout, layout.experts, gpus)

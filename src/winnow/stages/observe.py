@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING
 
 from winnow.engine.memory import Needs, observation_needs
 from winnow.errors import WinnowError
+from winnow.stages.base.job import Job, open_weights
+from winnow.stages.base.resources import Hardware, Resources, forward_minutes, on_device, reading_minutes
+from winnow.stages.base.shard import Shard, Sharded
+from winnow.stages.base.stage import Artifact, keys
 from winnow.stages.fetch import FetchWeights
-from winnow.stages.machine import runner_for
-from winnow.stages.pipeline.artifact import Artifact, Inputs, Stage
-from winnow.stages.pipeline.job import Job
-from winnow.stages.pipeline.resources import Hardware, Resources, forward_minutes, on_device, reading_minutes
-from winnow.stages.pipeline.shard import Shard, shard_count_warnings
 from winnow.stages.sample import SampleCalibration
 from winnow.store.checksums import record_checksums
 from winnow.store.files import read_tensor_record, write_record
@@ -25,157 +24,157 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Statistics(Artifact):
     """One source's statistics and probe."""
 
+    weights: FetchWeights
     sample: SampleCalibration
+    dtype: str
+    probe_tokens: int
 
     name = "statistics"
     output = "statistics/{key}.safetensors"
-    setting_names = ("dtype", "probe_tokens", "seed", "seq_len")
+    tag = "observe"
 
     @property
     def label(self) -> str:
         return self.sample.label
 
-    def inputs(self) -> Inputs:
-        return {"weights": [FetchWeights(self.pipeline)], "tokens": [self.sample]}
+    def decided_by(self) -> list[object]:
+        return [self.sample.key, self.weights.weights_key, self.dtype, self.probe_tokens]
+
+    def needs(self, hardware: Hardware, tokens: int, sources: int) -> Needs:
+        """Return the needs of a job that observes `tokens` in all, of so many sources like this one."""
+        sizes = {"tokens": tokens, "sources": sources, "seq_len": self.sample.seq_len}
+        return observation_needs(self.weights.model.layout, hardware.machine, probe_tokens=self.probe_tokens, **sizes)
 
     def stored_bytes(self) -> float:
-        return _needs(self, self.pipeline.hardware(), self.sample.most_tokens, sources=1).output_bytes
+        return self.needs(self.host.hardware, self.sample.most_tokens, sources=1).output_bytes
 
     def write(self, tensors: dict[str, "Tensor"], dtype: str | None) -> None:
         from winnow.model.tensors.files import write_tensors
 
         count = read_tensor_record(self.sample.path)["tokens"]
         write_tensors(self.path, tensors, tokens=count, dtype=dtype)
-        record_checksums(self.pipeline.results, self.path)
-        log.info("Observed %d tokens of %s", count, self.sample.source.spec.label)
+        record_checksums(self.host.results, self.path)
+        log.info("Observed %d tokens of %s", count, self.sample.title)
 
 
-@dataclass(frozen=True)
-class ObserveSources(Stage):
+@dataclass(frozen=True, eq=False)
+class ObserveShard(Shard):
+    """Observes one share of every source's sequences, into one file."""
+
+    name = "observe_shard"
+    output = "shards/{key}.safetensors"
+
+
+@dataclass(frozen=True, eq=False)
+class ObserveSources(Sharded):
     """Observes the sources that have no statistics yet, or joins the shards that did.
 
     Snakemake deletes a job's output before it runs, so the output is only a list of the statistics.
     """
 
+    weights: FetchWeights
+    tokens: list[SampleCalibration]
+    dtype: str
+    probe_tokens: int
+
     name = "observe_sources"
     output = "statistics/{key}.json"
-    setting_names = Statistics.setting_names
+    tag = "observe"
 
-    def inputs(self) -> Inputs:
-        return {"weights": [FetchWeights(self.pipeline)], "tokens": SampleCalibration.wanted(self.pipeline)}
+    @property
+    def label(self) -> str:
+        return self.weights.label
 
-    def waits_for(self) -> Inputs:
-        return {"checks": self.pipeline.early_checks, "shards": self.shards()}
+    def decided_by(self) -> list[object]:
+        return [keys(self.side_outputs())]
+
+    def of(self, sample: SampleCalibration) -> Statistics:
+        return Statistics(self.host, self.weights, sample, self.dtype, self.probe_tokens)
 
     def side_outputs(self) -> list[Statistics]:
-        return [Statistics(self.pipeline, sample) for sample in SampleCalibration.wanted(self.pipeline)]
+        return list(map(self.of, self.tokens))
 
-    def shards(self) -> list["ObserveShard"]:
-        sequences = max(statistics.sample.sequences for statistics in self.side_outputs())
-        return ObserveShard.split(self, self.settings.shards or min(len(self.run.devices.ids), sequences))
-
-    def warnings(self, hardware: Hardware) -> list[str]:
-        return shard_count_warnings(self, len(self.shards()))
+    def shards(self) -> list[Shard]:
+        sequences = max(sample.sequences for sample in self.tokens)
+        return [*ObserveShard.split(self, self.host.shards or min(self.host.hardware.gpus, sequences))]
 
     def is_stale(self) -> bool:
-        return bool(self.missing())
-
-    def missing(self) -> dict[str, Statistics]:
-        """Return the statistics that are not stored yet, by the keys of their tokens."""
-        return {statistics.sample.key: statistics for statistics in self.side_outputs() if not statistics.exists()}
+        return bool(self._missing())
 
     def resources(self, hardware: Hardware) -> Resources:
         if not self.shards():
-            return self.share_resources(hardware, 1)
+            return self.shard_resources(hardware, 1)
         largest = max(statistics.stored_bytes() for statistics in self.side_outputs())
-        return Resources(host_bytes=3 * largest, minutes=reading_minutes(2 * largest * len(self.side_outputs())))
+        return Resources(host_bytes=3 * largest, minutes=reading_minutes(2 * largest * len(self.tokens)))
 
-    def share_resources(self, hardware: Hardware, shards: int) -> Resources:
-        samples = SampleCalibration.wanted(self.pipeline)
-        tokens = -(-sum(sample.most_tokens for sample in samples) // shards)
-        needs = _needs(self, hardware, tokens, len(samples))
-        return on_device(hardware, needs, forward_minutes(self.run.model.layout, tokens))
+    def shard_resources(self, hardware: Hardware, count: int) -> Resources:
+        tokens = -(-sum(sample.most_tokens for sample in self.tokens) // count)
+        needs = self.of(self.tokens[0]).needs(hardware, tokens, len(self.tokens))
+        return on_device(hardware, needs, forward_minutes(self.weights.model.layout, tokens))
 
     def make(self, job: Job) -> None:
-        missing, files = self.missing(), self.layer_files(job)
+        missing, files = self._missing(), self._layer_files(job)
         if self.shards():
             for statistics in missing.values():
                 self._join_shards(statistics)
         else:
-            for key in self.observe(job, (0, 1)):
+            for key in self._observe(job, (0, 1)):
                 if key in missing:
                     missing.pop(key).write(*files.read(key))
             for key, statistics in missing.items():  # an earlier attempt observed these
                 statistics.write(*files.read(key))
-        write_record(self.path, {"statistics": [statistics.key for statistics in self.side_outputs()]})
+        write_record(self.path, {"statistics": keys(self.side_outputs())})
 
-    def layer_files(self, job: Job) -> "LayerFiles":
+    def make_shard(self, job: Job, shard: Shard) -> None:
+        from winnow.model.tensors.files import write_tensors
+
+        missing, files = list(self._missing()), self._layer_files(job)
+        for key in self._observe(job, (shard.index, shard.count)):
+            log.info("Finished this shard of %s", key)
+        sources = {key: files.read(key) for key in missing}
+        tensors = {f"{key}/{name}": tensor for key, (found, _) in sources.items() for name, tensor in found.items()}
+        dtype = next((dtype for _, dtype in sources.values() if dtype), None)
+        write_tensors(shard.path, tensors, sources=missing, dtype=dtype)
+
+    def _missing(self) -> dict[str, Statistics]:
+        """Return the statistics that are not stored yet, by the keys of their tokens."""
+        return {statistics.sample.key: statistics for statistics in self.side_outputs() if not statistics.exists()}
+
+    def _layer_files(self, job: Job) -> "LayerFiles":
         from winnow.prune.observe.sources import LayerFiles
 
-        return LayerFiles(job.progress, self.run.model.layout.moe_layers)
+        return LayerFiles(job.progress, self.weights.model.layout.moe_layers)
 
-    def observe(self, job: Job, shard: tuple[int, int]) -> Iterator[str]:
+    def _observe(self, job: Job, shard: tuple[int, int]) -> Iterator[str]:
         """Observe a shard of each missing source, and yield the key of its tokens when it is finished."""
         from winnow.prune.observe.sources import observe_sources
 
-        if missing := list(self.missing()):
-            settings = self.settings
+        if missing := list(self._missing()):
             yield from observe_sources(
-                runner_for(self, job, settings.dtype),
-                {sample.key: sample.path for sample in self.inputs()["tokens"]},
+                job.runner(open_weights(self.weights.model), self.dtype, self.tokens[0].seq_len),
+                {sample.key: sample.path for sample in self.tokens},
                 missing,
-                self.layer_files(job),
+                self._layer_files(job),
                 job.saves(),
-                probe_tokens=settings.probe_tokens,
-                seed=settings.seed,
+                probe_tokens=self.probe_tokens,
+                seed=self.tokens[0].seed,
                 shard=shard,
-                compiles=settings.compile,
+                compiles=self.host.compile,
             )
 
     def _join_shards(self, statistics: Statistics) -> None:
         from winnow.model.tensors.files import read_tensors
         from winnow.prune.observe.sources import joined
 
-        key = statistics.sample.key
+        key, layers = statistics.sample.key, self.weights.model.layout.moe_layers
         shards = [read_tensors(shard.path, f"{key}/") for shard in self.shards()]
         if not all(key in record["sources"] for _, record in shards):
             for shard in self.shards():
                 shard.path.unlink()
             raise WinnowError("A source's statistics were deleted while its shards waited. Run the same command again.")
         filled = [(tensors, record) for tensors, record in shards if tensors]  # a source may have fewer sequences
-        statistics.write(
-            joined([tensors for tensors, _ in filled], self.run.model.layout.moe_layers), filled[0][1]["dtype"]
-        )
-
-
-@dataclass(frozen=True)
-class ObserveShard(Shard):
-    """Observes one share of every source's sequences, into one file."""
-
-    whole: ObserveSources
-
-    name = "observe_shard"
-    output = "shards/{key}.safetensors"
-
-    def resources(self, hardware: Hardware) -> Resources:
-        return self.whole.share_resources(hardware, self.count)
-
-    def make(self, job: Job) -> None:
-        from winnow.model.tensors.files import write_tensors
-
-        missing, files = list(self.whole.missing()), self.whole.layer_files(job)
-        for key in self.whole.observe(job, (self.index, self.count)):
-            log.info("Finished this shard of %s", key)
-        sources = {key: files.read(key) for key in missing}
-        tensors = {f"{key}/{name}": tensor for key, (found, _) in sources.items() for name, tensor in found.items()}
-        dtype = next((dtype for _, dtype in sources.values() if dtype), None)
-        write_tensors(self.path, tensors, sources=missing, dtype=dtype)
-
-
-def _needs(reader: Artifact, hardware: Hardware, tokens: int, sources: int) -> Needs:
-    sizes = reader.setting_values("seq_len", "probe_tokens")
-    return observation_needs(reader.run.model.layout, hardware.machine, tokens=tokens, sources=sources, **sizes)
+        statistics.write(joined([tensors for tensors, _ in filled], layers), filled[0][1]["dtype"])

@@ -1,16 +1,18 @@
 """Record and check the checksums of finished artifacts, so that a damaged one is noticed."""
 
 import hashlib
+import json
 from pathlib import Path
 from typing import Any
 
 import xxhash
+from safetensors import SafetensorError, safe_open
 
 from winnow.errors import WinnowError
-from winnow.model.checkpoint.headers import read_headers
 from winnow.store.files import NewerFormat, file_stamp, read_record, read_records, read_tensor_record, write_record
 
-_EDITABLE = ("README.md",)  # a model card is for its publisher to finish
+RECORD = "winnow.json"  # of a checkpoint
+CARD = "README.md"  # which is for its publisher to finish, and so has no checksum
 
 
 def checksum_path(results: Path, artifact: Path) -> Path:
@@ -63,20 +65,32 @@ def _unreadable(artifact: Path) -> str | None:
     is_checkpoint = artifact.parent.name == "checkpoints"
     files = sorted(artifact.iterdir()) if artifact.is_dir() else [artifact]
     try:
-        for path in [artifact / "winnow.json"] if is_checkpoint else files:
+        for path in [artifact / RECORD] if is_checkpoint else files:
             if path.suffix in readers and not path.name.endswith(".rows.jsonl"):
                 readers[path.suffix](path)
         if is_checkpoint:
-            read_headers(path := artifact)
+            _open_weights(path := artifact)
     except NewerFormat:
         raise
-    except (WinnowError, OSError):
+    except (WinnowError, OSError, SafetensorError, ValueError):
         return f"{path.name} can't be read"
     return None
 
 
+def _open_weights(checkpoint: Path) -> None:
+    """Raise unless each file of a checkpoint's weights is there, and has the size that is recorded for it."""
+    record, index = read_record(checkpoint / RECORD), checkpoint / "model.safetensors.index.json"
+    if name := record.get("quantisation", {}).get("file"):
+        if (checkpoint / name).stat().st_size != record["size_bytes"]:
+            raise ValueError(name)
+        return
+    for name in set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else ["model.safetensors"]:
+        with safe_open(checkpoint / name, "numpy"):
+            pass
+
+
 def _checksums(artifact: Path) -> dict[str, list[Any]]:
-    files = [path for path in (artifact, *artifact.rglob("*")) if path.is_file() and path.name not in _EDITABLE]
+    files = [path for path in (artifact, *artifact.rglob("*")) if path.is_file() and path.name != CARD]
     return {str(path.relative_to(artifact)): [file_stamp(path), _digest(path)] for path in files}
 
 

@@ -5,15 +5,11 @@ import re
 import time
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
-from datetime import datetime
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-from winnow.run.config.settings import MACHINE_KEYS
-from winnow.stages.pipeline.graph import Pipeline
+from winnow.store.contents import HELD
 from winnow.store.files import fingerprint, read_record, write_record
-from winnow.store.measured import HELD
 
 _ALWAYS_KEPT = {"layouts", "runs"}
 _UNFINISHED = {"progress", "shards", HELD}
@@ -51,7 +47,7 @@ class RunNeeds:
     keys: list[str]  # the fingerprints of its artifacts
     checkpoints: list[str]  # their keys
     # When it last
-    started: float
+    started: float = 0
     finished: float | None = None  # with its report
     written: float | None = None  # its checkpoints, as the target of the command
 
@@ -60,56 +56,16 @@ class RunNeeds:
         return max(self.started, self.finished or 0, self.written or 0)
 
 
-def record_needs(pipeline: Pipeline, event: Literal["started", "finished", "written"] = "started") -> None:
+def record_needs(results: Path, needs: RunNeeds, event: Literal["started", "finished", "written"] = "started") -> None:
     """Record what a run needs, and that it has got this far now."""
-    results, run = pipeline.results, pipeline.run
-    stored = StoredArtifacts(results, (kind.output for kind in pipeline.kinds))
-    adopt_unrecorded(stored)
-    models = [Path(model.name).expanduser().resolve() for model in (run.model, *run.compared.values())]
-    keys = sorted(set(map(stored.fingerprint, (*pipeline.stored_results(), *models))) - {""})
-    # With the release, so that what an earlier version of a method made stays a separate run.
-    settings = fingerprint(pipeline.unrestricted_settings.model_dump(exclude=MACHINE_KEYS), version("winnow-moe"))
-    path, now = results / "runs" / f"{fingerprint(settings, keys)}.needs.json", time.time()
-    needs = asdict(RunNeeds(settings, keys, [job.key for job in pipeline.checkpoints()], now))
-    write_record(path, (read_record(path) if path.exists() else needs) | {event: now})
+    path = results / "runs" / f"{fingerprint(needs.settings, needs.keys)}.needs.json"
+    write_record(path, (read_record(path) if path.exists() else asdict(needs)) | {event: time.time()})
 
 
-def adopt_unrecorded(stored: StoredArtifacts) -> None:
-    """Record as one run, the oldest, what an earlier release stored without a record."""
-    for path, needs in _unrecorded(stored).items():
-        write_record(path, asdict(needs))
-
-
-def run_records(stored: StoredArtifacts) -> dict[Path, RunNeeds]:
-    """Return every run. An earlier release's is finished if `runs.csv` has a run with the same checkpoints."""
-    reported, runs = _reported(stored.results), _unrecorded(stored)
-    for path in stored.results.glob("runs/*.needs.json"):
-        record: dict[str, Any] = {"settings": path.name.partition(".")[0], "checkpoints": []} | read_record(path)
-        record.setdefault("finished", reported.get(frozenset(record["checkpoints"])))
-        runs.setdefault(path, RunNeeds(**record))
-    return runs
-
-
-def _unrecorded(stored: StoredArtifacts) -> dict[Path, RunNeeds]:
-    """Early releases recorded no needs, and later ones let any run replace a finished one's with the same settings."""
-    records = list(map(read_record, stored.results.glob("runs/*.needs.json")))
-    if any("finished" in record for record in records):
-        return {}
-    needed = {key for record in records for key in record["keys"]}
-    reported = (stored.results / "checkpoints" / key for keys in _reported(stored.results) for key in keys)
-    if records and all(stored.fingerprint(path) in needed for path in reported if path.exists()):
-        return {}
-    keys = sorted(set(map(stored.fingerprint, stored.paths())))
-    return {stored.results / "runs" / "earlier.needs.json": RunNeeds("earlier", keys, [], 0, 0)} if keys else {}
-
-
-def _reported(results: Path) -> dict[frozenset[str], float]:
-    """Return when a run with each set of checkpoints last got its rows in `runs.csv`."""
-    times = {}
-    for record in sorted(map(read_record, results.glob("runs/*.summary.json")), key=lambda run: run["finished"]):
-        if checkpoints := frozenset(Path(row["checkpoint"]).name for row in record["rows"] if row.get("checkpoint")):
-            times[checkpoints] = datetime.fromisoformat(record["finished"]).timestamp()
-    return times
+def recorded_runs(results: Path, known: dict[Path, RunNeeds]) -> dict[Path, RunNeeds]:
+    """Return every run by the path of its record. Those that are `known` are not read."""
+    paths = (path for path in results.glob("runs/*.needs.json") if path not in known)
+    return known | {path: RunNeeds(**read_record(path)) for path in paths}
 
 
 def _is_displaced(run: RunNeeds, others: list[RunNeeds], keep: int | None) -> bool:
@@ -125,13 +81,13 @@ def _is_whole(checkpoint: Path) -> bool:
     return has_weights and (checkpoint / "winnow.json").exists()
 
 
-def unneeded(stored: StoredArtifacts, keep: int | None) -> tuple[list[Path], list[Path]]:
+def unneeded(stored: StoredArtifacts, runs: dict[Path, RunNeeds], keep: int | None) -> tuple[list[Path], list[Path]]:
     """Return the artifacts and leftovers that no kept run needs, and the records of the other runs.
 
     Only a finished run displaces a finished one, and only while it has its checkpoints. One whose target was its
     checkpoints displaces the unfinished.
     """
-    runs, folder = run_records(stored), stored.results / "checkpoints"
+    folder = stored.results / "checkpoints"
     whole = [
         run for run in runs.values() if run.checkpoints and all(_is_whole(folder / key) for key in run.checkpoints)
     ]

@@ -5,6 +5,8 @@ from typing import Any, Self
 
 from winnow.errors import WinnowError
 
+ANY_TASK = "*"
+
 
 @dataclass(frozen=True)
 class TaskOptions:
@@ -15,9 +17,9 @@ class TaskOptions:
     metric: str | None = None  # a metric's name or a filter's
 
     @classmethod
-    def of(cls, task: str, any_task: str, thinking: bool, **by_task: dict[str, Any]) -> Self:
-        """Return a task's options, from settings that map a task, or `any_task`, to a value."""
-        found = ((name, values.get(task, values.get(any_task))) for name, values in by_task.items())
+    def of(cls, task: str, thinking: bool, **by_task: dict[str, Any]) -> Self:
+        """Return a task's options, from settings that map a task, or `ANY_TASK`, to a value."""
+        found = ((name, values.get(task, values.get(ANY_TASK))) for name, values in by_task.items())
         given: dict[str, Any] = {name: value for name, value in found if value is not None}
         return cls(**given, thinking=thinking and given.get("chat_template", False))
 

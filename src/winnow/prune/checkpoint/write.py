@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from winnow.prune.checkpoint.apply import PlannedExperts
 from winnow.prune.checkpoint.plan import Plan
 from winnow.prune.checkpoint.refit_files import link_refit_shards, refitted_tensors
 from winnow.prune.checkpoint.tensors import lay_out
-from winnow.report.card import CARD, RECORD, model_card
+from winnow.store.checksums import RECORD
 from winnow.store.files import check_free_space, copy_files, whole_file, whole_folder, write_record
 
 
@@ -30,8 +31,12 @@ def write_checkpoint(
     record: dict[str, Any],
     kept_draft: Path | None = None,
     chat_template: str | None = None,
+    finish: Callable[[Path], None] | None = None,
 ) -> None:
-    """Write the checkpoint, with `record` and the plan in winnow.json. The folder is named only once verified."""
+    """Write the checkpoint, with `record` and the plan in winnow.json. The folder is named only once verified.
+
+    `finish` may add to the draft before that, as a model card.
+    """
     source, plan = experts.source, experts.plan
     shards, companions = lay_out(experts, refitted_tensors(experts)), companion_files(source.folder)
     companions += [name for name in SETTINGS_FILES if (source.folder / name).is_file()]  # the format stays
@@ -54,15 +59,15 @@ def write_checkpoint(
         write_shards(draft, shards, "write")
         layout = _verified(draft, source, plan)
         record = {**record, "parameters": layout.parameters, "size_bytes": layout.size_bytes, "plan": plan.as_json()}
-        write_description(draft, source.folder, source.layout, record)
+        write_description(draft, source.folder, record)
+        if finish:
+            finish(draft)
 
 
-def write_description(folder: Path, original: Path, layout: Layout, record: dict[str, Any]) -> None:
-    """Write the card, the licence and winnow.json. `layout` is the original's."""
+def write_description(folder: Path, original: Path, record: dict[str, Any]) -> None:
+    """Write the licence and winnow.json."""
     copy_files(original, licence_files(original, companion_files(original)), folder)
-    record = record | {"left_out": unneeded_files(original)}
-    (folder / CARD).write_text(model_card(original, layout, record), encoding="utf-8")
-    write_record(folder / RECORD, record)
+    write_record(folder / RECORD, record | {"left_out": unneeded_files(original)})
 
 
 def library_versions() -> dict[str, str]:

@@ -5,7 +5,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from winnow.errors import WinnowError
-from winnow.stages.pipeline.artifact import Stage
+from winnow.model.checkpoint.headers import CONFIG, any_weight_files, companion_files
+from winnow.run.resolve.run import Run
+from winnow.stages.base.stage import Stage
 from winnow.store.files import checking_writes, file_stamp
 from winnow.store.pins import file_sha256
 
@@ -19,13 +21,13 @@ class InputChanged(WinnowError):
 
 
 @contextmanager
-def with_unchanged_inputs(stage: Stage) -> Iterator[None]:
+def with_unchanged_inputs(run: Run, stage: Stage) -> Iterator[None]:
     """Refuse changed input files now, and before each file or folder that the block writes takes its name.
 
     So whatever is stored, saved progress included, was computed before any change.
     """
-    hashed = stage.run.hashed_files
-    stamps = {path: _stamp(path) for path in stage.input_files() if path in hashed}
+    hashed = run.hashed_files
+    stamps = {path: _stamp(path) for path in _input_files(run, stage) if path in hashed}
     for path, stamp in stamps.items():  # a file that was only touched, or that this host dates otherwise, will do
         if stamp != hashed[path].stamp and file_sha256(path) != hashed[path].sha256:
             raise InputChanged(path, "changed")
@@ -35,7 +37,7 @@ def with_unchanged_inputs(stage: Stage) -> Iterator[None]:
         for path, stamp in stamps.items():
             if _stamp(path) != stamp:
                 raise InputChanged(path, "changed or touched")
-        if added := stage.input_files() - stamps.keys():
+        if added := _input_files(run, stage) - stamps.keys():
             raise InputChanged(min(added), "added")
 
     check()
@@ -45,6 +47,18 @@ def with_unchanged_inputs(stage: Stage) -> Iterator[None]:
     except Exception:
         check()  # a change is the likelier cause, and has the simpler remedy
         raise
+
+
+def _input_files(run: Run, stage: Stage) -> set[Path]:
+    """Return the files that a job may read, as they are listed now: its data, and all that is hashed but rows."""
+    if not stage.reads_models:
+        return stage.data_files()
+    rows = {file for source in (*run.sources, *run.heldout, *run.off_calibration) for file in source.files}
+    files = run.hashed_files.keys() - rows
+    for model in (run.model, *run.compared.values()):
+        if not model.commit and (folder := model.folder()) / CONFIG in run.hashed_files:
+            files |= {folder / name for name in (*companion_files(folder), *any_weight_files(folder))}
+    return files | stage.data_files()
 
 
 def _stamp(path: Path) -> list[int]:

@@ -12,11 +12,14 @@ from filelock import FileLock
 
 from winnow.errors import WinnowError, first_line
 from winnow.progress import send_stderr_to, terminal
+from winnow.run.forecast import jobs_at_once
 from winnow.run.jobs.devices import claiming
 from winnow.run.jobs.handover import received
 from winnow.run.jobs.runner import run_stage
-from winnow.stages.catalog import build_pipeline
-from winnow.stages.pipeline.artifact import Stage
+from winnow.run.pipeline import Pipeline
+from winnow.run.resolve.run import Run
+from winnow.stages.base.job import Job
+from winnow.stages.base.stage import Stage
 from winnow.store.files import write_text
 
 log = logging.getLogger(__name__)
@@ -43,12 +46,14 @@ def run_job(snakemake: Any) -> None:
     with FileLock(log_path.with_suffix(".lock")):
         if output.exists():  # Snakemake has just deleted any that is not that job's
             return
-        stage = build_pipeline(*received(snakemake.config)).job_for(output)
-        if stage is None:
+        pipeline = Pipeline(*received(snakemake.config))
+        if (stage := pipeline.job_for(output)) is None:
             sys.exit(f"{output} is not an output of this run. Use the settings that its name was made with.")
         threads = max(snakemake.threads, snakemake.resources.get("cpus_per_task") or 0)
+        gpus = int(snakemake.resources.get("gpu") or 0)
+        job = Job(stage.host, stage.name, stage.key, threads, gpus, jobs_at_once(stage, pipeline.jobs(), gpus))
         _start_logging(log_path)
-        _run_and_explain(stage, threads, int(snakemake.resources.get("gpu") or 0), log_path)
+        _run_and_explain(pipeline.run, stage, job)
 
 
 def _start_logging(log_path: Path) -> None:
@@ -66,20 +71,20 @@ def _start_logging(log_path: Path) -> None:
     logging.captureWarnings(True)
 
 
-def _run_and_explain(stage: Stage, threads: int, gpus: int, log_path: Path) -> None:
-    failure = failures_folder(stage.pipeline.results) / f"{stage.name}-{stage.key}.txt"
+def _run_and_explain(run: Run, stage: Stage, job: Job) -> None:
+    failure = failures_folder(stage.host.results) / f"{stage.name}-{stage.key}.txt"
 
     def record(cause: str) -> str:
-        write_text(failure, message := f"{stage.name} failed: {cause}\n  Log: {log_path}")
+        write_text(failure, message := f"{stage.name} failed: {cause}\n  Log: {job.log}")
         return message
 
     # Written first, since a killed process writes nothing.
     record(f"it was killed, perhaps for lack of memory. {_SAVE_MEMORY}")
     log.info("%s %s: started as process %d", stage.name, stage.key, os.getpid())
     try:
-        with claiming(stage.settings.device, stage.run.devices, gpus):
-            log.info("Its devices: %s", os.environ.get(stage.run.devices.variable) or "none are set aside")
-            run_stage(stage, threads, gpus, log_path)
+        with claiming(stage.host.device, run.devices, job.gpus):
+            log.info("Its devices: %s", os.environ.get(run.devices.variable) or "none are set aside")
+            run_stage(run, stage, job)
     except KeyboardInterrupt:
         record("it was interrupted. Run the same command to go on.")
         sys.exit(130)

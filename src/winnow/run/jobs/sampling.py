@@ -4,15 +4,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-from winnow.evaluate.subjects import Variant
 from winnow.model.architecture.layout import Layout
 from winnow.model.resolved import Original
 from winnow.run.config.settings import Settings
 from winnow.run.jobs.runner import make_in_process
+from winnow.run.pipeline import Pipeline
+from winnow.run.recipe import recipe
 from winnow.run.resolve.resolver import resolve
-from winnow.stages.catalog import build_pipeline
-from winnow.stages.sample import SampleCalibration
-from winnow.stages.write import CheckpointStage
 
 
 def draw_calibration(settings: Settings, layout: Layout, results: Path) -> tuple[dict[str, Path], dict[str, Any]]:
@@ -25,9 +23,7 @@ def draw_calibration(settings: Settings, layout: Layout, results: Path) -> tuple
     digests = dict.fromkeys(("weights", "tokenizer", "generation", "companions"), "")
     given = {"name": settings.model, "commit": None, "trust_remote_code": settings.trust_remote_code}
     original = Original.model_validate({**given, **digests, "file_bytes": None, "layout": layout})
-    pipeline = build_pipeline(settings, resolve(settings, original))
-    samples = SampleCalibration.wanted(pipeline)
-    make_in_process(samples, threads=os.cpu_count() or 1)
-    no_change = Variant(planner="none", steps=(), ratio=0, groups=layout.experts, experts=layout.experts)
-    record = CheckpointStage(pipeline, no_change).calibration_record(samples)
-    return {sample.title: sample.path for sample in samples}, record
+    pipeline = Pipeline(settings, resolve(settings, original))
+    make_in_process(pipeline.run, pipeline.samples, threads=os.cpu_count() or 1)
+    token_files = {sample.title: sample.path for sample in pipeline.samples}
+    return token_files, recipe(settings, pipeline.run.model, pipeline.samples)

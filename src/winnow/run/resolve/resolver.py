@@ -4,6 +4,7 @@ import shlex
 import shutil
 import sys
 
+from winnow.evaluate.harness.files import harness_digests
 from winnow.evaluate.inference.server_secrets import HIDDEN, public_command
 from winnow.evaluate.sandbox import SANDBOX_REMEDY, sandbox_fault
 from winnow.model.checkpoint.companions import left_out_notice
@@ -12,7 +13,6 @@ from winnow.model.resolved import Original
 from winnow.progress import tell
 from winnow.run.config.settings import Settings
 from winnow.run.resolve.devices import host_devices
-from winnow.run.resolve.harness_files import harness_digests
 from winnow.run.resolve.methods import with_method
 from winnow.run.resolve.models import resolve_compared, resolve_opened, resolve_original
 from winnow.run.resolve.run import Run, results_folder
@@ -60,7 +60,7 @@ def resolve(settings: Settings, original: Original | None = None, reads_data: bo
         heldout=(heldout or sources) if settings.fidelity else [],
         off_calibration=off_calibration,
         benchmarks=benchmarks,
-        harness=harness_digests(settings, pins),
+        harness=harness_digests(settings.lm_eval_tasks, settings.lm_eval_folder, results_folder(settings), pins),
         devices=devices,
         can_grade=not fault or settings.allow_unsandboxed,
         notices=method_notices + size_notices + notices + device_notices + templates,

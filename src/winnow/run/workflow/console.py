@@ -12,9 +12,9 @@ from tqdm import tqdm
 from winnow.bundled import workflow_folder
 from winnow.progress import tell
 from winnow.run.jobs.process import QUIET_VARIABLE
+from winnow.run.pipeline import Pipeline
 from winnow.run.workflow.ending import print_ending
 from winnow.run.workflow.rules import is_on_cluster, target_jobs
-from winnow.stages.pipeline.graph import Pipeline
 
 _SCHEDULING_EVENTS = {"workflow_started", "resources_info", "job_started", "progress", "shellcmd"}
 _SCHEDULING_MESSAGES = (

@@ -2,9 +2,8 @@
 
 import shlex
 
-from winnow.stages.pipeline.artifact import Stage
-from winnow.stages.pipeline.graph import Pipeline
-from winnow.stages.report import Report
+from winnow.run.pipeline import Pipeline
+from winnow.stages.base.stage import Stage
 
 # What a target leaves that is worth opening, by the stage that makes it.
 _OPENED = {
@@ -15,7 +14,7 @@ _OPENED |= dict.fromkeys(("write_checkpoint", "quantise", "quantise_gguf"), "Che
 
 
 def print_ending(pipeline: Pipeline, targets: list[Stage]) -> None:
-    if Report(pipeline) in targets:
+    if pipeline.report in targets:
         print_report(pipeline)
         print(_next_steps(pipeline), flush=True)
         return
@@ -30,15 +29,15 @@ def print_report(pipeline: Pipeline) -> None:
     results = pipeline.results
     print("\n" + (results / "summary.md").read_text(encoding="utf-8"))
     print(f"Report: {results / 'report.html'}\nTable: {results / 'summary.csv'}")
-    for checkpoint in pipeline.checkpoints():
+    for checkpoint in pipeline.checkpoints.values():
         if checkpoint.exists():
             print(f"Checkpoint: {checkpoint.location}", flush=True)
 
 
 def _next_steps(pipeline: Pipeline) -> str:
-    if pipeline.unrestricted_settings.fit_gb:  # the recommendation says what to do
+    if pipeline.settings.fit_gb:  # the recommendation says what to do
         return ""
-    checkpoint = pipeline.checkpoints()[0]
+    checkpoint = next(iter(pipeline.checkpoints.values()))
     commands = ["export {} FOLDER"] if checkpoint.needs_llama_cpp else ["chat {}", "export {} FOLDER"]
     lines = [
         "",

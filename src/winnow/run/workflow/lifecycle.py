@@ -13,25 +13,22 @@ from winnow.evaluate.inference.server_secrets import masked, public_argument
 from winnow.progress import tell
 from winnow.run.config.configure import configure, only_inspects, only_looks
 from winnow.run.config.settings import load_settings
-from winnow.run.jobs.handover import hand_over, received
-from winnow.run.jobs.process import failures_folder
-from winnow.run.jobs.redraw import check_stored_samples, dry_run_notices
-from winnow.run.resolve.resolver import resolve
-from winnow.run.workflow.console import shorten_output
-from winnow.run.workflow.ending import print_ending, print_report
-from winnow.run.workflow.rules import is_on_cluster, target_jobs
-from winnow.stages.catalog import build_pipeline
-from winnow.stages.pipeline.forecast import (
+from winnow.run.forecast import (
     disk_forecast,
     disk_warnings,
     models_table,
     needs_table,
-    pending_jobs,
     run_warnings,
 )
-from winnow.stages.pipeline.graph import Pipeline, with_prerequisites
-from winnow.stages.report import Report
-from winnow.store import repair
+from winnow.run.jobs.handover import hand_over, received
+from winnow.run.jobs.process import failures_folder
+from winnow.run.pipeline import Pipeline
+from winnow.run.repair import look_at_results, open_results
+from winnow.run.resolve.resolver import resolve
+from winnow.run.workflow.console import shorten_output
+from winnow.run.workflow.ending import print_ending, print_report
+from winnow.run.workflow.rules import is_on_cluster, target_jobs
+from winnow.stages.base.stage import with_prerequisites
 from winnow.store.files import discarding_writes
 from winnow.store.garbage import record_needs
 from winnow.store.locks import claim_results
@@ -44,23 +41,23 @@ def start(config: dict[str, Any], workflow: Any, config_files: Sequence[Path] = 
     try:
         configure(config, workflow, config_files)
         if not workflow.is_main_process:  # before Snakemake deletes the job's output, which a later run may have made
-            return build_pipeline(*received(config, if_latest=True))
+            return Pipeline(*received(config, if_latest=True))
         mark_as_run()
         settings = load_settings(config)
         with discarding_writes() if only_looks(workflow) else nullcontext():
             run = resolve(settings, reads_data=not only_inspects())
         _hide_secrets(workflow)
-        pipeline = build_pipeline(settings, run.model_copy(update={"command": _command()}))
-        has_conda = any(method.name == "CONDA" for method in workflow.deployment_settings.deployment_method)
-        for job in pending_jobs(pipeline):
-            job.check_tools(has_conda)
+        pipeline = Pipeline(settings, run.model_copy(update={"command": _command()}))
         if only_looks(workflow):
             with discarding_writes():
-                _look(pipeline)
+                pipeline = look_at_results(pipeline)
         else:
             claim_results(pipeline.results)
-            repair.prepare_results(pipeline)
-            pipeline = check_stored_samples(pipeline)
+            pipeline = open_results(pipeline)
+        has_conda = any(method.name == "CONDA" for method in workflow.deployment_settings.deployment_method)
+        for job in pipeline.pending_jobs():
+            job.check_tools(has_conda)
+        if not only_looks(workflow):
             workflow.register_envvars(hand_over(pipeline.run, config))
     except WinnowError as error:
         _stop(masked(str(error), str(config.get("server_command") or "")))
@@ -80,22 +77,24 @@ def on_start(pipeline: Pipeline, workflow: Any) -> None:
     """Warn of what will fail, before the first job starts."""
     shutil.rmtree(failures_folder(pipeline.results), ignore_errors=True)
     requested = {artifact.path for artifact in with_prerequisites(target_jobs(pipeline, workflow))}
-    jobs = [job for job in pending_jobs(pipeline) if job.path in requested]
-    for warning in run_warnings(jobs, pipeline.hardware(is_on_cluster(workflow))) + disk_warnings(pipeline, jobs):
+    jobs = [job for job in pipeline.pending_jobs() if job.path in requested]
+    for warning in run_warnings(jobs, pipeline.hardware(is_on_cluster(workflow))) + disk_warnings(
+        jobs, pipeline.results
+    ):
         tell(f"Warning: {warning}")
 
 
 def on_success(pipeline: Pipeline, workflow: Any) -> None:
     targets = target_jobs(pipeline, workflow)
-    if set(targets) >= set(pipeline.checkpoints()):  # as with `write`
-        record_needs(pipeline, "written")
+    if set(targets) >= set(pipeline.checkpoints.values()):  # as with `write`
+        record_needs(pipeline.results, pipeline.report.needs, "written")
     print_ending(pipeline, targets)
 
 
 def on_error(pipeline: Pipeline) -> NoReturn:
     """Leave a table of what did finish, and end with the causes."""
-    if any(checkpoint.exists() for checkpoint in pipeline.checkpoints()):
-        Report(pipeline).write_tables(is_finished=False)
+    if any(checkpoint.exists() for checkpoint in pipeline.checkpoints.values()):
+        pipeline.report.write_tables(is_finished=False)
         print_report(pipeline)
     causes = [path.read_text(encoding="utf-8") for path in sorted(failures_folder(pipeline.results).glob("*"))]
     _stop("\n".join(causes) or "The run stopped early. Run the same command to go on from here.")
@@ -113,17 +112,12 @@ def _hide_secrets(workflow: Any) -> None:
     workflow.config_settings.config_args = list(map(public_argument, workflow.config_settings.config_args))
 
 
-def _look(pipeline: Pipeline) -> None:
-    """Check the results folder for a dry run, which takes no lock and may share it with another run."""
-    for notice in dry_run_notices(pipeline):
-        tell(f"Notice: {notice}")
-    repair.foresee_repairs(pipeline)
-
-
 def _forecast(pipeline: Pipeline) -> None:
-    hardware = pipeline.hardware()
-    tell(f"{models_table(pipeline)}\n\n{needs_table(pipeline, hardware)}\n{disk_forecast(pipeline, hardware)}")
-    for warning in run_warnings(pending_jobs(pipeline), hardware):
+    run, hardware, pending = pipeline.run, pipeline.hardware(), pipeline.pending_jobs()
+    tell(
+        f"{models_table(run)}\n\n{needs_table(pipeline.jobs(), hardware)}\n{disk_forecast(run, pending, pipeline.host)}"
+    )
+    for warning in run_warnings(pending, hardware):
         tell(f"Warning: {warning}")
 
 

@@ -13,10 +13,11 @@ from snakemake.io import ancient
 
 from winnow.errors import WinnowError
 from winnow.progress import tell
+from winnow.run.pipeline import Pipeline
 from winnow.run.workflow.slurm import fail_preempted_jobs, gpu_type_resources
-from winnow.stages.pipeline.artifact import Stage
-from winnow.stages.pipeline.graph import Pipeline
-from winnow.stages.pipeline.resources import Resources
+from winnow.stages.base.catalog import artifact_kinds
+from winnow.stages.base.resources import Resources
+from winnow.stages.base.stage import Stage
 
 _BASE_BYTES, _BASE_MINUTES = 3e9, 15  # Python with torch, and its start from a shared file system
 
@@ -31,7 +32,7 @@ class StageRule:
 
     @property
     def output(self) -> str:
-        return str(self.pipeline.results / self.pipeline.stages[self.name].output)
+        return str(self.pipeline.results / artifact_kinds()[self.name].output)
 
     @property
     def log(self) -> str:
@@ -45,7 +46,7 @@ class StageRule:
     @property
     def wanted_outputs(self) -> list[Path]:
         """Those of `all_outputs` that are more than a step on the way to others."""
-        return [job.path for job in self.pipeline.stages[self.name].wanted(self.pipeline)]
+        return [job.path for job in self.pipeline.wanted if job.name == self.name]
 
     @property
     def key_pattern(self) -> str:
@@ -69,9 +70,9 @@ class StageRule:
             _check_triggers(self.workflow)
             if self.workflow.is_main_process and is_on_cluster(self.workflow):
                 fail_preempted_jobs()
-            self.workflow.dag.forcefiles.update(map(str, self.pipeline.outdated))  # a dry run leaves them in place
+            self.workflow.dag.forcefiles.update(map(str, self.pipeline.host.outdated))  # a dry run leaves them in place
             job = self._job(wildcards)
-            return [item.path for item in job.prerequisites()[name] if item.exists() or not job.exists()]
+            return [item.path for item in job.prerequisites().get(name, ()) if item.exists() or not job.exists()]
 
         return ancient(paths)
 
@@ -123,7 +124,9 @@ class StageRule:
 
 
 def stage_rules(pipeline: Pipeline, workflow: Any) -> dict[str, StageRule]:
-    return {name: StageRule(pipeline, workflow, name) for name in pipeline.stages}
+    return {
+        name: StageRule(pipeline, workflow, name) for name, kind in artifact_kinds().items() if issubclass(kind, Stage)
+    }
 
 
 def is_on_cluster(workflow: Any) -> bool:

@@ -1,0 +1,1 @@
+"""What the stages share: their base classes, their host, and what a job is given."""

@@ -13,12 +13,12 @@ from itertools import cycle, islice
 from multiprocessing import get_context
 from pathlib import Path
 
-from winnow.data.corpus import Corpus, open_file
-from winnow.data.decontaminate import BenchmarkOverlap
-from winnow.data.render import load_tokenizer
-from winnow.data.sample import Drawing, draw
-from winnow.data.stdlib import stdlib_rows
-from winnow.data.template import ChatTemplate
+from winnow.data.chat.render import load_tokenizer
+from winnow.data.chat.template import ChatTemplate
+from winnow.data.sampling.decontaminate import BenchmarkOverlap
+from winnow.data.sampling.sample import Drawing, draw
+from winnow.data.sources.corpus import Corpus, open_file
+from winnow.data.sources.stdlib import stdlib_rows
 from winnow.evaluate.benchmarks import parse_tasks, smoke_release
 from winnow.model import hub
 

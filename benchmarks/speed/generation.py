@@ -4,7 +4,7 @@ import torch
 from setting import QWEN_DEPTH, Rows, Setting, qwen_config
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from winnow.data.render import load_tokenizer
+from winnow.data.chat.render import load_tokenizer
 from winnow.engine.backends import fastest_implementation
 from winnow.errors import WinnowError
 from winnow.evaluate.benchmarks import find_release, parse_tasks, read_release, smoke_release

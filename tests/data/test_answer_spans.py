@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from winnow.data.chat.render import render_chat
+from winnow.data.chat.template import ChatTemplate
 from winnow.data.kinds import NO_CALL, Kind
-from winnow.data.labels import token_labels
-from winnow.data.pack import Encoded
-from winnow.data.render import render_chat
-from winnow.data.rows import recognise
-from winnow.data.template import ChatTemplate
+from winnow.data.rows.shapes import recognise
+from winnow.data.sampling.labels import token_labels
+from winnow.data.sampling.pack import Encoded
 
 import sampling
 import tiny

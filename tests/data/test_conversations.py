@@ -8,10 +8,10 @@ from itertools import pairwise
 import pytest
 from jinja2 import TemplateError
 
-from winnow.data import sample
-from winnow.data.render import render_chat
-from winnow.data.rows import recognise
-from winnow.data.token_file import write_token_file
+from winnow.data.chat.render import render_chat
+from winnow.data.rows.shapes import recognise
+from winnow.data.sampling import sample
+from winnow.data.sampling.token_file import write_token_file
 from winnow.data.tokens import Tokens
 from winnow.model.tensors.files import write_tensors
 from winnow.report.data import write_data_tables

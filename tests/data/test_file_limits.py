@@ -22,7 +22,7 @@ from pathlib import Path
 
 resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
 import pyarrow
-from winnow.data.corpus import Corpus, open_file
+from winnow.data.sources.corpus import Corpus, open_file
 from winnow.errors import WinnowError
 
 pyarrow.set_memory_pool(pyarrow.system_memory_pool())  # the others reserve a gigabyte at once

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from winnow.data.files import json_rows
-from winnow.data.values import MOST_CHARACTERS, MOST_LEVELS
+from winnow.data.rows.values import MOST_CHARACTERS, MOST_LEVELS
 from winnow.errors import WinnowError
 
 from sampling import listed, read, sample, texts

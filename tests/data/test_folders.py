@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from winnow.data.corpus import Corpus, open_file
-from winnow.data.folders import data_files
-from winnow.data.paths import is_local
+from winnow.data.files.paths import is_local
+from winnow.data.sources.corpus import Corpus, open_file
+from winnow.data.sources.folders import data_files
 from winnow.errors import WinnowError
 
 from project import Project

@@ -197,8 +197,8 @@ def fetched(tmp_path_factory):
     ]
     code = f"""
 import json
-from winnow.data.hub_rows import HubSplit, pooled_lines
-from winnow.data.spec import parse_spec
+from winnow.data.sources.hub_rows import HubSplit, pooled_lines
+from winnow.data.sources.spec import parse_spec
 from winnow.errors import WinnowError
 from winnow.model import hub
 

@@ -10,12 +10,12 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from winnow.data import decontaminate, excerpt
-from winnow.data import sample as drawing
-from winnow.data.decontaminate import BenchmarkOverlap
 from winnow.data.kinds import NO_CALL, Kind, Span
-from winnow.data.labels import Labeller, token_labels
-from winnow.data.pack import Encoded, Sequences
+from winnow.data.sampling import decontaminate, excerpt
+from winnow.data.sampling import sample as drawing
+from winnow.data.sampling.decontaminate import BenchmarkOverlap
+from winnow.data.sampling.labels import Labeller, token_labels
+from winnow.data.sampling.pack import Encoded, Sequences
 
 import tiny
 from paths import SUPPORT
@@ -148,7 +148,7 @@ def test_a_quoted_task_is_found_wherever_a_long_text_is_cut(task, monkeypatch):
 CAPPED_DRAW = """
 import resource, sys
 from pathlib import Path
-from winnow.data.decontaminate import BenchmarkOverlap
+from winnow.data.sampling.decontaminate import BenchmarkOverlap
 from sampling import read, sample
 
 rows, overlap = read(Path(sys.argv[1])), BenchmarkOverlap([sys.argv[2]])

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 from huggingface_hub import try_to_load_from_cache
 
+from winnow.data.chat.render import load_tokenizer
+from winnow.data.chat.template import ChatTemplate
 from winnow.data.kinds import NO_CALL
-from winnow.data.render import load_tokenizer
-from winnow.data.template import ChatTemplate
-from winnow.data.values import strings
+from winnow.data.rows.values import strings
 
 import chats
 import tiny

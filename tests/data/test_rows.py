@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from winnow.data.rows import recognise
+from winnow.data.rows.shapes import recognise
 from winnow.errors import WinnowError
 
 from sampling import TEMPLATES, listed, rendered, template

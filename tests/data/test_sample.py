@@ -7,13 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
-from winnow.data.decontaminate import BenchmarkOverlap
+from winnow.data.chat.render import load_tokenizer
 from winnow.data.kinds import Kind
-from winnow.data.labels import Labels
-from winnow.data.pack import Encoded, PackedSequences
-from winnow.data.render import load_tokenizer
-from winnow.data.stdlib import stdlib_rows
-from winnow.data.token_file import write_token_file
+from winnow.data.sampling.decontaminate import BenchmarkOverlap
+from winnow.data.sampling.labels import Labels
+from winnow.data.sampling.pack import Encoded, PackedSequences
+from winnow.data.sampling.token_file import write_token_file
+from winnow.data.sources.stdlib import stdlib_rows
 from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
 

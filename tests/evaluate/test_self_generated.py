@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from winnow.data.self_generated import requests, requests_by_subject
+from winnow.data.sources.self_generated import requests, requests_by_subject
 from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
 from winnow.evaluate import general_text

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from winnow.data.labels import Labels
+from winnow.data.sampling.labels import Labels
 from winnow.data.tokens import Tokens
 from winnow.prune.checkpoint.plan import Plan
 from winnow.prune.methods.calibration import Weighted, answer_weighted, weights_in_probe

@@ -13,7 +13,7 @@ import transformers
 from test_input_rounding import served
 
 from winnow.cli.export import export
-from winnow.data.labels import Labels
+from winnow.data.sampling.labels import Labels
 from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
 from winnow.evaluate.inference.server import ServerOptions, serving

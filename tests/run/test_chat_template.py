@@ -10,8 +10,8 @@ from gguf import GGUFReader, SpecialVocab
 from transformers import AutoTokenizer
 
 from winnow import api
-from winnow.data.render import load_tokenizer
-from winnow.data.template_files import with_template
+from winnow.data.chat.render import load_tokenizer
+from winnow.data.chat.template_files import with_template
 from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
 from winnow.evaluate.inference import server

@@ -9,7 +9,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from winnow.data.spec import SourceSpec, parse_spec
+from winnow.data.sources.spec import SourceSpec, parse_spec
 from winnow.errors import WinnowError
 from winnow.evaluate.options import GenerationOptions
 from winnow.run.config.settings import LIMITS, Settings, load_settings

@@ -11,7 +11,7 @@ import pytest
 from safetensors.torch import load, load_file, save
 from torch.testing import assert_close
 
-from winnow.data import sample
+from winnow.data.sampling import sample
 from winnow.errors import WinnowError
 from winnow.run.jobs.input_files import with_unchanged_inputs
 from winnow.run.jobs.runner import make_in_process

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from winnow.data.labels import Labels
-from winnow.data.template import ChatTemplate
+from winnow.data.chat.template import ChatTemplate
+from winnow.data.sampling.labels import Labels
 from winnow.data.tokens import Tokens
 from winnow.model.tensors.files import read_tensors, write_tensors
 from winnow.run.migration import redraw_notices

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from winnow.data.rows import recognise
-from winnow.data.template import ChatTemplate
+from winnow.data.chat.template import ChatTemplate
+from winnow.data.rows.shapes import recognise
 
 import sampling
 import tiny

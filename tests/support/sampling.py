@@ -1,8 +1,8 @@
 """Run the sample stage's steps without a workflow, and give chat templates that behave like published ones."""
 
-from winnow.data.corpus import Corpus, ListedRows, open_file
-from winnow.data.decontaminate import BenchmarkOverlap
-from winnow.data.sample import Drawing, draw
+from winnow.data.sampling.decontaminate import BenchmarkOverlap
+from winnow.data.sampling.sample import Drawing, draw
+from winnow.data.sources.corpus import Corpus, ListedRows, open_file
 
 import tiny
 

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from winnow.api.arguments import checked_batches, model_folder, require_known, require_stored_weights
-from winnow.data import self_generated
-from winnow.data.spec import parse_spec
+from winnow.data.sources import self_generated
+from winnow.data.sources.spec import parse_spec
 from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
 from winnow.model.architecture.llama4 import use_experts_interface

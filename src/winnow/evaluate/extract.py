@@ -6,7 +6,7 @@ import re
 import textwrap
 import warnings
 
-from winnow.evaluate.inference.reasoning import final_answer
+from winnow.data.chat.reasoning import final_answer
 from winnow.evaluate.scopes import defined_names, global_reads
 
 _MOST_REPAIRS = 20

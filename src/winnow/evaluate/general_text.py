@@ -7,15 +7,15 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from winnow.data.render import render_chat
-from winnow.data.self_generated import NAME, requests
+from winnow.data.chat.reasoning import open_mark, split_reasoning, thinking_switches
+from winnow.data.chat.render import render_chat
+from winnow.data.sources.self_generated import NAME, requests
 from winnow.engine.compute import Compute
 from winnow.errors import WinnowError
 from winnow.evaluate.generate import cache_tokens
 from winnow.evaluate.inference.decode.drafts import Sampler
 from winnow.evaluate.inference.decode.schedule import complete
 from winnow.evaluate.inference.load import end_tokens
-from winnow.evaluate.inference.reasoning import open_mark, split_reasoning, thinking_switches
 from winnow.progress import progress
 from winnow.store.files import fingerprint
 from winnow.store.saves import Saves

@@ -6,9 +6,9 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from winnow.data.chat.reasoning import knows_reasoning, open_mark
 from winnow.errors import WinnowError
 from winnow.evaluate.benchmarks import Task
-from winnow.evaluate.inference.reasoning import knows_reasoning, open_mark
 from winnow.evaluate.inference.server_secrets import public_command
 from winnow.evaluate.inference.stops import cut_at_stops
 from winnow.evaluate.options import EVALPLUS_CAP, GenerationOptions

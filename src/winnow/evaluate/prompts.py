@@ -4,9 +4,9 @@ from typing import Literal
 
 from transformers import PreTrainedTokenizerBase
 
-from winnow.data.messages import Message
-from winnow.data.render import render_chat
-from winnow.evaluate.inference.reasoning import thinking_switches
+from winnow.data.chat.reasoning import thinking_switches
+from winnow.data.chat.render import render_chat
+from winnow.data.rows.messages import Message
 
 # A base model continues the task. A chat model answers an instruction, freely or with its answer begun for it.
 Form = Literal["base", "chat", "prefill"]

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from winnow.data.paths import is_local
-from winnow.data.spec import parse_spec
+from winnow.data.files.paths import is_local
+from winnow.data.sources.spec import parse_spec
 
 _IN_HUB_CACHE = re.compile(r"models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]+)/?$")
 _BY_SOURCE = {"columns", "source_weights"}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from winnow.data.paths import data_format
+from winnow.data.files.paths import data_format
 from winnow.model.resolved import Model
 from winnow.report.public_names import public_names
 from winnow.run.config.settings import Settings

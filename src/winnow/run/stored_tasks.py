@@ -66,7 +66,7 @@ def _fault(pipeline: Pipeline, sample: SampleCalibration) -> str | None:
 
 
 def _holds_tasks(pipeline: Pipeline, sample: SampleCalibration) -> bool:
-    from winnow.data.render import load_tokenizer
+    from winnow.data.chat.render import load_tokenizer
     from winnow.data.tokens import Tokens
 
     make_in_process(pipeline.run, [sample.tokenizer, *sample.waits_for["tasks"]])

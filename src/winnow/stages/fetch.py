@@ -4,7 +4,7 @@ from contextlib import redirect_stderr
 from dataclasses import dataclass
 from pathlib import Path
 
-from winnow.data.source import Source
+from winnow.data.sources.source import Source
 from winnow.model import hub
 from winnow.model.resolved import Model, Original
 from winnow.progress import terminal
@@ -146,7 +146,7 @@ class FetchRows(Stage):
         return not any(rows.exists() for rows in self.side_outputs())
 
     def make(self, job: Job) -> None:
-        from winnow.data.hub_rows import HubSplit, pooled_lines
+        from winnow.data.sources.hub_rows import HubSplit, pooled_lines
 
         spec, limit_gb = self.source.spec, self.source.max_download_gb
         with hub.explaining_dataset(spec):

@@ -13,7 +13,7 @@ from winnow.stages.base.stage import Stage, where_set
 from winnow.store.files import write_record
 
 if TYPE_CHECKING:
-    from winnow.data.decontaminate import BenchmarkOverlap
+    from winnow.data.sampling.decontaminate import BenchmarkOverlap
 
 _LEAST_WORDS = 6  # of a text of lm-eval's; a shorter one identifies no task
 
@@ -89,7 +89,7 @@ class TaskSets:
         return {*(path.name for path in self.files.values()), *(f"{name} {digest}" for name, digest in digests.items())}
 
     def overlap(self) -> "BenchmarkOverlap":
-        from winnow.data.decontaminate import BenchmarkOverlap
+        from winnow.data.sampling.decontaminate import BenchmarkOverlap
 
         tasks = [task for path in self.files.values() for task in read_tasks(path)]
         prompts = [*(task["prompt"] for task in tasks), *(self.harness.questions() if self.harness else ())]

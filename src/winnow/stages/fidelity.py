@@ -114,7 +114,7 @@ class Fidelity(SubjectStage):
     def make(self, job: Job) -> None:
         import torch
 
-        from winnow.data.labels import Labels
+        from winnow.data.sampling.labels import Labels
         from winnow.evaluate.fidelity import divergence_by_token
         from winnow.model.tensors.files import read_tensors, write_tensors
         from winnow.report.provenance import device_name
@@ -164,7 +164,7 @@ class Fidelity(SubjectStage):
 
     def _unmeasured(self, job: Job, dtype: str) -> dict[str, object]:
         """Return the record of a model in `compare` that can't be measured, with the reason, or else nothing."""
-        from winnow.data.render import have_same_tokens, load_tokenizer
+        from winnow.data.chat.render import have_same_tokens, load_tokenizer
 
         if self.subject.variant:
             return {}

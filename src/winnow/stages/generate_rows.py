@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from winnow.data.self_generated import NAME
+from winnow.data.sources.self_generated import NAME
 from winnow.engine.memory import Needs
 from winnow.stages.base.job import Job, open_whole
 from winnow.stages.base.resources import Hardware, Resources, gigabytes, on_device, reading_minutes
@@ -52,7 +52,7 @@ class GenerateRows(Stage):
         ]
 
     def make(self, job: Job) -> None:
-        from winnow.data.render import load_tokenizer
+        from winnow.data.chat.render import load_tokenizer
         from winnow.evaluate.general_text import Amount, general_rows
 
         model = self.weights.model

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from winnow.data.template_files import with_template
+from winnow.data.chat.template_files import with_template
 from winnow.engine.importance_memory import importance_needs
 from winnow.engine.memory import writing_needs
 from winnow.quantise.llama_cpp.tools import find_converter, find_program

@@ -82,7 +82,7 @@ class Harness(Scoring):
 
     def make(self, job: Job) -> None:
         os.environ["HF_HUB_OFFLINE"] = os.environ["HF_DATASETS_OFFLINE"] = "1"  # a node may have no network to wait for
-        from winnow.data.render import use_template
+        from winnow.data.chat.render import use_template
         from winnow.evaluate.harness.scores import run_task
 
         if missing := [scores for scores in self.side_outputs() if not scores.exists()]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from winnow.data.template_files import write_template
+from winnow.data.chat.template_files import write_template
 from winnow.engine.quantise_memory import quantise_needs
 from winnow.model.architecture.split import planned_gpus
 from winnow.stages.base.job import Job, open_weights

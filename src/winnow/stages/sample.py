@@ -7,8 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from winnow.data.paths import data_format
-from winnow.data.source import Source
+from winnow.data.files.paths import data_format
+from winnow.data.sources.source import Source
 from winnow.errors import WinnowError
 from winnow.progress import tell
 from winnow.report.files import SampleFiles
@@ -21,7 +21,7 @@ from winnow.stages.generate_rows import GenerateRows
 from winnow.store.files import read_record, read_records, read_tensor_record
 
 if TYPE_CHECKING:
-    from winnow.data.corpus import Corpus
+    from winnow.data.sources.corpus import Corpus
     from winnow.prune.methods.calibration import Weighted
 
 # Raise it when some sources may give other tokens or labels. Stored token files are then drawn again and compared,
@@ -99,9 +99,9 @@ class Sampling(Stage):
 
     def _draw(self, path: Path, count_setting: str | None, kept_out: TaskSets, used_rows: Set[str] | None) -> None:
         """Write the token file. `count_setting` is the key that gave the count; without one, fewer will do."""
-        from winnow.data.render import load_tokenizer
-        from winnow.data.sample import Drawing, draw
-        from winnow.data.token_file import padded_tokens, require_all, write_token_file
+        from winnow.data.chat.render import load_tokenizer
+        from winnow.data.sampling.sample import Drawing, draw
+        from winnow.data.sampling.token_file import padded_tokens, require_all, write_token_file
 
         model, spec = self.tokenizer.model, self.source.spec
         drawing = Drawing(self.sequences, self.seq_len, self.packing, self.seed, kept_out.overlap(), used_rows)
@@ -120,8 +120,8 @@ class Sampling(Stage):
 
     def _corpus(self) -> tuple["Corpus", list[str]]:
         """Return the source's rows, and warnings about how they were read."""
-        from winnow.data import stdlib
-        from winnow.data.corpus import Corpus, ListedRows, open_file
+        from winnow.data.sources import stdlib
+        from winnow.data.sources.corpus import Corpus, ListedRows, open_file
 
         source, warnings = self.source, []
         if source.kind == "stdlib":

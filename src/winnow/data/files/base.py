@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from winnow.data.files.compression import READ_ERRORS, check_compression, decompressed
-from winnow.data.paths import LFS_POINTER
-from winnow.data.rows import Row
-from winnow.data.values import MOST_CHARACTERS, TOO_LONG, strings
+from winnow.data.files.paths import LFS_POINTER
+from winnow.data.rows.shapes import Row
+from winnow.data.rows.values import MOST_CHARACTERS, TOO_LONG, strings
 from winnow.errors import WinnowError, first_line
 
 Numbered = Iterator[tuple[int, Row]]

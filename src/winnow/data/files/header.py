@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from winnow.data.columns import USUAL_NAMES, column_key
 from winnow.data.files.base import Numbered, RowStore
-from winnow.data.rows import Columns, has_shape
-from winnow.data.values import MOST_CHARACTERS, MOST_COLUMNS, TOO_LONG, TOO_WIDE
+from winnow.data.rows.columns import USUAL_NAMES, column_key
+from winnow.data.rows.shapes import Columns, has_shape
+from winnow.data.rows.values import MOST_CHARACTERS, MOST_COLUMNS, TOO_LONG, TOO_WIDE
 
 Records = Iterator[tuple[int, list[str]]]  # each row's cells, with its number
 

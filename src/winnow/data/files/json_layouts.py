@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from winnow.data.cells import is_message
-from winnow.data.rows import Columns, has_shape, recognise
-from winnow.data.values import RowFault
+from winnow.data.rows.cells import is_message
+from winnow.data.rows.shapes import Columns, has_shape, recognise
+from winnow.data.rows.values import RowFault
 
 
 def table_in(value: dict[str, Any], columns: Columns) -> tuple[Iterable[Any], list[str]] | None:

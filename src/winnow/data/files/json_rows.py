@@ -8,9 +8,9 @@ from typing import Any
 
 from winnow.data.files.base import Numbered, TextStore
 from winnow.data.files.json_layouts import table_in
-from winnow.data.paths import uncompressed_name
-from winnow.data.rows import Columns, Row
-from winnow.data.values import MOST_CHARACTERS, RowFault, parse_json, some_of
+from winnow.data.files.paths import uncompressed_name
+from winnow.data.rows.shapes import Columns, Row
+from winnow.data.rows.values import MOST_CHARACTERS, RowFault, parse_json, some_of
 from winnow.errors import WinnowError
 
 # Of one JSON value, which must be parsed whole. A list or object takes about 200 bytes, however short its text.

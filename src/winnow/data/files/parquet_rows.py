@@ -11,7 +11,7 @@ from pyarrow.parquet import ParquetFile
 from winnow.data.files.base import Numbered, RowStore
 from winnow.data.files.compression import OTHER_RATIO, check_expansion
 from winnow.data.files.parquet_sizes import BATCH_BYTES, repeated_bytes, stated_bytes
-from winnow.data.values import MOST_CHARACTERS, MOST_COLUMNS, TOO_LONG, TOO_WIDE
+from winnow.data.rows.values import MOST_CHARACTERS, MOST_COLUMNS, TOO_LONG, TOO_WIDE
 from winnow.errors import WinnowError, first_line
 
 _MOST_BATCH_ROWS = 256

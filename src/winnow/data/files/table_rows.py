@@ -10,10 +10,10 @@ from pathlib import Path
 
 from winnow.data.files.base import Numbered, TextStore
 from winnow.data.files.header import MOST_TITLE_LINES, Records, header_index, named_rows
+from winnow.data.files.paths import uncompressed_name
 from winnow.data.files.stray_quotes import JoinedRows
-from winnow.data.paths import uncompressed_name
-from winnow.data.rows import Columns
-from winnow.data.values import MOST_CHARACTERS, TOO_LONG
+from winnow.data.rows.shapes import Columns
+from winnow.data.rows.values import MOST_CHARACTERS, TOO_LONG
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # with one column, a spreadsheet may leave any of the others unquoted

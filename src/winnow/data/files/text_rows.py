@@ -5,8 +5,8 @@ from itertools import groupby
 from pathlib import Path
 
 from winnow.data.files.base import Numbered, TextStore
-from winnow.data.rows import has_shape
-from winnow.data.values import MOST_CHARACTERS, TOO_LONG, parse_json
+from winnow.data.rows.shapes import has_shape
+from winnow.data.rows.values import MOST_CHARACTERS, TOO_LONG, parse_json
 
 # From a line's number and text, what the lines of one row have in common.
 _RUNS: dict[str, Callable[[tuple[int, str]], object]] = {

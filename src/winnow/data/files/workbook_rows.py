@@ -15,7 +15,7 @@ from openpyxl.utils.escape import unescape
 from winnow.data.files.base import Numbered, RowStore
 from winnow.data.files.compression import DEFLATE_RATIO, OTHER_RATIO, check_expansion
 from winnow.data.files.header import MOST_TITLE_LINES, Records, header_index, named_rows
-from winnow.data.rows import Columns, has_shape
+from winnow.data.rows.shapes import Columns, has_shape
 from winnow.errors import WinnowError, first_line
 
 _SHEET_ROWS = 2**20  # Excel's limit. A row's number counts this many for each sheet before it

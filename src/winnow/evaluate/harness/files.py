@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from winnow.data.values import strings
+from winnow.data.rows.values import strings
 from winnow.errors import WinnowError, first_line
 from winnow.store.files import fingerprint, read_text
 from winnow.store.pins import Pins

@@ -13,11 +13,11 @@ from lm_eval.models.openai_completions import LocalCompletionsAPI
 from lm_eval.models.utils import handle_stop_sequences
 from transformers import PreTrainedTokenizerBase
 
-from winnow.data.appended_tokens import drop_appended_tokens, servers_append_tokens
-from winnow.data.render import render_chat
+from winnow.data.chat.appended_tokens import drop_appended_tokens, servers_append_tokens
+from winnow.data.chat.reasoning import final_answer, has_special_marks, open_mark, thinking_switches
+from winnow.data.chat.render import render_chat
 from winnow.engine.logits import checked_logits
 from winnow.evaluate.harness.shared_starts import can_share, log_likelihoods
-from winnow.evaluate.inference.reasoning import final_answer, has_special_marks, open_mark, thinking_switches
 from winnow.evaluate.inference.server import Server
 from winnow.evaluate.inference.stops import cut_at_stops, stops_to_send
 from winnow.progress import progress

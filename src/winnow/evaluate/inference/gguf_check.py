@@ -11,10 +11,10 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from winnow.data.render import load_tokenizer
-from winnow.data.template_files import with_template
+from winnow.data.chat.reasoning import thinking_switches
+from winnow.data.chat.render import load_tokenizer
+from winnow.data.chat.template_files import with_template
 from winnow.errors import Unsupported, WinnowError
-from winnow.evaluate.inference.reasoning import thinking_switches
 from winnow.evaluate.inference.server import Server, ServerOptions, serving
 from winnow.model.architecture.config_edits import sections
 from winnow.model.checkpoint.headers import CONFIG, read_json

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from winnow.data.template_files import write_template
+from winnow.data.chat.template_files import write_template
 from winnow.errors import WinnowError
 from winnow.model.architecture.config_edits import Config, with_count, without_mtp
 from winnow.model.architecture.layout import Layout

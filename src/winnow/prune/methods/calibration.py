@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from winnow.data.kinds import Kind
-from winnow.data.labels import Labels
+from winnow.data.sampling.labels import Labels
 from winnow.data.tokens import Tokens
 from winnow.engine.prune_memory import CHECKING_SHARE
 from winnow.prune.methods.token_frequency import PLAN_EXPONENT, discounted, token_frequencies

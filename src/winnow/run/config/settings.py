@@ -15,7 +15,7 @@ from pydantic import (
     field_validator,
 )
 
-from winnow.data.spec import parse_spec
+from winnow.data.sources.spec import parse_spec
 from winnow.errors import WinnowError
 from winnow.evaluate.inference.server_secrets import public_argument
 from winnow.prune.methods.catalog import BEST_METHOD, REFIT

@@ -12,8 +12,8 @@ from pydantic import (
     Field,
 )
 
-from winnow.data.columns import EXAMPLE, PARTS, column_key
-from winnow.data.spec import parse_spec
+from winnow.data.rows.columns import EXAMPLE, PARTS, column_key
+from winnow.data.sources.spec import parse_spec
 from winnow.errors import WinnowError
 from winnow.evaluate.inference.server_command import without_sampling_defaults
 from winnow.prune.methods.catalog import find_method

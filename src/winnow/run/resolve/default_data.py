@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from winnow.bundled import workflow_folder
-from winnow.data.spec import SourceSpec, parse_spec
+from winnow.data.sources.spec import SourceSpec, parse_spec
 from winnow.run.config.values import none_if_default
 
 NO_GENERAL_MIX = (

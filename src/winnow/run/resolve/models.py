@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from winnow.data.paths import looks_like_path
+from winnow.data.files.paths import looks_like_path
 from winnow.errors import WinnowError
 from winnow.model import hub
 from winnow.model.architecture.feasibility import kept_experts

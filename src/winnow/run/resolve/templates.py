@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from winnow.data.template_files import TEMPLATE_PATTERNS, has_template, overlooked_template, read_template
+from winnow.data.chat.template_files import TEMPLATE_PATTERNS, has_template, overlooked_template, read_template
 from winnow.errors import WinnowError
 from winnow.model import hub
 from winnow.model.checkpoint.headers import read_json

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
-from winnow.data.template_files import with_template
+from winnow.data.chat.template_files import with_template
 from winnow.engine.memory import Needs
 from winnow.evaluate.inference.parallelism import splitting_gpus
 from winnow.evaluate.inference.server_command import is_llama_server, llama_server_command
@@ -96,7 +96,7 @@ class Scoring(SubjectStage):
         return found
 
     def load_tokenizer(self) -> "PreTrainedTokenizerBase":
-        from winnow.data.render import load_tokenizer
+        from winnow.data.chat.render import load_tokenizer
 
         return load_tokenizer(self.model.folder, self.subject.model.trust_remote_code, self.subject.model.chat_template)
 

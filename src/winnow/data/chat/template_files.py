@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from winnow.data.paths import LFS_POINTER
+from winnow.data.files.paths import LFS_POINTER
 from winnow.errors import WinnowError
 from winnow.store.files import read_text, write_text
 

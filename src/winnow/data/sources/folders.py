@@ -8,8 +8,8 @@ from functools import cache
 from itertools import takewhile
 from pathlib import Path
 
-from winnow.data.paths import KNOWN_FORMATS, data_format, is_pattern
-from winnow.data.values import some_of
+from winnow.data.files.paths import KNOWN_FORMATS, data_format, is_pattern
+from winnow.data.rows.values import some_of
 from winnow.errors import WinnowError
 
 _ABOUT_DATA = re.compile(

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from winnow.data.cells import as_turns, is_message, structured
-from winnow.data.columns import EXAMPLE, EXTRAS, SHAPES, column_key
-from winnow.data.messages import LEFT_OUT, Message, conversation, is_plain
-from winnow.data.options import Options, option_columns
-from winnow.data.tools import tool_definition
-from winnow.data.values import MOST_COLUMNS, TOO_WIDE, RowFault, as_list, as_text, is_blank, strings
+from winnow.data.rows.cells import as_turns, is_message, structured
+from winnow.data.rows.columns import EXAMPLE, EXTRAS, SHAPES, column_key
+from winnow.data.rows.messages import LEFT_OUT, Message, conversation, is_plain
+from winnow.data.rows.options import Options, option_columns
+from winnow.data.rows.tools import tool_definition
+from winnow.data.rows.values import MOST_COLUMNS, TOO_WIDE, RowFault, as_list, as_text, is_blank, strings
 from winnow.store.files import fingerprint
 
 Row = Mapping[str, Any]

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from winnow.data.fitting import NO_TEXT, TemplateSupport, joined
-from winnow.data.messages import Message
+from winnow.data.chat.fitting import NO_TEXT, TemplateSupport, joined
+from winnow.data.rows.messages import Message
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from winnow.data.cells import is_content, structured
-from winnow.data.columns import column_key
 from winnow.data.files.base import Numbered, RowStore
 from winnow.data.files.header import REPEATED_HEADER
 from winnow.data.files.json_rows import JsonRows
+from winnow.data.files.paths import data_format
 from winnow.data.files.table_rows import TableRows
 from winnow.data.files.text_rows import Document, TextRows
-from winnow.data.paths import data_format
-from winnow.data.rows import Columns, Example, HalfExchange, Row, UnknownShape, lacking, misnamed, read_row
-from winnow.data.values import RowFault, is_blank, some_of
+from winnow.data.rows.cells import is_content, structured
+from winnow.data.rows.columns import column_key
+from winnow.data.rows.shapes import Columns, Example, HalfExchange, Row, UnknownShape, lacking, misnamed, read_row
+from winnow.data.rows.values import RowFault, is_blank, some_of
 from winnow.errors import WinnowError
 
 _MOST_SHAPELESS_ROWS = 1000  # before a file in which no row has a shape is refused

@@ -8,10 +8,10 @@ from itertools import product
 
 from transformers import PreTrainedTokenizerBase
 
-from winnow.data.fitting import TemplateSupport, try_turns
-from winnow.data.messages import conversation
-from winnow.data.reasoning_marks import REASONING_MARKS
-from winnow.data.tools import tool_definition
+from winnow.data.chat.fitting import TemplateSupport, try_turns
+from winnow.data.chat.reasoning import REASONING_MARKS
+from winnow.data.rows.messages import conversation
+from winnow.data.rows.tools import tool_definition
 
 ANY_TOOL = tool_definition({"name": "probe", "description": "MarkTool", "parameters": {"key": {"description": "Any"}}})
 

@@ -3,7 +3,17 @@
 import re
 from typing import Any
 
-from winnow.data.reasoning_marks import REASONING_MARKS
+# The mark that opens it, and the one that closes it.
+REASONING_MARKS = {
+    "<think>": "</think>",
+    "<seed:think>": "</seed:think>",
+    "[THINK]": "[/THINK]",
+    "◁think▷": "◁/think▷",
+    "<|START_THINKING|>": "<|END_THINKING|>",
+    "<|channel|>analysis": "<|channel|>final<|message|>",
+    "<|channel>thought": "<channel|>",
+    "Here is my thought process:": "Here is my response:",
+}
 
 # gpt-oss's, as a server leaves them when it strips special tokens.
 _BARE_OPENING, _BARE_CLOSING = "analysis", "assistantfinal"

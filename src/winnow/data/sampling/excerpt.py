@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from winnow.data.encode import encode
+from winnow.data.chat.template import Rendered
 from winnow.data.kinds import NO_CALL, Span
-from winnow.data.labels import token_labels
-from winnow.data.pack import Encoded
-from winnow.data.template import Rendered
+from winnow.data.sampling.encode import encode
+from winnow.data.sampling.labels import token_labels
+from winnow.data.sampling.pack import Encoded
 
 MOST_WHOLE_CHARACTERS = 2**20  # of a row that is tokenised whole
 _LEAST_PIECE_CHARACTERS = 2**16

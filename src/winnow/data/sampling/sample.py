@@ -8,15 +8,15 @@ from itertools import chain
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from winnow.data.corpus import Corpus
-from winnow.data.decontaminate import BenchmarkOverlap
-from winnow.data.encode import encode
-from winnow.data.excerpt import MOST_WHOLE_CHARACTERS, Excerpt, excerpt
-from winnow.data.labels import Labeller, Labels, token_labels
-from winnow.data.pack import Encoded, PackedSequences, Sequences
-from winnow.data.rows import Example
-from winnow.data.template import ChatTemplate, Rendered
-from winnow.data.values import RowFault
+from winnow.data.chat.template import ChatTemplate, Rendered
+from winnow.data.rows.shapes import Example
+from winnow.data.rows.values import RowFault
+from winnow.data.sampling.decontaminate import BenchmarkOverlap
+from winnow.data.sampling.encode import encode
+from winnow.data.sampling.excerpt import MOST_WHOLE_CHARACTERS, Excerpt, excerpt
+from winnow.data.sampling.labels import Labeller, Labels, token_labels
+from winnow.data.sampling.pack import Encoded, PackedSequences, Sequences
+from winnow.data.sources.corpus import Corpus
 
 _FIRST_PASS_ROWS = 256  # rows; the sizes of later passes are estimated from what these gave
 _BATCH_CHARACTERS = 2**19  # tokenised at once, at most

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from winnow.data.sample import Drawing, Sample
+from winnow.data.sampling.sample import Drawing, Sample
 from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
 from winnow.model.tensors.files import write_tensors

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from transformers import PreTrainedTokenizerBase
 
-from winnow.data.pack import Encoded
-from winnow.data.template import Rendered
+from winnow.data.chat.template import Rendered
+from winnow.data.sampling.pack import Encoded
 
 
 def encode(tokenizer: PreTrainedTokenizerBase, rows: Sequence[Rendered]) -> list[Encoded]:

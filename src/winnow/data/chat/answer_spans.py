@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise, takewhile
 
-from winnow.data.fitting import NO_TEXT, thinking_options
+from winnow.data.chat.fitting import NO_TEXT
+from winnow.data.chat.markers import Rendering, answers_in_context, with_markers
+from winnow.data.chat.reasoning import REASONING_MARKS, thinking_switches
 from winnow.data.kinds import Kind, Span
-from winnow.data.markers import Rendering, answers_in_context, with_markers
-from winnow.data.messages import Message
-from winnow.data.reasoning_marks import REASONING_MARKS
+from winnow.data.rows.messages import Message
 
 Excerpt = Callable[..., Rendering]  # a few turns and the template's options -> text, empty if the template refuses
 
@@ -82,7 +82,7 @@ def _prompts(context: list[Message], excerpt: Excerpt, has_reasoning: bool) -> l
         return [Rendering.of(header) if header else prompt]
     if has_reasoning:
         return [prompt]
-    return [prompt, excerpt(context, add_generation_prompt=True, **thinking_options(False))]
+    return [prompt, excerpt(context, add_generation_prompt=True, **thinking_switches(False))]
 
 
 def _agreed_length(whole: Rendering, numbers: list[int], excerpt: Rendering) -> int:

@@ -13,17 +13,17 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from winnow.data.answer_spans import answer_spans
-from winnow.data.fitting import REFUSALS, TemplateSupport, render_turns, try_turns
+from winnow.data.chat.answer_spans import answer_spans
+from winnow.data.chat.fitting import REFUSALS, TemplateSupport, render_turns, try_turns
+from winnow.data.chat.losses import lacks_descriptions, losses
+from winnow.data.chat.markers import Rendering, equal_questions, renumbered, with_markers
+from winnow.data.chat.probes import ANY_TOOL, template_support
+from winnow.data.chat.reshape import RESHAPINGS, Reshaping, Shape
+from winnow.data.chat.restore import restored
 from winnow.data.kinds import Span
-from winnow.data.losses import lacks_descriptions, losses
-from winnow.data.markers import Rendering, equal_questions, renumbered, with_markers
-from winnow.data.messages import LEFT_OUT, Message
-from winnow.data.probes import ANY_TOOL, template_support
-from winnow.data.reshape import RESHAPINGS, Reshaping, Shape
-from winnow.data.restore import restored
-from winnow.data.rows import Example
-from winnow.data.values import RowFault
+from winnow.data.rows.messages import LEFT_OUT, Message
+from winnow.data.rows.shapes import Example
+from winnow.data.rows.values import RowFault
 from winnow.errors import first_line
 
 _MOST_EXCERPTS, _LONGEST_EXCERPT = 1024, 2000  # that are remembered; characters

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from winnow.data.spec import SourceSpec
+from winnow.data.sources.spec import SourceSpec
 
 
 class Source(BaseModel, frozen=True):

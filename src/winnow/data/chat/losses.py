@@ -8,10 +8,10 @@ from functools import cached_property
 from itertools import chain, pairwise
 from typing import Any
 
-from winnow.data.fitting import NO_TEXT, as_json
-from winnow.data.markers import TEXT_PARTS, Rendering, marked_text
-from winnow.data.messages import Message
-from winnow.data.values import strings
+from winnow.data.chat.fitting import NO_TEXT, as_json
+from winnow.data.chat.markers import TEXT_PARTS, Rendering, marked_text
+from winnow.data.rows.messages import Message
+from winnow.data.rows.values import strings
 
 _TEXT_OF = {"system": "system prompts", "user": "user text", "assistant": "assistant text", "tool": "tool results"}
 _ESCAPES_AND_SIGNS = re.compile(r"\\+[nrt]|[\W_]")

@@ -6,9 +6,9 @@ import re
 import warnings
 from typing import Any
 
-from winnow.data.columns import CONTENT_NAMES
-from winnow.data.turns import ROLES
-from winnow.data.values import RowFault, parse_json, strings
+from winnow.data.rows.columns import CONTENT_NAMES
+from winnow.data.rows.turns import ROLES
+from winnow.data.rows.values import RowFault, parse_json, strings
 
 _MOST_PYTHON_CHARACTERS = 1_000_000  # parsing Python takes up to 500 bytes for each
 _OPENS_A_LIST = re.compile(r"\s*[\[{]")

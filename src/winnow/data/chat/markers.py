@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from winnow.data.messages import Message
+from winnow.data.rows.messages import Message
 
 TEXT_PARTS = {"Thought": "reasoning", "Text": "content"}  # a marker's part -> the message's key
 

@@ -12,8 +12,8 @@ import numpy as np
 from huggingface_hub import HfFileSystem
 
 from winnow.data.files.compression import OTHER_RATIO, check_expansion
-from winnow.data.spec import SourceSpec
-from winnow.data.values import MOST_CHARACTERS, parse_json
+from winnow.data.rows.values import MOST_CHARACTERS, parse_json
+from winnow.data.sources.spec import SourceSpec
 from winnow.errors import WinnowError, first_line
 
 _PLACES = 32  # in a split, that a pool is drawn from

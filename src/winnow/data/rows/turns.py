@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from winnow.data.tools import tool_call
-from winnow.data.values import RowFault, as_list, as_object, as_text, is_blank, parse_json, strings
+from winnow.data.rows.tools import tool_call
+from winnow.data.rows.values import RowFault, as_list, as_object, as_text, is_blank, parse_json, strings
 
 # Templates skip roles that they don't know, without a word.
 ROLES = {

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from winnow.data.markers import TEXT_PARTS, Mark, Rendering, answers_in_context, marker, with_markers
-from winnow.data.messages import Message
+from winnow.data.chat.markers import TEXT_PARTS, Mark, Rendering, answers_in_context, marker, with_markers
+from winnow.data.rows.messages import Message
 
 Render = Callable[[Sequence[Message]], str]  # empty if the template refuses
 

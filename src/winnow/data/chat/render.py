@@ -10,9 +10,9 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from winnow.data.appended_tokens import drop_appended_tokens
-from winnow.data.messages import Message
-from winnow.data.template_files import overlooked_template
+from winnow.data.chat.appended_tokens import drop_appended_tokens
+from winnow.data.chat.template_files import overlooked_template
+from winnow.data.rows.messages import Message
 from winnow.errors import WinnowError, first_line
 
 # Some templates print today's date, which would change the tokens overnight. transformers passes no functions to a

@@ -12,8 +12,9 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from winnow.data.messages import Message
-from winnow.data.render import render_chat
+from winnow.data.chat.reasoning import thinking_switches
+from winnow.data.chat.render import render_chat
+from winnow.data.rows.messages import Message
 
 REFUSALS = (TemplateError, TypeError, ValueError, AttributeError, KeyError, IndexError)
 
@@ -50,10 +51,6 @@ def hidden(text: str) -> str:
 NO_TEXT = hidden("")  # for templates that refuse an empty turn
 
 
-def thinking_options(is_on: bool) -> dict[str, bool]:
-    return {"enable_thinking": is_on, "thinking": is_on}
-
-
 def render_turns(
     tokenizer: PreTrainedTokenizerBase,
     support: TemplateSupport,
@@ -64,7 +61,7 @@ def render_turns(
     """Return the conversation's text. A template that refuses it raises one of `REFUSALS`."""
     fitted = _fitted(turns, tools, support)
     if tokenizer.chat_template:
-        switches = thinking_options(True) if support.needs_thinking_on else {}
+        switches = thinking_switches(True) if support.needs_thinking_on else {}
         text = render_chat(tokenizer, fitted, tools if support.tools else (), **switches | options)
     else:
         text = "\n\n".join(filter(None, (turn["content"] for turn in fitted)))

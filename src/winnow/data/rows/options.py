@@ -7,7 +7,7 @@ from functools import lru_cache
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
-from winnow.data.values import RowFault, as_list, as_text, decoded
+from winnow.data.rows.values import RowFault, as_list, as_text, decoded
 
 _COLUMN = re.compile(r"((?:option|opt|op|choice|alternative|answer|ans)?)[ _.-]?\(?([a-z]|\d\d?)[).:]?")
 _SERIES = (ascii_lowercase, list(map(str, range(26))), list(map(str, range(1, 27))))

@@ -12,7 +12,7 @@ from safetensors import safe_open
 from transformers import PreTrainedTokenizerBase
 
 from winnow.data.kinds import NO_CALL, Kind, Span
-from winnow.data.pack import Encoded, Sequences
+from winnow.data.sampling.pack import Encoded, Sequences
 
 _BOS = -1  # in place of a token's number, since a sequence may open with a BOS that is from no row
 _KIND, _CALL, _ROW = range(3)

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from winnow.data.values import RowFault, as_object, is_blank, parse_json, without_nulls
+from winnow.data.rows.values import RowFault, as_object, is_blank, parse_json, without_nulls
 
 _JSON_TYPES = {
     **{name: name for name in ("string", "integer", "number", "boolean", "array", "object", "null")},

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping
 from itertools import chain
 from typing import Any
 
-from winnow.data.tools import tool_call
-from winnow.data.turns import read_turn, results_apart
-from winnow.data.values import as_object
+from winnow.data.rows.tools import tool_call
+from winnow.data.rows.turns import read_turn, results_apart
+from winnow.data.rows.values import as_object
 
 Message = dict[str, Any]
 LEFT_OUT = "left_out"  # the key under which a message names what could not be read of it, such as images

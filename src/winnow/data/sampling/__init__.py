@@ -1,0 +1,1 @@
+"""Draw rows, tokenise them, and pack and label the sequences."""

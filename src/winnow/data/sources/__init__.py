@@ -1,0 +1,1 @@
+"""Parse a dataset spec, and find and index the rows of each source."""

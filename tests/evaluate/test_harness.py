@@ -7,10 +7,10 @@ import pytest
 import torch
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
-from winnow.run.resolve.harness_files import harness_digests
 
 from winnow.errors import WinnowError
 from winnow.evaluate.harness import shared_starts
+from winnow.evaluate.harness.files import harness_digests
 from winnow.evaluate.harness.models import LoadedModel, ServedModel
 from winnow.evaluate.harness.options import TaskOptions
 from winnow.evaluate.harness.scores import run_task
@@ -166,9 +166,7 @@ def test_changed_rows_or_definitions_are_scored_again(tmp_path):
     folder = tiny.write_harness_tasks(tmp_path / "tasks")
 
     def digest():
-        return harness_digests(tiny.settings(lm_eval_tasks="sifting", lm_eval_folder=str(folder)), Pins(tmp_path))[
-            "sifting"
-        ]
+        return harness_digests(["sifting"], str(folder), tmp_path / "results", Pins(tmp_path))["sifting"]
 
     seen = [digest(), digest()]
     for path in (tmp_path / "sifting.jsonl", folder / "sifting.yaml"):

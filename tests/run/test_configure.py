@@ -10,12 +10,12 @@ from types import SimpleNamespace
 import pytest
 from snakemake.cli import get_argument_parser, parse_config
 from snakemake.settings.types import ConfigSettings
-from winnow.run.resolve.harness_files import harness_digests
 
 from winnow.bundled import workflow_folder
 from winnow.cli import dispatch as cli
 from winnow.cli import init
 from winnow.errors import WinnowError
+from winnow.evaluate.harness.files import harness_digests
 from winnow.run.config.configure import configure
 from winnow.run.config.files import read_config_file
 from winnow.run.config.settings import load_settings
@@ -155,7 +155,7 @@ def test_yaml_in_another_encoding_is_named_as_that(settings, tmp_path, monkeypat
     with pytest.raises(WinnowError, match=cause):
         settings()
     with pytest.raises(WinnowError, match=cause):
-        harness_digests(tiny.settings(lm_eval_tasks="piqa", lm_eval_folder="tasks"), Pins(tmp_path))
+        harness_digests(["piqa"], "tasks", Path("results"), Pins(tmp_path))
     for arguments in (["--configfile", "tasks/config.yaml"], ["--profile", "tasks"]):
         monkeypatch.setattr(sys, "argv", ["winnow", *arguments])
         with pytest.raises(SystemExit, match=cause):
@@ -185,7 +185,7 @@ def test_a_real_run_gets_its_keys_as_typed(tmp_path, checkpoint, command):
 def test_seq_len_may_fill_the_models_context_and_no_more(tmp_path, checkpoint):
     project = Project(tmp_path, tiny.copy(checkpoint("granite"), tmp_path / "model"))
     tiny.edit_json(tmp_path / "model/config.json", max_position_embeddings=64)
-    assert project.pipeline(seq_len=64).unrestricted_settings.seq_len == 64
+    assert project.pipeline(seq_len=64).settings.seq_len == 64
     with pytest.raises(WinnowError, match=r"seq_len=65: .* a context of 64 tokens.*Set seq_len=64 or less"):
         project.pipeline(seq_len=65)
 

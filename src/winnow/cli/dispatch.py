@@ -8,6 +8,7 @@ from itertools import chain
 from pathlib import Path
 
 from winnow.bundled import workflow_folder
+from winnow.engine.garbage_collector import collect_rarely
 from winnow.errors import WinnowError
 from winnow.prune.methods.catalog import BEST_METHOD
 
@@ -64,6 +65,7 @@ Every other option is Snakemake's: see `snakemake --help`."""
 
 
 def main() -> None:
+    collect_rarely()
     try:
         _dispatch(sys.argv[1:])
     except WinnowError as error:

@@ -24,8 +24,7 @@ from tabulate import tabulate
 from transformers import Qwen3MoeConfig
 
 from winnow.engine.budget import Budget, Machine
-from winnow.engine.evaluate_memory import generation_needs
-from winnow.engine.prune_memory import observation_budget, refit_budget
+from winnow.evaluate.memory import generation_needs
 from winnow.model.architecture.derive import Architecture
 from winnow.model.architecture.layout import Layout
 from winnow.model.checkpoint.headers import Header
@@ -33,6 +32,7 @@ from winnow.model.checkpoint.inspection import read_layout
 from winnow.model.checkpoint.tensor_map import TensorMap
 from winnow.model.synth.draw import random_tensors
 from winnow.model.synth.write import synthesise
+from winnow.prune.memory import observation_budget, refit_budget
 
 SEQUENCES, SEQ_LEN, PROBE_TOKENS, REFIT_TOKENS, NEW_TOKENS, TASKS = 1024, 2048, 4096, 262144, 768, 164
 TIERS = ("device", "host", "disk")

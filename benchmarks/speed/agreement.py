@@ -9,9 +9,9 @@ from stages import STAGES, Job, quantised
 
 from winnow.engine.budget import stream_bytes
 from winnow.engine.devices import CPU
-from winnow.engine.prune_memory import observation_budget
 from winnow.engine.runner import LayerRunner
 from winnow.model.checkpoint.weights import Weights
+from winnow.prune.memory import observation_budget
 from winnow.prune.observe.observer import observe
 
 _MOST_DIFFERENCE = {torch.float32: 0.01, torch.bfloat16: 0.1}

@@ -17,8 +17,8 @@ from transformers import AutoModelForCausalLM
 from winnow.data.tokens import Tokens
 from winnow.engine.forward_pass import bytes_per_token
 from winnow.engine.host_memory import free_host_memory
-from winnow.engine.prune_memory import observation_budget
 from winnow.engine.runner import LayerRunner
+from winnow.prune.memory import observation_budget
 from winnow.prune.observe.observer import observe
 
 _ROUNDS = 3

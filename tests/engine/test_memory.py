@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import pytest
 
-from winnow.engine import prune_memory as memory
 from winnow.engine.budget import Machine
-from winnow.engine.evaluate_memory import generation_needs, gguf_fidelity_needs
+from winnow.evaluate.memory import generation_needs, gguf_fidelity_needs
 from winnow.model.architecture.layout import Layout
 from winnow.model.checkpoint.weights import Weights
+from winnow.prune import memory
 from winnow.prune.observe.observer import observe
 
 import tiny
@@ -27,7 +27,7 @@ def observing(layout, machine):
 
 
 def test_the_estimates_import_no_torch():
-    modules = ", ".join(f"winnow.engine.{package}_memory" for package in ("prune", "gptq", "evaluate"))
+    modules = ", ".join(f"winnow.{package}.memory" for package in ("prune", "quantise", "evaluate"))
     code = f"import sys, {modules}; sys.exit(bool({{'torch', 'transformers'}} & set(sys.modules)))"
     subprocess.run([sys.executable, "-c", code], check=True)
 

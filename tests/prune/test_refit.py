@@ -7,9 +7,9 @@ import torch
 from torch.testing import assert_close
 
 from winnow.engine.offload import OffloadStore
-from winnow.engine.prune_memory import refit_footprint
 from winnow.evaluate.fidelity import divergence, final_states
 from winnow.prune.checkpoint.refit_files import write_refit_layer
+from winnow.prune.memory import refit_footprint
 from winnow.prune.methods.calibration import Weighted, split_sequences
 from winnow.prune.refit import ridge
 from winnow.prune.refit.layers import refit_layers

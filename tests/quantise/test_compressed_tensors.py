@@ -9,7 +9,6 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-from winnow.engine.gptq_memory import quantise_needs
 from winnow.errors import WinnowError
 from winnow.evaluate.fidelity import final_states
 from winnow.model.checkpoint.weights import Weights
@@ -21,6 +20,7 @@ from winnow.quantise import calibrate, formats, layer
 from winnow.quantise.containers.compressed_tensors.granite import AsMixtral
 from winnow.quantise.containers.compressed_tensors.size import predicted_bytes
 from winnow.quantise.containers.compressed_tensors.targets import Targets
+from winnow.quantise.memory import quantise_needs
 from winnow.quantise.write import write_quantised
 from winnow.store.saves import Saves
 

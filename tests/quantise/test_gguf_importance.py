@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from winnow.data.tokens import Tokens
-from winnow.engine.gptq_memory import importance_budget
 from winnow.errors import WinnowError
 from winnow.quantise.llama_cpp.convert import quantise
 from winnow.quantise.llama_cpp.importance import write_importance
 from winnow.quantise.llama_cpp.importance_entries import LEAST_TOKENS
+from winnow.quantise.memory import importance_budget
 from winnow.store.saves import Saves
 
 import gguf_models

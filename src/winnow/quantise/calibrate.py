@@ -5,13 +5,13 @@ from functools import partial
 
 from torch import Tensor
 
-from winnow.engine.gptq_memory import gptq_budget
 from winnow.engine.runner import LayerRunner
 from winnow.engine.sweep import Step, sweep
 from winnow.prune.methods.calibration import Weighted
 from winnow.prune.refit.layers import LayerRefit
 from winnow.quantise.layer import Packed, fit_layer
 from winnow.quantise.matrix import Matrix
+from winnow.quantise.memory import gptq_budget
 from winnow.store.saves import Saves
 
 

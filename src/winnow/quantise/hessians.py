@@ -13,11 +13,11 @@ from torch import Tensor
 
 from winnow.engine.backends import routed_rows
 from winnow.engine.batch import Batch
-from winnow.engine.gptq_memory import GATHERED_ROWS
 from winnow.engine.offload import Offloaded
 from winnow.engine.sweep import Step
 from winnow.engine.table import Table
 from winnow.quantise.inputs import collecting
+from winnow.quantise.memory import GATHERED_ROWS
 
 _PRIOR_ROWS = 0.25  # per column: an estimate from this many rows counts as much as the prior
 

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from winnow.engine.experts import inner_activation
-from winnow.engine.gptq_memory import experts_at_once
 from winnow.engine.sweep import Step
 from winnow.errors import WinnowError
 from winnow.model.architecture.split import ROW_PARALLEL
@@ -16,6 +15,7 @@ from winnow.model.codecs.grid import Rounded
 from winnow.quantise.gptq import gptq, round_to_nearest
 from winnow.quantise.hessians import RoutedInputs, gather_inputs
 from winnow.quantise.matrix import Matrix
+from winnow.quantise.memory import experts_at_once
 
 Packed = dict[str, Tensor]  # by stored name, in host memory
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from winnow.engine.memory import cache_bytes
+from winnow.evaluate.memory import cache_bytes
 from winnow.model import hub
 from winnow.run.resolve.run import Run
 from winnow.stages.base.host import Host

@@ -2,7 +2,7 @@
 
 import psutil
 
-from winnow.engine.memory import Machine
+from winnow.engine.budget import Machine
 from winnow.model.architecture.split import USUAL_GPU_BYTES
 from winnow.run.config.settings import MACHINE_KEYS, Settings
 from winnow.run.resolve.devices import shares_devices

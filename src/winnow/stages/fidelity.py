@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from winnow.engine.gguf_memory import gguf_fidelity_needs
-from winnow.engine.memory import Needs, fidelity_needs
+from winnow.engine.budget import Needs
 from winnow.errors import WinnowError
+from winnow.evaluate.memory import fidelity_budget, gguf_fidelity_needs
 from winnow.stages.base.job import Job, open_weights, open_whole
 from winnow.stages.base.resources import Hardware, Resources, forward_minutes, on_device
 from winnow.stages.base.stage import Stage, keys, where_set
@@ -78,7 +78,7 @@ class FidelityReference(Stage):
         write_tensors(self.path, states, dtype=runner.compute.dtype_name)
 
     def _needs(self, hardware: Hardware) -> Needs:
-        return fidelity_needs(self.weights.model.layout, hardware.machine, **self.sizes)
+        return fidelity_budget(self.weights.model.layout, hardware.machine, **self.sizes).needs
 
 
 @dataclass(frozen=True, eq=False)

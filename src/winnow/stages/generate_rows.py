@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from winnow.data.sources.self_generated import NAME
-from winnow.engine.memory import Needs
+from winnow.engine.budget import Needs
 from winnow.stages.base.job import Job, open_whole
 from winnow.stages.base.resources import Hardware, Resources, gigabytes, on_device, reading_minutes
 from winnow.stages.base.stage import Stage

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from winnow.data.chat.template_files import with_template
-from winnow.engine.importance_memory import importance_needs
-from winnow.engine.memory import writing_needs
+from winnow.prune.memory import writing_needs
 from winnow.quantise.llama_cpp.tools import find_converter, find_program
+from winnow.quantise.memory import importance_budget
 from winnow.report.public_names import hub_name
 from winnow.stages.base.job import Job, open_weights
 from winnow.stages.base.resources import Hardware, Resources, forward_minutes, on_device, reading_minutes
@@ -62,7 +62,7 @@ class Importance(ReadsUnquantised):
 
     def resources(self, hardware: Hardware) -> Resources:
         tokens = self.tokens.most_tokens
-        needs = importance_needs(self.layout, hardware.machine, tokens=tokens, seq_len=self.tokens.seq_len)
+        needs = importance_budget(self.layout, hardware.machine, tokens=tokens, seq_len=self.tokens.seq_len).needs
         return on_device(hardware, needs, 2 * forward_minutes(self.layout, tokens))
 
     def make(self, job: Job) -> None:

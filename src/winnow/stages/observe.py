@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from winnow.engine.memory import Needs, observation_needs
+from winnow.engine.budget import Needs
 from winnow.errors import WinnowError
+from winnow.prune.memory import observation_budget
 from winnow.stages.base.job import Job, open_weights
 from winnow.stages.base.resources import Hardware, Resources, forward_minutes, on_device, reading_minutes
 from winnow.stages.base.shard import Shard, Sharded
@@ -47,7 +48,9 @@ class Statistics(Artifact):
     def needs(self, hardware: Hardware, tokens: int, sources: int) -> Needs:
         """Return the needs of a job that observes `tokens` in all, of so many sources like this one."""
         sizes = {"tokens": tokens, "sources": sources, "seq_len": self.sample.seq_len}
-        return observation_needs(self.weights.model.layout, hardware.machine, probe_tokens=self.probe_tokens, **sizes)
+        return observation_budget(
+            self.weights.model.layout, hardware.machine, probe_tokens=self.probe_tokens, **sizes
+        ).needs
 
     def stored_bytes(self) -> float:
         return self.needs(self.host.hardware, self.sample.most_tokens, sources=1).output_bytes

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, Literal
 
-from winnow.engine.memory import planning_needs
+from winnow.prune.memory import planning_needs
 from winnow.prune.methods.catalog import Method, find_method
 from winnow.stages.base.job import Job, open_weights
 from winnow.stages.base.resources import Hardware, Resources, forward_minutes, on_device

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from winnow.data.chat.template_files import write_template
-from winnow.engine.quantise_memory import quantise_needs
 from winnow.model.architecture.split import planned_gpus
+from winnow.quantise.memory import quantise_needs
 from winnow.stages.base.job import Job, open_weights
 from winnow.stages.base.resources import Hardware, Resources, forward_minutes, on_device
 from winnow.stages.sample import Calibration
@@ -32,8 +32,9 @@ class Quantise(QuantisedCheckpoint):
     def resources(self, hardware: Hardware) -> Resources:
         tokens = min(self.most_tokens, self.tokens.most_tokens)
         sizes = {"kept": self.variant.experts, "tokens": tokens, "seq_len": self.tokens.seq_len}
+        format = self.variant.stored_as
         needs = quantise_needs(
-            self.layout, hardware.machine, format=self.variant.format, against_original=self._refits, **sizes
+            self.layout, hardware.machine, format.bits, format.reads_data, against_original=self._refits, **sizes
         )
         passes = _PASSES + self._refits * _REFIT_PASSES
         return on_device(hardware, needs, forward_minutes(self.layout, passes * tokens))

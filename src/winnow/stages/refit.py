@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from winnow.engine.memory import Needs, refit_needs
+from winnow.engine.budget import Needs
+from winnow.prune.memory import refit_budget
 from winnow.stages.base.job import Job, open_weights
 from winnow.stages.base.resources import Hardware, Resources, forward_minutes, on_device
 from winnow.stages.base.variant import Step
@@ -71,4 +72,4 @@ class Refit(Step):
 
     def _needs(self, hardware: Hardware) -> Needs:
         sizes = {"kept": self.variant.experts, "tokens": self._token_count, "seq_len": self.tokens.seq_len}
-        return refit_needs(self.layout, hardware.machine, **sizes)
+        return refit_budget(self.layout, hardware.machine, **sizes).needs

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from winnow.engine.memory import writing_needs
+from winnow.prune.memory import writing_needs
 from winnow.report.card import write_card
 from winnow.stages.base.job import Job, open_weights
 from winnow.stages.base.resources import Hardware, Resources, reading_minutes

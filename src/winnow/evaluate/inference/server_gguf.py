@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from winnow.data.tokens import Tokens
-from winnow.engine.gguf_memory import REQUESTS_IN_FLIGHT
 from winnow.errors import WinnowError
 from winnow.evaluate.inference.server import Server, ServerOptions, serving
 from winnow.evaluate.inference.server_command import NO_SAMPLING_DEFAULTS
+from winnow.evaluate.memory import REQUESTS_IN_FLIGHT
 from winnow.progress import progress
 from winnow.quantise.llama_cpp.head import OutputHead
 from winnow.quantise.llama_cpp.tools import find_program

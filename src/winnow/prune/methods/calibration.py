@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from winnow.data.kinds import Kind
 from winnow.data.sampling.labels import Labels
 from winnow.data.tokens import Tokens
-from winnow.engine.prune_memory import CHECKING_SHARE
+from winnow.prune.memory import CHECKING_SHARE
 from winnow.prune.methods.token_frequency import PLAN_EXPONENT, discounted, token_frequencies
 from winnow.prune.observe.probe import probe_weights
 

@@ -11,10 +11,10 @@ from torch import Tensor
 from winnow.data.tokens import Tokens
 from winnow.engine.batch import Batch
 from winnow.engine.compiling import compile_parts, repays_compiling
-from winnow.engine.prune_memory import observation_budget
 from winnow.engine.resume import Totals
 from winnow.engine.runner import LayerRunner
 from winnow.engine.sweep import Step, sweep
+from winnow.prune.memory import observation_budget
 from winnow.prune.observe.measure import fastest_measure
 from winnow.prune.observe.probe import Probe, probe_weights
 from winnow.prune.observe.statistics import Statistics

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from winnow.data.tokens import Tokens
 from winnow.engine.batch import Batch
-from winnow.engine.gptq_memory import importance_budget
 from winnow.engine.resume import Totals
 from winnow.engine.runner import LayerRunner
 from winnow.engine.sweep import sweep
@@ -18,6 +17,7 @@ from winnow.quantise.llama_cpp.importance_entries import importance_entries
 from winnow.quantise.llama_cpp.importance_file import write_importance_file
 from winnow.quantise.llama_cpp.outline import read_outline
 from winnow.quantise.llama_cpp.squares import summing_squares
+from winnow.quantise.memory import importance_budget
 from winnow.store.saves import Saves
 
 

@@ -1,12 +1,13 @@
 """The hardware that a run is planned for, and what one job needs of it.
 
-Memory figures come from `engine.memory`, by which the jobs also choose where to keep their tensors.
+Memory figures come from each package's `memory`, by which the jobs also choose where to keep their tensors.
 """
 
 import math
 from dataclasses import dataclass, replace
 
-from winnow.engine.memory import Machine, Needs, generation_needs
+from winnow.engine.budget import Machine, Needs
+from winnow.evaluate.memory import generation_needs
 from winnow.model.architecture.layout import Layout
 from winnow.model.architecture.split import NODE_GPUS
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from filelock import FileLock
 
 from winnow.data.chat.template_files import with_template
-from winnow.engine.memory import Needs
+from winnow.engine.budget import Needs
 from winnow.evaluate.inference.parallelism import splitting_gpus
 from winnow.evaluate.inference.server_command import is_llama_server, llama_server_command
 from winnow.evaluate.inference.server_warnings import server_warnings

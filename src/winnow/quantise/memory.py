@@ -4,8 +4,8 @@ import math
 from dataclasses import replace
 
 from winnow.engine.budget import Budget, Demand, Footprint, Machine, Needs, make_budget, stream_bytes
-from winnow.engine.prune_memory import refit_footprint
 from winnow.model.architecture.layout import Layout
+from winnow.prune.memory import refit_footprint
 
 GATHERED_ROWS = 8192  # of one expert's inputs, at once
 
@@ -24,9 +24,9 @@ def experts_at_once(layout: Layout) -> int:
 def quantise_needs(
     layout: Layout,
     machine: Machine,
-    *,
     bits: float,
     reads_data: bool,
+    *,
     kept: int,
     tokens: int,
     seq_len: int,

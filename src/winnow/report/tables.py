@@ -1,13 +1,14 @@
 """Write rows as CSV and Markdown, in which users' text stays text."""
 
+import csv
+import math
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
 from tabulate import tabulate
 
 from winnow.report.markup import markdown_text
-from winnow.store.files import write_text
+from winnow.store.files import whole_file
 
 Row = dict[str, Any]
 
@@ -16,13 +17,14 @@ def write_csv(path: Path, rows: list[Row], columns: list[str] | None = None) -> 
     def inert(cell: Any) -> Any:
         """Quote text that a spreadsheet would run as a formula."""
         if not isinstance(cell, str):
-            return cell
+            return None if isinstance(cell, float) and math.isnan(cell) else cell
         cell = cell.replace("\r", "\n")  # a carriage return would go unquoted, and so begin a row
         return f"'{cell}" if cell.startswith(tuple("=+-@\t\n")) else cell
 
     names = columns or list(dict.fromkeys(name for row in rows for name in row))
-    cells = [[inert(row.get(name)) for name in names] for row in rows]
-    write_text(path, pd.DataFrame(cells, columns=list(map(inert, names)), dtype=object).to_csv(index=False))
+    with whole_file(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+        lines = [names, *(map(row.get, names) for row in rows)]
+        csv.writer(file, lineterminator="\n").writerows(map(inert, line) for line in lines)
 
 
 def shown_columns(rows: list[Row]) -> dict[str, list[str]]:

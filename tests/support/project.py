@@ -15,6 +15,7 @@ from winnow.run.pipeline import Pipeline
 from winnow.run.repair import open_results
 from winnow.run.resolve.resolver import resolve
 
+import forking
 import tiny
 
 WINNOW = Path(sys.executable).with_name("winnow")
@@ -29,15 +30,15 @@ class Project:
         self.config |= {"benchmarks": "[]", "decontaminate": "[]"}
         self.environment = {**os.environ, "XDG_CACHE_HOME": str(folder / "cache"), "HF_HOME": str(folder / "hf")}
 
-    def start(self, *arguments, config=None, through=(), **options):
-        command = [*through, WINNOW, *arguments, "--cores", "2", "--config", *self._pairs(config or {})]
-        return subprocess.Popen(
-            command, cwd=self.folder, env=self.environment, stderr=subprocess.STDOUT, text=True, **options
-        )
+    def start(self, *arguments, config=None, through=(), forks=False, **options):
+        """Start the real command. Unless it `forks`, it and its jobs are fresh interpreters, which take signals."""
+        words = [*through, WINNOW, *arguments, "--cores", "2", "--config", *self._pairs(config or {})]
+        words, variables = forking.command(words, self.environment) if forks else (words, self.environment)
+        return subprocess.Popen(words, cwd=self.folder, env=variables, stderr=subprocess.STDOUT, text=True, **options)
 
     def run(self, *arguments, succeeds=True, **config):
         """Run the real command, and return all that it printed."""
-        process = self.start(*arguments, config=config, stdout=subprocess.PIPE)
+        process = self.start(*arguments, config=config, forks=True, stdout=subprocess.PIPE)
         printed = process.communicate()[0]
         assert (process.returncode == 0) == succeeds, printed
         assert "Traceback" not in printed, printed

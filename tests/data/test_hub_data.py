@@ -200,7 +200,7 @@ import json
 from winnow.data.sources.hub_rows import HubSplit, pooled_lines
 from winnow.data.sources.spec import parse_spec
 from winnow.errors import WinnowError
-from winnow.model import hub
+from winnow.data.sources import hub
 
 def outcome(spec):
     try:

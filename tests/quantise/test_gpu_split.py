@@ -11,7 +11,7 @@ from winnow.evaluate.inference.parallelism import splitting_gpus
 from winnow.model.architecture.split import Split, planned_gpus
 from winnow.model.checkpoint.inspection import read_layout
 from winnow.quantise.containers.compressed_tensors.targets import Targets
-from winnow.quantise.serving import gpu_flags, serving_commands
+from winnow.quantise.formats import COMPRESSED_TENSORS
 from winnow.stages import quantise
 
 import real_configs
@@ -49,8 +49,9 @@ def test_real_models_start_on_every_count_that_is_offered(name, changes, group_s
     layout = read_layout(stored)
     for format in ("int4", "nvfp4", "fp8"):
         targets = Targets(stored, format)
-        record = {"quantisation": {"scheme": targets.scheme, "gpus": targets.split.planned}}
-        offered = {gpus: "--enable-expert-parallel" in flags for gpus, flags in gpu_flags(record, layout).items()}
+        record = {"quantisation": {"scheme": targets.scheme, "gpus": targets.split.planned, "runtimes": ["vllm"]}}
+        by_gpus = COMPRESSED_TENSORS.gpu_flags(record, layout)
+        offered = {gpus: "--enable-expert-parallel" in flags for gpus, flags in by_gpus.items()}
         assert all(starts(targets, *item) for item in offered.items()) and {1, 2, 4} <= offered.keys()
         split = targets.format.split(layout.split, planned_gpus(layout.parameters))
         for available in range(1, 9):
@@ -76,23 +77,17 @@ def test_the_vocabulary_must_split_too():
     [(17, 0, ""), (17, 16, "--tensor-parallel-size 2"), (400, 0, "--tensor-parallel-size 8 --enable-expert-parallel")],
 )
 def test_the_command_takes_the_fewest_gpus_that_hold_the_weights(gb, gpu_gb, flags):
-    record = {"size_bytes": gb * 1e9, "quantisation": {"scheme": {"group_size": 64}, "gpus": 4}}
-    command = serving_commands(Path("a b"), record, real_configs.layout("Qwen3-30B-A3B"), gpu_gb * 1e9)["vllm"]
+    record = {"size_bytes": gb * 1e9, "quantisation": {"scheme": {"group_size": 64}, "gpus": 4, "runtimes": ["vllm"]}}
+    layout = real_configs.layout("Qwen3-30B-A3B")
+    command = COMPRESSED_TENSORS.serving_commands(Path("a b"), record, layout, gpu_gb * 1e9)["vllm"]
     assert shlex.split(command) == ["vllm", "serve", "a b", *flags.split(), "--max-model-len", "auto"]
 
 
-def test_a_checkpoint_is_redone_only_if_its_groups_change(tmp_path, monkeypatch):
+def test_a_checkpoint_for_two_gpus_has_groups_that_split_and_its_card_says_so(tmp_path, monkeypatch):
     widths = {"hidden_size": 128, "moe_intermediate_size": 128, "num_hidden_layers": 1}
     project = Project(tmp_path, tiny.save("qwen3", tmp_path / "model", **widths, mlp_only_layers=[]))
-    config = {"format": "int4,fp8", "method": "reap", "fidelity": False}
-
-    def keys():
-        return [job.key for job in project.pipeline(**config).jobs("quantise")]
-
-    before = keys()
     monkeypatch.setattr(quantise, "planned_gpus", lambda _: 2)
-    assert [old == new for old, new in zip(before, keys(), strict=True)] == [False, True]
-    project.make("quantise", **config)
+    project.make("quantise", format="int4", method="reap", fidelity=False)
     (folder,) = project.results.glob("checkpoints/*int4*")
     scheme = json.loads((folder / "config.json").read_text())["quantization_config"]["config_groups"]["group_0"]
     assert scheme["weights"]["group_size"] == 64

@@ -176,7 +176,7 @@ def test_a_stored_int4_checkpoint_is_made_again_only_if_its_groups_change(tmp_pa
     (stored,) = project.results.glob("checkpoints/*int4*")
     assert with_stored_keys(project.pipeline()).jobs("quantise")[0].location == stored
     shutil.copy(STORED / "0d40bce/results/runs/samples.json", project.results / "runs")
-    monkeypatch.setattr(Split, "in_format", lambda split, _, gpus: replace(split, group_size=32 // gpus))
+    monkeypatch.setattr(Split, "in_groups", lambda split, _sizes, _least, gpus: replace(split, group_size=32 // gpus))
     monkeypatch.setattr(quantise, "planned_gpus", lambda _: 2)
     assert with_stored_keys(project.pipeline()).jobs("quantise")[0].location != stored
 

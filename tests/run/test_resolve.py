@@ -5,7 +5,6 @@ import pytest
 
 from winnow.errors import WinnowError
 from winnow.evaluate.benchmarks import RELEASES, Release, smoke_release
-from winnow.model import hub
 from winnow.run.config.settings import load_settings
 from winnow.run.pipeline import Pipeline
 from winnow.run.resolve import task_files
@@ -171,7 +170,7 @@ def test_trust_remote_code_decides_the_tokens_only_where_the_tokenizer_has_code(
 
 
 def test_max_download_gb_redoes_nothing_while_a_source_is_still_fetched_whole(resolved, monkeypatch):
-    monkeypatch.setattr(hub, "dataset_commit", lambda *_: "c0ffee")
+    monkeypatch.setattr("winnow.data.sources.hub.dataset_commit", lambda *_: "c0ffee")
     first = resolved(dataset="org/rows:4")
     fetched = {"source": "org/rows", "commit": "c0ffee", "is_whole": True, "size_bytes": 10**8, "max_download_gb": 0.5}
     write_record(first.jobs("fetch_rows")[0].path, fetched)

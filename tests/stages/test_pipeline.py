@@ -36,7 +36,7 @@ def pipeline(tmp_path, monkeypatch):
     """Return a function that resolves a config among the stored inputs, with the Hub's and lm-eval's versions fixed."""
     shutil.copytree(STORED / "inputs", tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(hub, "dataset_commit", lambda *_: "c0ffee")
+    monkeypatch.setattr("winnow.data.sources.hub.dataset_commit", lambda *_: "c0ffee")
     monkeypatch.setattr(harness_files, "version", lambda _: "0.4.13")
 
     def build(config):

@@ -32,10 +32,6 @@ class Variant(BaseModel, frozen=True):
         return self.stored_as.container.quantises
 
     @property
-    def is_gguf(self) -> bool:
-        return self.stored_as.container is GGUF
-
-    @property
     def unquantised(self) -> "Variant":
         """What all formats of this variant are made from."""
         return self.model_copy(update={"format": SOURCE.name, "predicted_bytes": 0})
@@ -100,5 +96,11 @@ class Subject(BaseModel, frozen=True):
         return self.stored_as.rounds_inputs if self.variant else self.model.rounds_inputs
 
     @property
+    def in_engine(self) -> bool:
+        """Whether Winnow's engine can run it, and not only its runtime's server."""
+        return self.stored_as.container.in_engine
+
+    @property
     def is_gguf(self) -> bool:
+        """Whether `llama-server` runs it. Only the code that drives that program asks."""
         return self.stored_as.container is GGUF

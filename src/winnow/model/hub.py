@@ -1,7 +1,7 @@
-"""Fetch models, their tensor headers and datasets' commits from the Hugging Face Hub."""
+"""Fetch models and their tensor headers from the Hugging Face Hub."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +10,6 @@ from huggingface_hub.errors import EntryNotFoundError
 from huggingface_hub.utils import filter_repo_objects
 from tenacity import retry, retry_if_exception, stop_after_attempt, wait_exponential
 
-from winnow.data.sources.spec import SourceSpec
 from winnow.errors import WinnowError, first_line, naming_model
 from winnow.model.checkpoint.adapters import ADAPTER_CONFIG, refuse_adapter
 from winnow.model.checkpoint.headers import (
@@ -137,21 +136,6 @@ def is_fetched(name: str, commit: str) -> bool:
     """Return whether the cache still holds the model. It never uses the network."""
     config = hub.try_to_load_from_cache(name, CONFIG, revision=commit)
     return isinstance(config, str) and (_has_weights(folder := Path(config).parent) or any(folder.glob(PICKLED)))
-
-
-def _dataset_remedy(name: str) -> str:
-    page = f"{hub.constants.ENDPOINT}/datasets/{name}"
-    return f"If it is gated or private, ask for access at {page} and run `hf auth login`."
-
-
-def explaining_dataset(spec: SourceSpec) -> AbstractContextManager[None]:
-    return explained(f"{spec.label} can't be loaded", f"Check the network. {_dataset_remedy(spec.repository)}")
-
-
-def dataset_commit(name: str, revision: str | None) -> str:
-    remedy = f"Check the name or path, any @revision and the network. {_dataset_remedy(name)}"
-    with explained(f"'{name}' is no file or folder, and the Hub does not give such a dataset", remedy):
-        return str(hub.dataset_info(name, revision=revision, timeout=30).sha)
 
 
 def _has_weights(folder: Path) -> bool:

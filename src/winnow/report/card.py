@@ -14,7 +14,7 @@ from huggingface_hub import metadata_load
 from winnow.errors import first_line
 from winnow.model.architecture.feasibility import expert_count_warning
 from winnow.model.architecture.layout import Layout
-from winnow.quantise.serving import gpu_flags, serving_commands
+from winnow.quantise.formats import container_of
 from winnow.report.markup import markdown_text
 from winnow.report.public_names import hub_name, public_settings
 from winnow.store.checksums import CARD, RECORD
@@ -48,9 +48,8 @@ def card_text(metadata: dict[str, Any], original: dict[str, Any], record: dict[s
     """Return a card without measurements. `original` holds the original's sizes, and `layout` is its layout."""
     settings = public_settings(record)
     quantisation = record.get("quantisation", {})
-    commands = serving_commands(Path(), record, layout)
-    library = "gguf" if "file" in quantisation else "transformers" if "transformers" in commands else "vllm"
-    metadata = {"library_name": library, "tags": ["winnow", "mixture-of-experts"]} | metadata
+    container = container_of(record)
+    metadata = {"library_name": container.library(record), "tags": ["winnow", "mixture-of-experts"]} | metadata
     if settings.get("revision"):  # only models from the Hub have one
         metadata["base_model"] = settings["model"]
         metadata |= {"base_model_relation": "quantized"} if quantisation else {}
@@ -69,8 +68,8 @@ def card_text(metadata: dict[str, Any], original: dict[str, Any], record: dict[s
         settings=settings,
         warning=layout and expert_count_warning(layout, record["plan"]["experts"]),
         quantisation=quantisation,
-        commands=commands,
-        gpu_flags=gpu_flags(record, layout) if layout and "vllm" in commands else {},
+        commands=container.serving_commands(Path(), record, layout),
+        gpu_flags=container.gpu_flags(record, layout),
         measurements=_marked(_NOT_MEASURED),
         recipe=textwrap.indent(recipe, "    "),  # no name in the settings can break out of that
     )

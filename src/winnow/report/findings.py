@@ -5,6 +5,7 @@ from itertools import pairwise
 
 from winnow.data.kinds import Kind
 from winnow.evaluate.grade import REASONS
+from winnow.quantise.formats import FORMATS
 from winnow.report.files import RunFiles
 from winnow.report.model_results import ModelResult, all_columns, by_answer_kl
 from winnow.report.statistics import Change, Score
@@ -83,11 +84,8 @@ def legends(files: RunFiles, model_results: list[ModelResult]) -> list[str]:
         )
     if any(result.fidelity and result.fidelity.tool_calls for result in model_results):
         lines.append("tool_calls_reproduced is a share of the held-out calls that the original reproduces exactly.")
-    formats = {variant.format for variant in files.variants}
-    if "fp8" in formats:
-        lines.append("Figures for fp8 include the rounding of activations that vLLM does.")
-    if any(variant.is_gguf for variant in files.variants):
-        lines.append("Figures for GGUF files come from llama-server, and include its rounding of activations.")
+    notes = (format.note for format in FORMATS.values() if any(item.stored_as is format for item in files.variants))
+    lines += dict.fromkeys(filter(None, notes))
     if files.heldout or all_columns(model_results):
         lines.append("Brackets hold 95% intervals.")
     by_options: dict[str, list[str]] = {}

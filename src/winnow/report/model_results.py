@@ -8,7 +8,6 @@ from typing import Any
 from winnow.evaluate.benchmarks import score_columns
 from winnow.evaluate.loops import ends_in_a_loop
 from winnow.evaluate.subjects import Subject
-from winnow.quantise.serving import serving_commands
 from winnow.report.fidelity import Divergence
 from winnow.report.files import BenchmarkFiles, ModelFiles, RunFiles
 from winnow.report.statistics import Change, Score, paired_change, pass_at
@@ -99,7 +98,8 @@ def _model_result(files: RunFiles, model: ModelFiles) -> ModelResult:
         sizes = read_record(model.record) if model.record.exists() else {}
     if sizes and variant:
         result.checkpoint = model.record.parent.relative_to(files.results).as_posix()
-        result.serving = serving_commands(model.record.parent, sizes, files.model.layout, files.gpu_bytes)
+        container = variant.stored_as.container
+        result.serving = container.serving_commands(model.record.parent, sizes, files.model.layout, files.gpu_bytes)
     if sizes:
         result.parameters, result.size_gb = sizes["parameters"], sizes["size_bytes"] / 1e9
     else:

@@ -6,6 +6,7 @@ from typing import Any
 
 from winnow.data.files.paths import is_local
 from winnow.data.sources.spec import parse_spec
+from winnow.quantise.formats import SOURCE
 
 _IN_HUB_CACHE = re.compile(r"models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]+)/?$")
 _BY_SOURCE = {"columns", "source_weights"}
@@ -45,7 +46,7 @@ def hub_name(record: dict[str, Any]) -> str:
     """Return a name for the checkpoint that is valid on the Hub, such as Qwen3-30B-A3B-reconstruct-refit-96e."""
     settings = public_settings(record)
     changes = [] if settings.get("method") == "none" else [settings.get("method"), f"{record['plan']['experts']}e"]
-    ending = "".join(f"-{part}" for part in (*changes, settings.get("format")) if part not in (None, "source"))
+    ending = "".join(f"-{part}" for part in (*changes, settings.get("format")) if part not in (None, SOURCE.name))
     name = settings.get("model", "model").rpartition("/")[2][: _LONGEST_NAME - len(ending)] + ending
     return re.sub(r"[-.]{2,}", "-", re.sub(r"[^A-Za-z0-9_.]+", "-", name)).strip("-.")
 

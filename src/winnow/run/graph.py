@@ -9,7 +9,7 @@ from winnow.evaluate.benchmarks import RELEASES
 from winnow.evaluate.harness.options import TaskOptions
 from winnow.evaluate.options import GenerationOptions
 from winnow.evaluate.subjects import Subject, Variant
-from winnow.quantise.formats import GGUF
+from winnow.quantise.formats import COMPRESSED_TENSORS, GGUF
 from winnow.run.config.settings import HARNESS_OPTIONS, Settings
 from winnow.run.recipe import recipe
 from winnow.run.resolve.run import Run
@@ -134,12 +134,17 @@ class Graph:
         source = self._unquantised(plain) if variant.steps else None
         tokens = self.calibration if variant.stored_as.reads_data else Calibration()
         described = recipe(settings, self.run.model, list(tokens))
-        if variant.stored_as.container is not GGUF:
+
+        def compressed_tensors() -> Checkpoint:
             most_tokens = settings.refit_tokens if tokens else 0
             return Quantise(host, variant, weights, source, tokens, most_tokens, settings.dtype, recipe=described)
-        importance = Importance(host, plain, weights, source, tokens, settings.dtype) if tokens else None
-        converted = ConvertGguf(host, plain, weights, source)
-        return QuantiseGguf(host, variant, weights, source, converted, importance, recipe=described)
+
+        def gguf() -> Checkpoint:
+            importance = Importance(host, plain, weights, source, tokens, settings.dtype) if tokens else None
+            converted = ConvertGguf(host, plain, weights, source)
+            return QuantiseGguf(host, variant, weights, source, converted, importance, recipe=described)
+
+        return {COMPRESSED_TENSORS: compressed_tensors, GGUF: gguf}[variant.stored_as.container]()
 
     def _unquantised(self, variant: Variant) -> WriteCheckpoint:
         is_for_vllm = any("vllm" in other.stored_as.container.runtimes for other in self.run.variants)
@@ -172,8 +177,8 @@ class Graph:
             "subject": subject,
             "model": self.model(subject),
             "original": self.run.model,
-            "has_gguf_models": any(variant.is_gguf for variant in self.run.variants),
-            "waits_for": {"checks": self.checks, "original": [self.weights] if subject.is_gguf else []},
+            "has_gguf_models": any(other.is_gguf for other in self.run.subjects),
+            "waits_for": {"checks": self.checks, "original": [] if subject.in_engine else [self.weights]},
         }
 
     def _lacks_scores(self) -> bool:

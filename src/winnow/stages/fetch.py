@@ -4,6 +4,7 @@ from contextlib import redirect_stderr
 from dataclasses import dataclass
 from pathlib import Path
 
+from winnow.data.sources.hub import explaining_dataset
 from winnow.data.sources.source import Source
 from winnow.model import hub
 from winnow.model.resolved import Model, Original
@@ -149,7 +150,7 @@ class FetchRows(Stage):
         from winnow.data.sources.hub_rows import HubSplit, pooled_lines
 
         spec, limit_gb = self.source.spec, self.source.max_download_gb
-        with hub.explaining_dataset(spec):
+        with explaining_dataset(spec):
             split = HubSplit.find(spec, self.source.content)
             size_bytes = split.size_up_to(limit_gb * 1e9)
             pool = split.pool(self.seed, limit_gb * 1e9) if size_bytes is None else {}

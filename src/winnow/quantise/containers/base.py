@@ -45,6 +45,12 @@ class Format:
     preset: str = ""  # compressed-tensors' name for the numbers
     packing: str = ""  # and for their bytes
 
+    @property
+    def note(self) -> str | None:
+        """What a reader of its measurements must be told."""
+        rounding = f"Figures for {self.name} include the rounding of activations that vLLM does."
+        return rounding if self.rounds_inputs else self.container.note
+
     def make_codec(self, dtype: "torch.dtype", group_size: int) -> "GridCodec":
         """Return its codec for a model of that type, with one of `group_sizes`."""
         return resolve_name(f"winnow.model.codecs.{self.codec}")(dtype, group_size if group_size > 1 else None)
@@ -84,6 +90,7 @@ class Container(ABC):
     quantises: ClassVar[bool] = True  # false if the weights stay as the original has them
     in_engine: ClassVar[bool] = True  # Winnow's engine runs it; otherwise it is measured through its runtime's server
     programs: ClassVar[tuple[str, ...]] = ()  # that make and serve it, beyond Winnow's own environment
+    note: ClassVar[str | None] = None  # on its measurements
 
     def check_tools(self, gguf_converter: str | None) -> None:  # noqa: B027 (most need none)
         """Raise unless the programs that make and check it are at hand."""
@@ -93,13 +100,15 @@ class Container(ABC):
         """Return the sizes in some of its formats, by name. It reads no weights."""
 
     @abstractmethod
-    def serving_commands(self, folder: Path, record: Record, layout: Layout, gpu_bytes: float = 0) -> dict[str, str]:
+    def serving_commands(
+        self, folder: Path, record: Record, layout: Layout | None, gpu_bytes: float = 0
+    ) -> dict[str, str]:
         """Return the command for each runtime that takes a checkpoint.
 
-        `layout` is the original's, and `gpu_bytes` the memory of one GPU, or 0 if that is not known.
+        `layout` is the original's and `gpu_bytes` the memory of one GPU, where they are known.
         """
 
-    def gpu_flags(self, record: Record, layout: Layout) -> dict[int, list[str]]:
+    def gpu_flags(self, record: Record, layout: Layout | None) -> dict[int, list[str]]:
         """Return vLLM's flags for each number of a node's GPUs that it can split a checkpoint over."""
         return {}
 

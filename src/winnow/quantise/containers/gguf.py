@@ -18,6 +18,7 @@ class Gguf(Container):
     runtimes = ("llama.cpp",)
     in_engine = False
     programs = ("llama-quantize", "llama-server")
+    note = "Figures for GGUF files come from llama-server, and include its rounding of activations."
 
     def check_tools(self, gguf_converter: str | None) -> None:
         for program in self.programs:
@@ -48,7 +49,9 @@ class Gguf(Container):
             for name in names
         }
 
-    def serving_commands(self, folder: Path, record: Record, layout: Layout, gpu_bytes: float = 0) -> dict[str, str]:
+    def serving_commands(
+        self, folder: Path, record: Record, layout: Layout | None, gpu_bytes: float = 0
+    ) -> dict[str, str]:
         path = folder / record["quantisation"]["file"]
         return {"llama.cpp": shlex.join(["llama-server", "--jinja", "--model", str(path)])}
 

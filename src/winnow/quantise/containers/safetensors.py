@@ -23,7 +23,9 @@ class Safetensors(Container):
         sizes = {count: layout.size_bytes - (layout.experts - count) * layout.expert_bytes for count in sizing.counts}
         return {format.name: FormatSizes(size_bytes=sizes, runtimes=self._runtimes({}, layout)) for format in formats}
 
-    def serving_commands(self, folder: Path, record: Record, layout: Layout, gpu_bytes: float = 0) -> dict[str, str]:
+    def serving_commands(
+        self, folder: Path, record: Record, layout: Layout | None, gpu_bytes: float = 0
+    ) -> dict[str, str]:
         """vLLM's command takes the fewest GPUs that hold the weights."""
         flags = self.gpu_flags(record, layout)
         needed = record["size_bytes"] / (_MOST_FULL * (gpu_bytes or USUAL_GPU_BYTES))
@@ -35,8 +37,8 @@ class Safetensors(Container):
         }
         return {runtime: shlex.join(words[runtime]) for runtime in self._runtimes(record, layout)}
 
-    def gpu_flags(self, record: Record, layout: Layout) -> dict[int, list[str]]:
-        if "vllm" not in self._runtimes(record, layout):
+    def gpu_flags(self, record: Record, layout: Layout | None) -> dict[int, list[str]]:
+        if not layout or "vllm" not in self._runtimes(record, layout):
             return {}
         split, flags = self._split(record, layout), dict[int, list[str]]({1: []})
         for gpus in range(2, NODE_GPUS + 1):
@@ -48,8 +50,8 @@ class Safetensors(Container):
     def library(self, record: Record) -> str:
         return "transformers" if "transformers" in self._offered(record) else "vllm"
 
-    def _runtimes(self, record: Record, layout: Layout) -> list[str]:
-        return [runtime for runtime in self._offered(record) if runtime != "vllm" or layout.in_vllm]
+    def _runtimes(self, record: Record, layout: Layout | None) -> list[str]:
+        return [runtime for runtime in self._offered(record) if runtime != "vllm" or not layout or layout.in_vllm]
 
     def _offered(self, record: Record) -> Sequence[str]:
         return self.runtimes

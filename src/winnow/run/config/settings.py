@@ -17,13 +17,13 @@ from pydantic import (
 
 from winnow.data.sources.spec import parse_spec
 from winnow.errors import WinnowError
+from winnow.evaluate.harness.options import ANY_TASK
 from winnow.evaluate.inference.server_secrets import public_argument
 from winnow.prune.methods.catalog import BEST_METHOD, REFIT
+from winnow.quantise.formats import SOURCE
 from winnow.run.config.values import (
     ANY_SOURCE,
-    ANY_TASK,
     RATIO_MEANING,
-    SOURCE_FORMAT,
     AnyCase,
     ByTask,
     Count,
@@ -111,7 +111,7 @@ class Settings(BaseModel):
         BEST_METHOD
     ]
     format: Annotated[list[Annotated[str, AfterValidator(checked_format)]], Listed, Unique, Field(min_length=1)] = [
-        SOURCE_FORMAT
+        SOURCE.name
     ]
     fit_gb: Annotated[Gigabytes | None, Unset, NotAuto] = None
     runtime: Annotated[Literal["vllm", "transformers", "llama.cpp"], AnyCase] = "vllm"
@@ -246,7 +246,7 @@ def _check_generation(settings: Settings) -> None:
 
 
 def _check_size(settings: Settings) -> None:
-    if 0 in settings.ratio and settings.format == [SOURCE_FORMAT] and not settings.fit_gb:
+    if 0 in settings.ratio and settings.format == [SOURCE.name] and not settings.fit_gb:
         raise WinnowError(f"ratio=0: {RATIO_MEANING}. Try 0.25, or name a `format` to remove bits alone.")
     if settings.runtime != "vllm" and not settings.fit_gb and "format" not in settings.model_fields_set:
         raise WinnowError(

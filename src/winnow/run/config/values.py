@@ -15,12 +15,12 @@ from pydantic import (
 from winnow.data.rows.columns import EXAMPLE, PARTS, column_key
 from winnow.data.sources.spec import parse_spec
 from winnow.errors import WinnowError
+from winnow.evaluate.harness.options import ANY_TASK
 from winnow.evaluate.inference.server_command import without_sampling_defaults
 from winnow.prune.methods.catalog import find_method
 from winnow.quantise.formats import FORMATS, find_format
 
-ANY_SOURCE = ANY_TASK = "*"
-SOURCE_FORMAT, COMPRESSED_FORMATS = "source", ("fp8", "int4", "nvfp4")
+ANY_SOURCE = "*"
 _DEFAULT_WORDS, _OFF_WORDS = ("", "null", "~", "auto"), ("false", "no", "off")
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d\d?)?"
 RATIO_MEANING = "it is the share of experts to remove, above 0 and below 1"

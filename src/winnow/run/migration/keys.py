@@ -70,10 +70,10 @@ def _former_key(artifact: Artifact, settings: Settings) -> str:
 
 def _is_written_alike(stage: Quantise) -> bool:
     """Return whether 0.6.0's checkpoint is free of the faults that CHANGELOG.md lists for 0.7.0."""
-    layout, format = stage.layout, stage.variant.format
-    split, whole = (layout.split.in_format(format, gpus) for gpus in (stage.gpus, 1))
+    layout, format = stage.layout, stage.variant.stored_as
+    split, whole = (format.split(layout.split, gpus) for gpus in (stage.gpus, 1))
     return not (
-        format == "nvfp4"
+        format.has_global_scale
         or split.group_size != whole.group_size
         or any(split.quantises(width) != whole.quantises(width) for width in split.dense_widths)
         or layout.quantisation

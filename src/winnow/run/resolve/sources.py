@@ -4,12 +4,11 @@ import platform
 from contextlib import suppress
 
 from winnow.data.files.paths import is_local
-from winnow.data.sources import self_generated, stdlib
+from winnow.data.sources import hub, self_generated, stdlib
 from winnow.data.sources.folders import data_files
 from winnow.data.sources.source import Source
 from winnow.data.sources.spec import SourceSpec, parse_spec
 from winnow.errors import WinnowError, first_line
-from winnow.model import hub
 from winnow.run.config.settings import Settings
 from winnow.run.config.values import ANY_SOURCE
 from winnow.run.resolve.default_data import NO_GENERAL_MIX, general_mix

@@ -38,7 +38,8 @@ def _next_steps(pipeline: Pipeline) -> str:
     if pipeline.settings.fit_gb:  # the recommendation says what to do
         return ""
     checkpoint = next(iter(pipeline.checkpoints.values()))
-    commands = ["export {} FOLDER"] if checkpoint.needs_llama_cpp else ["chat {}", "export {} FOLDER"]
+    can_chat = checkpoint.variant.stored_as.container.in_engine
+    commands = ["chat {}", "export {} FOLDER"] if can_chat else ["export {} FOLDER"]
     lines = [
         "",
         "To try next:",

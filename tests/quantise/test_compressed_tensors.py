@@ -20,8 +20,8 @@ from winnow.quantise import calibrate, formats, layer
 from winnow.quantise.containers.compressed_tensors.granite import AsMixtral
 from winnow.quantise.containers.compressed_tensors.size import predicted_bytes
 from winnow.quantise.containers.compressed_tensors.targets import Targets
+from winnow.quantise.containers.compressed_tensors.write import write_quantised
 from winnow.quantise.memory import quantise_needs
-from winnow.quantise.write import write_quantised
 from winnow.store.saves import Saves
 
 import quantisers

@@ -152,7 +152,7 @@ def candidates(**models):
         subject = SimpleNamespace(label=name, variant=SimpleNamespace(steps=()))
         results.append(ModelResult(subject, size_gb=1, fidelity=fidelity, scores=scores))
     settings = tiny.settings(fit_gb=2, baseline=False, tolerance=0.05)
-    return SimpleNamespace(settings=settings, run=SimpleNamespace(variants=[1], benchmarks={"smoke": ""})), results
+    return SimpleNamespace(settings=settings, variants=[1], benchmarks={"smoke": ""}), results
 
 
 @pytest.mark.parametrize(

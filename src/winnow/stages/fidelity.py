@@ -103,7 +103,7 @@ class Fidelity(SubjectStage):
         return read_tensor_record(self.path).get("lacked_memory", False)
 
     def resources(self, hardware: Hardware) -> Resources:
-        if not (variant := self.subject.variant) or not variant.is_gguf:
+        if not (variant := self.subject.variant) or not self.subject.is_gguf:
             return self.reference.resources(hardware)
         layout, sizes = self.reference.weights.model.layout, self.reference.sizes
         file_bytes = variant.predicted_bytes or layout.size_bytes

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from winnow.data.chat.template_files import with_template
 from winnow.prune.memory import writing_needs
+from winnow.quantise.formats import GGUF
 from winnow.quantise.llama_cpp.tools import find_converter, find_program
 from winnow.quantise.memory import importance_budget
 from winnow.report.public_names import hub_name
@@ -96,9 +97,8 @@ class QuantiseGguf(QuantisedCheckpoint):
         return self.location / read_record(self.path)["quantisation"]["file"]
 
     def check_tools(self, has_conda: bool) -> None:
-        if not has_conda:
-            find_program("llama-quantize")
-            find_program("llama-server")
+        for program in () if has_conda else GGUF.programs:
+            find_program(program)
 
     def resources(self, hardware: Hardware) -> Resources:
         minutes = self.layout.parameters / _QUANTISED_PER_MINUTE
@@ -119,7 +119,7 @@ class QuantiseGguf(QuantisedCheckpoint):
             path, matrix = draft / f"{name}.gguf", self.importance.path if self.importance else None
             quantise(self.converted.path, matrix, self.variant.format, path, job.threads, repairs)
             checker.check(path)
-            self._describe(draft, {"file": path.name, "runtimes": ["llama.cpp"], "size_bytes": path.stat().st_size})
+            self._describe(draft, {"file": path.name, "runtimes": [*GGUF.runtimes], "size_bytes": path.stat().st_size})
 
 
 def _public_name(stage: ReadsUnquantised) -> str:

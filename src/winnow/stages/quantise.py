@@ -40,7 +40,7 @@ class Quantise(QuantisedCheckpoint):
         return on_device(hardware, needs, forward_minutes(self.layout, passes * tokens))
 
     def make(self, job: Job) -> None:
-        from winnow.quantise.write import write_quantised
+        from winnow.quantise.containers.compressed_tensors.write import write_quantised
 
         seq_len = self.tokens.seq_len
         runner = job.runner(open_weights(self.original, self.unquantised_folder), self.dtype, seq_len)

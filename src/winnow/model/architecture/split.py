@@ -69,10 +69,6 @@ class Split:
         group_size = max(served, key=lambda size: math.gcd(self.expert_widths[1] // size, planned))
         return replace(self, group_size=group_size, planned=planned)
 
-    def in_format(self, format: str, planned: int) -> Self:
-        sizes = {"fp8": (1,), "int4": (128, 64, 32, 16), "nvfp4": (16,)}[format]
-        return self.in_groups(sizes, 32, planned)
-
     def quantises(self, dense_width: int) -> bool:
         return self.group_size == 1 or dense_width % (self.group_size * self.planned) == 0
 

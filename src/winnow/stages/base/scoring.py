@@ -151,7 +151,7 @@ class Scoring(SubjectStage):
 
     def _has_unknown_needs(self, hardware: Hardware) -> bool:
         """Return whether the job may need more devices than the estimate says."""
-        if self.command and "{gpus}" not in self.command and not self.subject.is_gguf:
+        if self.command and "{gpus}" not in self.command and self.subject.in_engine:
             return True  # the command may fix a parallel size
         if self.subject.method != "compare":
             return False
@@ -159,12 +159,10 @@ class Scoring(SubjectStage):
         return not file_bytes or CACHE_ROOM * file_bytes * 2 * hardware.machine.itemsize > hardware.machine.device_bytes
 
     def _usable_gpus(self, gpus: int) -> int:
-        layout, variant = self.original.layout, self.subject.variant
-        if not self.command or self.subject.method == "compare" or self.subject.is_gguf:
+        if not self.command or self.subject.method == "compare" or not self.subject.in_engine:
             return gpus
-        split = layout.split
-        if variant and variant.is_quantised:
-            split = split.in_format(variant.format, planned_gpus(layout.parameters))
+        layout = self.original.layout
+        split = self.subject.stored_as.split(layout.split, planned_gpus(layout.parameters))
         return splitting_gpus(gpus, split, self.command)
 
     def _needs(self, hardware: Hardware, gpus: int) -> Needs:

@@ -1,6 +1,5 @@
 """The process that Snakemake starts for a job: its log, its devices, and the few lines that explain its failure."""
 
-import gc
 import logging
 import os
 import resource
@@ -10,6 +9,7 @@ from typing import Any
 
 from filelock import FileLock
 
+from winnow.engine.garbage_collector import collect_rarely
 from winnow.errors import WinnowError, first_line
 from winnow.progress import send_stderr_to, terminal
 from winnow.run.forecast import jobs_at_once
@@ -36,8 +36,7 @@ def failures_folder(results: Path) -> Path:
 
 def run_job(snakemake: Any) -> None:
     """Run the stage that makes the job's output. Tracebacks go to the log, and only the cause to the user."""
-    # Collecting would take a quarter of the time of importing torch, for objects that live as long as the job.
-    gc.set_threshold(100_000)
+    collect_rarely()
     # An idle OpenMP thread spins for milliseconds, which starves its partner whenever other work shares the cores.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", _SPIN_COUNT)
@@ -96,7 +95,6 @@ def _run_and_explain(run: Run, stage: Stage, job: Job) -> None:
         sys.exit(record(cause))
     log.info("Host memory peaked at %.2f GB", _peak_host_bytes() / 1e9)
     failure.unlink(missing_ok=True)
-    gc.freeze()  # or exiting would spend a second on collecting the libraries' objects
 
 
 def _peak_host_bytes() -> int:

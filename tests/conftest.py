@@ -3,6 +3,7 @@
 import compileall
 import gc
 import os
+from functools import cache
 from unittest.mock import patch
 
 import pytest
@@ -53,11 +54,16 @@ def pytest_unconfigure():
 
 @pytest.fixture(scope="session", autouse=True)
 def usual_process():
+    """Compute on one thread, and share between tests what is slow to make."""
     import torch
+    from torch.utils import collect_env
 
+    import drawing
     import forking
 
     torch.set_num_threads(1)
+    collect_env.get_env_info = cache(collect_env.get_env_info)  # lm-eval asks after each task, and it runs pip
+    drawing.install()
     forking.install()
 
 

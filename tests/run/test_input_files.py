@@ -20,6 +20,7 @@ from winnow.store.files import whole_folder, write_record, write_text
 from winnow.store.pins import Pins
 from winnow.store.saves import Saves
 
+import drawing
 import tiny
 from project import Project
 
@@ -233,6 +234,8 @@ def test_every_deleted_table_is_made_again_and_nothing_else_is(project):
     assert len(tables) >= 11
     for path, content in tables.items():
         path.unlink()
+        if path.suffix == ".html":
+            drawing.forget()
         assert set(project.make()) - {"describe_samples"} == {"report"}
         assert path.read_bytes() == content
 

@@ -76,14 +76,14 @@ def model_headers(name: str, commit: str) -> dict[str, Header]:
 
 def tensor_map(name: str, commit: str | None, trust_remote_code: bool) -> "TensorMap":
     """Read the headers of a model on the Hub or, without a commit, in a folder. It reads none of the weights."""
-    from winnow.model.architecture.derive import Architecture
+    from winnow.model.architecture.derive import architecture_of
     from winnow.model.checkpoint.tensor_map import TensorMap
 
     folder = model_folder(name, commit) if commit else Path(name).expanduser()
     if commit and trust_remote_code:
         fetch_companions(name, commit)
     with naming_model(name):
-        architecture = Architecture(read_json(folder / CONFIG), folder if trust_remote_code else None)
+        architecture = architecture_of(read_json(folder / CONFIG), folder if trust_remote_code else None)
         headers = model_headers(name, commit) if commit else read_headers(folder)
         return TensorMap(architecture.for_tensors(headers), headers)
 

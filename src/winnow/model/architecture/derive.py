@@ -4,10 +4,11 @@ The class is built twice, with the config's number of experts and with double th
 axis, so none is ever recognised by its size.
 """
 
+import json
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -83,7 +84,7 @@ class Architecture:
         renamings = [step for step in get_model_conversion_mapping(self.model) if isinstance(step, WeightRenaming)]
         if unprefixed not in names or rename_source_key(unprefixed, renamings, [])[0] == wanted:
             return self
-        return Architecture(self.config, self.code_folder, text_only=True)
+        return architecture_of(self.config, self.code_folder, text_only=True)
 
     def refuse(self, reason: str) -> NoReturn:
         raise Unsupported(f"this architecture ({self.model_type}) is not supported: {reason}. See docs/models.md.")
@@ -200,3 +201,13 @@ class Architecture:
         if missing := {"router", "gate_up", "down"} - set(roles):
             self.refuse(f"no `{min(missing)}` tensor grows with the number of experts")
         return roles
+
+
+def architecture_of(config: Config, code_folder: Path | None = None, text_only: bool = False) -> Architecture:
+    """Return a config's architecture, which is shared and so must not be changed. A model's own code may change."""
+    return Architecture(config, code_folder, text_only) if code_folder else _stock(json.dumps(config), text_only)
+
+
+@lru_cache(32)
+def _stock(config_text: str, text_only: bool) -> Architecture:
+    return Architecture(json.loads(config_text), None, text_only)

@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import product
 
 import torch
@@ -20,6 +21,7 @@ from winnow.model.architecture.routing import route
 _TOKENS = 256
 
 
+@lru_cache(32)
 def fit_routing(architecture: Architecture) -> Routing:
     """Return the router's formula. Where none fits, `scoring` is "other", and only the top k and groups are known."""
     config = architecture.text_config

@@ -1,7 +1,7 @@
 """List what vLLM 0.32's source says of the architectures that Winnow supports. This module imports no torch.
 
-`benchmarks/vllm_check` compares these with any installed vLLM. After a change, raise `_VERSION` in `resolve/layouts.py`
-and `resolve/sizes.py`.
+`benchmarks/vllm_check` compares these with any installed vLLM. After a change, raise `_VERSION` in
+`run/resolve/layouts.py` and `run/resolve/sizes.py`.
 """
 
 from winnow.model.architecture.config_edits import Config

@@ -8,8 +8,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
+import huggingface_hub as hub  # it loads each part at its first use
 import yaml
-from huggingface_hub import metadata_load
 
 CARD = "README.md"
 CONFIGS = (
@@ -56,7 +56,7 @@ def licence_files(folder: Path, names: Iterable[str]) -> list[str]:
 def linked_licence(folder: Path) -> str | None:
     """Return the file that the card's `license_link` names, unless that is a URL."""
     try:
-        link = (metadata_load(folder / CARD) or {}).get("license_link")
+        link = (hub.metadata_load(folder / CARD) or {}).get("license_link")
     except (OSError, ValueError, yaml.YAMLError):  # the writer of the new card warns of a card that it can't read
         return None
     return posixpath.normpath(unquote(link)) if isinstance(link, str) and link and "://" not in link else None

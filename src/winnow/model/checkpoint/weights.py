@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from winnow.errors import WinnowError, naming_model
-from winnow.model.architecture.derive import Architecture
+from winnow.model.architecture.derive import architecture_of
 from winnow.model.architecture.expert_weights import ExpertWeights
 from winnow.model.architecture.layout import Layout
 from winnow.model.architecture.stock import head_path
@@ -44,7 +44,7 @@ class Weights:
         self.config = read_json(folder / CONFIG)
         self.headers = read_headers(folder)
         with naming_model(folder):
-            self.architecture = Architecture(self.config, folder if trust_remote_code else None).for_tensors(
+            self.architecture = architecture_of(self.config, folder if trust_remote_code else None).for_tensors(
                 self.headers
             )
             self.map = TensorMap(self.architecture, self.headers)

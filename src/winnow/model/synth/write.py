@@ -8,7 +8,7 @@ import torch
 
 from winnow.errors import WinnowError, naming_model
 from winnow.model.architecture.config_edits import Config, sections
-from winnow.model.architecture.derive import Architecture
+from winnow.model.architecture.derive import architecture_of
 from winnow.model.architecture.router_fit import fit_routing
 from winnow.model.checkpoint.headers import CONFIG
 from winnow.model.checkpoint.weights import Weights
@@ -31,7 +31,7 @@ def synthesise(
             section.pop(key, None)
         section["dtype"] = dtype
     with naming_model(config.get("model_type")):
-        architecture = Architecture(config)
+        architecture = architecture_of(config)
         fit_routing(architecture)  # refuses what `inspect` would
     if (vocabulary := architecture.text_config.vocab_size) < VOCABULARY:
         raise WinnowError(f"vocab_size={vocabulary}: the tokenizer has {VOCABULARY} tokens. Raise it.")

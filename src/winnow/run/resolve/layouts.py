@@ -11,6 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from winnow.engine.garbage_collector import collect_rarely
 from winnow.errors import WinnowError, naming_model
 from winnow.model import hub
 from winnow.model.architecture.layout import Layout
@@ -53,6 +54,7 @@ def in_torch_process(function: Callable[..., str], request: list[Any]) -> str:
 
 
 def answer_request(function: Callable[..., str]) -> None:
+    collect_rarely()
     try:
         print("\n" + json.dumps({"answer": function(*json.loads(sys.argv[1]))}))
     except WinnowError as error:

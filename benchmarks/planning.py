@@ -15,8 +15,7 @@ from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3MoE
 from winnow.engine.experts import all_outputs
 from winnow.model.architecture.layout import Routing
 from winnow.prune.methods.catalog import METHODS
-from winnow.prune.methods.chunks import tokens_per_chunk
-from winnow.prune.methods.evidence import Evidence, ProbedLayer
+from winnow.prune.methods.evidence import Evidence, ProbedLayer, tokens_per_chunk
 from winnow.prune.methods.planner import plan_layer
 from winnow.prune.observe.probe import Probe
 from winnow.prune.observe.statistics import Statistics

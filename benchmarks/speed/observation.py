@@ -15,8 +15,8 @@ from torch.profiler import profile
 from transformers import AutoModelForCausalLM
 
 from winnow.data.tokens import Tokens
-from winnow.engine.forward_pass import bytes_per_token
-from winnow.engine.host_memory import free_host_memory
+from winnow.engine.budget import bytes_per_token
+from winnow.engine.devices import free_host_memory
 from winnow.engine.runner import LayerRunner
 from winnow.prune.memory import observation_budget
 from winnow.prune.observe.observer import observe

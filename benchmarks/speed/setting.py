@@ -13,7 +13,7 @@ from transformers import Qwen3MoeConfig
 
 from winnow.data.tokens import Tokens
 from winnow.engine.compute import Compute, choose_compute
-from winnow.engine.host_memory import reuse_freed_memory
+from winnow.engine.devices import reuse_freed_memory
 from winnow.engine.runner import LayerRunner
 from winnow.model import hub
 from winnow.model.checkpoint.weights import Weights

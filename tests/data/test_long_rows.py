@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from winnow.data.kinds import NO_CALL, Kind, Span
-from winnow.data.sampling import decontaminate, excerpt
+from winnow.data.sampling import decontaminate, encode
 from winnow.data.sampling import sample as drawing
 from winnow.data.sampling.decontaminate import BenchmarkOverlap
 from winnow.data.sampling.labels import Labeller, token_labels
@@ -32,7 +32,7 @@ def numbered(count, separator="\n"):
 def small_pieces(monkeypatch):
     """Let rows of a few thousand characters count as very long."""
     monkeypatch.setattr(drawing, "MOST_WHOLE_CHARACTERS", 2000)
-    monkeypatch.setattr(excerpt, "MOST_WHOLE_CHARACTERS", 500)
+    monkeypatch.setattr(encode, "MOST_WHOLE_CHARACTERS", 500)
 
 
 @pytest.fixture

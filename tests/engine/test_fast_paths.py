@@ -10,10 +10,11 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
-from winnow.engine import backends, compiling, packed
+from winnow.engine import backends, compiling
 from winnow.engine.batching import with_batch
+from winnow.engine.budget import bytes_per_token
 from winnow.engine.compute import Compute
-from winnow.engine.forward_pass import bytes_per_token
+from winnow.engine.experts import is_packed
 from winnow.engine.layers import LayerLoader
 from winnow.evaluate.fidelity import final_states
 from winnow.evaluate.inference import load
@@ -23,7 +24,7 @@ from winnow.evaluate.inference.load import load_model
 from winnow.model.architecture.shape import Shape
 from winnow.model.checkpoint.weights import Weights
 from winnow.prune.methods.calibration import Weighted, split_sequences
-from winnow.prune.observe import measure, observer
+from winnow.prune.observe import observer, watch
 from winnow.prune.refit.layers import refit_layers
 
 import planning
@@ -59,8 +60,8 @@ def compiler(request, monkeypatch):
 def test_grouped_statistics_equal_those_taken_expert_by_expert(model_type, monkeypatch):
     runner = tiny.runner(tiny.shared(model_type))
     expected = observed(runner)
-    monkeypatch.setattr(observer, "fastest_measure", lambda *_: measure.grouped_measure)
-    monkeypatch.delattr(measure, "measure_by_expert")  # a fallback to it would agree whatever the grouped code does
+    monkeypatch.setattr(observer, "fastest_measure", lambda *_: watch.grouped_measure)
+    monkeypatch.delattr(watch, "measure_by_expert")  # a fallback to it would agree whatever the grouped code does
     assert_close(observed(runner), expected, rtol=1e-4, atol=1e-4)
 
 
@@ -68,7 +69,7 @@ def test_experts_that_no_grouped_kernel_takes_run_one_by_one(monkeypatch, caplog
     folder = tiny.shared("qwen3_moe", moe_intermediate_size=20)
     runner = tiny.runner(folder, dtype=torch.bfloat16)
     expected, experts = observed(runner), runner.experts_of(runner.layer(0))
-    monkeypatch.setattr(observer, "fastest_measure", lambda *_: measure.grouped_measure)
+    monkeypatch.setattr(observer, "fastest_measure", lambda *_: watch.grouped_measure)
     assert_close(observed(runner), expected, rtol=0, atol=0)
     hidden = torch.randn(2, runner.weights.layout.width, generator=torch.Generator().manual_seed(0)).bfloat16()
     routing = torch.tensor([[1, 2], [5, 1]]), torch.tensor([[0.75, 0.25], [0.5, 1.0]])
@@ -187,8 +188,8 @@ def test_packed_experts_compute_what_stock_ones_do(any_checkpoint, tokens, dtype
     errors = (model(ids).logits - stock(ids).logits).float().norm(dim=-1) / stock(ids).logits.float().norm(dim=-1)
     assert errors.max() < 1e-5 if dtype == torch.float32 else errors.median() < 0.03  # rounding may reroute a token
     assert model.num_parameters() == stock.num_parameters()
-    is_packed = {packed.is_packed(experts) for _, experts in tiny.moe_blocks(model).values()}
-    assert is_packed == {can_pack(dtype)}  # else this compares the plain path
+    packed = {is_packed(experts) for _, experts in tiny.moe_blocks(model).values()}
+    assert packed == {can_pack(dtype)}  # else this compares the plain path
 
 
 def test_a_cpu_without_those_kernels_leaves_the_weights_as_they_are(checkpoint, monkeypatch):
@@ -196,10 +197,10 @@ def test_a_cpu_without_those_kernels_leaves_the_weights_as_they_are(checkpoint, 
         raise RuntimeError("needs avx512bw")
 
     packed_model = load_model(Weights(checkpoint("qwen3")), tiny.compute())
-    monkeypatch.setattr(packed, "_packed", refuse)
+    monkeypatch.setattr("winnow.engine.experts._packed", refuse)
     model = load_model(Weights(checkpoint("qwen3")), tiny.compute())
-    is_packed = [packed.is_packed(loaded.model.layers[0].mlp.experts) for loaded in (packed_model, model)]
-    assert is_packed == [torch.backends.mkldnn.is_available(), False] and decoded(model) == decoded(packed_model)
+    packed = [is_packed(loaded.model.layers[0].mlp.experts) for loaded in (packed_model, model)]
+    assert packed == [torch.backends.mkldnn.is_available(), False] and decoded(model) == decoded(packed_model)
 
 
 def as_on_an_accelerator(folder, monkeypatch, capture):
@@ -287,7 +288,7 @@ def test_the_memory_estimate_is_within_a_quarter_of_the_peak(name, is_grouped, m
     runner, tokens = tiny.runner(folder, batch_tokens=2048), tiny.tokens([256] * 8)
     runner.layers(range(runner.depth))
     if is_grouped:
-        monkeypatch.setattr(observer, "fastest_measure", lambda *_: measure.grouped_measure)
+        monkeypatch.setattr(observer, "fastest_measure", lambda *_: watch.grouped_measure)
     gc.collect()
     with PeakMemory() as memory:
         observed(runner, tokens)

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 from winnow.engine import offload
 from winnow.engine.background import BackgroundWorker
-from winnow.engine.host_memory import free_host_memory
+from winnow.engine.devices import free_host_memory
 from winnow.engine.layers import LayerLoader
 from winnow.engine.offload import OffloadStore
 from winnow.engine.sweep import Step

@@ -10,8 +10,7 @@ from safetensors.torch import load_file
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer, ByT5Tokenizer
 
-from winnow.data.chat.appended_tokens import drop_appended_tokens
-from winnow.data.chat.render import load_tokenizer
+from winnow.data.chat.render import drop_appended_tokens, load_tokenizer
 from winnow.evaluate.harness.models import LoadedModel, ServedModel
 from winnow.evaluate.inference.load import open_model
 from winnow.evaluate.inference.server import serving

@@ -12,7 +12,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 from winnow.errors import WinnowError
 from winnow.model.checkpoint.weights import Weights
-from winnow.prune.checkpoint.hash_table import smaller_table
+from winnow.prune.checkpoint.apply import smaller_table
 from winnow.prune.checkpoint.plan import LayerPlan
 from winnow.prune.methods.catalog import check_method
 

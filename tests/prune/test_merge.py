@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from winnow.model.checkpoint.weights import Weights
 from winnow.prune.checkpoint.apply import merged as merge
-from winnow.prune.methods import grouping, merges
+from winnow.prune.methods import merges
 from winnow.prune.methods.align import align_groups
 from winnow.prune.methods.catalog import METHODS
 from winnow.prune.methods.planner import plan_layer
@@ -150,12 +150,12 @@ def groups_of(labels):
 def test_groupings_on_a_line():
     points, importance = torch.tensor([0.0, 1, 3, 10, 11]), torch.tensor([9, 1, 1, 1, 8])
     distance = (points[:, None] - points).abs()
-    assert groups_of(grouping.average_linkage(distance, importance, 3)) == [[0, 1], [2], [3, 4]]
-    assert groups_of(grouping.nearest_anchor(distance, importance, 2)) == [[0, 1, 2], [3, 4]]
-    assert groups_of(grouping.anchors_choose(distance, importance, 2, size=16)) == [[0, 1, 2, 3], [4]]
-    assert groups_of(grouping.anchors_choose(distance, importance, 2, size=2)) == [[0, 1, 2], [3, 4]]
-    assert groups_of(grouping.k_means(1 - (distance / 10).cos(), importance, 2, (0, 0))) == [[0, 1, 2], [3, 4]]
+    assert groups_of(merges.average_linkage(distance, importance, 3)) == [[0, 1], [2], [3, 4]]
+    assert groups_of(merges.nearest_anchor(distance, importance, 2)) == [[0, 1, 2], [3, 4]]
+    assert groups_of(merges.anchors_choose(distance, importance, 2, size=16)) == [[0, 1, 2, 3], [4]]
+    assert groups_of(merges.anchors_choose(distance, importance, 2, size=2)) == [[0, 1, 2], [3, 4]]
+    assert groups_of(merges.k_means(1 - (distance / 10).cos(), importance, 2, (0, 0))) == [[0, 1, 2], [3, 4]]
 
 
 def test_equal_experts_still_fill_every_group():
-    assert len(set(grouping.k_means(torch.zeros(6, 6), torch.ones(6), 4, (0, 0)))) == 4
+    assert len(set(merges.k_means(torch.zeros(6, 6), torch.ones(6), 4, (0, 0)))) == 4

@@ -10,10 +10,9 @@ from winnow.errors import WinnowError
 from winnow.evaluate.fidelity import final_states
 from winnow.model.checkpoint.weights import Weights
 from winnow.model.tensors.files import write_tensors
-from winnow.prune.observe.measure import measure_by_expert
 from winnow.prune.observe.observer import observe
 from winnow.prune.observe.store import read_probe, read_routed, read_statistics, stored_form
-from winnow.prune.observe.watch import watching
+from winnow.prune.observe.watch import measure_by_expert, watching
 
 import reference
 import tiny

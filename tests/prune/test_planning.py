@@ -9,8 +9,7 @@ from torch.testing import assert_close
 
 from winnow.model.architecture.layout import Routing
 from winnow.prune.methods import align
-from winnow.prune.methods.chunks import tokens_per_chunk
-from winnow.prune.methods.evidence import ProbedLayer
+from winnow.prune.methods.evidence import ProbedLayer, tokens_per_chunk
 from winnow.prune.methods.layer_error import LayerError
 from winnow.prune.methods.planner import plan_layer
 from winnow.prune.observe.probe import Probe

@@ -5,9 +5,7 @@ import torch
 
 from winnow.errors import WinnowError
 from winnow.prune.methods.catalog import METHODS
-from winnow.prune.methods.planner import plan_layer
-from winnow.prune.methods.protect import protected_experts
-from winnow.prune.methods.select import keep_best
+from winnow.prune.methods.planner import keep_best, plan_layer, protected_experts
 
 import planning
 import reference

@@ -10,9 +10,16 @@ from torch.testing import assert_close
 from winnow.data.sampling.labels import Labels
 from winnow.data.tokens import Tokens
 from winnow.prune.checkpoint.plan import Plan
-from winnow.prune.methods.calibration import Weighted, answer_weighted, weights_in_probe
+from winnow.prune.methods.calibration import (
+    PLAN_EXPONENT,
+    REFIT_EXPONENT,
+    Weighted,
+    answer_weighted,
+    discounted,
+    token_frequencies,
+    weights_in_probe,
+)
 from winnow.prune.methods.planner import plan_layer
-from winnow.prune.methods.token_frequency import PLAN_EXPONENT, REFIT_EXPONENT, discounted, token_frequencies
 
 import planning
 from project import Project

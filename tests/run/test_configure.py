@@ -19,7 +19,7 @@ from winnow.evaluate.harness.files import harness_digests
 from winnow.run.config.configure import configure
 from winnow.run.config.files import read_config_file
 from winnow.run.config.settings import load_settings
-from winnow.run.resolve.context_length import context_length
+from winnow.run.resolve.models import context_length
 from winnow.run.resolve.resolver import resolve
 from winnow.store.files import read_record
 from winnow.store.pins import Pins

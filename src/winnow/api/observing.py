@@ -20,9 +20,8 @@ from winnow.errors import WinnowError
 from winnow.model.architecture.llama4 import use_experts_interface
 from winnow.model.checkpoint.weights import Weights
 from winnow.prune.methods.calibration import ProbeWeights, Weighted, load_weighted, weights_in_probe
-from winnow.prune.observe.measure import fastest_measure
 from winnow.prune.observe.probe import probe_weights
-from winnow.prune.observe.watch import Seen, watching
+from winnow.prune.observe.watch import Seen, fastest_measure, watching
 from winnow.run.config.settings import Settings, load_settings
 from winnow.run.jobs.sampling import draw_calibration
 from winnow.run.resolve.templates import TemplateChoice, base_model_notice, choose_template

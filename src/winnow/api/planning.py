@@ -13,7 +13,7 @@ import torch
 from winnow.api.arguments import require_known, require_type
 from winnow.api.observing import Observation, decoder_layers
 from winnow.engine.compute import choose_compute
-from winnow.engine.device_memory import free_device_bytes
+from winnow.engine.devices import free_device_bytes
 from winnow.engine.experts import all_outputs
 from winnow.engine.runner import LayerRunner
 from winnow.errors import WinnowError

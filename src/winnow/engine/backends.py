@@ -16,8 +16,7 @@ from torch.nn.functional import pad
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from winnow.engine.devices import grouped_loop_reason, is_device_fault
-from winnow.engine.experts import expert_output, sorted_outputs, ungated
-from winnow.engine.packed import is_packed
+from winnow.engine.experts import expert_output, is_packed, sorted_outputs, ungated
 from winnow.errors import first_line
 from winnow.model.architecture.llama4 import is_llama4
 

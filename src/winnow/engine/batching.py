@@ -3,8 +3,8 @@
 import logging
 from dataclasses import replace
 
+from winnow.engine.budget import auto_batch_tokens, bytes_per_token, saturating_tokens
 from winnow.engine.compute import Compute
-from winnow.engine.forward_pass import auto_batch_tokens, bytes_per_token, saturating_tokens
 from winnow.model.architecture.shape import Shape
 
 log = logging.getLogger(__name__)

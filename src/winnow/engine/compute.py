@@ -10,8 +10,7 @@ from pathlib import Path
 import torch
 
 from winnow.engine.budget import Machine
-from winnow.engine.devices import prepare_process
-from winnow.engine.host_memory import free_host_memory
+from winnow.engine.devices import free_host_memory, prepare_process
 from winnow.errors import WinnowError, first_line
 
 log = logging.getLogger(__name__)

@@ -1,10 +1,18 @@
-"""Handle what differs from one kind of device to the next. All else goes through `torch.accelerator`."""
+"""Handle what differs from one kind of device to the next, such as its free memory.
 
+All else goes through `torch.accelerator`.
+"""
+
+import ctypes
 import importlib
 import logging
 import os
+import platform
+from collections.abc import Iterator
 from functools import cache
+from pathlib import Path
 
+import psutil
 import torch
 
 from winnow.errors import first_line
@@ -14,6 +22,12 @@ log = logging.getLogger(__name__)
 CPU = torch.device("cpu")
 
 _GROUPED_KERNEL_MAJORS = (9, 10)  # compute capabilities: H100 and H200, and B200
+
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
+
+# By the controllers that /proc/self/cgroup names: the folder and file of cgroup v2, and those of v1.
+_LIMITS = {"": ("", "memory.max"), "memory": ("memory", "memory.limit_in_bytes")}
 
 
 def prepare_process(device: torch.device) -> None:
@@ -71,3 +85,38 @@ def is_out_of_memory(error: BaseException) -> bool:
 def is_device_fault(error: BaseException) -> bool:
     """Return whether the device failed or ran out of memory, which no slower path would mend."""
     return isinstance(error, torch.AcceleratorError) or is_out_of_memory(error)
+
+
+def free_device_bytes(device: torch.device, limit_bytes: int | None = None) -> int | None:
+    """Return what this process can still allocate within `limit_bytes`, or None where the memory is the host's."""
+    if device.type in ("cpu", "mps"):
+        return None
+    allocated = torch.accelerator.memory_allocated(device)
+    cached = torch.accelerator.memory_reserved(device) - allocated
+    free = torch.accelerator.get_memory_info(device)[0] + cached
+    return free if limit_bytes is None else max(0, min(free, limit_bytes - allocated))
+
+
+def free_host_memory(root: Path = Path("/")) -> int:
+    """Return the bytes that this process may still take. SLURM and containers allow less than the host has free."""
+    used = psutil.Process().memory_info().rss
+    return min([psutil.virtual_memory().available, *(limit - used for limit in _cgroup_limits(root))])
+
+
+def reuse_freed_memory() -> None:
+    """Make glibc keep freed memory, since faulting in a large tensor can cost more than computing it."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def _cgroup_limits(root: Path) -> Iterator[int]:
+    listing = root / "proc/self/cgroup"
+    for line in listing.read_text(encoding="utf-8").splitlines() if listing.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        if controllers in _LIMITS:
+            (folder, name), path = _LIMITS[controllers], Path(group.lstrip("/"))
+            files = (root / "sys/fs/cgroup" / folder / level / name for level in (path, *path.parents))
+            limits = (file.read_text(encoding="utf-8").strip() for file in files if file.exists())
+            yield from (int(limit) for limit in limits if limit != "max")

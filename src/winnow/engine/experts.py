@@ -1,19 +1,25 @@
 """Run single experts of a stock experts module, outside its routing."""
 
+import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from winnow.engine.packed import packed_linear
+from winnow.errors import first_line
 from winnow.model.architecture.llama4 import is_llama4
+
+log = logging.getLogger(__name__)
 
 Project = Callable[[str, Tensor], Tensor]  # a projection's name and its inputs
 
 # A CPU's 16-bit kernels repack their right operand. Up to this many rows, the inputs are the cheaper one to repack.
 _FEW_ROWS = 256
+
+
+_USUAL_ROWS = 16
 
 
 def inner_activation(experts: Any, expert: int, inputs: Tensor) -> Tensor:
@@ -76,3 +82,35 @@ def _project(experts: Any, expert: int, name: str, inputs: Tensor) -> Tensor:
     else:
         output = inputs @ matrix.T
     return output + getattr(experts, f"{name}_bias")[expert] if experts.has_bias else output
+
+
+def pack_experts(model: Any, experts_class: type[Any]) -> None:
+    """Reorder the experts' weights in place. Only Winnow's implementation for CPUs can run the result.
+
+    A product with a few rows, as in decoding, spends most of its time reordering the weights into the layout of a CPU's
+    kernels, unless that was done beforehand. These are the operations that torch's compiler uses for it.
+    """
+    try:
+        trial = torch.ones(2, 2, dtype=model.dtype)
+        packed_linear(trial, _packed(trial))
+    except (AttributeError, RuntimeError) as error:
+        log.info("The experts' weights stay as they are, which is slower (%s)", first_line(error))
+        return
+    for experts in [module for module in model.modules() if isinstance(module, experts_class)]:
+        for name in ("gate_up_proj" if experts.has_gate else "up_proj", "down_proj"):
+            stacked = getattr(experts, name).detach()
+            matrices = stacked.mT if experts.is_transposed else stacked
+            delattr(experts, name)
+            setattr(experts, name, nn.ParameterList(nn.Parameter(_packed(m), False) for m in matrices))
+
+
+def is_packed(experts: Any) -> bool:
+    return isinstance(experts.down_proj, nn.ParameterList)
+
+
+def packed_linear(inputs: Tensor, matrix: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs, matrix, None, "none", [], "")
+
+
+def _packed(matrix: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(matrix.contiguous(), _USUAL_ROWS)

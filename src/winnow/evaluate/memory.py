@@ -2,8 +2,7 @@
 
 import math
 
-from winnow.engine.budget import Budget, Demand, Footprint, Machine, Needs, make_budget, stream_bytes
-from winnow.engine.forward_pass import bytes_per_token
+from winnow.engine.budget import Budget, Demand, Footprint, Machine, Needs, bytes_per_token, make_budget, stream_bytes
 from winnow.model.architecture.layout import Layout
 
 HEAD_TOKENS = 256  # logits are a vocabulary wide, so fidelity makes them a few tokens at a time

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from winnow.data.chat.appended_tokens import servers_append_tokens
 from winnow.data.chat.reasoning import REASONING_MARKS, has_special_marks, thinking_switches, with_reasoning
+from winnow.data.chat.render import servers_append_tokens
 from winnow.evaluate.inference.server import Server
 from winnow.evaluate.inference.stops import stops_to_send
 from winnow.evaluate.prompt_set import PromptSet, Question

@@ -13,9 +13,8 @@ from torch import Tensor
 
 from winnow.engine.backends import routed_rows
 from winnow.engine.batch import Batch
-from winnow.engine.offload import Offloaded
+from winnow.engine.offload import Offloaded, Table
 from winnow.engine.sweep import Step
-from winnow.engine.table import Table
 from winnow.quantise.inputs import collecting
 from winnow.quantise.memory import GATHERED_ROWS
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from winnow.data.sources.source import Source
+from winnow.data.sources.spec import Source
 from winnow.evaluate.subjects import Subject, Variant
 from winnow.model.resolved import Original
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from winnow.data.sources.source import Source
+from winnow.data.sources.spec import Source
 from winnow.model.resolved import Model
 from winnow.report.files import RunFiles
 from winnow.report.tables import Row

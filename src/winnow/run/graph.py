@@ -4,7 +4,7 @@ from dataclasses import fields, replace
 from functools import cached_property
 from typing import Any
 
-from winnow.data.sources.source import Source
+from winnow.data.sources.spec import Source
 from winnow.evaluate.benchmarks import RELEASES
 from winnow.evaluate.harness.options import TaskOptions
 from winnow.evaluate.options import GenerationOptions

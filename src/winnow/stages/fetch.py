@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from winnow.data.sources.hub import explaining_dataset
-from winnow.data.sources.source import Source
+from winnow.data.sources.spec import Source
 from winnow.model import hub
 from winnow.model.resolved import Model, Original
 from winnow.progress import terminal

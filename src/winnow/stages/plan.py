@@ -60,7 +60,7 @@ class PlanVariant(Step):
         return PlannedExperts.load(original, self.path)
 
     def make(self, job: Job) -> None:
-        from winnow.engine.device_memory import free_device_bytes
+        from winnow.engine.devices import free_device_bytes
         from winnow.engine.experts import all_outputs
         from winnow.model.tensors.files import write_tensors
         from winnow.prune.checkpoint.plan import ALIGNMENTS

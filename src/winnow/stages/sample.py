@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from winnow.data.files.paths import data_format
-from winnow.data.sources.source import Source
+from winnow.data.sources.spec import Source
 from winnow.errors import WinnowError
 from winnow.progress import tell
 from winnow.report.files import SampleFiles

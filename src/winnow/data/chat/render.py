@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
+from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from winnow.data.chat.appended_tokens import drop_appended_tokens
 from winnow.data.chat.template_files import overlooked_template
 from winnow.data.rows.messages import Message
 from winnow.errors import WinnowError, first_line
@@ -23,6 +23,9 @@ _DATE_FILTERS = "".join(f"|replace('{code}', '{_DATE.strftime(code)}')" for code
 _FIXED_DATE = "{% macro strftime_now(format) %}{{ format" + _DATE_FILTERS + " }}{% endmacro %}{{ '' }}"
 _LITERAL_CALL = re.compile(r"""\bstrftime_now\((['"])([-%\w ,./:]*)\1\)""")
 _QUESTION, _ANSWER = "which grain is heaviest", "barley is heaviest"
+
+
+_MARK = "winnow_dropped_appended_tokens"
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool, chat_template: str | None = None) -> PreTrainedTokenizerBase:
@@ -88,3 +91,28 @@ def _with_fixed_date(template: str) -> str:
     """Return the template with a fixed date. The macro is slow, so calls with a literal format are replaced here."""
     dated = _LITERAL_CALL.sub(lambda call: repr(_DATE.strftime(call[2])), template)
     return _FIXED_DATE + dated if "strftime_now" in dated else dated
+
+
+def drop_appended_tokens(tokenizer: Any) -> None:
+    """Make the tokenizer add only the special tokens that come before a text.
+
+    Some that were saved for fine-tuning append EOS. A prompt that ends in EOS is a finished document to the model, so
+    what follows has nothing to do with it.
+    """
+    plain, whole = (tokenizer.encode("text", add_special_tokens=adds) for adds in (False, True))
+    start = next((at for at in range(len(whole)) if whole[at : at + len(plain)] == plain), len(whole))
+    if not whole[start + len(plain) :]:
+        return
+    opening = whole[:start]
+    if tokenizer.is_fast:
+        named = [(f"opening{place}", token) for place, token in enumerate(opening)]
+        pieces = [*(name for name, _ in named), "$A"]
+        tokenizer.backend_tokenizer.post_processor = TemplateProcessing(single=pieces, special_tokens=named)
+    else:
+        tokenizer.build_inputs_with_special_tokens = lambda ids, pair=None: opening + ids
+    setattr(tokenizer, _MARK, True)
+
+
+def servers_append_tokens(tokenizer: Any) -> bool:
+    """Return whether a server, which reads the tokenizer's files, would append tokens to a prompt sent as text."""
+    return getattr(tokenizer, _MARK, False)

@@ -12,8 +12,7 @@ from winnow.data.chat.template import ChatTemplate, Rendered
 from winnow.data.rows.shapes import Example
 from winnow.data.rows.values import RowFault
 from winnow.data.sampling.decontaminate import BenchmarkOverlap
-from winnow.data.sampling.encode import encode
-from winnow.data.sampling.excerpt import MOST_WHOLE_CHARACTERS, Excerpt, excerpt
+from winnow.data.sampling.encode import MOST_WHOLE_CHARACTERS, Excerpt, encode, excerpt
 from winnow.data.sampling.labels import Labeller, Labels, token_labels
 from winnow.data.sampling.pack import Encoded, PackedSequences, Sequences
 from winnow.data.sources.corpus import Corpus

@@ -13,9 +13,8 @@ from lm_eval.models.openai_completions import LocalCompletionsAPI
 from lm_eval.models.utils import handle_stop_sequences
 from transformers import PreTrainedTokenizerBase
 
-from winnow.data.chat.appended_tokens import drop_appended_tokens, servers_append_tokens
 from winnow.data.chat.reasoning import final_answer, has_special_marks, open_mark, thinking_switches
-from winnow.data.chat.render import render_chat
+from winnow.data.chat.render import drop_appended_tokens, render_chat, servers_append_tokens
 from winnow.engine.logits import checked_logits
 from winnow.evaluate.harness.shared_starts import can_share, log_likelihoods
 from winnow.evaluate.inference.server import Server

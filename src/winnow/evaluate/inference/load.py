@@ -17,8 +17,8 @@ from winnow.engine.backends import fastest_implementation
 from winnow.engine.batching import with_batch
 from winnow.engine.compute import Compute
 from winnow.engine.devices import make_current
+from winnow.engine.experts import pack_experts
 from winnow.engine.input_rounding import round_inputs
-from winnow.engine.packed import pack_experts
 from winnow.errors import ModelFault, Unsupported, WinnowError, first_line, naming_model
 from winnow.evaluate.inference.decode.attention import SKIPS_PADDING
 from winnow.evaluate.inference.decode.rows import has_plain_cache

@@ -14,8 +14,7 @@ from winnow.model.architecture.expert_weights import ExpertWeights
 from winnow.model.checkpoint.weights import Weights
 from winnow.model.tensors.files import read_tensors
 from winnow.model.tensors.transfer import to_device
-from winnow.prune.checkpoint.hash_table import smaller_table
-from winnow.prune.checkpoint.plan import ALIGNMENTS, Plan
+from winnow.prune.checkpoint.plan import ALIGNMENTS, LayerPlan, Plan
 
 # What a merge averages, with the axis of one expert's neurons. All else stays that of the expert whose router row does.
 _MERGED = {"gate_up": 0, "gate_up_bias": 0, "down": 1, "down_bias": None}
@@ -88,3 +87,22 @@ def merged(members: ExpertWeights, shares: Sequence[float], kept: int, orders: T
     for role in _MERGED.keys() & members.keys() if len(shares) > 1 else ():
         expert[role][0] = reduce(torch.add, [share * aligned(role, member) for member, share in enumerate(shares)])
     return expert
+
+
+def smaller_table(table: Tensor, plan: LayerPlan, experts: int) -> Tensor:
+    """Return a hash-routed layer's table of each token id's experts, [vocabulary, K], in the survivors' new numbers.
+
+    A survivor keeps its places. A removed expert's place goes to the first of its substitutes that the row lacks,
+    since an expert that a row names twice would count double, and crashes llama.cpp on CUDA.
+    """
+    ids, top_k = table.long().clone(), table.shape[1]
+    new_numbers = torch.full((experts,), -1).index_put_((torch.tensor(plan.keep),), torch.arange(len(plan.keep)))
+    substitutes = torch.zeros(experts, top_k, dtype=torch.long)
+    for expert in set(range(experts)) - set(plan.keep):
+        substitutes[expert] = torch.tensor((plan.substitutes or {})[expert])
+    for place in range(top_k):
+        rows = (new_numbers[ids[:, place]] < 0).nonzero()[:, 0]
+        choices = substitutes[ids[rows, place]]
+        is_free = (choices[:, :, None] != ids[rows, None, :]).all(2)  # one is, since the row has K - 1 other places
+        ids[rows, place] = choices.gather(1, is_free.byte().argmax(1, keepdim=True))[:, 0]
+    return new_numbers[ids].to(table.dtype)

@@ -13,12 +13,16 @@ from winnow.data.kinds import Kind
 from winnow.data.sampling.labels import Labels
 from winnow.data.tokens import Tokens
 from winnow.prune.memory import CHECKING_SHARE
-from winnow.prune.methods.token_frequency import PLAN_EXPONENT, discounted, token_frequencies
 from winnow.prune.observe.probe import probe_weights
 
 # The model never has to predict a prompt, but its answer attends to one.
 PROMPT_WEIGHT = 0.25
 _REPEAT_TOKENS = 8  # a prompt token is a repeat if this many, ending with it, also stand elsewhere
+
+
+# Of the frequency, in layer 0. Choosing experts gains from a stronger discount than fitting them.
+PLAN_EXPONENT, REFIT_EXPONENT = 1.0, 0.5
+_RARE_ONCE_IN = 8192  # tokens; so a larger calibration set discounts no more than a small one
 
 
 class Weighted(NamedTuple):
@@ -125,3 +129,23 @@ def _draw(sources: Sequence[Weighted], most_tokens: int, seed: int) -> list[Tens
     in_turn = torch.cat(turns).argsort(stable=True)
     fits = (torch.cat(lengths)[in_turn].cumsum(0) <= most_tokens)[in_turn.argsort()]
     return [order[kept] for order, kept in zip(orders, fits.split(list(map(len, orders))), strict=True)]
+
+
+def token_frequencies(parts: Sequence[Tokens]) -> list[Tensor]:
+    """Return how often each position's token occurs in all parts: [sequences, length] each, and 1 where it is rare."""
+    ids = torch.cat([part.input_ids[part.attention_mask.bool()] for part in parts])
+    counts = ids.bincount(minlength=1) * min(1.0, _RARE_ONCE_IN / max(1, len(ids)))
+    frequencies = [counts[part.input_ids * part.attention_mask].clamp(min=1) for part in parts]
+    for part in frequencies:
+        part[:, 0] = 1  # every later token attends to the first
+    return frequencies
+
+
+def discounted(weights: Tensor, frequencies: Tensor, layer: int, first_exponent: float) -> Tensor:
+    """Divide the weights by a power of the frequencies, which is `first_exponent` in layer 0 and then falls.
+
+    In the first layers a token's identity decides its experts. A refit learns to make up for a removed expert on the
+    tokens that it sees often, and can't on the others. Rare tokens also carry more of a text's meaning. Deeper layers
+    work on context, so the discount fades with depth.
+    """
+    return weights / frequencies ** (first_exponent / (1 + first_exponent * layer / 2))

@@ -1,7 +1,7 @@
-"""Apply a method to each layer."""
+"""Make a plan: apply a method to each layer, and choose the experts that stay."""
 
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Literal
@@ -16,9 +16,6 @@ from winnow.prune.checkpoint.plan import LayerPlan, Plan
 from winnow.prune.methods.align import align_groups
 from winnow.prune.methods.catalog import find_method
 from winnow.prune.methods.evidence import Evidence, ProbedLayer
-from winnow.prune.methods.protect import protected_experts
-from winnow.prune.methods.select import keep_best
-from winnow.prune.methods.substitutes import nearest_survivors
 from winnow.prune.observe.statistics import Statistics
 
 if TYPE_CHECKING:  # scikit-learn and transformers are slow to import, and the scores need neither
@@ -133,3 +130,42 @@ def plan_unobserved_layer(source: "Weights", layer: int, kept: int) -> LayerPlan
 
     scores = torch.stack([score(expert) for expert in range(source.layout.experts)])
     return LayerPlan(keep=keep_best(scores, kept, source.layout.routing.groups), scores=scores.tolist())
+
+
+def keep_best(scores: Tensor, kept: int, groups: int = 1) -> list[int]:
+    """Return the ids of the `kept` best experts, ascending, as many from each router group. Ties keep the lower id."""
+    by_group = scores.cpu().view(groups, -1)
+    best = by_group.argsort(dim=1, descending=True, stable=True)[:, : kept // groups]
+    first_ids = torch.arange(groups)[:, None] * by_group.shape[1]
+    return sorted((best + first_ids).flatten().tolist())
+
+
+def protected_experts(
+    max_activations: Mapping[int, Tensor], depth: int, protect: Literal["none", "super", "outliers"]
+) -> dict[int, Tensor]:
+    """Return, by decoder layer index, a mask of the experts that must stay.
+
+    An outlier exceeds both the 99.5th percentile and a tenth of the maximum of all layers' experts. A super expert is
+    an outlier in the first three quarters of the model's `depth` layers: one of the few whose huge activations a model
+    can't do without (arXiv 2507.23279).
+    """
+    pooled = torch.cat(list(max_activations.values())).double()
+    threshold = torch.maximum(pooled.quantile(0.995), pooled.max() / 10)
+    end = {"none": 0, "super": depth * 3 / 4, "outliers": depth}[protect]
+    return {layer: (largest > threshold) & (layer < end) for layer, largest in max_activations.items()}
+
+
+def nearest_survivors(plan: LayerPlan, statistics: Statistics, count: int) -> dict[int, list[int]]:
+    """Return, for each removed expert, the `count` survivors whose mean outputs are nearest to its.
+
+    They take its tokens in a hash-routed layer, whose router has no next choice.
+    The expert that it was merged into comes first. Those that calibration never reached come last.
+    """
+    routed = statistics.count.cpu()
+    means = statistics.output_sum.cpu() / routed.where(routed > 0, 1)[:, None]
+    distance = torch.cdist(means, means).masked_fill(routed == 0, torch.inf)
+    for group in plan.groups or []:
+        distance[torch.tensor(group)[:, None], torch.tensor(group)] = -1
+    keep = torch.tensor(plan.keep)
+    nearest = keep[distance[:, keep].argsort(dim=1, stable=True)[:, :count]].tolist()
+    return {expert: survivors for expert, survivors in enumerate(nearest) if expert not in plan.keep}

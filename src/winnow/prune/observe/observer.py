@@ -15,11 +15,10 @@ from winnow.engine.resume import Totals
 from winnow.engine.runner import LayerRunner
 from winnow.engine.sweep import Step, sweep
 from winnow.prune.memory import observation_budget
-from winnow.prune.observe.measure import fastest_measure
 from winnow.prune.observe.probe import Probe, probe_weights
 from winnow.prune.observe.statistics import Statistics
 from winnow.prune.observe.store import parsed_form, stored_form
-from winnow.prune.observe.watch import Seen, watching
+from winnow.prune.observe.watch import Seen, fastest_measure, watching
 from winnow.store.saves import Saves
 
 

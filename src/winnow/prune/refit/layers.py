@@ -17,15 +17,13 @@ from torch import Tensor
 from winnow.engine.backends import intercept, routed_rows, run_experts
 from winnow.engine.batch import Batch
 from winnow.engine.experts import inner_activation, ungated
-from winnow.engine.offload import Offloaded
+from winnow.engine.offload import Offloaded, Table
 from winnow.engine.runner import LayerRunner
 from winnow.engine.sweep import Step, sweep
-from winnow.engine.table import Table
 from winnow.model.architecture.expert_weights import ExpertWeights
 from winnow.prune.checkpoint.apply import PlannedExperts
 from winnow.prune.memory import refit_budget
-from winnow.prune.methods.calibration import Weighted
-from winnow.prune.methods.token_frequency import REFIT_EXPONENT, discounted, token_frequencies
+from winnow.prune.methods.calibration import REFIT_EXPONENT, Weighted, discounted, token_frequencies
 from winnow.prune.refit.ridge import Equations, Fit, fit_down_projections
 from winnow.store.saves import Saves
 

@@ -13,13 +13,12 @@ from winnow.model.resolved import Original
 from winnow.progress import tell
 from winnow.run.config.settings import Settings
 from winnow.run.resolve.devices import host_devices
-from winnow.run.resolve.methods import with_method
 from winnow.run.resolve.models import resolve_compared, resolve_opened, resolve_original
 from winnow.run.resolve.run import Run, results_folder
 from winnow.run.resolve.sources import resolve_sources
 from winnow.run.resolve.task_files import TaskFiles
 from winnow.run.resolve.templates import template_notices
-from winnow.run.resolve.variants import resolve_variants
+from winnow.run.resolve.variants import resolve_variants, with_method
 from winnow.store.pins import Pins
 
 

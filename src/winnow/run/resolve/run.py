@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from winnow.data.sources.source import Source
+from winnow.data.sources.spec import Source
 from winnow.evaluate.subjects import Subject, Variant
 from winnow.model.resolved import Model, Original
 from winnow.run.config.settings import Settings

@@ -6,8 +6,7 @@ from contextlib import suppress
 from winnow.data.files.paths import is_local
 from winnow.data.sources import hub, self_generated, stdlib
 from winnow.data.sources.folders import data_files
-from winnow.data.sources.source import Source
-from winnow.data.sources.spec import SourceSpec, parse_spec
+from winnow.data.sources.spec import Source, SourceSpec, parse_spec
 from winnow.errors import WinnowError, first_line
 from winnow.run.config.settings import Settings
 from winnow.run.config.values import ANY_SOURCE

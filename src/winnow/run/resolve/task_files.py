@@ -6,7 +6,7 @@ from pathlib import Path
 
 from huggingface_hub import is_offline_mode
 
-from winnow.data.sources.source import Source
+from winnow.data.sources.spec import Source
 from winnow.errors import WinnowError
 from winnow.evaluate import benchmarks
 from winnow.evaluate.benchmarks import RELEASES

@@ -9,11 +9,11 @@ from winnow.evaluate.subjects import Variant
 from winnow.model.architecture.feasibility import kept_experts, ratio_keeping, workable_counts
 from winnow.model.architecture.layout import Layout
 from winnow.model.resolved import Original
-from winnow.prune.methods.catalog import find_method, split_method
+from winnow.prune.methods.catalog import BEST_METHOD, best_method, find_method, split_method
 from winnow.quantise.containers.base import FormatSizes
 from winnow.quantise.formats import FORMATS, budget_formats
 from winnow.quantise.llama_cpp.tools import MissingTool
-from winnow.run.config.settings import Settings
+from winnow.run.config.settings import Settings, refit_data_fault
 from winnow.run.resolve.sizes import predict_sizes
 from winnow.store.pins import Pins
 
@@ -168,3 +168,16 @@ def _rounded_up(size: float) -> float:
     """Return the size to three digits, so that it works as a budget."""
     step = 10 ** (math.floor(math.log10(size)) - 2)
     return math.ceil(size / step) * step
+
+
+def with_method(settings: Settings, layout: Layout) -> tuple[Settings, list[str]]:
+    """Return the settings with the best method that the model and the data allow, and a notice if that is another."""
+    if "method" in settings.model_fields_set:
+        return settings, []
+    obstacles = {ability: layout.unable[ability] for ability in ("reroute", "refit") if ability in layout.unable}
+    if fault := refit_data_fault(settings):
+        obstacles.setdefault("refit", fault.removesuffix("."))
+    method = best_method(obstacles)
+    notice = f"The method is {method}, since {BEST_METHOD} can't be used here: {'; '.join(obstacles.values())}."
+    is_noticed = obstacles and (any(settings.ratio) or settings.fit_gb)
+    return settings.model_copy(update={"method": [method]}), [notice] if is_noticed else []

@@ -51,7 +51,7 @@ class Job:
         import torch
 
         from winnow.engine.compute import choose_compute
-        from winnow.engine.host_memory import reuse_freed_memory
+        from winnow.engine.devices import reuse_freed_memory
 
         torch.set_num_threads(self.threads)
         reuse_freed_memory()

@@ -6,7 +6,7 @@
 from pathlib import Path
 
 from winnow.bundled import LOCAL_CONFIG, workflow_folder
-from winnow.evaluate.inference.server_secrets import with_public_command
+from winnow.evaluate.servers.secrets import with_public_command
 from winnow.run.workflow import lifecycle
 from winnow.run.workflow.rules import stage_rules
 

@@ -22,7 +22,7 @@ from winnow.data.tokens import Tokens
 from winnow.engine.compute import Compute
 from winnow.engine.runner import LayerRunner
 from winnow.evaluate.fidelity import final_states
-from winnow.evaluate.inference.server_gguf import running_gguf
+from winnow.evaluate.servers.gguf_model import running_gguf
 from winnow.model.checkpoint.weights import Weights
 from winnow.quantise.llama_cpp.convert import convert, quantise
 from winnow.quantise.llama_cpp.importance import write_importance

@@ -19,7 +19,7 @@ from winnow.data.sampling.decontaminate import BenchmarkOverlap
 from winnow.data.sampling.sample import Drawing, draw
 from winnow.data.sources.corpus import Corpus, open_file
 from winnow.data.sources.stdlib import stdlib_rows
-from winnow.evaluate.benchmarks import parse_tasks, smoke_release
+from winnow.evaluate.code.benchmarks import parse_tasks, smoke_release
 from winnow.model import hub
 
 ROWS = 10_000

@@ -7,13 +7,12 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 from winnow.data.chat.render import load_tokenizer
 from winnow.engine.backends import fastest_implementation
 from winnow.errors import WinnowError
-from winnow.evaluate.benchmarks import find_release, parse_tasks, read_release, smoke_release
-from winnow.evaluate.generate import generate_answers
+from winnow.evaluate.code.answers import generate_answers
+from winnow.evaluate.code.benchmarks import GenerationOptions, find_release, parse_tasks, read_release, smoke_release
+from winnow.evaluate.code.prompts import PromptSet
 from winnow.evaluate.inference.decode.drafts import Draft, Sampler
 from winnow.evaluate.inference.decode.schedule import complete
 from winnow.evaluate.inference.load import open_model
-from winnow.evaluate.options import GenerationOptions
-from winnow.evaluate.prompt_set import PromptSet
 from winnow.model.checkpoint.weights import Weights
 
 _GREEDY = GenerationOptions(

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from winnow import api
-from winnow.evaluate.benchmarks import RELEASES
+from winnow.evaluate.code.benchmarks import RELEASES
 
 import planning
 import tiny

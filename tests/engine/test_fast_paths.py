@@ -11,7 +11,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from winnow.engine import backends, compiling
-from winnow.engine.batching import with_batch
 from winnow.engine.budget import bytes_per_token
 from winnow.engine.compute import Compute
 from winnow.engine.experts import is_packed
@@ -20,7 +19,7 @@ from winnow.evaluate.fidelity import final_states
 from winnow.evaluate.inference import load
 from winnow.evaluate.inference.decode import replay, rows, schedule
 from winnow.evaluate.inference.decode.drafts import Sampler
-from winnow.evaluate.inference.load import load_model
+from winnow.evaluate.inference.load import load_model, with_batch
 from winnow.model.architecture.shape import Shape
 from winnow.model.checkpoint.weights import Weights
 from winnow.prune.methods.calibration import Weighted, split_sequences

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from winnow.evaluate.extract import extract_solution
-from winnow.evaluate.loops import ends_in_a_loop
+from winnow.evaluate.code.extract import extract_solution
+from winnow.report.model_results import ends_in_a_loop
 
 DRAFT = "```python\ndef f():\n    x = 0\n    y = x\n    return y\n```"
 FINAL = "```python\ndef f(): return 1\n```"

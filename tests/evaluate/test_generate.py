@@ -14,14 +14,14 @@ from scipy import stats
 
 from winnow.engine.compute import Compute
 from winnow.errors import WinnowError
-from winnow.evaluate import generate, prompts
-from winnow.evaluate.benchmarks import parse_tasks, smoke_release
-from winnow.evaluate.extract import extract_solution
-from winnow.evaluate.generate import generate_answers
+from winnow.evaluate.code import prompts
+from winnow.evaluate.code.answers import generate_answers
+from winnow.evaluate.code.benchmarks import parse_tasks, smoke_release
+from winnow.evaluate.code.extract import extract_solution
+from winnow.evaluate.code.prompts import PromptSet
 from winnow.evaluate.inference.decode import attention, schedule
 from winnow.evaluate.inference.decode.drafts import Draft, Sampler
 from winnow.evaluate.inference.load import load_model, open_model, placement
-from winnow.evaluate.prompt_set import PromptSet
 from winnow.model.checkpoint.weights import Weights
 from winnow.progress import progress
 
@@ -212,7 +212,7 @@ def test_the_progress_bar_moves_with_every_token(checkpoint, monkeypatch, is_fas
         bars.append(progress(description, total))
         return bars[-1]
 
-    monkeypatch.setattr(generate, "progress", recorded_progress)
+    monkeypatch.setattr("winnow.evaluate.code.answers.progress", recorded_progress)
     monkeypatch.setattr(schedule, "has_plain_cache", lambda _: is_fast)
     prompt_set = PromptSet(tiny.tokenizer(None), "humaneval", [TASK], generation_options(max_new_tokens=10))
     (question,) = prompt_set.questions  # of 10 tokens

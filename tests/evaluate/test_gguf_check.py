@@ -10,7 +10,7 @@ from tokenizers import normalizers, processors
 from transformers import AutoTokenizer
 
 from winnow.errors import WinnowError
-from winnow.evaluate.inference.gguf_check import GgufCheck
+from winnow.evaluate.servers.gguf_check import GgufCheck
 from winnow.quantise.llama_cpp import convert
 
 import gguf_models

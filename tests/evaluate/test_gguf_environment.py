@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from winnow.errors import WinnowError
-from winnow.evaluate.inference.server_gguf import running_gguf
-from winnow.evaluate.sandbox import sandbox_fault
+from winnow.evaluate.code.sandbox import sandbox_fault
+from winnow.evaluate.servers.gguf_model import running_gguf
 from winnow.quantise.llama_cpp import environment
 from winnow.quantise.llama_cpp.tools import run_tool
 

@@ -3,13 +3,13 @@ import torch
 from transformers import AutoTokenizer
 
 from winnow.errors import WinnowError
-from winnow.evaluate.benchmarks import parse_tasks, smoke_release
+from winnow.evaluate.code.answers import request_answers
+from winnow.evaluate.code.benchmarks import parse_tasks, smoke_release
+from winnow.evaluate.code.prompts import PromptSet
 from winnow.evaluate.harness.models import ServedModel
-from winnow.evaluate.inference.server import serving
-from winnow.evaluate.inference.server_command import llama_server_command
-from winnow.evaluate.inference.server_gguf import running_gguf
-from winnow.evaluate.prompt_set import PromptSet
-from winnow.evaluate.served import request_answers
+from winnow.evaluate.servers.client import serving
+from winnow.evaluate.servers.command import llama_server_command
+from winnow.evaluate.servers.gguf_model import running_gguf
 from winnow.quantise.llama_cpp import head
 from winnow.quantise.llama_cpp.convert import convert, quantise
 

@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from winnow.errors import WinnowError
-from winnow.evaluate.benchmarks import find_release, parse_tasks, read_release, smoke_release
-from winnow.evaluate.grade import Grader, Result
-from winnow.evaluate.sandbox import confined, sandbox_fault
+from winnow.evaluate.code.benchmarks import find_release, parse_tasks, read_release, smoke_release
+from winnow.evaluate.code.grade import Grader, Result
+from winnow.evaluate.code.sandbox import confined, sandbox_fault
 
 from paths import ROOT
 

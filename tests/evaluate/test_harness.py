@@ -16,7 +16,7 @@ from winnow.evaluate.harness.options import TaskOptions
 from winnow.evaluate.harness.scores import run_task
 from winnow.evaluate.harness.tasks import Catalog
 from winnow.evaluate.inference.load import open_model
-from winnow.evaluate.inference.server import serving
+from winnow.evaluate.servers.client import serving
 from winnow.store.pins import Pins
 
 import tiny

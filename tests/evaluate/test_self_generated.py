@@ -9,8 +9,8 @@ from transformers import AutoTokenizer
 from winnow.data.sources.self_generated import requests, requests_by_subject
 from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
-from winnow.evaluate import general_text
-from winnow.evaluate.general_text import Amount, general_rows
+from winnow.evaluate.inference import general_text
+from winnow.evaluate.inference.general_text import Amount, general_rows
 from winnow.store.files import read_records
 from winnow.store.saves import Saves
 

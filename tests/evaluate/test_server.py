@@ -10,15 +10,14 @@ import psutil
 import pytest
 
 from winnow.errors import WinnowError
-from winnow.evaluate.benchmarks import parse_tasks, smoke_release
-from winnow.evaluate.generate import generate_answers
+from winnow.evaluate.code.answers import generate_answers, request_answers
+from winnow.evaluate.code.benchmarks import parse_tasks, smoke_release
+from winnow.evaluate.code.prompts import PromptSet
 from winnow.evaluate.harness.models import ServedModel
 from winnow.evaluate.harness.scores import run_task
 from winnow.evaluate.harness.tasks import Catalog
 from winnow.evaluate.inference.load import open_model
-from winnow.evaluate.inference.server import serving
-from winnow.evaluate.prompt_set import PromptSet
-from winnow.evaluate.served import request_answers
+from winnow.evaluate.servers.client import serving
 from winnow.model.synth.tokenizer import byte_tokenizer
 
 import tiny
@@ -117,7 +116,7 @@ def test_the_command_is_filled_in_without_a_shell():
 def test_the_server_ends_with_a_job_that_is_killed():
     job = f"""
 import os, pathlib
-from winnow.evaluate.inference.server import ServerOptions, serving
+from winnow.evaluate.servers.client import ServerOptions, serving
 options = ServerOptions({command("plain")!r}, requests=1, timeout=60, trust_remote_code=False)
 with serving(options, pathlib.Path(), 1, pathlib.Path("log")):
     os.kill(os.getpid(), 9)

@@ -13,17 +13,13 @@ from hypothesis import strategies as st
 from lm_eval.api.instance import Instance
 
 from winnow.errors import WinnowError
-from winnow.evaluate.benchmarks import parse_tasks, smoke_release
-from winnow.evaluate.extract import extract_solution
-from winnow.evaluate.generate import generate_answers
+from winnow.evaluate.code.answers import generate_answers, request_answers
+from winnow.evaluate.code.benchmarks import parse_tasks, smoke_release
+from winnow.evaluate.code.extract import extract_solution
+from winnow.evaluate.code.prompts import PromptSet
 from winnow.evaluate.harness.models import LoadedModel, ServedModel
-from winnow.evaluate.inference.parallelism import splitting_gpus
-from winnow.evaluate.inference.server import serving
-from winnow.evaluate.inference.server_command import server_arguments
-from winnow.evaluate.inference.server_warnings import server_warnings
-from winnow.evaluate.inference.stops import cut_at_stops, stops_to_send
-from winnow.evaluate.prompt_set import PromptSet
-from winnow.evaluate.served import request_answers
+from winnow.evaluate.servers.client import cut_at_stops, serving, stops_to_send
+from winnow.evaluate.servers.command import server_arguments, server_warnings, splitting_gpus
 from winnow.model.architecture.split import Split
 
 import server_stand_in
@@ -166,9 +162,7 @@ def test_gpt_oss_warns_of_its_download_until_the_vocabulary_is_on_disk(tmp_path)
 
 
 def test_what_the_workflow_imports_needs_neither_torch_nor_the_config():
-    modules = (
-        "winnow.evaluate.options, winnow.evaluate.inference.parallelism, winnow.evaluate.inference.server_warnings"
-    )
-    code = f"import sys, winnow.evaluate.inference.server, {modules}; print(*sys.modules)"
+    modules = "winnow.evaluate.code.benchmarks, winnow.evaluate.servers.command, winnow.evaluate.servers.command"
+    code = f"import sys, winnow.evaluate.servers.client, {modules}; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert {"torch", "transformers", "winnow.run.config.settings"}.isdisjoint(loaded)

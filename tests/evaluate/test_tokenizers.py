@@ -13,7 +13,7 @@ from transformers import AutoTokenizer, ByT5Tokenizer
 from winnow.data.chat.render import drop_appended_tokens, load_tokenizer
 from winnow.evaluate.harness.models import LoadedModel, ServedModel
 from winnow.evaluate.inference.load import open_model
-from winnow.evaluate.inference.server import serving
+from winnow.evaluate.servers.client import serving
 
 import tiny
 from generating import server_options

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from winnow.errors import WinnowError
 from winnow.evaluate.fidelity import divergence
 from winnow.evaluate.harness.models import LoadedModel, ServedModel
-from winnow.evaluate.inference.server import serving
+from winnow.evaluate.servers.client import serving
 from winnow.model.checkpoint import damage
 from winnow.model.checkpoint.damage import check_checkpoint, check_shard_end, check_tensor
 from winnow.model.checkpoint.weights import Weights

@@ -16,7 +16,7 @@ from winnow.cli.export import export
 from winnow.data.sampling.labels import Labels
 from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
-from winnow.evaluate.inference.server import ServerOptions, serving
+from winnow.evaluate.servers.client import ServerOptions, serving
 from winnow.model.hub import tensor_map
 from winnow.quantise.containers.base import FormatSizes
 from winnow.quantise.llama_cpp.sizes import predicted_sizes
@@ -222,7 +222,7 @@ def test_lm_evals_likelihoods_through_llama_server_are_the_originals(tmp_path):
     from lm_eval.models.huggingface import HFLM
 
     from winnow.evaluate.harness.gguf_model import ServedGguf
-    from winnow.evaluate.inference.server_gguf import running_gguf
+    from winnow.evaluate.servers.gguf_model import running_gguf
 
     folder = gguf_models.shared("granite")
     requests = [Instance("loglikelihood", {}, ("Row 1?", choice), 0) for choice in (" sift", " toss it")]

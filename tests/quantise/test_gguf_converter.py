@@ -12,8 +12,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from winnow.errors import WinnowError
-from winnow.evaluate.inference.gguf_check import GgufCheck, check_without_weights
-from winnow.evaluate.inference.server_gguf import running_gguf
+from winnow.evaluate.servers.gguf_check import GgufCheck, check_without_weights
+from winnow.evaluate.servers.gguf_model import running_gguf
 from winnow.model.checkpoint.weights import Weights
 from winnow.quantise.llama_cpp.convert import convert, quantise
 from winnow.quantise.llama_cpp.importance_file import write_importance_file

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from winnow.evaluate.inference.parallelism import splitting_gpus
+from winnow.evaluate.servers.command import splitting_gpus
 from winnow.model.architecture.split import Split, planned_gpus
 from winnow.model.checkpoint.inspection import read_layout
 from winnow.quantise.containers.compressed_tensors.targets import Targets

@@ -14,7 +14,7 @@ from winnow.data.chat.render import load_tokenizer
 from winnow.data.chat.template_files import with_template
 from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
-from winnow.evaluate.inference import server
+from winnow.evaluate.servers import client
 from winnow.run.resolve.templates import choose_template
 from winnow.store.files import read_record, read_records
 from winnow.store.pins import Pins
@@ -195,13 +195,13 @@ def test_the_api_calibrates_on_the_template_and_writes_it(project):
 
 @pytest.mark.slow
 def test_servers_and_lm_eval_get_the_template_for_the_original_too(project, monkeypatch):
-    served, serving = [], server.serving
+    served, serving = [], client.serving
 
     def watched(options, folder, *others):
         served.append(templates_read_from(folder))
         return serving(options, folder, *others)
 
-    monkeypatch.setattr(server, "serving", watched)
+    monkeypatch.setattr(client, "serving", watched)
     tiny.write_harness_tasks(project.folder / "tasks")
     project.config |= {"chat_template": "other.jinja", "lm_eval_tasks": "sifting", "lm_eval_folder": "tasks"}
     project.config |= {"lm_eval_chat_template": True, "dtype": "float32"}

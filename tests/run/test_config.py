@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from winnow.data.sources.spec import SourceSpec, parse_spec
 from winnow.errors import WinnowError
-from winnow.evaluate.options import GenerationOptions
+from winnow.evaluate.code.benchmarks import GenerationOptions
 from winnow.run.config.settings import LIMITS, Settings, load_settings
 
 from paths import ROOT
@@ -219,7 +219,7 @@ def test_any_other_string_gets_an_error_that_points_at_the_place(start, rest):
         ("winnow.run.workflow.lifecycle, winnow.cli.dispatch", {"torch", "transformers", "datasets", "pandas"}),
         (
             "winnow.prune.observe.observer, winnow.prune.methods.planner, "
-            "winnow.prune.checkpoint.write, winnow.evaluate.generate",
+            "winnow.prune.checkpoint.write, winnow.evaluate.code.answers",
             {"snakemake", "datasets", "evalplus"},
         ),
     ],

@@ -5,7 +5,7 @@ import json
 import pytest
 from safetensors.torch import load_file
 
-from winnow.evaluate.benchmarks import RELEASES, parse_tasks, smoke_release
+from winnow.evaluate.code.benchmarks import RELEASES, parse_tasks, smoke_release
 from winnow.report.contamination import MARK
 from winnow.run.stored_tasks import unchecked_notices
 

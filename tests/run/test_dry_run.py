@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from winnow.cli import gc
-from winnow.evaluate.benchmarks import RELEASES, smoke_release
+from winnow.evaluate.code.benchmarks import RELEASES, smoke_release
 
 import tiny
 from paths import STORED

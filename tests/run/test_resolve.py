@@ -4,7 +4,7 @@ import time
 import pytest
 
 from winnow.errors import WinnowError
-from winnow.evaluate.benchmarks import RELEASES, Release, smoke_release
+from winnow.evaluate.code.benchmarks import RELEASES, Release, smoke_release
 from winnow.run.config.settings import load_settings
 from winnow.run.pipeline import Pipeline
 from winnow.run.resolve import task_files

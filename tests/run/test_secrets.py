@@ -8,9 +8,9 @@ from unittest.mock import patch
 import pytest
 
 from winnow.errors import WinnowError
-from winnow.evaluate.inference import server_secrets
-from winnow.evaluate.inference.server import serving
-from winnow.evaluate.inference.server_secrets import api_key, masked, public_argument, public_command
+from winnow.evaluate.servers import secrets
+from winnow.evaluate.servers.client import serving
+from winnow.evaluate.servers.secrets import api_key, masked, public_argument, public_command
 from winnow.run.jobs.handover import hand_over
 
 import server_stand_in
@@ -106,7 +106,7 @@ def test_a_run_stores_and_prints_no_secret(project):
 def test_a_secret_that_an_earlier_release_stored_is_removed_and_no_work_is_lost(project, capsys):
     config = {key: str(value) for key, value in project.config.items()} | {"results": str(project.results)}
     del config["decontaminate"]
-    with patch.object(server_secrets, "_public_words", lambda _: []), chdir(project.folder):
+    with patch.object(secrets, "_public_words", lambda _: []), chdir(project.folder):
         run = project.pipeline().run
         run.command.append(f"server_command={config['server_command']}")
         hand_over(run, config)

@@ -13,7 +13,7 @@ import pytest
 from safetensors.torch import load_file
 
 from winnow.errors import WinnowError
-from winnow.evaluate.sandbox import sandbox_fault
+from winnow.evaluate.code.sandbox import sandbox_fault
 from winnow.prune.methods.catalog import METHODS
 
 import hub_stand_in

@@ -10,9 +10,8 @@ from functools import cached_property
 import pytest
 
 from winnow.bundled import workflow_folder
-from winnow.evaluate.benchmarks import RELEASES, smoke_release
+from winnow.evaluate.code.benchmarks import RELEASES, GenerationOptions, smoke_release
 from winnow.evaluate.harness import files as harness_files
-from winnow.evaluate.options import GenerationOptions
 from winnow.model import hub
 from winnow.run.config.settings import MACHINE_KEYS, Settings, load_settings
 from winnow.run.jobs.runner import make_in_process

@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from winnow.evaluate.benchmarks import parse_tasks, smoke_release
-from winnow.evaluate.generate import generate_answers
-from winnow.evaluate.grade import Grader
+from winnow.evaluate.code.answers import generate_answers
+from winnow.evaluate.code.benchmarks import parse_tasks, smoke_release
+from winnow.evaluate.code.grade import Grader
+from winnow.evaluate.code.prompts import PromptSet
 from winnow.evaluate.inference.load import open_model
-from winnow.evaluate.prompt_set import PromptSet
 from winnow.model.tensors import shards, snapshot
 from winnow.model.tensors.files import write_tensors
 from winnow.prune.checkpoint.refit_files import refit_file

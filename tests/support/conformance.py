@@ -18,11 +18,11 @@ from torch.testing import assert_close
 from transformers.models.auto import configuration_auto, modeling_auto
 
 from winnow.errors import WinnowError
+from winnow.evaluate.code.answers import generate_answers
+from winnow.evaluate.code.prompts import PromptSet
 from winnow.evaluate.fidelity import final_states
-from winnow.evaluate.generate import generate_answers
 from winnow.evaluate.harness.shared_starts import can_share, log_likelihoods
 from winnow.evaluate.inference.load import load_model
-from winnow.evaluate.prompt_set import PromptSet
 from winnow.model.architecture.derive import Architecture
 from winnow.model.checkpoint.weights import Weights
 from winnow.prune.checkpoint.plan import LayerPlan

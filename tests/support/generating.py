@@ -4,9 +4,9 @@ from dataclasses import fields
 
 import torch
 
+from winnow.evaluate.code.benchmarks import GenerationOptions
 from winnow.evaluate.inference.load import load_model
-from winnow.evaluate.inference.server import ServerOptions
-from winnow.evaluate.options import GenerationOptions
+from winnow.evaluate.servers.client import ServerOptions
 from winnow.model.checkpoint.weights import Weights
 
 import tiny

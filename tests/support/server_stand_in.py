@@ -15,7 +15,7 @@ from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from winnow.evaluate.benchmarks import parse_tasks, smoke_release
+from winnow.evaluate.code.benchmarks import parse_tasks, smoke_release
 
 SCRIPT = "<script>document.title = 'ran'</script>"
 NAME = "served"

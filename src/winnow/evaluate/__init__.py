@@ -1,1 +1,4 @@
-"""Measure what a smaller model lost: its benchmark answers, their grades, and its divergence from the original."""
+"""Measure what a smaller model lost: its `fidelity`, and its scores on `code` benchmarks and lm-eval's `harness`.
+
+A model runs in this process (`inference`), or in another (`servers`).
+"""

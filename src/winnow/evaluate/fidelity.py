@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from winnow.data.tokens import Tokens
-from winnow.engine.logits import checked_logits
 from winnow.engine.runner import LayerRunner
 from winnow.engine.sweep import Step, sweep
 from winnow.errors import WinnowError
+from winnow.evaluate.inference.logits import checked_logits
 from winnow.evaluate.memory import HEAD_TOKENS, fidelity_budget
 
 Head = Callable[[Tensor], Tensor]  # final states [T, D] -> logits [T, vocabulary]

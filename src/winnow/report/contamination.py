@@ -1,6 +1,6 @@
 """Mark the scores whose tasks the user let into calibration."""
 
-from winnow.evaluate.benchmarks import RELEASES
+from winnow.evaluate.code.benchmarks import RELEASES
 from winnow.report.files import RunFiles
 from winnow.report.model_results import HARNESS_MEAN, ModelResult
 

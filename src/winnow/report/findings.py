@@ -4,7 +4,7 @@ from collections import Counter
 from itertools import pairwise
 
 from winnow.data.kinds import Kind
-from winnow.evaluate.grade import REASONS
+from winnow.evaluate.code.grade import REASONS
 from winnow.quantise.formats import FORMATS
 from winnow.report.files import RunFiles
 from winnow.report.model_results import ModelResult, all_columns, by_answer_kl

@@ -1,12 +1,12 @@
 """Read all that is known of each model of a run, from whatever has finished."""
 
+import re
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from winnow.evaluate.benchmarks import score_columns
-from winnow.evaluate.loops import ends_in_a_loop
+from winnow.evaluate.code.benchmarks import score_columns
 from winnow.evaluate.subjects import Subject
 from winnow.report.fidelity import Divergence
 from winnow.report.files import BenchmarkFiles, ModelFiles, RunFiles
@@ -26,6 +26,9 @@ _OWN_COLUMNS = (
     *("kl", "answer_kl", "off_calibration_kl", "tool_calls_reproduced", "tolerance", "prompt", "samples", "thinking"),
     *("humaneval", "humaneval_plus", "mbpp", "mbpp_plus", "smoke"),
 )
+
+
+_LEAST_REPEATS, _LEAST_LENGTH, _LONGEST_PERIOD = 3, 120, 2000  # the last two in characters
 
 
 @dataclass
@@ -216,3 +219,16 @@ def _how_scored(task: Row) -> str:
 def harness_column(task: str) -> str:
     """Return a task's column, with a prefix where a user's task is named like one of Winnow's columns."""
     return f"lm_eval_{task}" if task in _OWN_COLUMNS else task
+
+
+def ends_in_a_loop(text: str) -> bool:
+    """Return whether the text ends in repeats. That is how a damaged model usually fails.
+
+    All numbers are treated as equal, since a loop often counts.
+    """
+    tail = re.sub(r"\d+", "0", text[-2 * _LEAST_REPEATS * _LONGEST_PERIOD :])
+    for period in range(1, min(_LONGEST_PERIOD, len(tail) // _LEAST_REPEATS) + 1):
+        length = max(_LEAST_LENGTH, _LEAST_REPEATS * period)
+        if length <= len(tail) and tail[period - length :] == tail[-length:-period]:
+            return True
+    return False

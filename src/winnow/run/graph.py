@@ -5,9 +5,8 @@ from functools import cached_property
 from typing import Any
 
 from winnow.data.sources.spec import Source
-from winnow.evaluate.benchmarks import RELEASES
+from winnow.evaluate.code.benchmarks import RELEASES, GenerationOptions
 from winnow.evaluate.harness.options import TaskOptions
-from winnow.evaluate.options import GenerationOptions
 from winnow.evaluate.subjects import Subject, Variant
 from winnow.quantise.formats import COMPRESSED_TENSORS, GGUF
 from winnow.run.config.settings import HARNESS_OPTIONS, Settings

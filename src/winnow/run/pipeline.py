@@ -5,7 +5,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Self
 
-from winnow.evaluate.inference.server_secrets import with_public_command
+from winnow.evaluate.servers.secrets import with_public_command
 from winnow.evaluate.subjects import Subject
 from winnow.report.files import BenchmarkFiles, ModelFiles, ReportSettings, RunFiles
 from winnow.run import forecast

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from winnow.evaluate.benchmarks import read_tasks
+from winnow.evaluate.code.benchmarks import read_tasks
 from winnow.evaluate.harness.files import watched_files
 from winnow.evaluate.harness.options import TaskOptions
 from winnow.stages.base.job import Job

@@ -142,7 +142,7 @@ class Fidelity(SubjectStage):
     ) -> tuple["Head", dict[str, Iterator["Tensor"]], "Compute"]:
         """Return the original's head, this model's logits for each source, and what computes them."""
         from winnow.evaluate.fidelity import final_states, head_logits, head_of, whole_model_logits
-        from winnow.evaluate.inference.server_gguf import running_gguf
+        from winnow.evaluate.servers.gguf_model import running_gguf
 
         reference, description = self.reference, f"fidelity {self.title}"
         if self.subject.is_gguf:

@@ -7,8 +7,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from winnow.evaluate.benchmarks import read_tasks
-from winnow.evaluate.options import EVALPLUS_CAP, GenerationOptions
+from winnow.evaluate.code.benchmarks import EVALPLUS_CAP, GenerationOptions, read_tasks
 from winnow.stages.base.job import Job
 from winnow.stages.base.resources import Hardware, Resources
 from winnow.stages.base.scoring import Scoring
@@ -84,9 +83,8 @@ class Generate(Sharded, Scoring):
 
     def _answers(self, job: Job, share: slice) -> list[dict[str, Any]]:
         """Return the answers to a share of the questions, going on from the job's saved progress."""
-        from winnow.evaluate.generate import generate_answers
-        from winnow.evaluate.prompt_set import PromptSet, answer_key
-        from winnow.evaluate.served import request_answers
+        from winnow.evaluate.code.answers import generate_answers, request_answers
+        from winnow.evaluate.code.prompts import PromptSet, answer_key
 
         stored, saves, description = self.open_model(), job.saves(), f"generate {self.title}"
         tokenizer = self.load_tokenizer()

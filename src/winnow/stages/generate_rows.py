@@ -53,7 +53,7 @@ class GenerateRows(Stage):
 
     def make(self, job: Job) -> None:
         from winnow.data.chat.render import load_tokenizer
-        from winnow.evaluate.general_text import Amount, general_rows
+        from winnow.evaluate.inference.general_text import Amount, general_rows
 
         model = self.weights.model
         stored = open_whole(model)

@@ -17,7 +17,7 @@ from winnow.stages.write import QuantisedCheckpoint, ReadsUnquantised
 from winnow.store.files import check_free_space, read_record, whole_folder
 
 if TYPE_CHECKING:
-    from winnow.evaluate.inference.gguf_check import GgufCheck
+    from winnow.evaluate.servers.gguf_check import GgufCheck
 
 _QUANTISED_PER_MINUTE = 2e8  # parameters, by llama-quantize in its slowest types; a cautious figure for eight cores
 
@@ -105,7 +105,7 @@ class QuantiseGguf(QuantisedCheckpoint):
         return Resources(2 * writing_needs(self.layout).host_bytes, minutes=minutes, cores=8)
 
     def checker(self) -> "GgufCheck":
-        from winnow.evaluate.inference.gguf_check import GgufCheck
+        from winnow.evaluate.servers.gguf_check import GgufCheck
 
         return GgufCheck(self.folder, self.original.trust_remote_code, self.original.chat_template)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from winnow.evaluate.benchmarks import read_tasks
+from winnow.evaluate.code.benchmarks import read_tasks
 from winnow.stages.base.job import Job
 from winnow.stages.base.resources import Hardware, Resources
 from winnow.stages.base.stage import Stage
@@ -41,7 +41,7 @@ class Grade(Stage):
         return Resources(host_bytes=_GRADERS * 1e9, minutes=5 * self.answers.options.samples, cores=_GRADERS)
 
     def make(self, job: Job) -> None:
-        from winnow.evaluate.grade import Grader
+        from winnow.evaluate.code.grade import Grader
 
         tasks, answers = read_tasks(self.answers.task_file), read_records(self.answers.path)
         grader = Grader(self.answers.benchmark, job.threads, self.host.allow_unsandboxed, job.saves())

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from winnow.evaluate.harness.options import TaskOptions
-from winnow.evaluate.inference.server_secrets import with_public_command
+from winnow.evaluate.servers.secrets import with_public_command
 from winnow.stages.base.job import Job
 from winnow.stages.base.resources import Hardware, Resources
 from winnow.stages.base.scoring import Scoring
@@ -101,7 +101,7 @@ class Harness(Scoring):
         """Yield the model as lm-eval wants it, and the settings to store beside its scores."""
         from winnow.evaluate.harness.gguf_model import ServedGguf
         from winnow.evaluate.harness.models import LoadedModel, ServedModel
-        from winnow.evaluate.inference.server_gguf import running_gguf
+        from winnow.evaluate.servers.gguf_model import running_gguf
 
         stored, folder = self.open_model(), self.model.folder
         if self.subject.is_gguf:

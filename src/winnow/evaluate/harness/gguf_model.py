@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from winnow.engine.logits import checked_logits
 from winnow.errors import WinnowError
 from winnow.evaluate.harness.models import ServedModel
-from winnow.evaluate.inference.server_gguf import GgufModel
+from winnow.evaluate.inference.logits import checked_logits
+from winnow.evaluate.servers.gguf_model import GgufModel
 from winnow.progress import progress
 
 

@@ -15,10 +15,9 @@ from transformers import PreTrainedTokenizerBase
 
 from winnow.data.chat.reasoning import final_answer, has_special_marks, open_mark, thinking_switches
 from winnow.data.chat.render import drop_appended_tokens, render_chat, servers_append_tokens
-from winnow.engine.logits import checked_logits
 from winnow.evaluate.harness.shared_starts import can_share, log_likelihoods
-from winnow.evaluate.inference.server import Server
-from winnow.evaluate.inference.stops import cut_at_stops, stops_to_send
+from winnow.evaluate.inference.logits import checked_logits
+from winnow.evaluate.servers.client import Server, cut_at_stops, stops_to_send
 from winnow.progress import progress
 
 _USUAL_TOKENS = 256  # of a request

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from winnow.engine.devices import is_out_of_memory
-from winnow.engine.logits import checked_logits
 from winnow.evaluate.inference.decode.rows import has_plain_cache
+from winnow.evaluate.inference.logits import checked_logits
 
 Request = tuple[list[int], list[int]]  # the context, and the continuation to score
 

@@ -1,1 +1,1 @@
-"""Generate text with a whole model, in this process or through a server."""
+"""Generate text with a whole model, in this process."""

@@ -16,10 +16,10 @@ from winnow.data.chat.reasoning import final_answer, thinking_switches
 from winnow.data.chat.render import load_tokenizer
 from winnow.data.rows.messages import Message
 from winnow.engine.compute import choose_compute
-from winnow.engine.logits import checked_logits
 from winnow.errors import WinnowError
 from winnow.evaluate.inference.decode.kv_cache import cache_argument
 from winnow.evaluate.inference.load import end_tokens, open_model
+from winnow.evaluate.inference.logits import checked_logits
 
 
 @dataclass(frozen=True)

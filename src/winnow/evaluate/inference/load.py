@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from pickle import UnpicklingError
@@ -14,7 +14,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from winnow.engine.backends import fastest_implementation
-from winnow.engine.batching import with_batch
+from winnow.engine.budget import auto_batch_tokens, bytes_per_token, saturating_tokens
 from winnow.engine.compute import Compute
 from winnow.engine.devices import make_current
 from winnow.engine.experts import pack_experts
@@ -22,6 +22,7 @@ from winnow.engine.input_rounding import round_inputs
 from winnow.errors import ModelFault, Unsupported, WinnowError, first_line, naming_model
 from winnow.evaluate.inference.decode.attention import SKIPS_PADDING
 from winnow.evaluate.inference.decode.rows import has_plain_cache
+from winnow.evaluate.inference.decode.schedule import cache_bytes_per_token
 from winnow.model.architecture.llama4 import is_llama4
 from winnow.model.architecture.shape import Shape
 from winnow.model.architecture.stock import empty_model, stock_config
@@ -140,6 +141,13 @@ def load_model(weights: Weights, compute: Compute) -> Any:
     return _with_fast_attention(model)
 
 
+def cache_tokens(model: Any, compute: Compute) -> int:
+    """Return how many tokens' keys and values fit beside the loaded model."""
+    devices = len({parameter.device for parameter in model.parameters()})
+    spare_bytes = CACHE_SHARE * (devices * compute.memory_bytes - model.get_memory_footprint())
+    return int(spare_bytes // cache_bytes_per_token(model))
+
+
 def end_tokens(model: Any, tokenizer: PreTrainedTokenizerBase) -> set[int]:
     """Return the ids of the tokens that end an answer."""
     configured = model.generation_config.eos_token_id
@@ -177,3 +185,20 @@ def _with_fast_attention(model: Any) -> Any:
     if model.device.type == "cpu" and has_plain_cache(model) and model.config._attn_implementation == "sdpa":
         model.set_attn_implementation(SKIPS_PADDING)
     return model
+
+
+def with_batch(compute: Compute, shape: Shape, weights_bytes: float, length: int, with_logits: bool = False) -> Compute:
+    """Return `compute` with its batch chosen, unless the user has. `weights_bytes` are those on the device at once.
+
+    This is for a model that is loaded whole. A sweep's batch comes from its budget.
+    """
+    if compute.batch_tokens:
+        return compute
+    on_cpu = compute.device.type == "cpu"
+    token_bytes = bytes_per_token(shape, compute.dtype.itemsize, length, not on_cpu, with_logits)
+    tokens = auto_batch_tokens(shape, on_cpu, compute.memory_bytes - weights_bytes, token_bytes)
+    log.info(
+        "batch_tokens=auto chose %d: %d keep the device busy, and each takes %.0f kB",
+        *(tokens, saturating_tokens(shape, on_cpu), token_bytes / 1e3),
+    )
+    return replace(compute, batch_tokens=tokens)

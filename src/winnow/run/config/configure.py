@@ -10,7 +10,7 @@ from typing import Any
 from snakemake.common.configfile import load_configfile
 
 from winnow.errors import WinnowError
-from winnow.evaluate.inference.server_secrets import public_argument
+from winnow.evaluate.servers.secrets import public_argument
 from winnow.progress import tell
 from winnow.run.config.arguments import config_options, parse_pair
 from winnow.run.config.files import read_config_file

@@ -18,7 +18,7 @@ from pydantic import (
 from winnow.data.sources.spec import parse_spec
 from winnow.errors import WinnowError
 from winnow.evaluate.harness.options import ANY_TASK
-from winnow.evaluate.inference.server_secrets import public_argument
+from winnow.evaluate.servers.secrets import public_argument
 from winnow.prune.methods.catalog import BEST_METHOD, REFIT
 from winnow.quantise.formats import SOURCE
 from winnow.run.config.values import (

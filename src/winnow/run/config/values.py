@@ -16,7 +16,7 @@ from winnow.data.rows.columns import EXAMPLE, PARTS, column_key
 from winnow.data.sources.spec import parse_spec
 from winnow.errors import WinnowError
 from winnow.evaluate.harness.options import ANY_TASK
-from winnow.evaluate.inference.server_command import without_sampling_defaults
+from winnow.evaluate.servers.command import without_sampling_defaults
 from winnow.prune.methods.catalog import find_method
 from winnow.quantise.formats import FORMATS, find_format
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from winnow.errors import WinnowError
-from winnow.evaluate.inference.server_secrets import with_public_command
+from winnow.evaluate.servers.secrets import with_public_command
 from winnow.run.config.settings import Settings, load_settings
 from winnow.run.resolve.run import Run
 from winnow.store.files import fingerprint, read_record, write_record

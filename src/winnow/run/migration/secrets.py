@@ -6,7 +6,7 @@ from pathlib import Path
 
 import markupsafe
 
-from winnow.evaluate.inference.server_secrets import masked, public_command
+from winnow.evaluate.servers.secrets import masked, public_command
 from winnow.progress import tell
 from winnow.store import checksums
 from winnow.store.files import read_record, whole_file

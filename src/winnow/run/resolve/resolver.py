@@ -4,9 +4,9 @@ import shlex
 import shutil
 import sys
 
+from winnow.evaluate.code.sandbox import SANDBOX_REMEDY, sandbox_fault
 from winnow.evaluate.harness.files import harness_digests
-from winnow.evaluate.inference.server_secrets import HIDDEN, public_command
-from winnow.evaluate.sandbox import SANDBOX_REMEDY, sandbox_fault
+from winnow.evaluate.servers.secrets import HIDDEN, public_command
 from winnow.model.checkpoint.companions import left_out_notice
 from winnow.model.checkpoint.headers import unneeded_files
 from winnow.model.resolved import Original

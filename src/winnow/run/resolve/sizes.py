@@ -48,7 +48,7 @@ def _predict(model_name: str, request: str, names: list[str]) -> str:
     model, stored, found = sizing.model, sizing.stored, dict[str, FormatSizes]()
     for container in dict.fromkeys(format.container for format in formats):
         if container is GGUF:  # this check starts a server, which lies above the containers
-            from winnow.evaluate.inference.gguf_check import check_without_weights
+            from winnow.evaluate.servers.gguf_check import check_without_weights
 
             if model.commit:
                 hub.fetch_companions(model.name, model.commit)

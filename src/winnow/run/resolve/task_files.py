@@ -8,8 +8,8 @@ from huggingface_hub import is_offline_mode
 
 from winnow.data.sources.spec import Source
 from winnow.errors import WinnowError
-from winnow.evaluate import benchmarks
-from winnow.evaluate.benchmarks import RELEASES
+from winnow.evaluate.code import benchmarks
+from winnow.evaluate.code.benchmarks import RELEASES
 from winnow.run.config.settings import Settings
 from winnow.run.resolve.run import results_folder
 from winnow.store.files import whole_file

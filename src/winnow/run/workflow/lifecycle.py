@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from winnow.engine.processes import mark_as_run
 from winnow.errors import WinnowError
-from winnow.evaluate.inference.server_secrets import masked, public_argument
+from winnow.evaluate.servers.secrets import masked, public_argument
 from winnow.progress import tell
 from winnow.run.config.configure import configure, only_inspects, only_looks
 from winnow.run.config.settings import load_settings

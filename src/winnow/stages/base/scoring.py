@@ -11,9 +11,12 @@ from filelock import FileLock
 
 from winnow.data.chat.template_files import with_template
 from winnow.engine.budget import Needs
-from winnow.evaluate.inference.parallelism import splitting_gpus
-from winnow.evaluate.inference.server_command import is_llama_server, llama_server_command
-from winnow.evaluate.inference.server_warnings import server_warnings
+from winnow.evaluate.servers.command import (
+    is_llama_server,
+    llama_server_command,
+    server_warnings,
+    splitting_gpus,
+)
 from winnow.model.architecture.split import Split, planned_gpus
 from winnow.model.checkpoint.headers import CONFIG, read_json
 from winnow.model.resolved import Original
@@ -27,7 +30,7 @@ if TYPE_CHECKING:
 
     from winnow.engine.compute import Compute
     from winnow.evaluate.inference.load import Stored
-    from winnow.evaluate.inference.server import Server
+    from winnow.evaluate.servers.client import Server
 
 _SERVER_PROCESS_BYTES = 3 * 10**9
 
@@ -114,7 +117,7 @@ class Scoring(SubjectStage):
 
     def serving(self, job: Job, stored: "Stored", context_tokens: int = 0) -> AbstractContextManager["Server"]:
         """Start the server. Winnow's command for llama-server is given room for `context_tokens` in each answer."""
-        from winnow.evaluate.inference.server import ServerOptions, serving
+        from winnow.evaluate.servers.client import ServerOptions, serving
 
         host, model, command, weights = self.host, self.subject.model, str(self.command), self.model.served_path
         if command != self.server_command:

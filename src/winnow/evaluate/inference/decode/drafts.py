@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import TopPLogitsWarper
 
 from winnow.engine.devices import float64_device
-from winnow.engine.logits import checked_logits
+from winnow.evaluate.inference.logits import checked_logits
 
 
 @dataclass(eq=False)

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import platformdirs
 
 from winnow.errors import WinnowError
-from winnow.evaluate.benchmarks import Task
-from winnow.evaluate.extract import extract_solution
-from winnow.evaluate.sandbox import ENVIRONMENT, SANDBOX_REMEDY, confined, sandbox_fault
+from winnow.evaluate.code.benchmarks import Task
+from winnow.evaluate.code.extract import extract_solution
+from winnow.evaluate.code.sandbox import ENVIRONMENT, SANDBOX_REMEDY, confined, sandbox_fault
 from winnow.progress import progress
 from winnow.store.files import fingerprint, read_record, write_record
 from winnow.store.saves import Saves

@@ -1,4 +1,4 @@
-"""Find, download and read the benchmarks' task files, which are in EvalPlus's format."""
+"""Define the benchmarks: their task files, in EvalPlus's format, and their options. This module imports no torch."""
 
 import gzip
 import json
@@ -17,6 +17,9 @@ from winnow.errors import WinnowError
 Task = dict[str, Any]
 
 _FIELDS = ("task_id", "prompt", "entry_point", "canonical_solution", "base_input", "plus_input", "atol")
+
+
+EVALPLUS_CAP = 768  # new tokens
 
 
 @dataclass(frozen=True)
@@ -100,3 +103,22 @@ def parse_tasks(content: bytes, origin: object) -> list[Task]:
 
 def read_tasks(path: Path, limit: int | None = None) -> list[Task]:
     return parse_tasks(path.read_bytes(), path)[:limit]
+
+
+@dataclass(frozen=True)
+class GenerationOptions:
+    """GenerationOptions holds the config keys of the same names. None stands for `auto` or for no value."""
+
+    prefill: bool | None
+    thinking: bool
+    max_new_tokens: int | None
+    temperature: float
+    top_p: float
+    samples: int
+    seed: int
+    server_command: str | None
+
+    @property
+    def prefills(self) -> bool:
+        """Return whether a chat model's answer is begun for it."""
+        return not (self.thinking or self.server_command) if self.prefill is None else self.prefill

@@ -1,17 +1,20 @@
-"""Run an OpenAI-compatible server for the length of one job."""
+"""Run an OpenAI-compatible server for the length of one job, keep its log, and send it requests."""
 
 import json
 import logging
+import os
 import re
+import select
 import socket
 import subprocess
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import pydantic_core
 import requests
@@ -19,9 +22,8 @@ import tenacity
 
 from winnow.engine.processes import child_process
 from winnow.errors import WinnowError, first_line
-from winnow.evaluate.inference.server_command import server_arguments
-from winnow.evaluate.inference.server_log import ServerLog
-from winnow.evaluate.inference.server_secrets import api_key, masked, public_command
+from winnow.evaluate.servers.command import server_arguments
+from winnow.evaluate.servers.secrets import api_key, masked, public_command
 from winnow.quantise.llama_cpp.environment import isolated_command, isolated_environment
 
 logger = logging.getLogger(__name__)
@@ -30,6 +32,58 @@ _ATTEMPTS = 6
 _LOG_LINES = 15
 # llama-server's error for an answer that it can't parse. Earlier releases quote the answer, from where parsing ended.
 _UNPARSED = re.compile(r"Failed to parse input at pos \d+: (.*)|The model produced output that does not match.*", re.S)
+
+
+_MOST_SENT = 4  # the limit of OpenAI's API, and vLLM's default
+
+
+class ServerLog:
+    """Writes what a server prints into `pipe` to the file, a whole line at a time.
+
+    The secrets of its command are left out. vLLM, for one, prints its arguments.
+    """
+
+    def __init__(self, path: Path, command: str) -> None:
+        self.path, self._command = path, command
+
+    def __enter__(self) -> Self:
+        self._file, self._lock, self._unfinished = self.path.open("wb", buffering=0), threading.Lock(), b""
+        self._reader, self.pipe = os.pipe()
+        os.set_blocking(self._reader, False)
+        self._ended = threading.Event()
+        self._thread = threading.Thread(target=self._follow, daemon=True)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+        os.close(self.pipe)
+        self._thread.join()
+        try:
+            self._copy(is_last=True)
+        finally:
+            os.close(self._reader)
+            self._file.close()
+
+    def lines(self) -> list[str]:
+        """Return all that the server has printed."""
+        self._copy(is_last=True)
+        return self.path.read_text(encoding="utf-8", errors="replace").splitlines()
+
+    def _follow(self) -> None:
+        while not self._ended.is_set():
+            select.select([self._reader], [], [], 0.2)
+            self._copy(is_last=False)
+
+    def _copy(self, is_last: bool) -> None:
+        with self._lock:
+            with suppress(BlockingIOError):
+                while chunk := os.read(self._reader, 2**16):
+                    self._unfinished += chunk
+            end = len(self._unfinished) if is_last else max(map(self._unfinished.rfind, (b"\n", b"\r"))) + 1
+            text, self._unfinished = os.fsdecode(self._unfinished[:end]), self._unfinished[end:]
+            if text:
+                self._file.write(os.fsencode(masked(text, self._command)))
 
 
 @dataclass(frozen=True)
@@ -157,7 +211,7 @@ def _is_transient(error: BaseException) -> bool:
 def serving(options: ServerOptions, checkpoint: Path, gpus: int, log: Path) -> Iterator[Server]:
     """Start a server for the checkpoint, yield it when it is ready, and stop it at the end.
 
-    `gpus` fills in {gpus}. `parallelism.splitting_gpus` gives a number that suits the model.
+    `gpus` fills in {gpus}. `command.splitting_gpus` gives a number that suits the model.
     """
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -171,3 +225,33 @@ def serving(options: ServerOptions, checkpoint: Path, gpus: int, log: Path) -> I
         server = Server(process, port, output, options)
         server.wait_until_ready(checkpoint)
         yield server
+
+
+def cut_at_stops(text: str, stops: Sequence[str]) -> str:
+    """Return the text before the stop strings, which are applied in turn, as EvalPlus and lm-eval apply them.
+
+    That is done on our side, since a server takes only a few and may leave them in its answer.
+    """
+    for stop in filter(None, stops):
+        text = text.partition(stop)[0]
+    return text
+
+
+def stops_to_send(stops: Sequence[str]) -> list[str]:
+    """Return the stop strings to give a server, so that it need not generate up to the cap.
+
+    Of too many, the shortest are chosen, as the likeliest to occur. One that can overlap an earlier stop string is left
+    out, because the server would remove the part that they share, and `cut_at_stops` would then miss that one.
+    """
+    distinct = list(dict.fromkeys(filter(None, stops)))  # vLLM refuses an empty one
+    safe = (stop for n, stop in enumerate(distinct) if not any(_can_overlap(stop, other) for other in distinct[:n]))
+    return sorted(safe, key=len)[:_MOST_SENT]
+
+
+def _can_overlap(one: str, other: str) -> bool:
+    """Return whether either string can begin after the other's first character and before its end."""
+    return any(
+        earlier.startswith(later, start) or later.startswith(earlier[start:])
+        for earlier, later in ((one, other), (other, one))
+        for start in range(1, len(earlier))
+    )

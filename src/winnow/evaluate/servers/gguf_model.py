@@ -12,9 +12,9 @@ from torch import Tensor
 
 from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
-from winnow.evaluate.inference.server import Server, ServerOptions, serving
-from winnow.evaluate.inference.server_command import NO_SAMPLING_DEFAULTS
 from winnow.evaluate.memory import REQUESTS_IN_FLIGHT
+from winnow.evaluate.servers.client import Server, ServerOptions, serving
+from winnow.evaluate.servers.command import NO_SAMPLING_DEFAULTS
 from winnow.progress import progress
 from winnow.quantise.llama_cpp.head import OutputHead
 from winnow.quantise.llama_cpp.tools import find_program

@@ -1,10 +1,14 @@
-"""Turn `server_command` into a program's arguments. This module imports no torch."""
+"""Read `server_command`: its arguments, the GPUs that it can use, and what may stop it. This imports no torch."""
 
+import hashlib
 import logging
 import re
 import shlex
+from collections.abc import Mapping
 from itertools import pairwise, takewhile
 from pathlib import Path
+
+from winnow.model.architecture.split import Split
 
 log = logging.getLogger(__name__)
 
@@ -12,6 +16,14 @@ log = logging.getLogger(__name__)
 _PROGRAM = re.compile(r"(vllm|sglang|transformers)\b")
 _TRUST_FLAG = re.compile(r"trust[-_]remote[-_]code")
 NO_SAMPLING_DEFAULTS = "--top-k 0 --top-p 1 --min-p 0 --repeat-penalty 1"  # for llama-server
+
+
+_EXPERT_PARALLEL = re.compile(r"\s(--enable[-_]expert[-_]parallel|-ep)(\s|$)")
+
+
+_VOCABULARY = "o200k_base.tiktoken"
+_VOCABULARY_URL = f"https://openaipublic.blob.core.windows.net/encodings/{_VOCABULARY}"
+_CACHED_NAME = hashlib.sha1(_VOCABULARY_URL.encode(), usedforsecurity=False).hexdigest()
 
 
 def llama_server_command(context_tokens: int = 8192, slots: int = 4) -> str:
@@ -72,3 +84,33 @@ def server_arguments(command: str, checkpoint: Path, port: int, gpus: int, trust
         "server_command. If the server needs the model's code, add its flag for that to the command."
     )
     return words
+
+
+def splitting_gpus(available: int, split: Split, command: str) -> int:
+    """Return the largest tensor-parallel size, up to `available`, that vLLM accepts with that command."""
+    is_expert_parallel = bool(_EXPERT_PARALLEL.search(command))
+    return next((gpus for gpus in range(available, 1, -1) if split.allows(gpus, is_expert_parallel)), 1)
+
+
+def server_warnings(command: str, model_type: str, environment: Mapping[str, str]) -> list[str]:
+    """Return a warning, with its remedy, for each fault that this server may meet with this kind of model.
+
+    `environment` holds the variables that the server will inherit. No network is used.
+    """
+    if model_type != "gpt_oss" or server_program(command) == "transformers" or is_llama_server(command):
+        return []
+    variables = {**environment, **command_variables(command)}
+    if (folder := variables.get("TIKTOKEN_ENCODINGS_BASE")) is not None:
+        if (Path(folder) / _VOCABULARY).is_file():
+            return []
+        return [
+            f"TIKTOKEN_ENCODINGS_BASE={folder} has no {_VOCABULARY} on this host, and vLLM needs it there to serve "
+            f"gpt-oss. Download {_VOCABULARY_URL} into that folder."
+        ]
+    if (cache := variables.get("TIKTOKEN_RS_CACHE_DIR")) and (Path(cache) / _CACHED_NAME).is_file():
+        return []
+    return [
+        "server_command: to serve gpt-oss, vLLM downloads a vocabulary that is not part of the checkpoint, and fails "
+        f"on a host that is offline. For such a host, download {_VOCABULARY_URL} into a folder, and set the "
+        "environment variable TIKTOKEN_ENCODINGS_BASE to that folder."
+    ]

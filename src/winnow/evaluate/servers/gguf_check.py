@@ -15,7 +15,7 @@ from winnow.data.chat.reasoning import thinking_switches
 from winnow.data.chat.render import load_tokenizer
 from winnow.data.chat.template_files import with_template
 from winnow.errors import Unsupported, WinnowError
-from winnow.evaluate.inference.server import Server, ServerOptions, serving
+from winnow.evaluate.servers.client import Server, ServerOptions, serving
 from winnow.model.architecture.config_edits import sections
 from winnow.model.checkpoint.headers import CONFIG, read_json
 from winnow.model.checkpoint.tensor_map import TensorMap

@@ -12,10 +12,9 @@ from winnow.data.chat.render import render_chat
 from winnow.data.sources.self_generated import NAME, requests
 from winnow.engine.compute import Compute
 from winnow.errors import WinnowError
-from winnow.evaluate.generate import cache_tokens
 from winnow.evaluate.inference.decode.drafts import Sampler
 from winnow.evaluate.inference.decode.schedule import complete
-from winnow.evaluate.inference.load import end_tokens
+from winnow.evaluate.inference.load import cache_tokens, end_tokens
 from winnow.progress import progress
 from winnow.store.files import fingerprint
 from winnow.store.saves import Saves

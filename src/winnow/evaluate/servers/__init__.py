@@ -1,0 +1,1 @@
+"""Start the server that runs a model, and talk to it."""

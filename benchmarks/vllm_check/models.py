@@ -14,7 +14,7 @@ from winnow.data.tokens import Tokens
 from winnow.engine.compute import Compute
 from winnow.engine.runner import LayerRunner
 from winnow.evaluate.inference.load import load_model
-from winnow.model.architecture.config_edits import sections
+from winnow.model.architecture.config import sections
 from winnow.model.checkpoint.weights import Weights
 from winnow.model.synth.configs import tiny_config
 from winnow.model.synth.write import synthesise

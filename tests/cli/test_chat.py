@@ -8,7 +8,7 @@ import torch
 from winnow.cli import chat
 from winnow.errors import WinnowError
 from winnow.evaluate.inference.conversation import Conversation
-from winnow.model.synth.tokenizer import byte_tokenizer
+from winnow.model.synth.write import byte_tokenizer
 
 import tiny
 

@@ -20,7 +20,7 @@ from winnow.evaluate.inference import load
 from winnow.evaluate.inference.decode import replay, rows, schedule
 from winnow.evaluate.inference.decode.drafts import Sampler
 from winnow.evaluate.inference.load import load_model, with_batch
-from winnow.model.architecture.shape import Shape
+from winnow.model.architecture.layout import Shape
 from winnow.model.checkpoint.weights import Weights
 from winnow.prune.methods.calibration import Weighted, split_sequences
 from winnow.prune.observe import observer, watch

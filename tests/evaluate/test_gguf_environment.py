@@ -8,7 +8,7 @@ import torch
 from winnow.errors import WinnowError
 from winnow.evaluate.code.sandbox import sandbox_fault
 from winnow.evaluate.servers.gguf_model import running_gguf
-from winnow.quantise.llama_cpp import environment
+from winnow.quantise.llama_cpp import tools
 from winnow.quantise.llama_cpp.tools import run_tool
 
 import gguf_models
@@ -59,7 +59,7 @@ def test_a_program_sees_neither_config_ini(tmp_path, monkeypatch):
     for folder in ("etc", ".config/llama.cpp"):
         (tmp_path / folder).mkdir(parents=True)
         (tmp_path / folder / "config.ini").write_text("[*]\n")
-    monkeypatch.setattr(environment, "SYSTEM_CONFIG", tmp_path / "etc/config.ini")
+    monkeypatch.setattr(tools, "SYSTEM_CONFIG", tmp_path / "etc/config.ini")
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.delenv("XDG_CONFIG_HOME", raising=False)
     files = "etc/config.ini ${XDG_CONFIG_HOME:-~/.config}/llama.cpp/config.ini llama-server"

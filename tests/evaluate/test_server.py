@@ -18,7 +18,7 @@ from winnow.evaluate.harness.scores import run_task
 from winnow.evaluate.harness.tasks import Catalog
 from winnow.evaluate.inference.load import open_model
 from winnow.evaluate.servers.client import serving
-from winnow.model.synth.tokenizer import byte_tokenizer
+from winnow.model.synth.write import byte_tokenizer
 
 import tiny
 from generating import generation_options, server_options

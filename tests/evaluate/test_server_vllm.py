@@ -162,7 +162,7 @@ def test_gpt_oss_warns_of_its_download_until_the_vocabulary_is_on_disk(tmp_path)
 
 
 def test_what_the_workflow_imports_needs_neither_torch_nor_the_config():
-    modules = "winnow.evaluate.code.benchmarks, winnow.evaluate.servers.command, winnow.evaluate.servers.command"
+    modules = "winnow.evaluate.code.benchmarks, winnow.evaluate.servers.command"
     code = f"import sys, winnow.evaluate.servers.client, {modules}; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert {"torch", "transformers", "winnow.run.config.settings"}.isdisjoint(loaded)

@@ -9,7 +9,7 @@ import transformers
 from torch.testing import assert_close
 
 from winnow.errors import WinnowError
-from winnow.model.architecture.config_edits import without_mtp
+from winnow.model.architecture.config import without_mtp
 from winnow.model.checkpoint.weights import Weights
 
 import conformance

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from winnow.errors import WinnowError
-from winnow.model.checkpoint.shard_reader import map_tensor
+from winnow.model.tensors.files import map_tensor
 
 
 def test_tensors_of_any_shape_are_read_and_never_written_back(tmp_path):

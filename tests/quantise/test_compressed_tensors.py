@@ -16,10 +16,9 @@ from winnow.prune.checkpoint.apply import PlannedExperts
 from winnow.prune.checkpoint.plan import LayerPlan, Plan
 from winnow.prune.checkpoint.write import write_checkpoint
 from winnow.prune.methods.calibration import Weighted
-from winnow.quantise import calibrate, formats, layer
+from winnow.quantise import formats, layer
 from winnow.quantise.containers.compressed_tensors.granite import AsMixtral
-from winnow.quantise.containers.compressed_tensors.size import predicted_bytes
-from winnow.quantise.containers.compressed_tensors.targets import Targets
+from winnow.quantise.containers.compressed_tensors.targets import Targets, predicted_bytes
 from winnow.quantise.containers.compressed_tensors.write import write_quantised
 from winnow.quantise.memory import quantise_needs
 from winnow.store.saves import Saves
@@ -182,7 +181,7 @@ def test_a_pruned_checkpoint_is_mended_towards_the_original(checkpoint, name, tm
 
 @pytest.mark.parametrize("against_original", [False, tiny.slow(True)])
 def test_a_killed_job_goes_on_to_the_same_bytes(checkpoint, against_original, tmp_path, monkeypatch):
-    source, fit_layer, fitted = checkpoint("qwen3"), calibrate.fit_layer, []
+    source, fit_layer, fitted = checkpoint("qwen3"), layer.fit_layer, []
     options = {"original": source if against_original else None, "batch_tokens": 512}
     quantise(source, "int4", tmp_path / "whole", **options)
 
@@ -195,7 +194,7 @@ def test_a_killed_job_goes_on_to_the_same_bytes(checkpoint, against_original, tm
     def attempt():
         quantise(source, "int4", tmp_path / "draft", Saves(tmp_path / "saves", seconds=0), **options)
 
-    monkeypatch.setattr(calibrate, "fit_layer", killed_once)
+    monkeypatch.setattr(layer, "fit_layer", killed_once)
     with pytest.raises(KeyboardInterrupt):
         attempt()
     attempt()

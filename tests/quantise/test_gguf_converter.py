@@ -16,7 +16,7 @@ from winnow.evaluate.servers.gguf_check import GgufCheck, check_without_weights
 from winnow.evaluate.servers.gguf_model import running_gguf
 from winnow.model.checkpoint.weights import Weights
 from winnow.quantise.llama_cpp.convert import convert, quantise
-from winnow.quantise.llama_cpp.importance_file import write_importance_file
+from winnow.quantise.llama_cpp.files import write_importance_file
 
 import gguf_models
 import tiny

@@ -10,8 +10,7 @@ import torch
 from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
 from winnow.quantise.llama_cpp.convert import quantise
-from winnow.quantise.llama_cpp.importance import write_importance
-from winnow.quantise.llama_cpp.importance_entries import LEAST_TOKENS
+from winnow.quantise.llama_cpp.importance import LEAST_TOKENS, write_importance
 from winnow.quantise.memory import importance_budget
 from winnow.store.saves import Saves
 

@@ -15,8 +15,8 @@ from winnow.data.tokens import Tokens
 from winnow.engine.runner import LayerRunner
 from winnow.evaluate.fidelity import final_states
 from winnow.evaluate.inference.load import load_model
+from winnow.model.architecture.config import fp8_input_group
 from winnow.model.architecture.stock import stock_config
-from winnow.model.checkpoint.quantisation_config import fp8_input_group
 from winnow.model.checkpoint.weights import Weights
 from winnow.quantise.containers.compressed_tensors.write import write_quantised
 from winnow.store.saves import Saves

@@ -11,7 +11,7 @@ from winnow.evaluate.code.benchmarks import parse_tasks, smoke_release
 from winnow.evaluate.code.grade import Grader
 from winnow.evaluate.code.prompts import PromptSet
 from winnow.evaluate.inference.load import open_model
-from winnow.model.tensors import shards, snapshot
+from winnow.model.tensors import files, snapshot
 from winnow.model.tensors.files import write_tensors
 from winnow.prune.checkpoint.refit_files import refit_file
 from winnow.prune.checkpoint.write import write_checkpoint
@@ -132,7 +132,7 @@ def save_as_one_file(piece):
 
 def save_as_release_0_6(piece):
     """Its refit counted layers alone, and put the streams in another order."""
-    tensors = {"stream.0.0": shards.Pending.of(torch.ones(2, 16, 32))}
+    tensors = {"stream.0.0": files.Pending.of(torch.ones(2, 16, 32))}
     snapshot.write_snapshot(
         piece.parent, tensors, {"mode": "float32, a layer at a time", "batch_tokens": 32, "reached": 1}
     )
@@ -193,7 +193,7 @@ def test_a_refit_whose_layer_file_is_gone_does_not_go_on_beyond_it(tmp_path, cap
 def test_writing(checkpoint, tmp_path, monkeypatch):
     planned = planning.plan(checkpoint("glm"), planning.evidence(checkpoint("glm"), SOURCES[0]), "reap", 4)
     write_checkpoint(planned, tmp_path / "whole", {"settings": {}})
-    write, written = shards.write_shard, []
+    write, written = files.write_shard, []
 
     def dying(path, *arguments):
         write(path, *arguments)
@@ -201,7 +201,7 @@ def test_writing(checkpoint, tmp_path, monkeypatch):
         if len(written) == 3:
             raise Killed
 
-    monkeypatch.setattr(shards, "write_shard", dying)
+    monkeypatch.setattr(files, "write_shard", dying)
     with pytest.raises(Killed):
         write_checkpoint(planned, tmp_path / "resumed", {"settings": {}}, tmp_path / "draft")
     assert not (tmp_path / "resumed").exists()

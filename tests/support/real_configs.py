@@ -8,10 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from winnow.model.architecture.config_edits import sections
+from winnow.model.architecture.config import sections
 from winnow.model.architecture.derive import Architecture
-from winnow.model.architecture.layout import Layout, Routing
-from winnow.model.architecture.shape import Parts, Shape
+from winnow.model.architecture.layout import Layout, Parts, Routing, Shape
 from winnow.model.architecture.split import Split
 from winnow.model.checkpoint.headers import Header
 from winnow.model.checkpoint.inspection import read_layout

@@ -17,8 +17,7 @@ from winnow.engine.compute import Compute
 from winnow.engine.runner import LayerRunner
 from winnow.model.checkpoint.weights import Weights
 from winnow.model.synth.configs import tiny_config
-from winnow.model.synth.tokenizer import EOS, byte_tokenizer
-from winnow.model.synth.write import synthesise
+from winnow.model.synth.write import EOS, byte_tokenizer, synthesise
 from winnow.run.config.settings import load_settings
 
 TEMPLATE = (

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
 from winnow.model import hub
-from winnow.model.checkpoint.adapters import MERGE_REMEDY, refuse_adapter
+from winnow.model.checkpoint.companions import MERGE_REMEDY, refuse_adapter
 from winnow.model.checkpoint.weights import Weights
 
 _ROUNDING = 2**-6  # two steps of bfloat16, in which a quantised weight may have been decoded

@@ -12,8 +12,14 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
 from winnow.errors import WinnowError
-from winnow.model.checkpoint.adapters import adapter_files
-from winnow.model.checkpoint.companions import CONFIGS, SETTINGS_FILES, left_out, left_out_notice, linked_licence
+from winnow.model.checkpoint.companions import (
+    CONFIGS,
+    SETTINGS_FILES,
+    adapter_files,
+    left_out,
+    left_out_notice,
+    linked_licence,
+)
 from winnow.model.checkpoint.headers import companion_files, read_json, weight_files
 from winnow.report.public_names import hub_name, public_settings
 from winnow.run.migration import migrate_export

@@ -9,8 +9,7 @@ Letters: D stream width, H query heads, E experts, K experts per token.
 import math
 from dataclasses import dataclass
 
-from winnow.model.architecture.layout import Layout
-from winnow.model.architecture.shape import Shape
+from winnow.model.architecture.layout import Layout, Shape
 from winnow.model.tensors.names import DECODED_WEIGHTS, TRANSFER_BYTES
 
 _PASS_MARGIN = 1.25  # `bytes_per_token` is within a quarter of the peak

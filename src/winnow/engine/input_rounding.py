@@ -7,7 +7,7 @@ from weakref import proxy
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from winnow.model.checkpoint.quantisation_config import fp8_input_group
+from winnow.model.architecture.config import fp8_input_group
 from winnow.model.checkpoint.tensor_map import TensorMap
 from winnow.model.codecs.fp8 import LARGEST_FLOAT8, to_float8
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from winnow.engine.background import BackgroundWorker, adopt
 from winnow.engine.devices import CPU
-from winnow.model.tensors.shards import write_bytes
+from winnow.model.tensors.files import write_bytes
 from winnow.model.tensors.transfer import uses_pinned_memory
 from winnow.store.files import explaining_writes
 

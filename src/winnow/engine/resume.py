@@ -14,7 +14,7 @@ from winnow.engine.devices import CPU
 from winnow.engine.offload import Offloaded
 from winnow.engine.runner import LayerRunner
 from winnow.errors import WinnowError
-from winnow.model.tensors.shards import Pending
+from winnow.model.tensors.files import Pending
 from winnow.model.tensors.snapshot import delete_snapshot, snapshot_record, snapshot_tensors, write_snapshot
 from winnow.store.files import WriteFault
 from winnow.store.saves import Saves, log_unusable

@@ -11,7 +11,7 @@ from huggingface_hub.utils import filter_repo_objects
 from tenacity import retry, retry_if_exception, stop_after_attempt, wait_exponential
 
 from winnow.errors import WinnowError, first_line, naming_model
-from winnow.model.checkpoint.adapters import ADAPTER_CONFIG, refuse_adapter
+from winnow.model.checkpoint.companions import ADAPTER_CONFIG, refuse_adapter
 from winnow.model.checkpoint.headers import (
     CONFIG,
     INDEX,

@@ -1,21 +1,25 @@
-"""Quantise the matrices of one decoder layer."""
+"""Quantise the matrices of each decoder layer: plainly, or by GPTQ as the calibration data sweeps through."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from winnow.engine.experts import inner_activation
-from winnow.engine.sweep import Step
+from winnow.engine.runner import LayerRunner
+from winnow.engine.sweep import Step, sweep
 from winnow.errors import WinnowError
 from winnow.model.architecture.split import ROW_PARALLEL
 from winnow.model.checkpoint.weights import Weights
 from winnow.model.codecs.grid import Rounded
+from winnow.prune.methods.calibration import Weighted
+from winnow.prune.refit.layers import LayerRefit
 from winnow.quantise.gptq import gptq, round_to_nearest
 from winnow.quantise.hessians import RoutedInputs, gather_inputs
 from winnow.quantise.matrix import Matrix
-from winnow.quantise.memory import experts_at_once
+from winnow.quantise.memory import experts_at_once, gptq_budget
+from winnow.store.saves import Saves
 
 Packed = dict[str, Tensor]  # by stored name, in host memory
 
@@ -116,3 +120,34 @@ def _packed(matrix: Matrix, experts: range, rounded: Rounded, global_scales: Ten
         for leaf, stack in stacks.items()
         for module, tensor in zip(modules, stack.contiguous().cpu(), strict=True)
     }
+
+
+def fit_layers(
+    runner: LayerRunner,
+    matrices: Mapping[int, Sequence[Matrix]],
+    bits: float,
+    parts: Sequence[Weighted],
+    original: LayerRunner | None,
+    saves: Saves,
+    description: str,
+    unwritten: int | None,
+) -> Iterator[tuple[int, Packed]]:
+    """Yield each layer since the last save: its index and its stored tensors. `bits` is as in `gptq_budget`.
+
+    Each layer sees the stream that the quantised layers before it give. With an `original`, its experts' down
+    projections are first refitted to the original's stream, on the first part and checked on the second.
+    A save beyond `unwritten`, the first layer whose tensors the caller lacks, is not used.
+    """
+    sources, weights = [part.tokens for part in parts], [part.weights for part in parts]
+    budget = partial(gptq_budget, bits=bits, original=original.weights.layout if original else None)
+    for step in sweep(runner, sources, budget, description, saves, original=original, unwritten=unwritten):
+        before_down = partial(_refit, step, weights) if original else None
+        yield step.index, fit_layer(step, matrices.get(step.index, ()), weights, before_down)
+
+
+def _refit(step: Step, weights: Sequence[Tensor]) -> None:
+    """Adjust the layer's down projections in place. Its streams stay, since they must pass the rounded layer."""
+    down = step.runner.weights.architecture.weights_of(step.layer)["down"]
+    refitted, _ = LayerRefit(step.trial(), weights).solve(down)
+    if refitted is not None:
+        down.copy_(refitted)

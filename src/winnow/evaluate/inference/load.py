@@ -23,8 +23,8 @@ from winnow.errors import ModelFault, Unsupported, WinnowError, first_line, nami
 from winnow.evaluate.inference.decode.attention import SKIPS_PADDING
 from winnow.evaluate.inference.decode.rows import has_plain_cache
 from winnow.evaluate.inference.decode.schedule import cache_bytes_per_token
+from winnow.model.architecture.layout import Shape
 from winnow.model.architecture.llama4 import is_llama4
-from winnow.model.architecture.shape import Shape
 from winnow.model.architecture.stock import empty_model, stock_config
 from winnow.model.checkpoint.headers import CONFIG, any_weight_files, read_headers, read_json
 from winnow.model.checkpoint.weights import Weights

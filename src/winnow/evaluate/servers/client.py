@@ -24,7 +24,7 @@ from winnow.engine.processes import child_process
 from winnow.errors import WinnowError, first_line
 from winnow.evaluate.servers.command import server_arguments
 from winnow.evaluate.servers.secrets import api_key, masked, public_command
-from winnow.quantise.llama_cpp.environment import isolated_command, isolated_environment
+from winnow.quantise.llama_cpp.tools import isolated_command, isolated_environment
 
 logger = logging.getLogger(__name__)
 

@@ -16,11 +16,11 @@ from winnow.data.chat.render import load_tokenizer
 from winnow.data.chat.template_files import with_template
 from winnow.errors import Unsupported, WinnowError
 from winnow.evaluate.servers.client import Server, ServerOptions, serving
-from winnow.model.architecture.config_edits import sections
+from winnow.model.architecture.config import sections
 from winnow.model.checkpoint.headers import CONFIG, read_json
 from winnow.model.checkpoint.tensor_map import TensorMap
 from winnow.quantise.llama_cpp.convert import Overrides, override_options
-from winnow.quantise.llama_cpp.metadata import Metadata, read_metadata, write_stand_in
+from winnow.quantise.llama_cpp.files import Metadata, read_metadata, write_stand_in
 from winnow.quantise.llama_cpp.outline import Outline, read_outline
 from winnow.quantise.llama_cpp.tools import OTHER_FORMAT, find_program, run_tool
 

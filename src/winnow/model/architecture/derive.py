@@ -19,7 +19,7 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from winnow.errors import ModelFault, Unsupported
 from winnow.model.architecture import llama4
-from winnow.model.architecture.config_edits import Config, sections, stated_counts, with_count
+from winnow.model.architecture.config import Config, sections, stated_counts, with_count
 from winnow.model.architecture.expert_weights import ExpertWeights
 from winnow.model.architecture.families import COUNT_KEYS, HASH_TABLE, REFUSED
 from winnow.model.architecture.stock import empty_model, has_text_class, towers

@@ -24,7 +24,7 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from winnow.errors import ModelFault, Unsupported, first_line
-from winnow.model.architecture.config_edits import Config, sections
+from winnow.model.architecture.config import Config, sections
 from winnow.model.architecture.families import ALIASES
 
 _GENERATORS = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES | MODEL_FOR_CAUSAL_LM_MAPPING_NAMES  # by `model_type`

@@ -4,7 +4,7 @@
 `run/resolve/layouts.py` and `run/resolve/sizes.py`.
 """
 
-from winnow.model.architecture.config_edits import Config
+from winnow.model.architecture.config import Config
 
 # vLLM finds a model's class by config.json's `architectures`, and not by its `model_type`.
 _CAUSAL = """

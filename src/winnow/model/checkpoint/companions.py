@@ -11,6 +11,8 @@ from urllib.parse import unquote
 import huggingface_hub as hub  # it loads each part at its first use
 import yaml
 
+from winnow.errors import WinnowError
+
 CARD = "README.md"
 CONFIGS = (
     *("config.json", "generation_config.json", "tokenizer_config.json", "processor_config.json"),
@@ -33,6 +35,15 @@ _LICENCE = re.compile(
 )
 _RELATIVE_IMPORT = re.compile(r"^\s*from\s+(\.+)([\w.]*)\s+import\s+(\([^)]*\)|.*)", re.MULTILINE)
 _VOCABULARY_FILES = re.compile(r"vocab_files_names[^=\n]*=\s*\{([^}]*)\}", re.IGNORECASE)
+
+
+ADAPTER_CONFIG = "adapter_config.json"
+MERGE_REMEDY = (
+    "Merge it first, with PEFT's `AutoPeftModelForCausalLM.from_pretrained(adapter).merge_and_unload()`, save that "
+    "model and its tokenizer in a new folder, and give that folder"
+)
+
+_FILES = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
 
 
 def needed_files(folder: Path, names: Collection[str], configs: Iterable[dict[str, Any]]) -> list[str]:
@@ -97,3 +108,19 @@ def _used_by(folder: Path, module: str) -> Iterator[str]:
             yield from (posixpath.normpath(path) + ".py", posixpath.normpath(f"{path}/__init__.py"))
     for entries in _VOCABULARY_FILES.findall(code):
         yield from map(posixpath.normpath, re.findall(r""":\s*["']([^"']+)""", entries))
+
+
+def adapter_files(folder: Path) -> list[str]:
+    return [name for name in _FILES if (folder / name).is_file()]
+
+
+def refuse_adapter(folder: Path, setting: str) -> None:
+    """Raise if the folder holds an adapter, beside weights or alone. `setting` is such as model=NAME.
+
+    Winnow reads only the base weights.
+    """
+    if found := adapter_files(folder):
+        raise WinnowError(
+            f"{setting} holds a LoRA or other adapter ({', '.join(found)}), which Winnow does not apply. "
+            f"{MERGE_REMEDY}. If the weights already include it, give a folder without the adapter's files."
+        )

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from winnow.errors import WinnowError
 from winnow.model.checkpoint.headers import any_weight_files
-from winnow.model.checkpoint.shard_reader import map_tensor, names_in_file_order
+from winnow.model.tensors.files import map_tensor, names_in_file_order
 
 _ALLOW_ZEROS = "WINNOW_ALLOW_ZEROS"
 _CLIPPING_BOUND = re.compile(r"_(min|max)$")  # Gemma-4's towers store an unlimited one as infinity

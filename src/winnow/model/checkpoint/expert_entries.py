@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from winnow.errors import Unsupported
-from winnow.model.architecture.config_edits import Config, names_experts, with_experts_renamed
+from winnow.model.architecture.config import Config, names_experts, with_experts_renamed
 from winnow.model.checkpoint.companions import SETTINGS_FILES
 from winnow.model.checkpoint.headers import read_json
 from winnow.model.checkpoint.tensor_map import TensorMap

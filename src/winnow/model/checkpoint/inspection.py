@@ -6,12 +6,11 @@ from torch import Tensor
 
 from winnow.errors import WinnowError
 from winnow.model.architecture import vllm
-from winnow.model.architecture.config_edits import sections, without_mtp
+from winnow.model.architecture.config import sections, without_mtp
 from winnow.model.architecture.derive import Architecture
 from winnow.model.architecture.families import MTP_KEYS
-from winnow.model.architecture.layout import Ability, Layout, Routing
+from winnow.model.architecture.layout import Ability, Layout, Parts, Routing, Shape
 from winnow.model.architecture.router_fit import fit_routing
-from winnow.model.architecture.shape import Parts, Shape
 from winnow.model.architecture.split import Split
 from winnow.model.architecture.stock import head_path
 from winnow.model.checkpoint.expert_entries import check_entries

@@ -5,8 +5,7 @@ from dataclasses import replace
 from typing import NoReturn
 
 from winnow.errors import ModelFault, Unsupported
-from winnow.model.architecture.config_edits import Config
-from winnow.model.checkpoint.quantisation_config import Settings, quantisation_settings
+from winnow.model.architecture.config import Config, Settings, quantisation_settings
 from winnow.model.codecs.base import Codec, Headers, Packed, named_after
 from winnow.model.codecs.fp4 import MXFP4, NVFP4, NVFP4_GROUP, LinearMXFP4, ModelOptNVFP4
 from winnow.model.codecs.fp8 import FP8, PER_CHANNEL, PER_TENSOR

@@ -6,11 +6,14 @@ from functools import cached_property
 from typing import Any, Self
 
 from torch import Tensor
-from transformers.core_model_loading import Concatenate, MergeModulelist, Transpose
+from transformers.core_model_loading import Concatenate, MergeModulelist, Transpose, WeightConverter
 
 from winnow.errors import ModelFault
-from winnow.model.architecture.derive import ExpertTensor
+from winnow.model.architecture.derive import Architecture, ExpertTensor
 from winnow.model.codecs.base import Packed
+
+# Gate, up and down. vLLM takes the second spelling for Granite.
+_SPELLINGS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 
 
 def renumbered(name: str, expert: int) -> str:
@@ -73,3 +76,25 @@ class StoredExperts:
         if not self.is_separate:
             return stacks
         return {renumbered(name, expert): view for name, stack in stacks.items() for expert, view in enumerate(stack)}
+
+
+def linear_expert_converters(architecture: Architecture) -> list[Any]:
+    """Return the conversions that join experts which a quantiser stored one by one, for a class that has them fused.
+
+    llm-compressor and ModelOpt quantise only Linear modules, so they first split fused experts into such modules.
+    There are no conversions if the class interleaves gate and up.
+    """
+    experts = architecture.experts_module
+    if not (experts.has_gate and experts.is_concatenated):
+        return []
+
+    def converter(sources: list[str], target: str) -> Any:
+        operations: list[Any] = [MergeModulelist(dim=0), *([Concatenate(dim=1)] if len(sources) > 1 else [])]
+        operations += [Transpose(1, 2)] if experts.is_transposed else []
+        return WeightConverter([f".experts.*.{name}.weight" for name in sources], f".experts.{target}", operations)
+
+    return [
+        each
+        for gate, up, down in _SPELLINGS
+        for each in (converter([gate, up], "gate_up_proj"), converter([down], "down_proj"))
+    ]

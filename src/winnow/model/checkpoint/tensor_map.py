@@ -13,12 +13,11 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import MergeModulelist, WeightConverter, dot_natural_key, rename_source_key
 
 from winnow.errors import ModelFault, Unsupported
-from winnow.model.architecture.config_edits import mtp_depth
+from winnow.model.architecture.config import mtp_depth
 from winnow.model.architecture.derive import Architecture
 from winnow.model.checkpoint.headers import Header
-from winnow.model.checkpoint.linear_experts import linear_expert_converters
 from winnow.model.checkpoint.quantised import QUANTISED_TYPES, find_codecs, group_tensors
-from winnow.model.checkpoint.stored_experts import StoredExperts
+from winnow.model.checkpoint.stored_experts import StoredExperts, linear_expert_converters
 from winnow.model.codecs.integers import GPTQ
 
 _LAYER = re.compile(r".*?\.\d+\.")  # up to the first number in a name

@@ -18,10 +18,10 @@ from winnow.model.checkpoint.damage import check_shard_end, check_tensor
 from winnow.model.checkpoint.expert_entries import check_entries, read_settings_files
 from winnow.model.checkpoint.headers import CONFIG, read_headers, read_json
 from winnow.model.checkpoint.inspection import read_layout
-from winnow.model.checkpoint.shard_reader import map_tensor
 from winnow.model.checkpoint.stored_experts import renumbered
 from winnow.model.checkpoint.tensor_map import TensorMap
 from winnow.model.codecs.fp8 import FP8
+from winnow.model.tensors.files import map_tensor
 from winnow.model.tensors.names import DECODED_WEIGHTS, DTYPES, TRANSFER_BYTES
 from winnow.model.tensors.transfer import in_parallel, stack_on, to_device
 

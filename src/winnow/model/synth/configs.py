@@ -12,7 +12,7 @@ from typing import Any
 from transformers import CONFIG_MAPPING
 
 from winnow.errors import WinnowError, first_line
-from winnow.model.architecture.config_edits import Config, sections
+from winnow.model.architecture.config import Config, sections
 from winnow.model.checkpoint.headers import CONFIG, read_json
 
 _SIZES = tomllib.loads(Path(__file__).with_name("tiny.toml").read_text(encoding="utf-8"))

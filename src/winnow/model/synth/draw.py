@@ -13,7 +13,7 @@ from transformers.core_model_loading import dot_natural_key, revert_weight_conve
 
 from winnow.model.architecture.derive import Architecture
 from winnow.model.architecture.stock import head_path, loaded_dtype
-from winnow.model.tensors.shards import Pending
+from winnow.model.tensors.files import Pending
 
 _OUTPUT_PROJECTION = re.compile(r"\.(\d+)\..*\b(o_proj|out_proj|down_proj|w2|output_linear|dense)(\.weight)?$")
 _PIECE = 2**22  # numbers drawn at once

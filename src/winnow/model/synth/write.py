@@ -5,18 +5,26 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import PreTrainedTokenizerFast
 
 from winnow.errors import WinnowError, naming_model
-from winnow.model.architecture.config_edits import Config, sections
+from winnow.model.architecture.config import Config, sections
 from winnow.model.architecture.derive import architecture_of
 from winnow.model.architecture.router_fit import fit_routing
 from winnow.model.checkpoint.headers import CONFIG
 from winnow.model.checkpoint.weights import Weights
 from winnow.model.synth.draw import random_tensors
-from winnow.model.synth.tokenizer import VOCABULARY, byte_tokenizer
+from winnow.model.tensors.files import Pending, Shards, shards_size, write_shards
 from winnow.model.tensors.names import SINGLE_FILE
-from winnow.model.tensors.shards import Pending, Shards, shards_size, write_shards
 from winnow.store.files import check_free_space, whole_folder
+
+BOS, EOS = 0, 1
+VOCABULARY = 259
+_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
 
 
 def synthesise(
@@ -57,3 +65,15 @@ def _sharded(tensors: Mapping[str, Pending], shard_bytes: float) -> Shards:
     if len(shards) == 1:
         return {SINGLE_FILE: shards[0]}
     return {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
+
+
+def byte_tokenizer(template: str | None = _TEMPLATE) -> PreTrainedTokenizerFast:
+    """Return a tokenizer with one token per byte. Like Llama's, it adds BOS, and its padding is EOS."""
+    symbols = ["<s>", "</s>", "<unused>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    core = Tokenizer(models.BPE({symbol: number for number, symbol in enumerate(symbols)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>", pad_token="</s>", chat_template=template
+    )

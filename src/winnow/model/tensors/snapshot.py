@@ -14,8 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from winnow.errors import WinnowError
-from winnow.model.tensors.files import read_tensors, write_tensors
-from winnow.model.tensors.shards import Pending, as_bytes, split_by_size
+from winnow.model.tensors.files import Pending, as_bytes, read_tensors, split_by_size, write_tensors
 from winnow.store.files import fingerprint, read_record, write_record
 
 PIECE_BYTES = 2**28  # a file is larger only if one tensor is, and a tensor is at most a batch

@@ -15,9 +15,8 @@ from torch import Tensor
 
 from winnow.model.architecture.expert_weights import ExpertWeights
 from winnow.model.checkpoint.headers import tensor_names
-from winnow.model.tensors.files import read_tensors
+from winnow.model.tensors.files import Pending, Shards, read_tensors, write_shard
 from winnow.model.tensors.names import SINGLE_FILE
-from winnow.model.tensors.shards import Pending, Shards, write_shard
 from winnow.prune.checkpoint.apply import PlannedExperts
 from winnow.prune.checkpoint.tensors import Entry, in_stored_form
 from winnow.store.files import stamp, whole_file

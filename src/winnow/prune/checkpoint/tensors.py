@@ -11,7 +11,7 @@ from winnow.model.architecture.expert_weights import ExpertWeights
 from winnow.model.checkpoint.inspection import check_mtp_can_be_dropped
 from winnow.model.checkpoint.stored_experts import StoredExperts, renumbered
 from winnow.model.checkpoint.weights import Weights
-from winnow.model.tensors.shards import Pending, Shards
+from winnow.model.tensors.files import Pending, Shards
 from winnow.prune.checkpoint.apply import PlannedExperts
 
 Entry = tuple[str, str, Pending]  # a tensor's name, its shard, and the tensor

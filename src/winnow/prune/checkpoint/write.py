@@ -9,14 +9,14 @@ from typing import Any
 
 from winnow.data.chat.template_files import write_template
 from winnow.errors import WinnowError
-from winnow.model.architecture.config_edits import Config, with_count, without_mtp
+from winnow.model.architecture.config import Config, with_count, without_mtp
 from winnow.model.architecture.layout import Layout
 from winnow.model.checkpoint.companions import SETTINGS_FILES, licence_files
 from winnow.model.checkpoint.expert_entries import Survivors, changed_settings_files, with_survivors
 from winnow.model.checkpoint.headers import CONFIG, companion_files, tensor_names, unneeded_files
 from winnow.model.checkpoint.inspection import default_mtp_key
 from winnow.model.checkpoint.weights import Weights
-from winnow.model.tensors.shards import shards_size, write_shards
+from winnow.model.tensors.files import shards_size, write_shards
 from winnow.prune.checkpoint.apply import PlannedExperts
 from winnow.prune.checkpoint.plan import Plan
 from winnow.prune.checkpoint.refit_files import link_refit_shards, refitted_tensors

@@ -25,7 +25,7 @@ def convert(
 ) -> None:
     """Write a checkpoint as a GGUF file in 16 bits, from which every type is made. `name` becomes `general.name`."""
     from winnow.model.checkpoint.weights import Weights
-    from winnow.quantise.llama_cpp.metadata import read_metadata
+    from winnow.quantise.llama_cpp.files import read_metadata
     from winnow.quantise.llama_cpp.mtp import converter_input
 
     converter, weights = find_converter(gguf_converter), Weights(checkpoint, trust_remote_code)

@@ -1,6 +1,9 @@
 """Sweep calibration tokens through a model, and write the importance matrix that `llama-quantize` reads."""
 
-from collections.abc import Sequence
+import logging
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -13,12 +16,20 @@ from winnow.engine.resume import Totals
 from winnow.engine.runner import LayerRunner
 from winnow.engine.sweep import sweep
 from winnow.errors import WinnowError
-from winnow.quantise.llama_cpp.importance_entries import importance_entries
-from winnow.quantise.llama_cpp.importance_file import write_importance_file
-from winnow.quantise.llama_cpp.outline import read_outline
-from winnow.quantise.llama_cpp.squares import summing_squares
+from winnow.model.checkpoint.tensor_map import TensorMap
+from winnow.quantise.llama_cpp.files import Entry, write_importance_file
+from winnow.quantise.llama_cpp.outline import GgufTensor, Outline, read_outline
+from winnow.quantise.llama_cpp.squares import INNER, INPUTS, OUTPUTS, QUERY_PROJECTIONS, SAMPLED_INNER, summing_squares
 from winnow.quantise.memory import importance_budget
 from winnow.store.saves import Saves
+
+log = logging.getLogger(__name__)
+
+
+LEAST_TOKENS = 16  # an expert that got fewer is made up to this many from tokens that were not routed to it
+
+_MATRIX = re.compile(r"blk\.(\d+)\.(.+)\.weight")
+_REORDERS_VALUE_HEADS = ("qwen35", "qwen35moe")
 
 
 def write_importance(
@@ -57,3 +68,72 @@ def squared_inputs(
     for step in sweep(runner, tokens, importance_budget, description, saves, totals=totals):
         step.advance(partial(summing_squares, step), keep)
     return sums
+
+
+def importance_entries(stored: TensorMap, outline: Outline, sums: Mapping[str, Tensor]) -> dict[str, Entry]:
+    """Return the entries by tensor name. A matrix that no token reached gets a count of 0, as some types need one."""
+    modules, entries, unmeasured = dict(_modules_by_stored_name(stored)), {}, []
+    for tensor in outline.tensors:
+        if not (match := _MATRIX.fullmatch(tensor.name)) or len(tensor.shape) < 2:
+            continue
+        layer, kind = int(match[1]), match[2]
+        if tensor.dtype == "F32" and kind not in ("ffn_gate_inp", "ffn_gate_inp_shexp"):  # such as a convolution
+            continue
+        shape = (math.prod(tensor.shape[:-2]), tensor.shape[-1] + 1)
+        if kind.endswith("_exps"):
+            found = _expert_sums(stored, sums, layer, kind)
+        else:
+            found = _dense_sums(sums, {modules[name] for name in tensor.sources if name in modules}, tensor, kind)
+        if found is None or found.shape != shape:
+            found = torch.zeros(shape)
+            unmeasured += [tensor.name] if layer < stored.architecture.depth else []  # else multi-token prediction
+        if kind == "ssm_out" and outline.architecture in _REORDERS_VALUE_HEADS:
+            config = stored.architecture.text_config
+            heads = found[:, :-1].view(config.linear_num_key_heads, -1, config.linear_value_head_dim)
+            found = torch.cat([heads.transpose(0, 1).reshape(1, -1), found[:, -1:]], 1)
+        entries[tensor.name] = (found[:, :-1].float().numpy(), found[:, -1].float().numpy())
+    if unmeasured:
+        log.warning(
+            "The inputs of %d matrices, such as %s, could not be measured. llama-quantize will weigh them all alike",
+            *(len(unmeasured), unmeasured[0]),
+        )
+    return entries
+
+
+def _expert_sums(stored: TensorMap, sums: Mapping[str, Tensor], layer: int, kind: str) -> Tensor | None:
+    name = f"{stored.architecture.stack}.{layer}.{stored.architecture.experts_path}"
+    if name + INPUTS not in sums:
+        return None
+    routed = sums[name + (INNER if kind == "ffn_down_exps" else INPUTS)]
+    usual = sums[name + SAMPLED_INNER] if kind == "ffn_down_exps" else routed.sum(0, keepdim=True)
+    return routed + (LEAST_TOKENS - routed[:, -1:]).clamp(min=0) * usual / usual[:, -1:]
+
+
+def _dense_sums(sums: Mapping[str, Tensor], modules: set[str], tensor: GgufTensor, kind: str) -> Tensor | None:
+    if len(modules) != 1 or (inputs := sums.get(min(modules) + INPUTS)) is None:
+        return None
+    # llama.cpp splits latent attention's projection by head, and applies it to the queries and to what they attend to.
+    heads, attention = tensor.shape[0], min(modules).rpartition(".")[0]
+    if kind == "attn_v_b":  # it reads an average of latents, and the latents themselves stand in for that
+        return inputs.expand(heads, -1)
+    if kind != "attn_k_b":
+        return inputs
+    for queries in (sums[key] for name in QUERY_PROJECTIONS if (key := f"{attention}.{name}{OUTPUTS}") in sums):
+        unrotated = queries[:, :-1].view(heads, -1)[:, : tensor.shape[-1]]
+        return torch.cat([unrotated, queries[:, -1:].expand(heads, 1)], 1)
+    return None
+
+
+def _modules_by_stored_name(stored: TensorMap) -> Iterator[tuple[str, str]]:
+    """Yield each stored tensor of the decoder's layers, but for the experts, with the module that loads it."""
+    architecture, read = stored.architecture, list[str]()
+
+    def note(name: str) -> Tensor:
+        read.append(name)
+        return torch.empty(stored.tensors[name].shape, device="meta")
+
+    for parameter, _ in stored.convert(lambda name: name.startswith(f"{architecture.stack}."), note):
+        yield from ((part, parameter.rpartition(".")[0]) for name in read for part in stored.tensors[name].stored)
+        read.clear()
+    for layer in architecture.moe_layers:
+        yield stored.experts[layer]["router"].names[0], f"{architecture.stack}.{layer}.{architecture.router_owner}"

@@ -2,7 +2,7 @@
 
 import re
 
-from winnow.model.architecture.config_edits import Config, sections, without_mtp
+from winnow.model.architecture.config import Config, sections, without_mtp
 from winnow.model.architecture.families import MTP_KEYS
 from winnow.model.checkpoint.inspection import default_mtp_key
 from winnow.model.checkpoint.tensor_map import TensorMap

@@ -10,7 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
 
-from winnow.model.architecture.config_edits import with_count
+from winnow.model.architecture.config import with_count
 from winnow.model.checkpoint.headers import Header
 from winnow.model.checkpoint.tensor_map import TensorMap
 from winnow.model.tensors.names import SINGLE_FILE

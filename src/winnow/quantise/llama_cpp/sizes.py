@@ -13,7 +13,7 @@ import numpy as np
 from winnow.errors import WinnowError
 from winnow.model.checkpoint.tensor_map import TensorMap
 from winnow.quantise.llama_cpp.convert import IMPORTANCE_NAME
-from winnow.quantise.llama_cpp.importance_file import write_importance_file
+from winnow.quantise.llama_cpp.files import write_importance_file
 from winnow.quantise.llama_cpp.outline import GgufTensor, Outline, read_outline
 from winnow.quantise.llama_cpp.tools import find_program, run_tool
 

@@ -7,12 +7,11 @@ from typing import Any
 from winnow.data.files.paths import looks_like_path
 from winnow.errors import WinnowError
 from winnow.model import hub
+from winnow.model.architecture.config import fp8_input_group
 from winnow.model.architecture.feasibility import kept_experts
 from winnow.model.architecture.layout import Layout
-from winnow.model.checkpoint.adapters import refuse_adapter
-from winnow.model.checkpoint.companions import SETTINGS_FILES
+from winnow.model.checkpoint.companions import SETTINGS_FILES, refuse_adapter
 from winnow.model.checkpoint.headers import CONFIG, any_weight_files, companion_files, read_json, weightless_files
-from winnow.model.checkpoint.quantisation_config import fp8_input_group
 from winnow.model.resolved import Model, Original
 from winnow.prune.methods.catalog import check_method
 from winnow.run.config.settings import Settings

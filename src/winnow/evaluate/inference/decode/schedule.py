@@ -17,7 +17,7 @@ from winnow.engine.devices import is_out_of_memory
 from winnow.evaluate.inference.decode.drafts import Draft, Sampler
 from winnow.evaluate.inference.decode.kv_cache import KeyValueStore, cache_argument
 from winnow.evaluate.inference.decode.rows import extend_rows, has_plain_cache
-from winnow.model.architecture.shape import Shape
+from winnow.model.architecture.layout import Shape
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,6 @@
 """The container that vLLM and transformers load quantised weights from.
 
-`targets` names its tensors and says which runtime takes them, `size` adds them up, and `write` assembles them.
+`targets` names its tensors, adds them up and says which runtime takes them, and `write` assembles them.
 """
 
 from collections.abc import Sequence
@@ -20,8 +20,7 @@ class CompressedTensors(Safetensors):
     quantises = True
 
     def predict(self, formats: Sequence[Format], sizing: Sizing) -> dict[str, FormatSizes]:
-        from winnow.quantise.containers.compressed_tensors.size import predicted_bytes
-        from winnow.quantise.containers.compressed_tensors.targets import Targets
+        from winnow.quantise.containers.compressed_tensors.targets import Targets, predicted_bytes
 
         stored, counts, found = sizing.stored, sizing.counts, {}
         for format in formats:

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from winnow.model.architecture.config_edits import Config
+from winnow.model.architecture.config import Config
 
 EXPERT_NAMES = {"gate_up": ("w1", "w3"), "down": ("w2",)}
 

@@ -1,4 +1,4 @@
-"""Choose, from headers alone, the matrices to quantise, their stored names and their codecs."""
+"""Choose, from headers alone, the matrices to quantise, their stored names and their codecs, and add up their size."""
 
 import math
 import re
@@ -15,8 +15,8 @@ from transformers.core_model_loading import WeightConverter, rename_source_key
 
 from winnow.errors import WinnowError
 from winnow.model.architecture import vllm
-from winnow.model.architecture.config_edits import Config, sections
-from winnow.model.architecture.shape import Shape
+from winnow.model.architecture.config import Config, sections
+from winnow.model.architecture.layout import Shape
 from winnow.model.architecture.split import ROW_PARALLEL, Split, planned_gpus
 from winnow.model.checkpoint.tensor_map import TensorMap
 from winnow.model.codecs.base import FLOATS
@@ -33,6 +33,12 @@ _PROJECTION = re.compile(
 )
 _CACHE_SCALE = re.compile(r"\.(q|k|v|kv|prob)_(scale|zero_point)$")
 _USUAL_EXPERT_NAMES = {"gate_up": ("gate_proj", "up_proj"), "down": ("down_proj",)}
+
+
+_ENTRY = len('"":{"dtype":"BF16","shape":[],"data_offsets":[,]},')
+_FILE = len('12345678{"__metadata__":{"format":"pt"}}') + 8  # with its padding
+
+_Tensor = tuple[str, torch.dtype, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -214,3 +220,32 @@ class Targets:
             dtype = self._codec.dtype if packed.codec else getattr(torch, DTYPES[stored.headers[source].dtype][0])
             is_exact = math.log2(factor := self._factor(name)).is_integer()
             yield name, Plain(source, dtype if is_exact else torch.float32, packed.shape, factor, source in routed)
+
+
+def predicted_bytes(targets: Targets, experts: int, keeps_mtp: bool = True) -> int:
+    """Return the size of the weights files with `experts` in each layer."""
+    tensor_map, total = targets.stored, 0.0
+    for layer, matrices in targets.matrices.items():
+        if keeps_mtp or layer not in tensor_map.mtp_layers:
+            total += _file_bytes(
+                [
+                    ((name, dtype, shape), experts if matrix.is_routed else 1)
+                    for matrix in matrices
+                    for name, (dtype, shape) in matrix.stored(experts - 1).items()
+                ]
+            )
+    share = experts / tensor_map.architecture.experts
+    kept = [(name, plain) for name, plain in targets.plain.items() if keeps_mtp or name not in tensor_map.mtp_names]
+    plain = [((name, plain.dtype, plain.shape), share if plain.is_routed else 1) for name, plain in kept]
+    return math.ceil(total + _file_bytes(plain))
+
+
+def _file_bytes(tensors: list[tuple[_Tensor, float]]) -> float:
+    """Return the size of a safetensors file that holds each tensor so many times."""
+    data = sum(math.prod(shape) * dtype.itemsize * times for (_, dtype, shape), times in tensors)
+    offsets = 2 * len(str(int(data)))
+    header = sum(
+        (_ENTRY + len(name) + len(",".join(map(str, shape))) + offsets) * max(1, times)
+        for (name, _, shape), times in tensors
+    )
+    return _FILE + header + data

@@ -13,12 +13,11 @@ from winnow.engine.runner import LayerRunner
 from winnow.errors import WinnowError
 from winnow.model.checkpoint.headers import CONFIG, companion_files, shard_names
 from winnow.model.checkpoint.weights import Weights
-from winnow.model.tensors.shards import Pending, Shards, shards_size, split_by_size, write_shard, write_shards
+from winnow.model.tensors.files import Pending, Shards, shards_size, split_by_size, write_shard, write_shards
 from winnow.progress import progress
 from winnow.prune.methods.calibration import Weighted, split_sequences
-from winnow.quantise.calibrate import fit_layers
 from winnow.quantise.containers.compressed_tensors.targets import Plain, Targets
-from winnow.quantise.layer import Packed, round_layer
+from winnow.quantise.layer import Packed, fit_layers, round_layer
 from winnow.store.files import check_free_space, copy_files, whole_file, write_text
 from winnow.store.saves import Saves
 

@@ -1,4 +1,4 @@
-"""Change a model's `config.json`, working on the JSON itself so that nothing else changes."""
+"""Read and change a model's `config.json`, working on the JSON itself so that nothing else changes."""
 
 import copy
 import re
@@ -11,6 +11,9 @@ Config = dict[str, Any]
 
 # A number after `experts.`, in a name or in a pattern's group or class. `[0-9]+` is any expert, so it picks none.
 _NAMES_AN_EXPERT = re.compile(r"(?<!_)experts(\\?\.|\[\.\])(?![(?:]*\[0-9\][+*])[(?:!\[^]*\d")
+
+
+Settings = Mapping[str, Any]
 
 
 def sections(config: Config) -> list[Config]:
@@ -76,3 +79,22 @@ def with_experts_renamed(value: Any, rename: Callable[[str], str | None]) -> Any
     if isinstance(value, Mapping):
         return {new(key): new(item) for key, item in value.items() if new(key) is not None}
     return value
+
+
+def quantisation_settings(config: Config) -> Settings:
+    return next(filter(None, (section.get("quantization_config") for section in sections(config))), {})
+
+
+def fp8_input_group(config: Config) -> int | None:
+    """Return how many of a token's inputs share a scale, where a runtime rounds them to FP8 as they come.
+
+    That is 0 where all do, and None where the checkpoint asks for no such rounding of all its quantised matrices.
+    """
+    settings = quantisation_settings(config)
+    if settings.get("quant_method") == "fp8":
+        is_dynamic = settings.get("activation_scheme", "dynamic") == "dynamic"
+        return (settings.get("weight_block_size") or (0, 0))[1] if is_dynamic else None
+    wanted = {"type": "float", "num_bits": 8, "dynamic": True}
+    schemes = [group.get("input_activations") or {} for group in (settings.get("config_groups") or {}).values()]
+    sizes = {(scheme.get("group_size") or 0) if wanted.items() <= scheme.items() else None for scheme in schemes}
+    return sizes.pop() if len(sizes) == 1 else None

@@ -122,4 +122,4 @@ def _float32_is_faster(dtype: str) -> bool:
         matrix = torch.ones(384, 384, dtype=getattr(torch, name))
         return min(timeit.repeat(lambda: matrix @ matrix.T, number=1, repeat=10))
 
-    return seconds("float32") < seconds(dtype)
+    return dtype != "float32" and seconds("float32") < seconds(dtype)

@@ -46,9 +46,9 @@ def stock_config(config: Config, code_folder: Path | None = None) -> Any:
         config_class = get_class_from_dynamic_module(remote_class, code_folder)
     else:
         raise Unsupported(_lacking_class(model_type, has_code=bool(remote_class)))
-    with tempfile.TemporaryDirectory() as folder:  # only the file reader decodes transformers' form of infinity
-        (path := Path(folder) / "config.json").write_text(json.dumps(plain), encoding="utf-8")
-        parsed = config_class.from_json_file(path)
+    with tempfile.NamedTemporaryFile("w") as file:  # only the file reader decodes transformers' form of infinity
+        print(json.dumps(plain), file=file, flush=True)
+        parsed = config_class.from_json_file(file.name)
     parsed.name_or_path = str(code_folder or "")
     return parsed
 

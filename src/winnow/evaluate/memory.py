@@ -43,8 +43,7 @@ def generation_needs(layout: Layout, machine: Machine, *, experts: int) -> Needs
     `machine.device_bytes` is that of all the job's devices together. If `is_resident` is false, the model can't run.
     """
     parts, shape, size = layout.parts, layout.shape, machine.itemsize
-    expert_layers = len(layout.moe_layers) + len(layout.mtp_layers)
-    weights = (layout.parameters - (layout.experts - experts) * parts.expert * expert_layers) * size
+    weights = layout.parameters_with(experts) * size
     cache = _ANSWER_TOKENS * cache_bytes(layout, size)
     forward = math.ceil(_ANSWER_TOKENS * bytes_per_token(shape, size, _ANSWER_TOKENS, not machine.on_cpu))
     least, ample = (weights + forward + answers * cache for answers in (1, _ANSWERS))

@@ -55,8 +55,13 @@ def refuse_cached_adapter(name: str, commit: str, key: str = "model") -> None:
         refuse_adapter(Path(config).parent, f"{key}={name}")
 
 
-def model_folder(name: str, commit: str) -> Path:
-    """Return the model's snapshot in the cache. It uses the network only if the config is not there."""
+def model_folder(name: str, commit: str | None) -> Path:
+    """Return the model's snapshot in the cache or, without a commit, the folder of that name.
+
+    It uses the network only if a snapshot's config is not there.
+    """
+    if not commit:
+        return Path(name).expanduser()
     with explained(f"model={name}: its config is not in the Hub cache", _MODEL_REMEDY):
         return Path(hub.hf_hub_download(name, CONFIG, revision=commit)).parent
 
@@ -79,7 +84,7 @@ def tensor_map(name: str, commit: str | None, trust_remote_code: bool) -> "Tenso
     from winnow.model.architecture.derive import architecture_of
     from winnow.model.checkpoint.tensor_map import TensorMap
 
-    folder = model_folder(name, commit) if commit else Path(name).expanduser()
+    folder = model_folder(name, commit)
     if commit and trust_remote_code:
         fetch_companions(name, commit)
     with naming_model(name):

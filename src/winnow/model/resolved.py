@@ -35,7 +35,7 @@ class Model(BaseModel, frozen=True):
         return Path(self.name).expanduser().resolve().name
 
     def folder(self) -> Path:
-        return hub.model_folder(self.name, self.commit) if self.commit else Path(self.name).expanduser()
+        return hub.model_folder(self.name, self.commit)
 
 
 class Original(Model, frozen=True):

@@ -88,7 +88,7 @@ def refit_footprint(layout: Layout, itemsize: int, kept: int, tokens: int) -> Fo
 
 def writing_needs(layout: Layout, *, experts: int | None = None) -> Needs:
     """Return the needs of writing a checkpoint with `experts` in each layer, or else with as many as the original."""
-    size_bytes = layout.size_bytes - (layout.experts - (experts or layout.experts)) * layout.expert_bytes
+    size_bytes = layout.bytes_with(experts or layout.experts)
     # One tensor is read, made anew in float32 and encoded. The largest holds experts or the vocabulary.
     host = 2 * 4 * max(layout.parts.largest_tensor, layout.vocabulary * layout.width)
     return Needs(0, host, size_bytes, 0, is_resident=False, output_bytes=size_bytes)

@@ -114,6 +114,5 @@ def _with_experts(layout: Layout, kept: int) -> Layout:
         layers=parts.layers - removed * len(layout.moe_layers),
         largest_layer=parts.largest_layer - removed,
     )
-    parameters = layout.parameters - removed * (len(layout.moe_layers) + len(layout.mtp_layers))
-    changes = {"experts": kept, "parameters": parameters, "parts": smaller}
+    changes = {"experts": kept, "parameters": layout.parameters_with(kept), "parts": smaller}
     return layout.model_copy(update=changes | {"shape": replace(layout.shape, experts=kept)})

@@ -106,3 +106,11 @@ class Layout(BaseModel, frozen=True):
     def itemsize(self) -> int:
         """The bytes of one number of `dtype`."""
         return dict(DTYPES.values())[self.dtype]
+
+    def parameters_with(self, experts: int) -> int:
+        """Return the model's parameters once each layer has only so many experts."""
+        return self.parameters - (self.experts - experts) * self.parts.expert * len(self.moe_layers + self.mtp_layers)
+
+    def bytes_with(self, experts: int) -> int:
+        """Return the size of its stored weights once each layer has only so many experts."""
+        return self.size_bytes - (self.experts - experts) * self.expert_bytes

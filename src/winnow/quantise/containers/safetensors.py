@@ -20,7 +20,7 @@ class Safetensors(Container):
 
     def predict(self, formats: Sequence[Format], sizing: Sizing) -> dict[str, FormatSizes]:
         layout = sizing.model.layout
-        sizes = {count: layout.size_bytes - (layout.experts - count) * layout.expert_bytes for count in sizing.counts}
+        sizes = {count: layout.bytes_with(count) for count in sizing.counts}
         return {format.name: FormatSizes(size_bytes=sizes, runtimes=self._runtimes({}, layout)) for format in formats}
 
     def serving_commands(

@@ -113,7 +113,7 @@ def _has_code(name: str, commit: str | None) -> bool:
     """Return whether the tokenizer's config names a class of the repository's."""
     if commit:
         hub.fetch_companions(name, commit)
-    config = (hub.model_folder(name, commit) if commit else Path(name).expanduser()) / "tokenizer_config.json"
+    config = hub.model_folder(name, commit) / "tokenizer_config.json"
     return config.exists() and "auto_map" in read_json(config)
 
 
@@ -130,8 +130,7 @@ def check_seq_len(seq_len: int, name: str, commit: str | None, pins: Pins) -> No
     """Refuse sequences that are longer than the model's context."""
 
     def read() -> int | None:
-        folder = hub.model_folder(name, commit) if commit else Path(name).expanduser()
-        return context_length(read_json(folder / CONFIG))
+        return context_length(read_json(hub.model_folder(name, commit) / CONFIG))
 
     most = pins.once(f"context {name}@{commit}", read) if commit else read()
     if most and seq_len > most:

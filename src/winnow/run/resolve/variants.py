@@ -121,8 +121,9 @@ def _loaded_bytes(layout: Layout, variant: Variant, wanted: str, runtimes: list[
     runtime = wanted if wanted in runtimes else runtimes[0]
     if runtime != "transformers" or not (variant.is_quantised or layout.quantisation):
         return variant.predicted_bytes
-    removed = (layout.experts - variant.experts) * layout.parts.expert * len(layout.moe_layers + layout.mtp_layers)
-    return max(variant.predicted_bytes, (layout.parameters - removed) * (4 if layout.dtype == "float32" else 2))
+    return max(
+        variant.predicted_bytes, layout.parameters_with(variant.experts) * (4 if layout.dtype == "float32" else 2)
+    )
 
 
 def _usable_formats(settings: Settings, model: Original, pins: Pins) -> tuple[dict[str, FormatSizes], list[str]]:

@@ -1,9 +1,11 @@
-"""Start other programs so that none outlives the process that started it, or the run that it belongs to."""
+"""Run other programs. None from `child_process` outlives the process that started it, or the run that it belongs to."""
 
+import json
 import os
 import signal
 import socket
 import subprocess
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -12,6 +14,7 @@ from typing import Any
 
 import psutil
 
+from winnow.errors import WinnowError
 from winnow.store.files import fingerprint
 
 _GRACE_SECONDS = 20
@@ -43,6 +46,20 @@ def child_process(words: Sequence[str | Path], **options: Any) -> Iterator[subpr
             is_over.set()
             _stop(process)
             watchdog.kill()
+
+
+def ask_python(arguments: Sequence[str], failure: str, remedy: str) -> Any:
+    """Run another Python, and return the JSON in its last line. If it fails, raise `failure` with the cause."""
+    done = subprocess.run([sys.executable, "-P", *arguments], capture_output=True, text=True)
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
+        raise WinnowError(f"{failure} ({cause}). {remedy}.")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def quoted_output(lines: Sequence[str]) -> str:
+    """Return a program's lines for an error's message: indented, cut short, and without control characters."""
+    return "".join(f"\n    {''.join(filter(str.isprintable, line[:300]))}" for line in lines)
 
 
 def _run_variable() -> str:

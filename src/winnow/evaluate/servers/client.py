@@ -20,7 +20,7 @@ import pydantic_core
 import requests
 import tenacity
 
-from winnow.engine.processes import child_process
+from winnow.engine.processes import child_process, quoted_output
 from winnow.errors import WinnowError, first_line
 from winnow.evaluate.servers.command import server_arguments
 from winnow.evaluate.servers.secrets import api_key, masked, public_command
@@ -141,8 +141,7 @@ class Server:
         """Return an error that gives the cause and the end of the server's log."""
         if (status := self._process.poll()) is not None:
             cause = f"the server ended with status {status}"
-        lines = self._log.lines()[-_LOG_LINES:]
-        shown = "".join(f"\n    {''.join(filter(str.isprintable, line[:300]))}" for line in lines)
+        shown = quoted_output(self._log.lines()[-_LOG_LINES:])
         if not self.options.is_scoring:
             return WinnowError(f"`{self.options.command}` failed: {cause}. The end of {self._log.path}:{shown}")
         command, cause = public_command(self.options.command), masked(cause, self.options.command)

@@ -14,7 +14,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from winnow.engine.processes import child_process
+from winnow.engine.processes import child_process, quoted_output
 from winnow.errors import Unsupported, WinnowError
 
 log = logging.getLogger(__name__)
@@ -110,7 +110,7 @@ def run_tool(words: Sequence[str | Path], failure: str, folder: Path | None = No
             lines.append(line)
         process.wait()
     if process.returncode:
-        shown = "".join(f"\n    {''.join(filter(str.isprintable, line[:300]))}" for line in lines[-_LOG_LINES:])
+        shown = quoted_output(lines[-_LOG_LINES:])
         raise WinnowError(f"{failure} It ended with status {process.returncode}, after these lines:{shown}")
     return "\n".join(lines)
 

@@ -1,12 +1,9 @@
 """Find this host's accelerators, without importing torch into the submitting process."""
 
-import json
 import os
-import subprocess
-import sys
 from pathlib import Path
 
-from winnow.errors import WinnowError
+from winnow.engine.processes import ask_python
 from winnow.run.resolve.run import Devices
 
 # By torch's name for a kind of device, the variable that hides the others. AMD's count as cuda.
@@ -44,7 +41,8 @@ def host_devices(device: str | None, device_folder: Path = Path("/dev")) -> tupl
     named = visible_devices()
     if (named and not named.ids) or not any(any(device_folder.glob(pattern)) for pattern in _DEVICE_FILES):
         return named or Devices(), []
-    kind, count, memory_bytes = _probe()
+    failure = "device=auto: torch failed to list this host's accelerators"
+    kind, count, memory_bytes = ask_python(["-c", _PROBE], failure, "Check the driver, or set device=cpu")
     if kind in _VISIBILITY:
         found = named or Devices(variable=_VISIBILITY[kind], ids=list(map(str, range(count))))
         return found.model_copy(update={"memory_bytes": memory_bytes}), []
@@ -53,15 +51,3 @@ def host_devices(device: str | None, device_folder: Path = Path("/dev")) -> tupl
         "on the CPU if torch is built for CPUs. Check both, or set device=cpu."
     )
     return Devices(), [notice] if any(device_folder.glob(_NVIDIA_FILES)) else []
-
-
-def _probe() -> tuple[str, int, int]:
-    done = subprocess.run([sys.executable, "-P", "-c", _PROBE], capture_output=True, text=True)
-    if done.returncode:
-        cause = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
-        raise WinnowError(
-            f"device=auto: torch failed to list this host's accelerators ({cause}). "
-            "Check the driver, or set device=cpu."
-        )
-    kind, count, memory_bytes = json.loads(done.stdout.splitlines()[-1])
-    return kind, count, memory_bytes

@@ -4,7 +4,6 @@ Deriving one takes transformers' classes, so another process does it, once.
 """
 
 import json
-import subprocess
 import sys
 from collections.abc import Callable
 from importlib.metadata import version
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from winnow.engine.garbage_collector import collect_rarely
+from winnow.engine.processes import ask_python
 from winnow.errors import WinnowError, naming_model
 from winnow.model import hub
 from winnow.model.architecture.layout import Layout
@@ -42,12 +42,8 @@ def in_torch_process(function: Callable[..., str], request: list[Any]) -> str:
     """Call a function whose module ends in `answer_request`. The first argument is the model's name."""
     if "torch" in sys.modules:
         return function(*request)
-    words = [sys.executable, "-P", "-m", function.__module__, json.dumps(request)]
-    done = subprocess.run(words, capture_output=True, text=True)
-    if done.returncode:
-        cause = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
-        raise WinnowError(f"model={request[0]} can't be inspected ({cause}). Check that transformers can load it.")
-    reply = json.loads(done.stdout.splitlines()[-1])
+    arguments = ["-m", function.__module__, json.dumps(request)]
+    reply = ask_python(arguments, f"model={request[0]} can't be inspected", "Check that transformers can load it")
     if "error" in reply:
         raise WinnowError(reply["error"])
     return reply["answer"]

@@ -61,9 +61,9 @@ class Offloaded:
 class OffloadStore:
     """A store puts each tensor in the fastest tier that has room. On a CPU the first two are separate shares."""
 
-    def __init__(self, device_bytes: float, folder: Path, host_bytes: float = 0, device: torch.device = CPU) -> None:
+    def __init__(self, device_bytes: float, folder: Path, device: torch.device = CPU) -> None:
         self._folder, self._device = folder, device
-        self._limits: dict[Tier, float] = {"device": device_bytes, "host": host_bytes, "disk": math.inf}
+        self._limits: dict[Tier, float] = {"device": device_bytes, "host": 0, "disk": math.inf}
         self._used: dict[Tier, int] = dict.fromkeys(self._limits, 0)
         self._kept_for_hot: dict[Tier, float] = dict.fromkeys(self._limits, 0)  # and not yet taken
         self._lock = threading.RLock()  # a tensor may be dropped on any thread

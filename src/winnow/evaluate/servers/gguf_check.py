@@ -20,7 +20,7 @@ from winnow.model.architecture.config import sections
 from winnow.model.checkpoint.headers import CONFIG, read_json
 from winnow.model.checkpoint.tensor_map import TensorMap
 from winnow.quantise.llama_cpp.convert import Overrides, override_options
-from winnow.quantise.llama_cpp.files import Metadata, read_metadata, write_stand_in
+from winnow.quantise.llama_cpp.files import Metadata, open_gguf, write_stand_in
 from winnow.quantise.llama_cpp.outline import Outline, read_outline
 from winnow.quantise.llama_cpp.tools import OTHER_FORMAT, find_program, run_tool
 
@@ -59,7 +59,7 @@ class GgufCheck:
 
     def repairs(self, converted: Path, name: str) -> Overrides:
         """Return the metadata to change in a file from the converter, or raise if no change is enough."""
-        metadata = read_metadata(converted)
+        metadata = open_gguf(converted).fields
         repairs = self._special_tokens()
         with tempfile.TemporaryDirectory() as scratch:
             write_stand_in(stand_in := Path(scratch) / "tokenizer.gguf", metadata, name)

@@ -8,7 +8,7 @@ from typing import Any, Self
 from torch import Tensor
 from transformers.core_model_loading import Concatenate, MergeModulelist, Transpose, WeightConverter
 
-from winnow.errors import ModelFault
+from winnow.errors import Unsupported
 from winnow.model.architecture.derive import Architecture, ExpertTensor
 from winnow.model.codecs.base import Packed
 
@@ -40,7 +40,7 @@ class StoredExperts:
         operations: Sequence[Any] = converter.operations if converter else ()
         for operation in operations:
             if type(operation) not in (Concatenate, MergeModulelist, Transpose):
-                raise ModelFault(
+                raise Unsupported(
                     f"{names[0]} is loaded through {type(operation).__name__}, which is not supported for experts. "
                     "See docs/models.md."
                 )

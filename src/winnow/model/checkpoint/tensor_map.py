@@ -3,7 +3,6 @@
 import copy
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
@@ -138,8 +137,7 @@ class TensorMap:
             target = f"{architecture.stack}.{layer}.{tensor.name}"
             if (found := sources.pop(target, None)) is None:
                 self._refuse(target, "is missing")
-            with _as_unsupported():
-                stored = by_role[role] = StoredExperts.of(tensor, found.by_pattern, found.converter, self.tensors)
+            stored = by_role[role] = StoredExperts.of(tensor, found.by_pattern, found.converter, self.tensors)
             views = stored.views(tensor.meta(architecture.experts))
             for name in sorted(views.keys() ^ set(found.names)):
                 self._refuse(name, "is missing" if name in views else "is unexpected")
@@ -211,15 +209,6 @@ class TensorMap:
             f"{name} {fault}, for a {architecture.model_type} model with {architecture.experts} experts. "
             "Check that config.json belongs to these weights."
         )
-
-
-@contextmanager
-def _as_unsupported() -> Iterator[None]:
-    """Mark the faults of a step that judges the kind of model, and so can find no damage."""
-    try:
-        yield
-    except ModelFault as fault:
-        raise Unsupported(*fault.args) from fault
 
 
 def _layer_of(name: str) -> str:

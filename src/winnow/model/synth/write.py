@@ -15,7 +15,7 @@ from winnow.model.architecture.router_fit import fit_routing
 from winnow.model.checkpoint.headers import CONFIG
 from winnow.model.checkpoint.weights import Weights
 from winnow.model.synth.draw import random_tensors
-from winnow.model.tensors.files import Pending, Shards, shards_size, write_shards
+from winnow.model.tensors.files import Pending, Shards, shards_size, split_by_size, write_shards
 from winnow.model.tensors.names import SINGLE_FILE
 from winnow.store.files import check_free_space, whole_folder
 
@@ -54,14 +54,7 @@ def synthesise(
 
 
 def _sharded(tensors: Mapping[str, Pending], shard_bytes: float) -> Shards:
-    shards: list[dict[str, Pending]] = []
-    room = 0.0
-    for name, tensor in tensors.items():
-        if not shards or tensor.size_bytes > room:
-            shards.append({})
-            room = shard_bytes
-        shards[-1][name] = tensor
-        room -= tensor.size_bytes
+    shards = list(split_by_size(tensors, shard_bytes))
     if len(shards) == 1:
         return {SINGLE_FILE: shards[0]}
     return {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}

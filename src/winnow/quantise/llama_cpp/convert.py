@@ -25,7 +25,7 @@ def convert(
 ) -> None:
     """Write a checkpoint as a GGUF file in 16 bits, from which every type is made. `name` becomes `general.name`."""
     from winnow.model.checkpoint.weights import Weights
-    from winnow.quantise.llama_cpp.files import read_metadata
+    from winnow.quantise.llama_cpp.files import open_gguf
     from winnow.quantise.llama_cpp.mtp import converter_input
 
     converter, weights = find_converter(gguf_converter), Weights(checkpoint, trust_remote_code)
@@ -43,7 +43,7 @@ def convert(
             f"llama.cpp's converter failed on {checkpoint}. Check the free disk space, or set gguf_converter to that "
             "of a later llama.cpp.",
         )
-        read_metadata(partial)  # which finds a file that is cut short
+        open_gguf(partial)  # which finds a file that is cut short
 
 
 def quantise(

@@ -25,13 +25,13 @@ Metadata = dict[str, gguf.ReaderField]
 Entry = tuple[np.ndarray, np.ndarray]
 
 
-def read_metadata(path: Path) -> Metadata:
-    """Return a file's metadata, or raise if the file ends before its last tensor does."""
+def open_gguf(path: Path) -> gguf.GGUFReader:
+    """Return a reader of the file's metadata and tensors, or raise if the file ends before its last tensor does."""
     try:
-        return gguf.GGUFReader(path).fields
+        return gguf.GGUFReader(path)
     except (OSError, ValueError, IndexError) as error:
         raise WinnowError(
-            f"{path} is missing or cut short ({first_line(error)}). Check the free disk space, delete that file and "
+            f"{path} is missing, damaged or cut short ({first_line(error)}). Check the free disk space, delete that file and "
             "run again."
         ) from error
 
@@ -53,10 +53,7 @@ def write_stand_in(path: Path, metadata: Metadata, name: str) -> None:
     shapes |= dict.fromkeys(_NORMS, (_WIDTH,)) | {f"blk.0.{matrix}": (_WIDTH, _WIDTH) for matrix in _MATRICES}
     for tensor, shape in shapes.items():
         writer.add_tensor(f"{tensor}.weight", np.zeros(shape, np.float32))
-    with closing(writer):
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
+    _write(writer)
 
 
 class _Checked(np.ndarray):
@@ -80,9 +77,11 @@ def write_importance_file(path: Path, entries: Mapping[str, Entry], sequences: i
         for name, (sums, counts) in sorted(entries.items()):
             writer.add_tensor(f"{name}.in_sum2", np.ascontiguousarray(sums, np.float32).view(_Checked))
             writer.add_tensor(f"{name}.counts", np.ascontiguousarray(counts[:, None], np.float32).view(_Checked))
-        try:
-            writer.write_header_to_file()
-            writer.write_kv_data_to_file()
-            writer.write_tensors_to_file()
-        finally:
-            writer.close()
+        _write(writer)
+
+
+def _write(writer: gguf.GGUFWriter) -> None:
+    with closing(writer):
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from winnow.errors import WinnowError, first_line
+from winnow.quantise.llama_cpp.files import open_gguf
 
 _DIVIDE_BY_SCALE = ("granite", "minicpm")  # the starts of these architectures' names; others multiply
 _DECODED_ROWS = 4096  # at a time, since decoding takes several times the room of its result
@@ -19,12 +19,7 @@ class OutputHead:
     """An OutputHead holds a GGUF file's output matrix in float32, and scales and caps the logits as llama.cpp does."""
 
     def __init__(self, path: Path, device: torch.device | str = "cpu") -> None:
-        try:
-            reader = gguf.GGUFReader(path)
-        except (OSError, ValueError, IndexError) as error:
-            raise WinnowError(
-                f"{path} is missing or damaged ({first_line(error)}). Delete it and run again."
-            ) from error
+        reader = open_gguf(path)
         architecture = reader.fields["general.architecture"].contents()
 
         def setting(name: str) -> float:

@@ -5,8 +5,7 @@ import pytest
 from winnow.errors import WinnowError
 from winnow.prune.checkpoint.plan import LayerPlan, Plan
 from winnow.report.experts import coverage_notes
-from winnow.report.markup import markdown_text
-from winnow.report.tables import markdown_table, write_csv
+from winnow.report.tables import markdown_table, markdown_text, write_csv
 from winnow.store.files import read_record
 
 

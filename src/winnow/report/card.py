@@ -15,8 +15,8 @@ from winnow.errors import first_line
 from winnow.model.architecture.feasibility import expert_count_warning
 from winnow.model.architecture.layout import Layout
 from winnow.quantise.formats import container_of
-from winnow.report.markup import markdown_text
 from winnow.report.public_names import hub_name, public_settings
+from winnow.report.tables import markdown_text
 from winnow.store.checksums import CARD, RECORD
 from winnow.store.files import read_record, write_text
 

@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from winnow.report.files import SampleFiles
-from winnow.report.markup import markdown_text
-from winnow.report.tables import Row, markdown_table, write_csv
+from winnow.report.tables import Row, markdown_table, markdown_text, write_csv
 from winnow.store.files import read_tensor_record, write_text
 
 

@@ -5,9 +5,8 @@ import textwrap
 from winnow.report import findings
 from winnow.report.advice import SERVE, advice, calibration_notice
 from winnow.report.files import RunFiles
-from winnow.report.markup import markdown_text
 from winnow.report.model_results import ModelResult
-from winnow.report.tables import Row, markdown_table
+from winnow.report.tables import Row, markdown_table, markdown_text
 
 
 def summary_text(

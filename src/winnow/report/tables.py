@@ -1,13 +1,13 @@
-"""Write rows as CSV and Markdown, in which users' text stays text."""
+"""Write rows and text as CSV and Markdown, in which users' text stays text."""
 
 import csv
 import math
+import re
 from pathlib import Path
 from typing import Any
 
 from tabulate import tabulate
 
-from winnow.report.markup import markdown_text
 from winnow.store.files import whole_file
 
 Row = dict[str, Any]
@@ -42,3 +42,8 @@ def shown_columns(rows: list[Row]) -> dict[str, list[str]]:
 def markdown_table(rows: list[Row]) -> str:
     columns = {markdown_text(name): list(map(markdown_text, cells)) for name, cells in shown_columns(rows).items()}
     return tabulate(columns, headers="keys", tablefmt="github", disable_numparse=True)
+
+
+def markdown_text(text: str) -> str:
+    """Escape Markdown's markup. An underscore within a word is no markup, and stays readable."""
+    return re.sub(r"[\\<>|*&~\[\]]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))

@@ -31,8 +31,8 @@ def open_gguf(path: Path) -> gguf.GGUFReader:
         return gguf.GGUFReader(path)
     except (OSError, ValueError, IndexError) as error:
         raise WinnowError(
-            f"{path} is missing, damaged or cut short ({first_line(error)}). Check the free disk space, delete that file and "
-            "run again."
+            f"{path} is missing, damaged or cut short ({first_line(error)}). Check the free disk space, delete that "
+            "file and run again."
         ) from error
 
 

@@ -12,6 +12,7 @@ from winnow.stages.fidelity import Fidelity
 from winnow.store.files import read_records, write_record
 
 import gguf_models
+import project as support
 import tiny
 from project import Project
 
@@ -120,3 +121,17 @@ def test_a_gguf_file_from_other_tools_gets_its_own_fidelity(tmp_path):
     project.run()
     second = project.summary()[1]
     assert second["checkpoint"] == first["checkpoint"] and float(second["kl"]) > 2 * float(first["kl"])
+
+
+def test_a_host_that_cannot_grade_keeps_stored_grades_and_shows_none_of_other_answers(finished, tmp_path, monkeypatch):
+    shutil.copytree(finished.folder, tmp_path, dirs_exist_ok=True)
+    project = Project(tmp_path, finished.config["model"])
+    project.config, (grades,) = finished.config, project.results.glob("grades/*")
+    resolve = support.resolve
+    monkeypatch.setattr(support, "resolve", lambda given: resolve(given).model_copy(update={"can_grade": False}))
+    project.make()
+    gc.main([str(project.results), "--delete"])
+    assert grades.exists()
+    shutil.rmtree(project.results / "answers")
+    project.make()
+    assert project.summary()[1]["smoke"] == "awaits sandbox"

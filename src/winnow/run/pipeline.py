@@ -42,7 +42,8 @@ class Pipeline(Graph):
     def artifacts(self) -> list[Artifact]:
         """Every artifact of the run, each after its prerequisites."""
         layout = DescribeLayout(self.host, self.run.model, lambda: forecast.overview(self.run, self.jobs(), self.host))
-        return with_prerequisites([layout, self.report])
+        # The report reads stored grades even where this host can't grade, so they are checked and kept too.
+        return with_prerequisites([layout, self.report, *self.grades])
 
     def jobs(self, *names: str) -> list[Stage]:
         """Return the run's instances of the named stages, or of all stages."""
@@ -64,7 +65,8 @@ class Pipeline(Graph):
 
     def stored_results(self) -> list[Path]:
         """Return every file or folder that the run keeps, on the way or at its end."""
-        return [artifact.location for artifact in with_prerequisites(self.wanted) if artifact.is_result]
+        artifacts = with_prerequisites([*self.wanted, *self.grades])
+        return [artifact.location for artifact in artifacts if artifact.is_result]
 
     def hardware(self, on_cluster: bool = False) -> Hardware:
         return expected_hardware(self.settings, self.run, on_cluster) if on_cluster else self.host.hardware

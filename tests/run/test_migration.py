@@ -2,8 +2,10 @@
 
 import csv
 import json
+import os
 import re
 import shutil
+from contextlib import chdir
 from dataclasses import replace
 
 import pytest
@@ -14,6 +16,7 @@ from winnow.cli import gc
 from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
 from winnow.model.architecture.split import Split
+from winnow.model.tensors.files import read_tensors, write_tensors
 from winnow.prune.observe.store import read_probe, read_statistics
 from winnow.run.migration import with_stored_keys
 from winnow.stages import quantise
@@ -208,3 +211,36 @@ def test_new_scores_are_computed_in_the_type_of_the_stored_ones(tmp_path):
     project = stored_project(tmp_path, "5fe4d2b")
     project.make("describe_layout")
     assert read_record(project.pipeline().answers[0].dtype_file) == {"dtype": "float32"}
+
+
+def test_a_checkpoint_of_the_first_release_with_a_damaged_record_is_made_again(tmp_path, capsys):
+    project = stored_project(tmp_path, "5fe4d2b")
+    (checkpoint,) = project.results.glob("checkpoints/model-reap-*")
+    copy = shutil.copytree(checkpoint, checkpoint.with_name("my-copy"))
+    card = (copy / "README.md").read_bytes()
+    (checkpoint / "winnow.json").write_text("{")
+    assert project.make("write_checkpoint", method="reap") == ["write_checkpoint"]
+    assert "is damaged" in capsys.readouterr().err and (copy / "README.md").read_bytes() == card
+
+
+@needs_llama_cpp
+def test_a_stored_gguf_file_is_not_given_up_because_llama_server_once_failed(tmp_path, monkeypatch):
+    project = stored_project(tmp_path, "0d40bce-gguf", "all-experts")
+    (stored,) = project.results.glob("checkpoints/*Q8_0*")
+    (broken := tmp_path / "llama-server").write_text("#!/bin/sh\nexit 127\n")
+    broken.chmod(0o755)
+    pipeline = project.pipeline(format="Q8_0")
+    with chdir(tmp_path), monkeypatch.context() as patch:
+        patch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+        assert with_stored_keys(pipeline).jobs("quantise_gguf")[0].location != stored
+    assert project.make("quantise_gguf", format="Q8_0") == []
+
+
+def test_a_stored_sample_with_the_same_tokens_gets_todays_warnings(tmp_path):
+    project = stored_project(tmp_path, "0d40bce")
+    (path,) = project.results.glob("tokens/*")
+    tensors, record = read_tensors(path)
+    write_tensors(path, tensors, **record | {"warnings": ["as an earlier release saw the rows"]})
+    checksums.record_checksums(project.results, path)
+    assert project.make() == ["describe_samples", "report"]
+    assert read_tensor_record(path)["warnings"] == record["warnings"]

@@ -33,6 +33,8 @@ def open_results(pipeline: Pipeline) -> Pipeline:
     ):
         pipeline = _repaired(pipeline.rebuilt())
     migration.record_scoring_dtype(pipeline)
+    for checkpoint in pipeline.checkpoints.values():  # now that the damaged ones are set aside
+        migration.renew_card(checkpoint.location)
     return pipeline
 
 

@@ -24,6 +24,7 @@ __all__ = [
     "migrate_folder",
     "record_scoring_dtype",
     "redraw_notices",
+    "renew_card",
     "replace_changed_samples",
     "with_stored_keys",
 ]
@@ -35,5 +36,3 @@ def migrate_folder(results: Path) -> None:
     record_earlier_runs(results)
     record_one_verdict(results)
     record_contents(results)
-    for checkpoint in results.glob("checkpoints/*"):
-        renew_card(checkpoint)

@@ -16,7 +16,7 @@ _DEFAULTS = {
     **{"dtype": "auto", "batch_size": 1, "seq_len": 2048, "packing": True, "seed": 42, "probe_tokens": 4096},
     **{"columns": {}, "text_rows": "line", "source_weights": {}, "refit_tokens": 262144},
 }
-_SETTINGS: dict[type[Artifact], set[str]] = {
+_SETTINGS: dict[type[Artifact], set[str]] = {  # each comes after its inputs
     GenerateRows: {"seq_len", "packing", "seed", "dtype"},
     ConvertGguf: set(),
     Importance: {"dtype", "seq_len", "source_weights"},
@@ -27,29 +27,29 @@ _SETTINGS: dict[type[Artifact], set[str]] = {
 
 def with_stored_keys(pipeline: Pipeline) -> Pipeline:
     """Return the pipeline with 0.6.0's key for each artifact that it stored, and that is still right."""
-    while any(_adopts(artifact, pipeline.settings) for artifact in pipeline.artifacts):
-        pipeline = pipeline.rebuilt()  # the keys downstream have changed too
+    for kind in _SETTINGS:
+        if [job for job in pipeline.jobs(kind.name) if _adopts(job, pipeline.settings)]:
+            pipeline = pipeline.rebuilt()  # the keys downstream have changed too
     return pipeline
 
 
 def _adopts(artifact: Artifact, settings: Settings) -> bool:
-    if type(artifact) not in _SETTINGS or not artifact.is_result or artifact.exists():
+    if not artifact.is_result or artifact.exists():
         return False
     host, former = artifact.host, _former_key(artifact, settings)
     stored = artifact.location.with_name(artifact.location.name.replace(artifact.key, former))
     # A deleted checkpoint has left its checksums, and may have scores.
     if former == artifact.key or not (stored.exists() or checksum_path(host.results, stored).exists()):
         return False
-    if host.renames.get(f"faulty {former}") or (isinstance(artifact, Quantise) and not _is_written_alike(artifact)):
+    if isinstance(artifact, Quantise) and not _is_written_alike(artifact):
         return False
     if isinstance(artifact, QuantiseGguf):  # 0.6.0 checked none
         for path in stored.glob("*.gguf"):
             find_program("llama-server")
             try:
                 artifact.checker().check(path)
-            except WinnowError as fault:
+            except WinnowError as fault:  # it is not remembered, since the fault may be the host's
                 tell(f"Notice: {path} fails a check that its release lacked, so it is made again: {fault}")
-                host.renames.set(f"faulty {former}", True)
                 return False
     host.renames.rename(artifact.key, former)
     return True

@@ -54,7 +54,7 @@ def _is_unchecked(pipeline: Pipeline, sample: Sampling) -> bool:
 
 
 def _redraw(pipeline: Pipeline, sample: Sampling) -> str | None:
-    """Return why the stored token file is not what is drawn now, if it isn't. One without labels gets them."""
+    """Return why the stored token file is not what is drawn now, if it isn't. Otherwise update the rest of it."""
     import numpy as np
     from safetensors.numpy import load_file
 
@@ -67,7 +67,8 @@ def _redraw(pipeline: Pipeline, sample: Sampling) -> str | None:
         stored, new = load_file(sample.path), load_file(drawn)
         if not all(np.array_equal(stored[name], new.get(name, ())) for name in stored):
             return _CHANGED
-        if stored.keys() != new.keys():
+        before, now = (read_tensor_record(path) | {"sampling_revision": 0} for path in (sample.path, drawn))
+        if stored.keys() != new.keys() or before != now:  # it lacks labels, or has other warnings
             for tables in pipeline.jobs("describe_samples", "report"):  # they show its record
                 tables.remove_all_outputs()
             # A file without checksums gets them, where one with the old checksums would pass for damaged.

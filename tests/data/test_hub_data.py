@@ -197,6 +197,8 @@ def fetched(tmp_path_factory):
     ]
     code = f"""
 import json
+from winnow.engine.garbage_collector import collect_rarely
+collect_rarely()
 from winnow.data.sources.hub_rows import HubSplit, pooled_lines
 from winnow.data.sources.spec import parse_spec
 from winnow.errors import WinnowError

@@ -19,6 +19,7 @@ from torch.testing import assert_close
 from winnow.engine.background import BackgroundWorker
 from winnow.engine.compute import choose_compute
 from winnow.engine.devices import CPU
+from winnow.engine.garbage_collector import collect_rarely
 from winnow.evaluate.inference.load import load_model
 from winnow.model.checkpoint import weights as weights_module
 from winnow.model.checkpoint.weights import Weights
@@ -40,13 +41,16 @@ DEVICE = f"{accelerator.NAME}:1"  # not the first, where whatever names no devic
 
 @cache
 def process():
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=set_up_process)
+    pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=collect_rarely)
+    pool.submit(set_up_process).result()
+    return pool
 
 
 @pytest.fixture(scope="module", autouse=True)
 def ended_process():
     yield
-    process().shutdown()
+    if process.cache_info().currsize:
+        process().shutdown()
     process.cache_clear()
 
 

@@ -225,7 +225,7 @@ def test_any_other_string_gets_an_error_that_points_at_the_place(start, rest):
     ],
 )
 def test_heavy_libraries_are_imported_only_where_they_are_needed(imported, barred):
-    code = f"import sys, {imported}; print(*sys.modules)"
+    code = f"import gc; gc.disable(); import sys, {imported}; print(*sys.modules); gc.freeze()"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not barred & set(loaded.split())
 

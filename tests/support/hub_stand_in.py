@@ -73,7 +73,7 @@ def serve(repositories, gated=(), header_faults=()):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()  # `shutdown` waits that long
         try:
             yield f"http://127.0.0.1:{server.server_port}", downloads
         finally:

@@ -30,10 +30,9 @@ def real_sizes(folder, converted, file_types, scratch):
 
 
 def test_the_modules_for_the_workflow_import_no_torch():
-    modules = "quantise.llama_cpp.tools quantise.llama_cpp.convert quantise.memory"
-    modules += " evaluate.inference.server_command"
+    modules = "quantise.llama_cpp.tools quantise.llama_cpp.convert quantise.memory evaluate.servers.command"
     code = "".join(f"import winnow.{name}; " for name in modules.split()) + "import sys; print('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
 
 def test_the_tools_are_found_or_their_install_command_is_given(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Ask llama.cpp's converter which tensors it would make of a checkpoint, from the config and the headers alone."""
 
 import json
+import math
 import os
 import re
 import tempfile
@@ -9,6 +10,8 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
+
+from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFWriter
 
 from winnow.model.architecture.config import with_count
 from winnow.model.checkpoint.headers import Header
@@ -33,6 +36,24 @@ class GgufTensor:
     shape: tuple[int, ...]
     dtype: str  # ggml's name
     sources: tuple[str, ...]  # the stored tensors that it is made from, where the converter shows them
+
+    @property
+    def layer(self) -> int | None:
+        return int(self.name.split(".")[1]) if self.name.startswith("blk.") else None
+
+    @property
+    def role(self) -> str:
+        """Its name without the layer and the ending, such as `ffn_up_exps`."""
+        return re.sub(r"^blk\.\d+\.|\.(weight|bias)$", "", self.name)
+
+    def takes(self, dtype: str) -> bool:
+        """Return whether its rows are whole blocks of that type."""
+        return self.shape[-1] % GGML_QUANT_SIZES[GGMLQuantizationType[dtype]][0] == 0
+
+    def size_bytes(self, dtype: str) -> int:
+        """Return what it takes of a file in that type, with the padding that follows it."""
+        block, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[dtype]]
+        return GGUFWriter.ggml_pad(math.prod(self.shape) // block * block_bytes, GGUF_DEFAULT_ALIGNMENT)
 
     def with_experts(self, count: int) -> Self:
         return replace(self, shape=(count, *self.shape[1:])) if _WITH_EXPERT_AXIS.search(self.name) else self

@@ -1,0 +1,39 @@
+"""Spend a budget of bytes on tensors, so that their summed loss is least. This module imports no torch."""
+
+import heapq
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+
+class Option(NamedTuple):
+    """One way to store a tensor."""
+
+    name: str
+    size_bytes: int
+    loss: float
+
+
+def allocate(options: Mapping[str, Sequence[Option]], budget: int) -> dict[str, Option]:
+    """Return an option for each tensor. The smallest of each must fit together.
+
+    From those, it always takes the step up that saves the most loss per byte and still fits. That is the knapsack's
+    best answer but for the last steps, whose bytes go to smaller tensors.
+    """
+    chosen = {
+        tensor: min(some, key=lambda option: (option.size_bytes, option.loss)) for tensor, some in options.items()
+    }
+    spare = budget - sum(option.size_bytes for option in chosen.values())
+
+    def steps_up(tensor: str) -> list[tuple[float, str, Option, Option]]:
+        now = chosen[tensor]
+        better = (option for option in options[tensor] if option.loss < now.loss and option.size_bytes > now.size_bytes)
+        return [((to.loss - now.loss) / (to.size_bytes - now.size_bytes), tensor, now, to) for to in better]
+
+    steps = sorted(step for tensor in options for step in steps_up(tensor))
+    while steps:
+        _, tensor, now, to = heapq.heappop(steps)
+        if chosen[tensor] == now and to.size_bytes - now.size_bytes <= spare:
+            chosen[tensor], spare = to, spare - (to.size_bytes - now.size_bytes)
+            for step in steps_up(tensor):
+                heapq.heappush(steps, step)
+    return chosen

@@ -1,0 +1,117 @@
+"""Choose a type for each tensor of a GGUF file, within a budget of bytes. This module imports no torch.
+
+A type's loss is its error times the tensor's sensitivity, which is assumed from the tensor's role and layer.
+"""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence, Set
+from typing import TYPE_CHECKING
+
+from winnow.errors import WinnowError
+from winnow.quantise.allocate import Option, allocate
+
+if TYPE_CHECKING:
+    from winnow.quantise.llama_cpp.outline import GgufTensor
+
+Pins = Sequence[tuple[str, str]]  # patterns with their types. The first that is found in a tensor's name applies.
+
+# The mean squared error of each codec in `model.codecs.ggml` on normal weights, as a share of their variance.
+ERRORS = {
+    **{"Q2_K": 0.069, "Q3_K": 0.0206, "IQ4_XS": 0.0055, "Q4_K": 0.0051, "Q5_K": 0.0013, "Q6_K": 0.00029},
+    **{"IQ4_NL": 0.0054, "Q5_0": 0.0016, "Q8_0": 0.000023},
+}
+_UNQUANTISED = ("F32", "F16", "BF16")
+# A whole tensor matters about as much as any other of its layer, however large it is. So attention gets more bits
+# than the experts, and the more so the more experts there are.
+_ROLES = {"attn_v": 3, "attn_qkv": 5, "ffn_gate_up": 2, "ffn_down": 1.6}
+_FIRST_LAYERS_SHARE, _FIRST_LAYERS = 0.2, 2  # their errors pass through all others, and change the routing there
+_HEAD, _EMBEDDINGS = 4, 0.25  # for each layer of the model
+
+
+class TypeChoice:
+    """Holds the types that each tensor may take. Sizes are those of all tensors together, without the file's header."""
+
+    def __init__(self, tensors: Sequence["GgufTensor"], quantised: Set[str], pins: Pins) -> None:
+        """The tensors that are not among `quantised` stay as they are."""
+        free = [tensor for tensor in tensors if tensor.name in quantised]
+        _check_patterns(free, pins)
+        depth = 1 + max(tensor.layer or 0 for tensor in tensors)
+        head = "output.weight" if any(tensor.name == "output.weight" for tensor in tensors) else "token_embd.weight"
+        self._dtypes, self._is_pinned = {tensor.name: tensor.dtype for tensor in tensors}, bool(pins)
+        self._options = {tensor.name: [Option(tensor.dtype, tensor.size_bytes(tensor.dtype), 0)] for tensor in tensors}
+        for tensor in free:
+            sensitivity, errors = _sensitivity(tensor, depth, head), _allowed(tensor, pins).items()
+            self._options[tensor.name] = [Option(name, tensor.size_bytes(name), sensitivity * e) for name, e in errors]
+        self.least_bytes = sum(min(option.size_bytes for option in some) for some in self._options.values())
+        self.most_bytes = sum(min(some, key=lambda option: option.loss).size_bytes for some in self._options.values())
+
+    def refusal(self, budget: int) -> str | None:
+        """Return why the tensors can't fit in a format that has so many bytes for them, if they can't."""
+        if self.least_bytes <= budget:
+            return None
+        cause, remedy = (
+            ("tensor_types and the smallest types for the rest take", "pin smaller types")
+            if self._is_pinned
+            else ("quantiser=winnow takes at least", "set quantiser=llama.cpp")
+        )
+        excess = (self.least_bytes - budget) / 1e6
+        return f"{cause} {excess:,.1f} MB more than this format has. Choose one with more bits, or {remedy}."
+
+    def within(self, budget: int) -> dict[str, str]:
+        """Return the new type of each tensor that gets one."""
+        if refusal := self.refusal(budget):
+            raise WinnowError(refusal)
+        chosen = allocate(self._options, budget).items()
+        return {name: option.name for name, option in chosen if option.name != self._dtypes[name]}
+
+
+def quantised_names(types: Mapping[str, str]) -> frozenset[str]:
+    return frozenset(name for name, dtype in types.items() if dtype not in _UNQUANTISED)
+
+
+def main_type(tensors: Sequence["GgufTensor"], types: Mapping[str, str]) -> str:
+    """Return which of the new types most weights have."""
+    weights = Counter[str]()
+    for tensor in (tensor for tensor in tensors if tensor.name in types):
+        weights[types[tensor.name]] += math.prod(tensor.shape)
+    return weights.most_common(1)[0][0]
+
+
+def _check_patterns(free: Sequence["GgufTensor"], pins: Pins) -> None:
+    pinned_before = set[str]()
+    for pattern, pinned in pins:
+        if not (found := {tensor.name for tensor in free if re.search(pattern, tensor.name)}):
+            roles = ", ".join(dict.fromkeys(tensor.role for tensor in free))
+            raise WinnowError(
+                f"tensor_types: {pattern}={pinned} matches no tensor that is quantised. Their names are like "
+                f"{free[-1].name}, with one of: {roles}."
+            )
+        if found <= pinned_before:
+            raise WinnowError(
+                f"tensor_types: {pattern}={pinned} would not apply, since earlier patterns match all its tensors, such "
+                f"as {min(found)}. Put it first."
+            )
+        pinned_before |= found
+
+
+def _allowed(tensor: "GgufTensor", pins: Pins) -> dict[str, float]:
+    """Return the error of each type that the tensor may take. If the original's is quantised, that one has none."""
+    fitting = {name: error for name, error in ERRORS.items() if tensor.takes(name)}
+    for pattern, pinned in pins:
+        if re.search(pattern, tensor.name):
+            if pinned not in fitting:
+                raise WinnowError(
+                    f"tensor_types: {pattern}={pinned} does not suit {tensor.name}, whose rows have {tensor.shape[-1]} "
+                    f"weights. Choose {', '.join(fitting)}."
+                )
+            return {pinned: fitting[pinned]}
+    return fitting if tensor.dtype in _UNQUANTISED else fitting | {tensor.dtype: 0}
+
+
+def _sensitivity(tensor: "GgufTensor", depth: int, head: str) -> float:
+    if tensor.layer is None:
+        return depth * (_HEAD if tensor.name == head else _EMBEDDINGS)
+    by_role = _ROLES.get(re.sub("_(exps|shexp)$", "", tensor.role), 1)
+    return by_role * (_FIRST_LAYERS if tensor.layer < math.ceil(_FIRST_LAYERS_SHARE * depth) else 1)

@@ -7,6 +7,8 @@ after it has taken on the errors before it. This is QuIP's form of GPTQ (arXiv 2
 Letters: B matrices, R rows, C columns, G groups.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -24,28 +26,40 @@ def round_to_nearest(codec: GridCodec, weights: Tensor) -> Rounded:
 
 
 def gptq(codec: GridCodec, weights: Tensor, hessians: Tensor) -> Rounded:
-    """Round weights [B, R, C], given XᵀX of their inputs [B, C, C]. Columns with larger inputs go first.
+    """Round weights [B, R, C], given XᵀX of their inputs [B, C, C]."""
+    feedback = Feedback(hessians)
+    steps = codec.best_steps(weights, feedback.costs)
+    return Rounded(feedback.codes(codec.codes, weights, steps), steps)
 
-    The steps are chosen beforehand, so groups stay consecutive and a runtime needs no permutation.
+
+class Feedback:
+    """Holds how each column's error is carried to later ones, for any matrices that read the same inputs.
+
+    Columns with larger inputs go first. The steps are chosen beforehand, so a runtime needs no permutation.
     """
-    columns, matrix = weights.shape[2], torch.arange(len(weights), device=weights.device)[:, None]
-    order = hessians.diagonal(dim1=1, dim2=2).argsort(dim=1, descending=True, stable=True)
-    feedback, costs = _factorise(hessians, order)
-    place = order.argsort(1)
-    steps = codec.best_steps(weights, costs.gather(1, place))
-    # From here on a column is a row, in the order of rounding.
-    targets = weights.mT[matrix, order].contiguous()
-    column_steps = steps.mT.contiguous()[matrix, order // (columns // steps.shape[2])]
-    codes, errors = torch.empty_like(targets), torch.empty_like(targets)
-    for start in range(0, columns, _BLOCK):
-        block = slice(start, start + _BLOCK)
-        moved = targets[:, block].baddbmm(feedback[:, block, :start], errors[:, :start])
-        for column in range(start, min(start + _BLOCK, columns)):
-            one, earlier = slice(column, column + 1), slice(start, column)
-            wanted = moved[:, column - start, None].baddbmm(feedback[:, one, earlier], errors[:, earlier])
-            codes[:, one] = rounded = codec.codes(wanted.div_(column_steps[:, one]))
-            errors[:, one] = targets[:, one].addcmul(rounded, column_steps[:, one], value=-1)
-    return Rounded(codes[matrix, place].mT.contiguous(), steps)
+
+    def __init__(self, hessians: Tensor) -> None:
+        self._order = hessians.diagonal(dim1=1, dim2=2).argsort(dim=1, descending=True, stable=True)
+        self._place = self._order.argsort(1)
+        self._shares, costs = _factorise(hessians, self._order)
+        self.costs = costs.gather(1, self._place)  # [B, C], of an error in each column once later ones have taken it on
+
+    def codes(self, nearest: Callable[[Tensor], Tensor], weights: Tensor, steps: Tensor) -> Tensor:
+        """Return the codes for weights [B, R, C] and their steps [B, R, G]. `nearest` rounds a weight over its step."""
+        columns, matrix = weights.shape[2], torch.arange(len(weights), device=weights.device)[:, None]
+        # From here on a column is a row, in the order of rounding.
+        targets = weights.mT[matrix, self._order].contiguous()
+        column_steps = steps.mT.contiguous()[matrix, self._order // (columns // steps.shape[2])]
+        codes, errors = torch.empty_like(targets), torch.empty_like(targets)
+        for start in range(0, columns, _BLOCK):
+            block = slice(start, start + _BLOCK)
+            moved = targets[:, block].baddbmm(self._shares[:, block, :start], errors[:, :start])
+            for column in range(start, min(start + _BLOCK, columns)):
+                one, earlier = slice(column, column + 1), slice(start, column)
+                wanted = moved[:, column - start, None].baddbmm(self._shares[:, one, earlier], errors[:, earlier])
+                codes[:, one] = rounded = nearest(wanted.div_(column_steps[:, one]))
+                errors[:, one] = targets[:, one].addcmul(rounded, column_steps[:, one], value=-1)
+        return codes[matrix, self._place].mT.contiguous()
 
 
 def _factorise(hessians: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:

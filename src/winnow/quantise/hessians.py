@@ -6,19 +6,23 @@ Letters: T tokens, K experts per token, D stream width, C a matrix's columns.
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from winnow.engine.backends import routed_rows
 from winnow.engine.batch import Batch
+from winnow.engine.experts import inner_activation
 from winnow.engine.offload import Offloaded, Table
 from winnow.engine.sweep import Step
 from winnow.quantise.inputs import collecting
 from winnow.quantise.memory import GATHERED_ROWS
 
-_PRIOR_ROWS = 0.25  # per column: an estimate from this many rows counts as much as the prior
+# Per column: an estimate from this many rows counts as much as the prior. With under one, feedback left Granite's down
+# projections worse on other rows than no feedback did.
+_PRIOR_ROWS = 3
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,14 @@ class RoutedInputs:
             for rows, weights in zip(*(part.split(GATHERED_ROWS) for part in self.by_expert[expert]), strict=True):
                 hessian.add(features(self.inputs.rows(rows)), weights)
         return hessian
+
+    def estimates(self, module: nn.Module, experts: range, columns: int, is_down: bool) -> Tensor:
+        """Return the estimates [B, C, C] for those experts' down projections, or else for their gate and up."""
+        if not is_down:
+            return torch.stack([self.hessian(expert, columns).estimate(self.pooled) for expert in experts])
+        # The experts' neurons are unrelated, so there is no pooled matrix for these.
+        inner = (self.hessian(expert, columns, partial(inner_activation, module, expert)) for expert in experts)
+        return torch.stack([hessian.estimate() for hessian in inner])
 
 
 def gather_inputs(

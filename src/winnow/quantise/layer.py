@@ -6,7 +6,6 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from winnow.engine.experts import inner_activation
 from winnow.engine.runner import LayerRunner
 from winnow.engine.sweep import Step, sweep
 from winnow.errors import WinnowError
@@ -16,9 +15,9 @@ from winnow.model.codecs.grid import Rounded
 from winnow.prune.methods.calibration import Weighted
 from winnow.prune.refit.layers import LayerRefit
 from winnow.quantise.gptq import gptq, round_to_nearest
-from winnow.quantise.hessians import RoutedInputs, gather_inputs
+from winnow.quantise.hessians import gather_inputs
 from winnow.quantise.matrix import Matrix
-from winnow.quantise.memory import experts_at_once, gptq_budget
+from winnow.quantise.memory import expert_batches, gptq_budget
 from winnow.store.saves import Saves
 
 Packed = dict[str, Tensor]  # by stored name, in host memory
@@ -28,7 +27,7 @@ def round_layer(weights: Weights, matrices: Sequence[Matrix], index: int, device
     """Return a layer's matrices, rounded without data. Its dense matrices must share no global scale."""
     packed = Packed()
     for matrix in matrices:
-        for experts in _batches(weights) if matrix.is_routed else [range(1)]:
+        for experts in expert_batches(weights.layout) if matrix.is_routed else [range(1)]:
             if matrix.is_routed:
                 values = weights.loaded(index, matrix.source, device, torch.float32, only=experts)
             else:
@@ -58,23 +57,11 @@ def fit_layer(
         assert routed
         if matrix.source == "down" and before_down:
             before_down()
-        for experts in _batches(runner.weights):
-            estimates = torch.stack([_estimate(runner.experts_of(layer), routed, matrix, e) for e in experts])
+        for experts in expert_batches(runner.weights.layout):
+            estimates = routed.estimates(runner.experts_of(layer), experts, matrix.shape[1], matrix.source == "down")
             values = layer.get_parameter(matrix.path)[experts.start : experts.stop]
             packed |= _fit(matrix, experts, values, estimates, _largest(matrix, values))
     return packed
-
-
-def _batches(weights: Weights) -> Iterator[range]:
-    count, step = weights.layout.experts, experts_at_once(weights.layout)
-    return (range(start, min(start + step, count)) for start in range(0, count, step))
-
-
-def _estimate(experts: nn.Module, routed: RoutedInputs, matrix: Matrix, expert: int) -> Tensor:
-    if matrix.source == "gate_up":
-        return routed.hessian(expert, matrix.shape[1]).estimate(routed.pooled)
-    # The experts' neurons are unrelated, so there is no pooled matrix for these.
-    return routed.hessian(expert, matrix.shape[1], partial(inner_activation, experts, expert)).estimate()
 
 
 def _largest(matrix: Matrix, values: Tensor) -> Tensor:

@@ -21,6 +21,11 @@ def experts_at_once(layout: Layout) -> int:
     return max(1, min(layout.experts, room // _expert_solver_bytes(layout)))
 
 
+def expert_batches(layout: Layout) -> list[range]:
+    count, step = layout.experts, experts_at_once(layout)
+    return [range(start, min(start + step, count)) for start in range(0, count, step)]
+
+
 def quantise_needs(
     layout: Layout,
     machine: Machine,

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import gguf
 import torch
 from torch import Tensor
 
@@ -21,6 +22,7 @@ from winnow.evaluate.inference.decode.drafts import Draft, Sampler
 from winnow.evaluate.inference.decode.schedule import complete
 from winnow.evaluate.inference.load import load_model
 from winnow.model.checkpoint.weights import Weights
+from winnow.model.codecs.ggml import BLOCK_CODECS
 from winnow.prune.checkpoint.apply import PlannedExperts
 from winnow.prune.checkpoint.plan import LayerPlan, Plan
 from winnow.prune.checkpoint.refit_files import write_refit_layer
@@ -30,7 +32,9 @@ from winnow.prune.methods.planner import plan_layer
 from winnow.prune.observe.observer import observe
 from winnow.prune.refit.layers import refit_layers
 from winnow.quantise.containers.compressed_tensors.write import write_quantised
+from winnow.quantise.gptq import Feedback
 from winnow.quantise.llama_cpp.importance import squared_inputs
+from winnow.quantise.llama_cpp.rounding import rounded_bytes
 from winnow.store.saves import Saves
 
 
@@ -99,6 +103,18 @@ def quantise(job: Job, format: str) -> Tensor:
     return torch.stack([(after[role] - before[role]).norm() for role in ("gate_up", "down")])
 
 
+def round_blocks(job: Job) -> Tensor:
+    """Return the log of each ggml type's output error. Its matrices are made up, since they must be 256 wide."""
+    generator, errors = torch.Generator().manual_seed(0), []
+    weights, inputs = (torch.randn(2, rows, 256, generator=generator) for rows in (64, 512))
+    feedback = Feedback((inputs.mT @ inputs).to(job.compute.device))
+    for name, codec in BLOCK_CODECS.items():
+        packed = rounded_bytes(codec, weights.to(job.compute.device), feedback).cpu().numpy()
+        values = torch.from_numpy(gguf.dequantize(packed, gguf.GGMLQuantizationType[name]))
+        errors.append(((values - weights) @ inputs.mT).norm())
+    return torch.stack(errors).log()
+
+
 def importance(job: Job) -> Tensor:
     sums = squared_inputs(job.runner(), [(job.tokens, 1)], None, "importance")
     return torch.cat([sums[name].flatten() for name in sorted(sums)])
@@ -125,6 +141,7 @@ STAGES = {
     **{f"plan {method}": partial(plan, method=method) for method in ("reconstruct", "razor", "ream")},
     "refit": refit,
     **{f"quantise {format}": partial(quantise, format=format) for format in ("int4", "nvfp4", "fp8")},
+    "round ggml": round_blocks,
     "importance": importance,
     "fidelity": fidelity,
     "generate": generate,

@@ -3,7 +3,7 @@
 import logging
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from winnow.engine.sweep import sweep
 from winnow.errors import WinnowError
 from winnow.model.checkpoint.tensor_map import TensorMap
 from winnow.quantise.llama_cpp.files import Entry, write_importance_file
+from winnow.quantise.llama_cpp.inputs import column_order, source_modules
 from winnow.quantise.llama_cpp.outline import GgufTensor, Outline, read_outline
 from winnow.quantise.llama_cpp.squares import INNER, INPUTS, OUTPUTS, QUERY_PROJECTIONS, SAMPLED_INNER, summing_squares
 from winnow.quantise.memory import importance_budget
@@ -29,7 +30,6 @@ log = logging.getLogger(__name__)
 LEAST_TOKENS = 16  # an expert that got fewer is made up to this many from tokens that were not routed to it
 
 _MATRIX = re.compile(r"blk\.(\d+)\.(.+)\.weight")
-_REORDERS_VALUE_HEADS = ("qwen35", "qwen35moe")
 
 
 def write_importance(
@@ -72,7 +72,7 @@ def squared_inputs(
 
 def importance_entries(stored: TensorMap, outline: Outline, sums: Mapping[str, Tensor]) -> dict[str, Entry]:
     """Return the entries by tensor name. A matrix that no token reached gets a count of 0, as some types need one."""
-    modules, entries, unmeasured = dict(_modules_by_stored_name(stored)), {}, []
+    modules, entries, unmeasured = source_modules(stored, outline), {}, []
     for tensor in outline.tensors:
         if not (match := _MATRIX.fullmatch(tensor.name)) or len(tensor.shape) < 2:
             continue
@@ -83,15 +83,12 @@ def importance_entries(stored: TensorMap, outline: Outline, sums: Mapping[str, T
         if kind.endswith("_exps"):
             found = _expert_sums(stored, sums, layer, kind)
         else:
-            found = _dense_sums(sums, {modules[name] for name in tensor.sources if name in modules}, tensor, kind)
+            found = _dense_sums(sums, modules.get(tensor.name, ""), tensor, kind)
         if found is None or found.shape != shape:
             found = torch.zeros(shape)
             unmeasured += [tensor.name] if layer < stored.architecture.depth else []  # else multi-token prediction
-        if kind == "ssm_out" and outline.architecture in _REORDERS_VALUE_HEADS:
-            config = stored.architecture.text_config
-            heads = found[:, :-1].view(config.linear_num_key_heads, -1, config.linear_value_head_dim)
-            found = torch.cat([heads.transpose(0, 1).reshape(1, -1), found[:, -1:]], 1)
-        entries[tensor.name] = (found[:, :-1].float().numpy(), found[:, -1].float().numpy())
+        order = column_order(stored, outline, tensor)
+        entries[tensor.name] = (found[:, order].float().numpy(), found[:, -1].float().numpy())
     if unmeasured:
         log.warning(
             "The inputs of %d matrices, such as %s, could not be measured. llama-quantize will weigh them all alike",
@@ -109,11 +106,11 @@ def _expert_sums(stored: TensorMap, sums: Mapping[str, Tensor], layer: int, kind
     return routed + (LEAST_TOKENS - routed[:, -1:]).clamp(min=0) * usual / usual[:, -1:]
 
 
-def _dense_sums(sums: Mapping[str, Tensor], modules: set[str], tensor: GgufTensor, kind: str) -> Tensor | None:
-    if len(modules) != 1 or (inputs := sums.get(min(modules) + INPUTS)) is None:
+def _dense_sums(sums: Mapping[str, Tensor], module: str, tensor: GgufTensor, kind: str) -> Tensor | None:
+    if (inputs := sums.get(module + INPUTS)) is None:
         return None
     # llama.cpp splits latent attention's projection by head, and applies it to the queries and to what they attend to.
-    heads, attention = tensor.shape[0], min(modules).rpartition(".")[0]
+    heads, attention = tensor.shape[0], module.rpartition(".")[0]
     if kind == "attn_v_b":  # it reads an average of latents, and the latents themselves stand in for that
         return inputs.expand(heads, -1)
     if kind != "attn_k_b":
@@ -122,18 +119,3 @@ def _dense_sums(sums: Mapping[str, Tensor], modules: set[str], tensor: GgufTenso
         unrotated = queries[:, :-1].view(heads, -1)[:, : tensor.shape[-1]]
         return torch.cat([unrotated, queries[:, -1:].expand(heads, 1)], 1)
     return None
-
-
-def _modules_by_stored_name(stored: TensorMap) -> Iterator[tuple[str, str]]:
-    """Yield each stored tensor of the decoder's layers, but for the experts, with the module that loads it."""
-    architecture, read = stored.architecture, list[str]()
-
-    def note(name: str) -> Tensor:
-        read.append(name)
-        return torch.empty(stored.tensors[name].shape, device="meta")
-
-    for parameter, _ in stored.convert(lambda name: name.startswith(f"{architecture.stack}."), note):
-        yield from ((part, parameter.rpartition(".")[0]) for name in read for part in stored.tensors[name].stored)
-        read.clear()
-    for layer in architecture.moe_layers:
-        yield stored.experts[layer]["router"].names[0], f"{architecture.stack}.{layer}.{architecture.router_owner}"

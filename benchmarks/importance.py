@@ -26,7 +26,8 @@ from winnow.evaluate.servers.gguf_model import running_gguf
 from winnow.model.checkpoint.weights import Weights
 from winnow.quantise.llama_cpp.convert import convert, quantise
 from winnow.quantise.llama_cpp.importance import write_importance
-from winnow.quantise.llama_cpp.sizes import predicted_sizes
+from winnow.quantise.llama_cpp.outline import read_outline
+from winnow.quantise.llama_cpp.sizes import header_bytes, stock_types, tensor_bytes
 from winnow.quantise.llama_cpp.tools import find_program, run_tool
 
 LENGTH = 512  # llama-imatrix's default chunk
@@ -100,8 +101,9 @@ def main():
     answers = [slice(start - 1, len(ids) - 1) for ids, start in heldout]  # the states that predict the answer's tokens
     counts, kl = torch.tensor([answer.stop - answer.start for answer in answers]), {}
     with timed("predicted size"):
-        experts = weights.architecture.experts
-        predicted = predicted_sizes(weights.map, [experts], [options.type], companions=model)[options.type][experts]
+        experts, outline = weights.architecture.experts, read_outline(weights.map, companions=model)
+        types = stock_types(outline, [experts], [options.type])[options.type][experts]
+        predicted = header_bytes(outline) + tensor_bytes(outline, types, experts)
     for matrix in (ours, theirs):
         if not (path := folder / f"{matrix.stem}-{options.type}.gguf").exists():
             with timed(f"quantise to {options.type}"):

@@ -50,9 +50,14 @@ model: ibm-granite/granite-3.1-1b-a400m-instruct
 # fit_gb: null
 # Whose formats fit_gb chooses among: vllm, transformers or llama.cpp.
 # runtime: vllm
-# How the weights are stored: `source` as in the original; fp8, int4 or nvfp4 as compressed-tensors; or a llama.cpp
-# type such as Q4_K_M. With a list, every variant is written in each.
+# How the weights are stored: `source` as in the original; fp8, int4 or nvfp4 as compressed-tensors; a llama.cpp type
+# such as Q4_K_M; or `auto`, a GGUF file that fills fit_gb. With a list, every variant is written in each.
 # format: source
+# Who writes a llama.cpp type: llama.cpp, as llama-quantize does, or winnow, which chooses each tensor's type within the
+# same bytes and rounds with error feedback. That goes down to about the size of Q2_K.
+# quantiser: llama.cpp
+# With quantiser=winnow or format=auto, the type of each tensor whose name holds a pattern, such as {ffn_down: Q4_K}.
+# tensor_types: {}
 # The share of experts to remove from each layer, rounded down. A number, or a list such as [0.25, 0.5]. With a
 # `format`, 0 removes bits alone.
 # ratio: 0.25

@@ -1,13 +1,12 @@
-"""Draw the diagram in architecture.md from a run's stages. The test that compares them prints the new one."""
+"""Draw the diagram in architecture.md from runs' stages. The test that compares them prints the new one."""
 
-from winnow.run.pipeline import Pipeline
 from winnow.stages.base.stage import Stage
 
 
-def diagram(pipeline: Pipeline) -> str:
+def diagram(jobs: list[Stage]) -> str:
     """Return a Mermaid graph of the stages' inputs, without the edges that others imply."""
     inputs: dict[str, set[str]] = {}
-    for job in pipeline.jobs():
+    for job in jobs:
         found = {item.name for items in job.inputs().values() for item in items if isinstance(item, Stage)}
         inputs.setdefault(job.name, set()).update(found)
 

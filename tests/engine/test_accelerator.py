@@ -5,6 +5,7 @@ A test that is marked `with_accelerator` runs in another process, where the stan
 
 import multiprocessing
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -150,6 +151,7 @@ MAIN_STAGES = ["observe", "plan reconstruct", "refit", "importance", "fidelity",
     [
         *(("granitemoe", stage) for stage in MAIN_STAGES),
         tiny.slow("granitemoe", "quantise int4"),
+        tiny.slow("granitemoe", "round ggml"),
         *(tiny.slow(model_type, stage) for model_type in FAMILIES for stage in MAIN_STAGES),
     ],
 )
@@ -319,3 +321,31 @@ def test_observation_has_no_loop_over_experts_and_no_wait(tmp_path):
     row = run_benchmark(tmp_path, "launches.py", "observe").splitlines()[-1].split("|")
     usual, by_experts, by_batch = ([int(count.replace(",", "")) for count in cell.split("/")] for cell in row[2:5])
     assert usual[0] > by_batch[0] > 0 and usual[2:] == [0, 0] and by_experts == [0] * 4
+
+
+@pytest.mark.slow
+@gguf_models.needs_llama_cpp
+def test_a_gguf_file_that_is_rounded_there_loses_what_the_cpus_does(tmp_path):
+    project = Project(tmp_path, gguf_models.save("granite", tmp_path / "model"))
+    project.config |= {"gguf_converter": gguf_models.CONVERTER, "format": "Q3_K_M", "quantiser": "winnow", "ratio": 0}
+    round_gguf(project=project)
+
+
+@with_accelerator
+def round_gguf(project):
+    from winnow.model.codecs.ggml import BlockCodec
+
+    encode, devices, kl = BlockCodec.encode, set(), []
+
+    def watched(self, codes, grid):
+        devices.add(str(codes.device))
+        return encode(self, codes, grid)
+
+    for device in ("cpu", DEVICE):
+        devices.clear()
+        with patch.object(BlockCodec, "encode", watched):
+            project.make(device=device)
+        assert devices == {device}
+        kl.append(float(project.summary()[1]["kl"]))
+        shutil.rmtree(project.results)
+    assert kl[1] == pytest.approx(kl[0], rel=0.1) and kl[0] > 0

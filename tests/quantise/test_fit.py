@@ -17,15 +17,15 @@ from winnow.data.sampling.labels import Labels
 from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
 from winnow.evaluate.servers.client import ServerOptions, serving
+from winnow.model.architecture.layout import Layout
 from winnow.model.hub import tensor_map
 from winnow.quantise.containers.base import FormatSizes
-from winnow.quantise.llama_cpp.sizes import predicted_sizes
 from winnow.run.resolve import variants
 
 import gguf_models
 import published_formats
 import tiny
-from gguf_models import needs_llama_cpp
+from gguf_models import needs_llama_cpp, predicted_sizes
 from project import Project, planned_jobs
 
 
@@ -124,6 +124,33 @@ def test_few_bits_get_a_spread_of_candidates_and_many_bits_one_rival(project, mo
     monkeypatch.setattr(variants, "predict_sizes", lambda *_: known)
     found = described(project.pipeline(fit_gb=bits * per_bit / 1e9, runtime="llama.cpp"))
     assert [candidate[1:] for candidate in found] == expected
+
+
+@pytest.mark.parametrize(
+    ("bits", "config", "experts"),
+    [
+        (3.6, {}, [8]),
+        (3.2, {}, [8, 7]),
+        (2.7, {}, [8, 7, 6]),
+        (2.2, {}, [6, 5]),
+        (1.2, {}, [3]),
+        (1.35, {}, [4, 3]),
+        (2.2, {"ratio": "0,0.25,0.75"}, [6, 2]),
+        (20, {}, [8]),
+    ],
+)
+def test_auto_keeps_the_most_experts_that_fit_and_tries_3_and_3_5_bits(project, monkeypatch, bits, config, experts):
+    per_bit = project.pipeline().run.model.layout.parameters / 8
+    monkeypatch.setattr(Layout, "parameters_with", lambda _, count: per_bit * count)  # as if all were experts
+    least, most = ({n: int(width * per_bit * n / 8) for n in range(2, 9)} for width in (2.625, 8.5))
+    known = {"auto": FormatSizes(size_bytes=least, most_bytes=most, runtimes=["llama.cpp"])}
+    monkeypatch.setattr(variants, "predict_sizes", lambda *_: known)
+    del project.config["method"]
+    found = project.pipeline(fit_gb=bits * per_bit / 1e9, format="auto", **config).run.variants
+    assert [variant.experts for variant in found] == experts
+    assert [variant.predicted_bytes for variant in found] == pytest.approx(
+        [min(bits * per_bit, most[n]) for n in experts], abs=1
+    )
 
 
 def test_a_budget_that_nothing_meets_is_refused_with_one_that_works(project):

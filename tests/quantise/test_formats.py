@@ -4,7 +4,7 @@ import math
 import shlex
 import subprocess
 import sys
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
@@ -38,10 +38,11 @@ def predicted(container):
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_format_is_a_setting_in_any_case_and_by_its_aliases(name):
     format = FORMATS[name]
+    settings = partial(tiny.settings, fit_gb=1 if format.fills_budget else None)
     for spelling in (name.lower(), name.upper(), *map(str.lower, format.aliases)):
-        assert tiny.settings(format=spelling).format == [name]
+        assert settings(format=spelling).format == [name]
     for runtime in format.container.runtimes:
-        assert tiny.settings(format=name, runtime=runtime).runtime == runtime
+        assert settings(format=name, runtime=runtime).runtime == runtime
     assert format.reads_data or not format.needs_data
 
 

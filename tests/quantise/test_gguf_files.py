@@ -11,14 +11,13 @@ from winnow.quantise.formats import FORMATS, GGUF
 from winnow.quantise.llama_cpp import tools
 from winnow.quantise.llama_cpp.convert import convert, quantise
 from winnow.quantise.llama_cpp.importance import write_importance
-from winnow.quantise.llama_cpp.sizes import predicted_sizes
 from winnow.quantise.llama_cpp.tools import check_architecture, find_converter, find_program
 
 import gguf_models
 import tiny
-from gguf_models import CONVERTER, FAMILIES, needs_llama_cpp, predicted_bytes
+from gguf_models import CONVERTER, FAMILIES, needs_llama_cpp, predicted_bytes, predicted_sizes
 
-TYPES = [name for name, format in FORMATS.items() if format.container is GGUF]
+TYPES = [name for name, format in FORMATS.items() if format.container is GGUF and not format.fills_budget]
 QUICK_TYPES = [name for name in TYPES if not name.startswith(("IQ1", "IQ2"))]  # those take 10 s and more to start
 
 

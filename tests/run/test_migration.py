@@ -56,6 +56,13 @@ def table_of(path):
         return list(csv.DictReader(file))
 
 
+def stored_runs(project):
+    """Return runs.csv without the columns of the settings that the releases lacked."""
+    rows = table_of(project.results / "runs.csv")
+    assert {(row.pop("quantiser"), row.pop("tensor_types")) for row in rows} <= {("llama.cpp", ""), ("", "")}
+    return rows
+
+
 def with_one_verdict(table):
     return [{name.replace("_tolerance_verdict", "_verdict"): cell for name, cell in row.items()} for row in table]
 
@@ -128,7 +135,7 @@ def test_the_results_of_commit_0d40bce_are_used_whole(tmp_path):
     assert project.make() == ["report"] and not changed_files(project, before)
     assert [row["format"] for row in table] == ["source", "source", "int4"] and float(table[2]["kl"]) > 0
     assert project.summary() == with_one_verdict(table)
-    assert table_of(project.results / "runs.csv") == with_one_verdict(runs)
+    assert stored_runs(project) == with_one_verdict(runs)
 
 
 @needs_llama_cpp
@@ -141,7 +148,7 @@ def test_the_workflow_makes_nothing_again_of_a_refit_int4_a_gguf_file_fidelity_a
     assert not changed_files(project, before)
     assert [row["format"] for row in table] == ["source", "source", "int4", "Q4_0"] and float(table[3]["kl"]) > 0
     assert project.summary() == with_one_verdict(table)
-    assert table_of(project.results / "runs.csv") == with_one_verdict(runs)
+    assert stored_runs(project) == with_one_verdict(runs)
 
 
 @needs_llama_cpp

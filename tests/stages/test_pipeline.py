@@ -88,7 +88,7 @@ OTHER_VALUES = {
     "format": "fp8",
     "chat_template": "none",
 }
-NOT_IN_THAT_RUN = ("revision", "tolerance", "fit_gb", "runtime")  # tests below and in test_fit.py cover these
+NOT_IN_THAT_RUN = ("revision", "tolerance", "fit_gb", "runtime", "quantiser", "tensor_types")  # see below and test_fit
 MACHINE_VALUES = {
     **{"results": "elsewhere", "device": "cpu", "gpus_per_job": 2, "shards": 2, "batch_tokens": 9, "max_memory_gb": 1},
     **{"max_host_memory_gb": 1, "compile": True, "save_seconds": 1, "server_requests": 1, "server_timeout": 1},
@@ -150,6 +150,23 @@ def test_a_revision_changes_every_fingerprint(pipeline, tmp_path, monkeypatch):
     assert first and first.isdisjoint(second)
 
 
+def test_the_quantiser_and_its_settings_change_only_the_gguf_files_that_read_data(everything):
+    def keys(**changes):
+        built = everything(**{"format": "int4,Q8_0,Q4_K_M", "ratio": 0, "quantiser": "winnow"} | changes)
+        return {variant.format: job.key for variant, job in built.checkpoints.items()}.items()
+
+    pins = ("attn=Q6_K", "attn=Q5_K", "attn=Q5_K,attn_k=Q6_K", "attn_k=Q6_K,attn=Q5_K")
+    others = [keys(quantiser="llama.cpp"), *(keys(tensor_types=pinned) for pinned in pins)]
+    assert all({name for name, _ in keys() & other} == {"int4", "Q8_0"} for other in others)
+    others += [keys(**{key: OTHER_VALUES[key]}) for key in ("seed", "dataset", "dtype", "refit_tokens")]
+    assert len({dict(other)["Q4_K_M"] for other in (keys(), *others)}) == 1 + len(others)
+
+
+def every_job(everything, **changes):
+    runs = (everything(quantiser=name, **EVERY_STAGE | changes) for name in ("llama.cpp", "winnow"))
+    return [job for run in runs for job in run.jobs()]
+
+
 def test_each_rule_has_the_inputs_of_its_stage(everything):
     text = "".join(path.read_text() for path in workflow_folder().glob("workflow/rules/*.smk"))
     rules = {}
@@ -157,7 +174,7 @@ def test_each_rule_has_the_inputs_of_its_stage(everything):
         assert stage == rule
         rules[rule] = set(re.findall(r'(\w+)=stage\.input\("\1"\)', body))
     needed = {}
-    for job in everything(shards=2, **EVERY_STAGE).jobs():
+    for job in every_job(everything, shards=2):
         needed.setdefault(job.name, set()).update(job.prerequisites())
     assert rules == needed
     assert rules.keys() == {name for name, kind in artifact_kinds().items() if issubclass(kind, Stage)}
@@ -165,7 +182,7 @@ def test_each_rule_has_the_inputs_of_its_stage(everything):
 
 def test_the_manuals_diagram_is_up_to_date(everything):
     docs = workflow_folder() / "docs"
-    diagram = runpy.run_path(str(docs / "make_diagram.py"))["diagram"](everything(**EVERY_STAGE))
+    diagram = runpy.run_path(str(docs / "make_diagram.py"))["diagram"](every_job(everything))
     assert diagram in (docs / "architecture.md").read_text(), diagram
 
 

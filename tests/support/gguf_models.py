@@ -15,7 +15,8 @@ from winnow.errors import WinnowError
 from winnow.model.synth.configs import tiny_config
 from winnow.model.synth.write import synthesise
 from winnow.quantise.llama_cpp.convert import convert
-from winnow.quantise.llama_cpp.sizes import predicted_sizes
+from winnow.quantise.llama_cpp.outline import read_outline
+from winnow.quantise.llama_cpp.sizes import header_bytes, stock_types, tensor_bytes
 from winnow.quantise.llama_cpp.tools import find_converter, find_program
 
 import tiny
@@ -152,6 +153,12 @@ def _wrapped(core, **options):
     return PreTrainedTokenizerFast(
         tokenizer_object=core, pad_token="</s>", chat_template=TEMPLATE, **special, **options
     )
+
+
+def predicted_sizes(stored, counts, file_types, *options):
+    outline = read_outline(stored, *options)
+    found, header = stock_types(outline, counts, file_types), header_bytes(outline)
+    return {name: {n: header + tensor_bytes(outline, found[name][n], n) for n in counts} for name in file_types}
 
 
 def predicted_bytes(stored, experts, file_type, *options):

@@ -69,12 +69,37 @@ stage = stages["quantise_gguf"]
 
 
 rule quantise_gguf:
-    """Write one variant in a llama.cpp type."""
+    """Write one variant as llama-quantize does."""
     input:
         weights=stage.input("weights"),  # from fetch_weights
         checkpoint=stage.input("checkpoint"),  # from write_checkpoint, if experts are removed
         converted=stage.input("converted"),  # from convert_gguf
         importance=stage.input("importance"),  # from importance, if the type uses one
+    output:
+        stage.output,
+    log:
+        stage.log,
+    wildcard_constraints:
+        key=stage.key_pattern,
+    conda:
+        "../envs/llama-cpp.yaml"
+    threads: stage.threads
+    resources:
+        **stage.resources,
+    script:
+        "../scripts/run_stage.py"
+
+
+stage = stages["round_gguf"]
+
+
+rule round_gguf:
+    """Write one variant as a GGUF file with Winnow's types and rounding."""
+    input:
+        weights=stage.input("weights"),  # from fetch_weights
+        checkpoint=stage.input("checkpoint"),  # from write_checkpoint, if experts are removed
+        converted=stage.input("converted"),  # from convert_gguf
+        tokens=stage.input("tokens"),  # from sample_calibration
     output:
         stage.output,
     log:

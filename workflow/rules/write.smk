@@ -4,6 +4,7 @@ rule write:
         stages["write_checkpoint"].wanted_outputs,
         stages["quantise"].all_outputs,
         stages["quantise_gguf"].all_outputs,
+        stages["round_gguf"].all_outputs,
 
 
 stage = stages["write_checkpoint"]

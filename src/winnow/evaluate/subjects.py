@@ -20,7 +20,8 @@ class Variant(BaseModel, frozen=True):
 
     @property
     def identity(self) -> list[object]:
-        return [self.method, self.groups, self.experts, *([self.format] if self.is_quantised else [])]
+        size = [self.predicted_bytes] if self.stored_as.fills_budget else []
+        return [self.method, self.groups, self.experts, *([self.format] if self.is_quantised else []), *size]
 
     @property
     def stored_as(self) -> Format:

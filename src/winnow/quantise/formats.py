@@ -44,6 +44,7 @@ _ROWS = (
         preset="NVFP4A16",
         packing="nvfp4-pack-quantized",
     ),
+    _mix("auto", needs_data=True, for_budget=False, fills_budget=True),
     # From the most bits to the fewest. The ternary and 1-bit types suit only models that were trained for them.
     _mix("BF16", reads_data=False, for_budget=False),
     _mix("F16", reads_data=False, for_budget=False),

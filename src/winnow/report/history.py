@@ -10,7 +10,8 @@ from winnow.store.files import read_record, write_record
 
 _SETTINGS = (
     *("revision", "chat_template", "dtype", "dataset", "batch_size", "seq_len", "packing", "seed", "source_weights"),
-    *("fit_gb", "runtime", "multiple_of", "protect", "merge_keep_router", "probe_tokens", "refit_tokens", "mtp"),
+    *("fit_gb", "runtime", "quantiser", "tensor_types"),
+    *("multiple_of", "protect", "merge_keep_router", "probe_tokens", "refit_tokens", "mtp"),
     *("heldout", "off_calibration", "limit", "server_command"),
     *("lm_eval_chat_template", "lm_eval_shots", "lm_eval_generation", "lm_eval_metric"),
 )

@@ -46,7 +46,11 @@ def hub_name(record: dict[str, Any]) -> str:
     """Return a name for the checkpoint that is valid on the Hub, such as Qwen3-30B-A3B-reconstruct-refit-96e."""
     settings = public_settings(record)
     changes = [] if settings.get("method") == "none" else [settings.get("method"), f"{record['plan']['experts']}e"]
-    ending = "".join(f"-{part}" for part in (*changes, settings.get("format")) if part not in (None, SOURCE.name))
+    changes += [
+        settings.get("quantiser"),
+        f"{size:.4g}GB" if (size := settings.get("fit_gb")) else settings.get("format"),
+    ]
+    ending = "".join(f"-{part}" for part in changes if part not in (None, SOURCE.name))
     name = settings.get("model", "model").rpartition("/")[2][: _LONGEST_NAME - len(ending)] + ending
     return re.sub(r"[-.]{2,}", "-", re.sub(r"[^A-Za-z0-9_.]+", "-", name)).strip("-.")
 

@@ -29,6 +29,7 @@ from winnow.stages.observe import ObserveSources
 from winnow.stages.plan import PlanVariant
 from winnow.stages.quantise import Quantise
 from winnow.stages.refit import Refit
+from winnow.stages.round_gguf import RoundGguf
 from winnow.stages.sample import Calibration, DescribeSamples, SampleCalibration, SampleHeldout
 from winnow.stages.write import Checkpoint, WriteCheckpoint
 
@@ -139,8 +140,11 @@ class Graph:
             return Quantise(host, variant, weights, source, tokens, most_tokens, settings.dtype, recipe=described)
 
         def gguf() -> Checkpoint:
-            importance = Importance(host, plain, weights, source, tokens, settings.dtype) if tokens else None
             converted = ConvertGguf(host, plain, weights, source)
+            if variant.stored_as.is_allocated(settings.quantiser):
+                rounding = (tokens, settings.refit_tokens, settings.dtype, list(settings.tensor_types.items()))
+                return RoundGguf(host, variant, weights, source, converted, *rounding, recipe=described)
+            importance = Importance(host, plain, weights, source, tokens, settings.dtype) if tokens else None
             return QuantiseGguf(host, variant, weights, source, converted, importance, recipe=described)
 
         return {COMPRESSED_TENSORS: compressed_tensors, GGUF: gguf}[variant.stored_as.container]()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from winnow.data.chat.template_files import with_template
 from winnow.prune.memory import writing_needs
@@ -18,6 +18,7 @@ from winnow.store.files import check_free_space, read_record, whole_folder
 
 if TYPE_CHECKING:
     from winnow.evaluate.servers.gguf_check import GgufCheck
+    from winnow.quantise.llama_cpp.convert import Overrides
 
 _QUANTISED_PER_MINUTE = 2e8  # parameters, by llama-quantize in its slowest types; a cautious figure for eight cores
 
@@ -76,13 +77,12 @@ class Importance(ReadsUnquantised):
 
 
 @dataclass(frozen=True, eq=False)
-class QuantiseGguf(QuantisedCheckpoint):
-    """Runs llama-quantize, and keeps its file if that loads, tokenises and stops as the original does."""
+class GgufCheckpoint(QuantisedCheckpoint):
+    """A stage that quantises a converted file, and keeps it if it loads, tokenises and stops as the original does."""
 
     converted: ConvertGguf
-    importance: Importance | None  # for the types that use one
 
-    name = "quantise_gguf"
+    resumes: ClassVar[bool] = False  # from the file that an earlier attempt has left
 
     @property
     def needs_llama_cpp(self) -> bool:
@@ -100,29 +100,48 @@ class QuantiseGguf(QuantisedCheckpoint):
         for program in () if has_conda else GGUF.programs:
             find_program(program)
 
-    def resources(self, hardware: Hardware) -> Resources:
-        minutes = self.layout.parameters / _QUANTISED_PER_MINUTE
-        return Resources(2 * writing_needs(self.layout).host_bytes, minutes=minutes, cores=8)
-
     def checker(self) -> "GgufCheck":
         from winnow.evaluate.servers.gguf_check import GgufCheck
 
         return GgufCheck(self.folder, self.original.trust_remote_code, self.original.chat_template)
 
     def make(self, job: Job) -> None:
+        checker, name = self.checker(), _public_name(self, **self.recorded_settings())
+        repairs = checker.repairs(self.converted.path, name)
+        with whole_folder(self.location, job.progress / "checkpoint" if self.resumes else None) as draft:
+            if not (path := draft / f"{name}.gguf").exists():
+                check_free_space(self.location, self.variant.predicted_bytes)
+            how = self._write(job, path, repairs)
+            checker.check(path)
+            described = {"file": path.name, "runtimes": [*GGUF.runtimes], "size_bytes": path.stat().st_size}
+            self._describe(draft, described | how)
+
+    def _write(self, job: Job, path: Path, repairs: "Overrides") -> dict[str, object]:
+        """Write the file with those changes to its metadata, and return what `winnow.json` says of how."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
+class QuantiseGguf(GgufCheckpoint):
+    """Runs llama-quantize."""
+
+    importance: Importance | None  # for the types that use one
+
+    name = "quantise_gguf"
+
+    def resources(self, hardware: Hardware) -> Resources:
+        minutes = self.layout.parameters / _QUANTISED_PER_MINUTE
+        return Resources(2 * writing_needs(self.layout).host_bytes, minutes=minutes, cores=8)
+
+    def _write(self, job: Job, path: Path, repairs: "Overrides") -> dict[str, object]:
         from winnow.quantise.llama_cpp.convert import quantise
 
-        checker, name = self.checker(), _public_name(self)
-        repairs = checker.repairs(self.converted.path, name)
-        with whole_folder(self.location) as draft:
-            check_free_space(self.location, self.variant.predicted_bytes)
-            path, matrix = draft / f"{name}.gguf", self.importance.path if self.importance else None
-            quantise(self.converted.path, matrix, self.variant.format, path, job.threads, repairs)
-            checker.check(path)
-            self._describe(draft, {"file": path.name, "runtimes": [*GGUF.runtimes], "size_bytes": path.stat().st_size})
+        matrix = self.importance.path if self.importance else None
+        quantise(self.converted.path, matrix, self.variant.format, path, job.threads, repairs)
+        return {}
 
 
-def _public_name(stage: ReadsUnquantised) -> str:
+def _public_name(stage: ReadsUnquantised, **more_settings: object) -> str:
     model, variant = stage.original, stage.variant
     settings = {"model": model.name, "revision": model.commit, "method": variant.method, "format": variant.format}
-    return hub_name({"settings": settings, "plan": {"experts": variant.experts}})
+    return hub_name({"settings": settings | more_settings, "plan": {"experts": variant.experts}})

@@ -92,6 +92,10 @@ class QuantisedCheckpoint(ReadsUnquantised, Checkpoint):
     def stored_bytes(self) -> float:
         return self.variant.predicted_bytes
 
+    def recorded_settings(self) -> dict[str, Any]:
+        """Return the settings beyond the format that its recipe needs."""
+        return {}
+
     def _describe(self, draft: Path, quantisation: dict[str, Any]) -> None:
         """Write winnow.json and the card. `quantisation` says how, and holds `size_bytes`."""
         from winnow.prune.checkpoint.write import library_versions, write_description
@@ -103,7 +107,7 @@ class QuantisedCheckpoint(ReadsUnquantised, Checkpoint):
             record = copy.deepcopy(self.recipe) | {"parameters": self.layout.parameters}
             record["plan"] = {"experts": self.variant.experts, "layers": layers}
             record["settings"] |= {"method": self.variant.method, "ratio": 0.0}
-        record["settings"]["format"] = self.variant.format
+        record["settings"] |= {"format": self.variant.format} | self.recorded_settings()
         record |= {"versions": library_versions(), "size_bytes": quantisation["size_bytes"]}
         write_description(draft, self.original.folder(), record | {"quantisation": quantisation})
         self._write_card(draft)

@@ -34,6 +34,7 @@ class Format:
     needs_data: bool = False  # and can't be made without
     rounds_inputs: bool = False  # its runtime rounds each matrix's inputs to FP8, which Winnow's engine must imitate
     for_budget: bool = True  # `fit_gb` tries it unasked
+    fills_budget: bool = False  # its size is `fit_gb`, which Winnow spends tensor by tensor
     copies: str | None = None  # an original's quantisation, whose experts it stores without rounding them again
     aliases: tuple[str, ...] = ()
     # The rest is for a format whose weights Winnow rounds itself.
@@ -51,6 +52,15 @@ class Format:
         rounding = f"Figures for {self.name} include the rounding of activations that vLLM does."
         return rounding if self.rounds_inputs else self.container.note
 
+    @property
+    def stock_mix(self) -> str:
+        """For a GGUF format, llama-quantize's mix that says which tensors are quantised."""
+        return "Q4_K_M" if self.fills_budget else self.name
+
+    def is_allocated(self, quantiser: str) -> bool:
+        """Return whether Winnow chooses each tensor's type in it, under that setting."""
+        return self.fills_budget or (quantiser == "winnow" and self.reads_data and not self.codec)
+
     def make_codec(self, dtype: "torch.dtype", group_size: int) -> "GridCodec":
         """Return its codec for a model of that type, with one of `group_sizes`."""
         return resolve_name(f"winnow.model.codecs.{self.codec}")(dtype, group_size if group_size > 1 else None)
@@ -67,6 +77,8 @@ class Sizing(BaseModel, frozen=True):
     counts: list[int]  # of experts in each layer; the last is all of them
     keeps_mtp: bool = True  # where experts are removed; otherwise those layers always stay
     gguf_converter: str | None = None
+    quantiser: str = "llama.cpp"
+    tensor_types: list[tuple[str, str]] = []
 
     @cached_property
     def stored(self) -> "TensorMap":
@@ -77,9 +89,11 @@ class Sizing(BaseModel, frozen=True):
 class FormatSizes(BaseModel):
     """What a format gives for one model, or why the model can't take it."""
 
-    size_bytes: dict[int, int] = {}  # by the experts in each layer
+    size_bytes: dict[int, int] = {}  # by the experts in each layer; the least, for a format that fills a budget
+    most_bytes: dict[int, int] = {}  # that such a format can use
     runtimes: list[str] = []
     fault: str | None = None
+    refusals: dict[int, str] = {}  # why it can't be had with some numbers of experts
 
 
 class Container(ABC):

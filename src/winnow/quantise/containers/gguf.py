@@ -2,7 +2,8 @@
 
 import shlex
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache
+from itertools import product
 from pathlib import Path
 
 from winnow.errors import naming_model
@@ -27,26 +28,17 @@ class Gguf(Container):
 
     def predict(self, formats: Sequence[Format], sizing: Sizing) -> dict[str, FormatSizes]:
         """The model's tokenizer must be in its folder."""
-        from winnow.quantise.llama_cpp.sizes import predicted_sizes
-
-        model, names = sizing.model, [format.name for format in formats]
-        predicted = partial(
-            predicted_sizes,
-            sizing.stored,
-            file_types=names,
-            gguf_converter=sizing.gguf_converter,
-            companions=model.folder(),
-        )
-        with naming_model(model.name):
-            smaller = predicted(sizing.counts, keeps_mtp=sizing.keeps_mtp)
-            whole = smaller if sizing.keeps_mtp else predicted(sizing.counts[-1:])
-        template_bytes = len((model.chat_template or "").encode())
+        with naming_model(sizing.model.name):
+            smaller = _sizes(formats, sizing, sizing.counts, sizing.keeps_mtp)
+            whole = smaller if sizing.keeps_mtp else _sizes(formats, sizing, sizing.counts[-1:], keeps_mtp=True)
         return {
             name: FormatSizes(
-                size_bytes={count: size + template_bytes for count, size in (smaller[name] | whole[name]).items()},
+                size_bytes=sizes.size_bytes | whole[name].size_bytes,
+                most_bytes=sizes.most_bytes | whole[name].most_bytes,
                 runtimes=list(self.runtimes),
+                refusals=sizes.refusals | whole[name].refusals,
             )
-            for name in names
+            for name, sizes in smaller.items()
         }
 
     def serving_commands(
@@ -57,3 +49,30 @@ class Gguf(Container):
 
     def library(self, record: Record) -> str:
         return "gguf"
+
+
+def _sizes(formats: Sequence[Format], sizing: Sizing, counts: list[int], keeps_mtp: bool) -> dict[str, FormatSizes]:
+    """Return the formats' sizes. A stock mix's is that of llama-quantize's file, which Winnow's does not exceed."""
+    from winnow.quantise.llama_cpp.outline import read_outline
+    from winnow.quantise.llama_cpp.sizes import header_bytes, stock_types, tensor_bytes
+    from winnow.quantise.llama_cpp.tensor_types import TypeChoice, quantised_names
+
+    outline = read_outline(sizing.stored, sizing.gguf_converter, sizing.model.folder(), keeps_mtp)
+    stock = stock_types(outline, counts, {format.stock_mix for format in formats})
+    header, found = header_bytes(outline, sizing.model.chat_template), {row.name: FormatSizes() for row in formats}
+
+    @lru_cache(4)  # nearly all formats quantise the same tensors
+    def choice_among(count: int, quantised: frozenset[str]) -> TypeChoice:
+        return TypeChoice([tensor.with_experts(count) for tensor in outline.tensors], quantised, sizing.tensor_types)
+
+    for count, format in product(counts, formats):
+        sizes, types = found[format.name], stock[format.stock_mix][count]
+        sizes.size_bytes[count] = header + (stock_bytes := tensor_bytes(outline, types, count))
+        if format.is_allocated(sizing.quantiser):
+            choice = choice_among(count, quantised_names(types))
+            if format.fills_budget:
+                sizes.size_bytes[count] = header + choice.least_bytes
+                sizes.most_bytes[count] = header + choice.most_bytes
+            elif refusal := choice.refusal(stock_bytes):
+                sizes.refusals[count] = f"format={format.name}: {refusal}"
+    return found

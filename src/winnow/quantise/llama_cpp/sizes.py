@@ -1,68 +1,54 @@
 """Predict the size of a GGUF file before any weight is at hand. `llama-quantize` says which type each tensor gets."""
 
-import math
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 
 import gguf
 import numpy as np
 
 from winnow.errors import WinnowError
-from winnow.model.checkpoint.tensor_map import TensorMap
 from winnow.quantise.llama_cpp.convert import IMPORTANCE_NAME
 from winnow.quantise.llama_cpp.files import write_importance_file
-from winnow.quantise.llama_cpp.outline import GgufTensor, Outline, read_outline
+from winnow.quantise.llama_cpp.outline import Outline
 from winnow.quantise.llama_cpp.tools import find_program, run_tool
+
+Types = dict[str, str]  # by tensor
 
 _MANY_EXPERTS = 9  # llama-quantize has rules for 8 experts and for fewer, and treats all larger numbers alike
 _ADDED_METADATA_BYTES = 896  # by llama-quantize, the model's name and the repairs, at most
 _TENSOR_LINE = re.compile(r"^\[ *\d+/ *\d+\] (\S+) +- \[.*\], type = +(\w+), size = .*?(?:\((\w+)\))?$", re.MULTILINE)
 
 
-def predicted_sizes(
-    stored: TensorMap,
-    counts: Iterable[int],
-    file_types: Iterable[str],
-    gguf_converter: str | Path | None = None,
-    companions: Path | None = None,
-    keeps_mtp: bool = True,
-) -> dict[str, dict[int, int]]:
-    """Return the bytes of the file, made with an importance matrix, by type and then by the experts in each layer.
-
-    The converter is started once, so ask for all at once. The other arguments are those of `read_outline`.
-    """
-    counts, program = list(counts), find_program("llama-quantize")
-    sizes: dict[str, dict[int, int]] = {name: {} for name in file_types}
-    outline = read_outline(stored, gguf_converter, companions, keeps_mtp)
+def stock_types(outline: Outline, counts: Iterable[int], file_types: Iterable[str]) -> dict[str, dict[int, Types]]:
+    """Return the types that llama-quantize gives, by file type and then by the experts in each layer."""
+    counts, file_types, program = list(counts), list(file_types), find_program("llama-quantize")
+    found = dict[tuple[str, int], Types]()
     with tempfile.TemporaryDirectory() as scratch:
         # Some types take more bits if there is no matrix. What it holds makes no difference.
         write_importance_file(Path(scratch) / IMPORTANCE_NAME, {"unused": (np.ones((1, 1)), np.ones(1))}, 1, 1)
         for asked in {min(count, _MANY_EXPERTS) for count in counts}:
             _write_sparse(path := Path(scratch) / f"{asked}.gguf", outline, asked)
-            for file_type, by_count in sizes.items():
-                types = _tensor_types(program, path, file_type, outline)
-                by_count |= {n: _file_bytes(outline, types, n) for n in counts if min(n, _MANY_EXPERTS) == asked}
-    return {file_type: {count: by_count[count] for count in counts} for file_type, by_count in sizes.items()}
+            found |= {(name, asked): _tensor_types(program, path, name, outline) for name in file_types}
+    return {name: {count: found[name, min(count, _MANY_EXPERTS)] for count in counts} for name in file_types}
 
 
-def _file_bytes(outline: Outline, types: Mapping[str, str], experts: int) -> int:
-    tensors = (_padded(_tensor_bytes(t.with_experts(experts), types[t.name])) for t in outline.tensors)
-    return _padded(outline.header_bytes + _ADDED_METADATA_BYTES) + sum(tensors)
+def tensor_bytes(outline: Outline, types: Types, experts: int) -> int:
+    return sum(tensor.with_experts(experts).size_bytes(types[tensor.name]) for tensor in outline.tensors)
 
 
-def _tensor_bytes(tensor: GgufTensor, dtype: str) -> int:
-    block, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype]]
-    return math.prod(tensor.shape) // block * block_bytes
+def header_bytes(outline: Outline, chat_template: str | None = None) -> int:
+    """Return the most that precedes the tensors, with a template that replaces the model's."""
+    return _padded(outline.header_bytes + _ADDED_METADATA_BYTES) + len((chat_template or "").encode())
 
 
 def _padded(size: int) -> int:
     return gguf.GGUFWriter.ggml_pad(size, gguf.GGUF_DEFAULT_ALIGNMENT)
 
 
-def _tensor_types(program: Path, path: Path, file_type: str, outline: Outline) -> dict[str, str]:
+def _tensor_types(program: Path, path: Path, file_type: str, outline: Outline) -> Types:
     output = run_tool(
         [program, "--dry-run", "--allow-requantize", "--imatrix", IMPORTANCE_NAME, path, file_type],
         f"format={file_type}: `llama-quantize --dry-run` can't size this model. Install a later llama.cpp.",
@@ -87,9 +73,9 @@ def _write_sparse(path: Path, outline: Outline, experts: int) -> None:
         writer.add_key_value(key, changed.get(key.partition(".")[2], value), gguf.GGUFValueType(kind), item_kind)
     data_bytes = 0
     for tensor in (tensor.with_experts(experts) for tensor in outline.tensors):
-        size, dtype = _tensor_bytes(tensor, tensor.dtype), gguf.GGMLQuantizationType[tensor.dtype]
+        size, dtype = tensor.size_bytes(tensor.dtype), gguf.GGMLQuantizationType[tensor.dtype]
         writer.add_tensor_info(tensor.name, tensor.shape, np.dtype("float32"), size, dtype)
-        data_bytes += _padded(size)
+        data_bytes += size
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()

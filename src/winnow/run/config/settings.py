@@ -20,7 +20,7 @@ from winnow.errors import WinnowError
 from winnow.evaluate.harness.options import ANY_TASK
 from winnow.evaluate.servers.secrets import public_argument
 from winnow.prune.methods.catalog import BEST_METHOD, REFIT
-from winnow.quantise.formats import SOURCE
+from winnow.quantise.formats import FORMATS, SOURCE, budget_formats
 from winnow.run.config.values import (
     ANY_SOURCE,
     RATIO_MEANING,
@@ -45,6 +45,7 @@ from winnow.run.config.values import (
     checked_parts,
     checked_ratio,
     checked_server_command,
+    checked_tensor_types,
     checked_tolerance,
     generation_by_task,
     none_if_default,
@@ -115,6 +116,8 @@ class Settings(BaseModel):
     ]
     fit_gb: Annotated[Gigabytes | None, Unset, NotAuto] = None
     runtime: Annotated[Literal["vllm", "transformers", "llama.cpp"], AnyCase] = "vllm"
+    quantiser: Annotated[Literal["llama.cpp", "winnow"], AnyCase] = "llama.cpp"
+    tensor_types: Annotated[dict[str, str], BeforeValidator(as_mapping), AfterValidator(checked_tensor_types)] = {}
     source_weights: Annotated[dict[str, Annotated[float, Field(ge=0, le=1e6)]], BeforeValidator(as_mapping)] = {}
     multiple_of: Count = 1
     protect: Annotated[Literal["none", "super", "outliers"], AnyCase] = "none"
@@ -252,6 +255,20 @@ def _check_size(settings: Settings) -> None:
         raise WinnowError(
             f"runtime={settings.runtime} only says which formats fit_gb tries. Set fit_gb or `format` too."
         )
+    formats = settings.format if "format" in settings.model_fields_set else budget_formats(settings.runtime)
+    is_allocated = any(FORMATS[name].is_allocated(settings.quantiser) for name in formats)
+    if is_allocated and settings.refit_tokens < settings.seq_len:
+        raise WinnowError(
+            f"refit_tokens={settings.refit_tokens}: Winnow's quantiser needs a whole sequence. "
+            f"Raise it to {settings.seq_len} or more."
+        )
+    if settings.tensor_types and not is_allocated:
+        raise WinnowError(
+            f"tensor_types={settings.tensor_types}: it applies to Winnow's own GGUF files. Set quantiser=winnow, and "
+            "a `format` such as Q4_K_M; or set format=auto."
+        )
+    if not settings.fit_gb and (filling := [name for name in formats if FORMATS[name].fills_budget]):
+        raise WinnowError(f"format={filling[0]} fills a budget. Set fit_gb, or name a `format` such as Q4_K_M.")
     if settings.fit_gb and not settings.fidelity:
         raise WinnowError(
             f"fit_gb={settings.fit_gb:g} chooses by answer KL, which fidelity=false leaves out. Unset one."

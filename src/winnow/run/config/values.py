@@ -19,6 +19,7 @@ from winnow.evaluate.harness.options import ANY_TASK
 from winnow.evaluate.servers.command import without_sampling_defaults
 from winnow.prune.methods.catalog import find_method
 from winnow.quantise.formats import FORMATS, find_format
+from winnow.quantise.llama_cpp.tensor_types import ERRORS
 
 ANY_SOURCE = "*"
 _DEFAULT_WORDS, _OFF_WORDS = ("", "null", "~", "auto"), ("false", "no", "off")
@@ -103,6 +104,17 @@ def checked_format(name: str) -> str:
         raise ValueError(f"`{name}` is not a format. Choose {', '.join(FORMATS)}") from None
 
 
+def checked_tensor_types(types: dict[str, str]) -> dict[str, str]:
+    for pattern, name in types.items():
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"`{pattern}` is no regular expression ({error}). Try one such as ffn_down") from None
+        if name.upper() not in ERRORS:
+            raise ValueError(f"`{name}` is no type that Winnow rounds to. Choose {', '.join(ERRORS)}")
+    return {pattern: name.upper() for pattern, name in types.items()}
+
+
 def checked_tolerance(loss: float) -> float:
     if not 0 <= loss < 1:
         example = f"For {loss:g} points, write {loss / 100:g} or {loss:g}%" if 1 <= loss < 100 else "Try 0.05"
@@ -131,7 +143,8 @@ def as_mapping(value: Any) -> Any:
         return {} if value is None else value
     if _none_if_unset(value) is None:
         return {}
-    pairs = [re.fullmatch(r"\s*(.+?)\s*[=:]\s*([^=:]+?)\s*", item) for item in value.strip("{}").split(",")]
+    items = re.split(r",(?!\d*})", value.strip("{}"))  # but for a comma in a regular expression's {1,2}
+    pairs = [re.fullmatch(r'\s*"?(.+?)"?\s*[=:]\s*([^=:]+?)\s*', item) for item in items]
     if not all(pairs):
         raise ValueError('write it as "{name: value, name: value}"')
     if len(mapping := {pair[1]: pair[2] for pair in pairs if pair}) < len(pairs):

@@ -23,8 +23,10 @@ _VERSION = 3  # raise it when the same model would get other sizes
 
 def predict_sizes(model: Original, names: list[str], settings: Settings, pins: Pins) -> dict[str, FormatSizes]:
     counts, keeps_mtp = [*workable_counts(model.layout), model.layout.experts], settings.mtp != "drop"
-    sizing = Sizing(model=model, counts=counts, keeps_mtp=keeps_mtp, gguf_converter=settings.gguf_converter)
-    key = fingerprint((model.identity, keeps_mtp, version("transformers"), _VERSION))
+    rounding = {"quantiser": settings.quantiser, "tensor_types": list(settings.tensor_types.items())}
+    given = {"model": model, "counts": counts, "keeps_mtp": keeps_mtp, "gguf_converter": settings.gguf_converter}
+    sizing = Sizing.model_validate(given | rounding)
+    key = fingerprint((model.identity, keeps_mtp, rounding, version("transformers"), _VERSION))
     found, missing = dict[str, FormatSizes](), []
     for format in (FORMATS[name] for name in names):
         if not format.container.quantises:  # the layout says it all

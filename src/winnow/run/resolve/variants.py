@@ -20,6 +20,7 @@ from winnow.store.pins import Pins
 _CANDIDATES = 4
 # A format beyond either limit is tried only if it needs the fewest experts removed.
 _MOST_USEFUL_RATIO, _ENOUGH_BITS = 0.5, 4
+_FILLING_BITS = (3, 3.5)  # a weight, which experts are removed to reach in a format that fills the budget
 _NO_METHOD = "none"
 
 
@@ -45,6 +46,9 @@ def resolve_variants(settings: Settings, model: Original, pins: Pins) -> tuple[l
         for method, ratio, format in combinations
         if ratio or FORMATS[format].container.quantises  # the other is the original
     ]
+    for variant in variants:
+        if refusal := sizes.get(variant.format, FormatSizes()).refusals.get(variant.experts):
+            raise WinnowError(refusal)
     return sorted(dict.fromkeys(variants), key=lambda variant: bool(variant.steps)), []
 
 
@@ -68,16 +72,19 @@ def _variant(layout: Layout, settings: Settings, method: str, ratio: float, form
 
 
 def _candidates(settings: Settings, fit_gb: float, model: Original, pins: Pins) -> tuple[list[Variant], list[str]]:
-    layout, given, methods = model.layout, settings.model_fields_set, settings.method
+    layout, given = model.layout, settings.model_fields_set
     sizes, notices = _usable_formats(settings, model, pins)
     every_ratio = (ratio_keeping(layout, count) for count in workable_counts(layout, settings.multiple_of))
     ratios = sorted(settings.ratio if "ratio" in given else [0, *every_ratio])
     # For each method and format, the variants from the fewest experts removed to the most.
     series = [
         [_variant(layout, settings, method, ratio, *item) for ratio in ratios]
-        for method in methods
+        for method in settings.method
         for item in sizes.items()
     ]
+    series = [[item for item in variants if item.experts not in sizes[item.format].refusals] for variants in series]
+    if not any(series):
+        raise WinnowError(next(reason for format in sizes.values() for reason in reversed(format.refusals.values())))
 
     def loaded_bytes(variant: Variant) -> int:
         return _loaded_bytes(layout, variant, settings.runtime, sizes[variant.format].runtimes)
@@ -93,6 +100,25 @@ def _candidates(settings: Settings, fit_gb: float, model: Original, pins: Pins) 
         )
     if any(not variant.steps and not variant.is_quantised for variant in best_fits):
         return [], [f"The original fits in fit_gb={fit_gb:g} as it is, so no smaller model is made."]
+    named = _among_formats(settings, layout, sizes, [item for item in best_fits if not item.stored_as.fills_budget])
+    filled = [
+        variant
+        for variants in series
+        if variants and variants[0].stored_as.fills_budget
+        for variant in _filling(settings, layout, sizes[variants[0].format], variants, round(1e9 * fit_gb))
+    ]
+    if 0 not in ratios:
+        notices.append(
+            f"fit_gb tries only ratio={settings.ratio}. Unset `ratio`, or add 0, to try keeping every expert."
+        )
+    return sorted(dict.fromkeys([*filled, *named]), key=lambda variant: bool(variant.steps)), notices
+
+
+def _among_formats(
+    settings: Settings, layout: Layout, sizes: dict[str, FormatSizes], best_fits: list[Variant]
+) -> list[Variant]:
+    """Return a few of the variants that each fit with the fewest experts removed in their format."""
+    given, methods = settings.model_fields_set, settings.method
     # Of the formats that fit with the same experts, only the largest is worth building.
     by_size = sorted(best_fits, key=lambda variant: (variant.ratio, variant.predicted_bytes))
     largest = {variant.unquantised: variant for variant in by_size}.values()
@@ -105,12 +131,26 @@ def _candidates(settings: Settings, fit_gb: float, model: Original, pins: Pins) 
     useful = [
         variant for variant in pruned if variant.ratio <= _MOST_USEFUL_RATIO and bits[variant.format] <= _ENOUGH_BITS
     ]
-    chosen = [*whole, *_spread(pruned if "format" in given else useful or pruned[: len(methods)], room, len(methods))]
-    if 0 not in ratios:
-        notices.append(
-            f"fit_gb tries only ratio={settings.ratio}. Unset `ratio`, or add 0, to try keeping every expert."
-        )
-    return chosen, notices
+    return [*whole, *_spread(pruned if "format" in given else useful or pruned[: len(methods)], room, len(methods))]
+
+
+def _filling(
+    settings: Settings, layout: Layout, sizes: FormatSizes, variants: list[Variant], budget: int
+) -> list[Variant]:
+    """Return a few of one method's variants, each grown to the budget. They come with the fewest removed first."""
+    fitting = [
+        variant.model_copy(update={"predicted_bytes": min(budget, sizes.most_bytes[variant.experts])})
+        for variant in variants
+        if variant.predicted_bytes <= budget
+    ]
+    if "ratio" in settings.model_fields_set:
+        return fitting
+    # The lower of the two is tried at any ratio, since a file that barely fits has its head and attention in 2 bits.
+    enough, more = (
+        [variant for variant in fitting if 8 * budget >= bits * layout.parameters_with(variant.experts)][:1]
+        for bits in _FILLING_BITS
+    )
+    return [*fitting[:1], *enough, *(variant for variant in more if variant.ratio <= _MOST_USEFUL_RATIO)]
 
 
 def _loaded_bytes(layout: Layout, variant: Variant, wanted: str, runtimes: list[str]) -> int:

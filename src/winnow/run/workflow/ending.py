@@ -10,7 +10,7 @@ _OPENED = {
     "sample_calibration": "Tokens",
     "plan_variant": "Plan",
 }
-_OPENED |= dict.fromkeys(("write_checkpoint", "quantise", "quantise_gguf"), "Checkpoint")
+_OPENED |= dict.fromkeys(("write_checkpoint", "quantise", "quantise_gguf", "round_gguf"), "Checkpoint")
 
 
 def print_ending(pipeline: Pipeline, targets: list[Stage]) -> None:

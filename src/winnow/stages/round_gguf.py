@@ -1,0 +1,77 @@
+"""The stage that quantises a converted GGUF file with Winnow's own types and rounding."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from winnow.quantise.formats import find_format
+from winnow.quantise.llama_cpp.tools import find_converter
+from winnow.quantise.memory import quantise_needs
+from winnow.stages.base.job import Job, open_weights
+from winnow.stages.base.resources import Hardware, Resources, forward_minutes, on_device
+from winnow.stages.gguf import GgufCheckpoint
+from winnow.stages.sample import Calibration
+
+if TYPE_CHECKING:
+    from winnow.quantise.llama_cpp.convert import Overrides
+    from winnow.quantise.llama_cpp.outline import Outline
+
+_ROUNDING_PASSES = 5  # forward passes that the rounding costs
+
+
+@dataclass(frozen=True, eq=False)
+class RoundGguf(GgufCheckpoint):
+    """Chooses each tensor's type within a budget or a stock mix's bytes, and rounds with error feedback."""
+
+    tokens: Calibration
+    most_tokens: int  # of them, that it reads
+    dtype: str
+    tensor_types: list[tuple[str, str]]
+
+    name = "round_gguf"
+    resumes = True
+
+    def recorded_settings(self) -> dict[str, Any]:
+        pins = {"tensor_types": dict(self.tensor_types)} if self.tensor_types else {}
+        budget = {"fit_gb": self.variant.predicted_bytes / 1e9} if self.variant.stored_as.fills_budget else {}
+        return {"quantiser": "winnow", "refit_tokens": self.most_tokens} | pins | budget
+
+    def check_tools(self, has_conda: bool) -> None:
+        super().check_tools(has_conda)
+        find_converter(self.host.gguf_converter)
+
+    def resources(self, hardware: Hardware) -> Resources:
+        tokens, bits = min(self.most_tokens, self.tokens.most_tokens), 8 * self.stored_bytes() / self.layout.parameters
+        sizes = {"kept": self.variant.experts, "tokens": tokens, "seq_len": self.tokens.seq_len}
+        needs = quantise_needs(self.layout, hardware.machine, bits, True, against_original=False, **sizes)
+        return on_device(hardware, needs, forward_minutes(self.layout, _ROUNDING_PASSES * tokens))
+
+    def _write(self, job: Job, path: Path, repairs: "Overrides") -> dict[str, object]:
+        from winnow.prune.methods.calibration import split_sequences
+        from winnow.quantise.llama_cpp.draft import file_type_keys
+        from winnow.quantise.llama_cpp.outline import read_outline
+        from winnow.quantise.llama_cpp.rounding import write_rounded
+
+        runner = job.runner(open_weights(self.original, self.unquantised_folder), self.dtype, self.tokens.seq_len)
+        outline = read_outline(runner.weights.map, self.host.gguf_converter, self.unquantised_folder)
+        types, mix = self._types(outline)
+        drawn = split_sequences(self.tokens.load(), self.most_tokens, self.tokens.seed)
+        parts, metadata = [part for part in drawn if len(part.tokens)], repairs | file_type_keys(mix)
+        write_rounded(
+            runner, outline, self.converted.path, types, metadata, parts, path, job.saves(), f"round {self.title}"
+        )
+        return {"calibration_tokens": sum(part.tokens.count for part in parts), "types": types}
+
+    def _types(self, outline: "Outline") -> tuple[dict[str, str], str]:
+        """Return the tensors' new types, and the stock mix that the file's metadata names."""
+        from winnow.quantise.llama_cpp.sizes import header_bytes, stock_types, tensor_bytes
+        from winnow.quantise.llama_cpp.tensor_types import TypeChoice, main_type, quantised_names
+
+        format, experts = self.variant.stored_as, self.variant.experts
+        stock = stock_types(outline, [experts], [format.stock_mix])[format.stock_mix][experts]
+        choice = TypeChoice(outline.tensors, quantised_names(stock), self.tensor_types)
+        if not format.fills_budget:
+            return choice.within(tensor_bytes(outline, stock, experts)), format.name
+        new_template = None if self.checkpoint else self.original.chat_template  # a checkpoint holds it already
+        types = choice.within(self.variant.predicted_bytes - header_bytes(outline, new_template))
+        return types, find_format(main_type(outline.tensors, types)).name

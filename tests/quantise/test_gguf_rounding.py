@@ -1,0 +1,192 @@
+"""Winnow's own GGUF files: llama.cpp runs them, they are no larger than its own, and they lose less."""
+
+import os
+
+import gguf
+import numpy as np
+import pytest
+
+from winnow.errors import WinnowError
+from winnow.evaluate.servers.gguf_model import running_gguf
+from winnow.prune.methods.calibration import Weighted
+from winnow.quantise.llama_cpp import rounding
+from winnow.quantise.llama_cpp.convert import convert, quantise
+from winnow.quantise.llama_cpp.draft import Draft, file_type_keys
+from winnow.quantise.llama_cpp.importance import write_importance
+from winnow.quantise.llama_cpp.outline import read_outline
+from winnow.quantise.llama_cpp.sizes import stock_types, tensor_bytes
+from winnow.quantise.llama_cpp.tensor_types import TypeChoice, quantised_names
+from winnow.store.files import read_record
+from winnow.store.saves import Saves
+
+import gguf_models
+import tiny
+from gguf_models import CONVERTER, FAMILIES, needs_llama_cpp
+from project import Project
+
+pytestmark = needs_llama_cpp
+
+TOKENS, OTHER_TOKENS = tiny.tokens([64] * 31 + [40], width=64), tiny.tokens([48] * 8, seed=1)
+
+
+def write(folder, converted, path, saves=None, **machine):
+    runner = tiny.runner(folder, **{"batch_tokens": 1024} | machine)
+    outline, experts = read_outline(runner.weights.map, CONVERTER, folder), runner.weights.layout.experts
+    stock = stock_types(outline, [experts], ["Q3_K_M"])["Q3_K_M"][experts]
+    types = TypeChoice(outline.tensors, quantised_names(stock), []).within(tensor_bytes(outline, stock, experts))
+    given = (types, file_type_keys("Q3_K_M"), [Weighted.evenly(TOKENS)], path, saves or Saves(), "round")
+    rounding.write_rounded(runner, outline, converted, *given)
+    return path
+
+
+def kl_of(path, reference):
+    with running_gguf(path, 48, path.with_suffix(".log"), 1) as model:
+        logits = model.logits(model.states(OTHER_TOKENS))
+    return float((reference.softmax(-1) * (reference.log_softmax(-1) - logits.log_softmax(-1))).sum(-1).mean())
+
+
+def values(path):
+    return {item.name: gguf.dequantize(item.data, item.tensor_type) for item in gguf.GGUFReader(path).tensors}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_file_is_no_larger_than_llama_quantizes_and_loses_less(family, tmp_path, monkeypatch):
+    folder, converted, diagonals = gguf_models.shared(family), gguf_models.converted(family), {}
+    fit, feedback = rounding._Rounder._round, rounding.Feedback
+
+    def noting_inputs(hessians):
+        (made := feedback(hessians)).diagonals = hessians.diagonal(dim1=1, dim2=2)
+        return made
+
+    def noting_tensor(rounder, tensor, matrices, given):
+        diagonals.setdefault(tensor.name, given.diagonals[0])
+        fit(rounder, tensor, matrices, given)
+
+    monkeypatch.setattr(rounding, "Feedback", noting_inputs)
+    monkeypatch.setattr(rounding._Rounder, "_round", noting_tensor)
+    ours, stock, matrix = write(folder, converted, tmp_path / "ours.gguf"), tmp_path / "stock.gguf", tmp_path / "matrix"
+    write_importance(tiny.runner(folder, batch_tokens=1024), [(TOKENS, 1)], matrix, None, CONVERTER)
+    quantise(converted, matrix, "Q3_K_M", stock, 1)
+    assert 0.98 * stock.stat().st_size < ours.stat().st_size <= stock.stat().st_size
+    reference = tiny.load(folder)(OTHER_TOKENS.input_ids).logits.flatten(0, 1)
+    assert kl_of(ours, reference) < kl_of(stock, reference)
+
+    # The importance matrix is tested against llama-imatrix's, so this shows that each column got its own input.
+    squares = {name.removesuffix(".in_sum2"): found for name, found in values(matrix).items()}
+    dense = {name: found for name, found in diagonals.items() if "_exps" not in name}
+    assert len(dense) >= 8 and len(diagonals) >= len(dense) + 3
+    assert all(np.corrcoef(found, squares[name].flatten())[0, 1] > 0.99 for name, found in dense.items())
+
+
+@pytest.mark.parametrize("model", ["granite", tiny.slow("with mtp")])
+def test_every_tensor_and_key_of_the_converters_file_arrives(model, tmp_path):
+    folder, converted = gguf_models.shared("granite"), gguf_models.converted("granite")
+    if model == "with mtp":
+        convert(folder := gguf_models.with_mtp(tmp_path / "glm"), converted := tmp_path / "glm.gguf", "GLM", CONVERTER)
+    before, after = values(converted), values(path := write(folder, converted, tmp_path / "ours.gguf"))
+    assert list(before) == list(after)
+    for name, original in before.items():
+        error = np.linalg.norm(after[name] - original) / np.linalg.norm(original).clip(1e-9)
+        assert error == 0 if original.ndim == 1 or "_inp" in name else error < 0.4, name
+    theirs, ours = (
+        {key: field.contents() for key, field in gguf.GGUFReader(p).fields.items()} for p in (converted, path)
+    )
+    assert {key for key in theirs if theirs[key] != ours[key]} - {"GGUF.kv_count"} == {"general.file_type"}
+
+
+@pytest.mark.slow
+def test_an_interrupted_job_goes_on_at_its_layer_unless_its_draft_is_cut_short(tmp_path, monkeypatch):
+    folder, converted, written = gguf_models.shared("granite"), gguf_models.converted("granite"), []
+    whole, path, store = (
+        write(folder, converted, tmp_path / "whole.gguf").read_bytes(),
+        tmp_path / "a.gguf",
+        Draft.write,
+    )
+
+    def stopping_once(draft, name, *arguments):
+        written.append(name)
+        if written.count(name) == 1 and name == "blk.1.ffn_up_exps.weight":
+            raise KeyboardInterrupt
+        store(draft, name, *arguments)
+
+    monkeypatch.setattr(Draft, "write", stopping_once)
+    with pytest.raises(KeyboardInterrupt):
+        write(folder, converted, path, Saves(tmp_path / "saves", 0))
+    assert write(folder, converted, path, Saves(tmp_path / "saves", 0)).read_bytes() == whole
+    assert written.count("blk.0.attn_q.weight") == 1
+    os.truncate(path, len(whole) // 4)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # it dies with a new draft and an old save
+        patch.setattr(rounding, "sweep", lambda *_: 1 / 0)
+        write(folder, converted, path, Saves(tmp_path / "saves", 0))
+    assert write(folder, converted, path, Saves(tmp_path / "saves", 0)).read_bytes() == whole
+
+
+@pytest.fixture
+def project(tmp_path):
+    project = Project(tmp_path, gguf_models.shared("granite"))
+    project.config |= {"format": "q3_k_m", "quantiser": "winnow", "gguf_converter": CONVERTER}
+    return project
+
+
+@pytest.mark.slow
+def test_the_workflow_writes_and_measures_pruned_and_whole_files_with_their_pins(project):
+    project.run(ratio="0,0.25", format="q3_k_m,q8_0", tensor_types="attn_k=q5_k")
+    rows = {(row["format"], row["ratio"]): row for row in project.summary()[1:]}
+    assert float(rows["Q8_0", "0.0"]["kl"]) < float(rows["Q3_K_M", "0.0"]["kl"]) < float(rows["Q3_K_M", "0.25"]["kl"])
+    for ratio in ("0.0", "0.25"):
+        folder = project.results / rows["Q3_K_M", ratio]["checkpoint"]
+        assert {path.suffix for path in folder.iterdir()} == {".gguf", ".json", ".md"}
+        how, settings = (read_record(folder / "winnow.json")[key] for key in ("quantisation", "settings"))
+        assert how["file"].endswith("-winnow-Q3_K_M.gguf")
+        assert (settings["quantiser"], settings["tensor_types"]) == ("winnow", {"attn_k": "Q5_K"})
+        stored = {item.name: item.tensor_type.name for item in gguf.GGUFReader(folder / how["file"]).tensors}
+        assert how["types"].items() <= stored.items() and stored["blk.1.attn_k.weight"] == "Q5_K"
+        assert "Winnow chose each tensor's type" in (folder / "README.md").read_text()
+    assert not list(project.results.glob("importance/*"))
+
+
+@pytest.mark.slow
+def test_auto_fills_the_budget_beside_a_stock_file_and_another_budget_gives_another_file(project):
+    del project.config["quantiser"]
+    budget = int(1.1 * project.pipeline(ratio=0).run.variants[0].predicted_bytes)
+    project.config |= {"format": "auto,q3_k_m", "ratio": "0,0.25", "fit_gb": budget / 1e9, "runtime": "llama.cpp"}
+    jobs = project.make()
+    assert (jobs.count("round_gguf"), jobs.count("quantise_gguf")) == (2, 1)
+    rows = {(row["format"], row["ratio"]): row for row in project.summary()[1:]}
+    assert float(rows["auto", "0.0"]["kl"]) < float(rows["Q3_K_M", "0.0"]["kl"])
+    for ratio in ("0.0", "0.25"):
+        (path,) = (project.results / rows["auto", ratio]["checkpoint"]).glob("*.gguf")
+        assert 0.99 * budget < path.stat().st_size <= budget
+        assert path.name.endswith(f"-winnow-{budget / 1e9:.4g}GB.gguf")
+        assert read_record(path.parent / "winnow.json")["settings"]["fit_gb"] == budget / 1e9
+    keys = (
+        {job.key for job in project.pipeline(fit_gb=size / 1e9).jobs("round_gguf")} for size in (budget, 1.01 * budget)
+    )
+    assert set.isdisjoint(*keys)
+
+
+@pytest.mark.parametrize("typed", [r"blk\.\d{1,2}\.ffn=q4_k,attn=q6_k", r'{"blk\.\d{1,2}\.ffn": Q4_K, attn: Q6_K}'])
+def test_a_pattern_is_read_as_typed(typed):
+    pins = tiny.settings(format="Q4_K_M", quantiser="winnow", tensor_types=typed).tensor_types
+    assert list(pins.items()) == [(r"blk\.\d{1,2}\.ffn", "Q4_K"), ("attn", "Q6_K")]
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"tensor_types": "attn_k=q9_k"}, "`q9_k` is no type that Winnow rounds to"),
+        ({"tensor_types": "attn_(=q4_k"}, "is no regular expression"),
+        ({"tensor_types": "attn_k=q4_k", "quantiser": "llama.cpp"}, "Set quantiser=winnow"),
+        ({"tensor_types": "attn_k=q4_k", "format": "int4"}, "a `format` such as Q4_K_M"),
+        ({"refit_tokens": 32, "seq_len": 64}, "refit_tokens=32: .* Raise it to 64"),
+        ({"format": "auto"}, "format=auto fills a budget. Set fit_gb"),
+        tiny.slow({"format": "auto", "fit_gb": 1e-4}, "fit_gb=0.0001: the smallest that can be had is .* in auto"),
+        tiny.slow({"tensor_types": "atn_k=q4_k"}, "atn_k=Q4_K matches no tensor"),
+        tiny.slow({"tensor_types": "exps=q8_0"}, "format=Q3_K_M: tensor_types .* more than this format has"),
+        tiny.slow({"format": "iq2_xxs"}, "format=IQ2_XXS: quantiser=winnow takes at least .* quantiser=llama.cpp"),
+    ],
+)
+def test_what_cannot_be_made_is_refused_at_the_start(project, config, message):
+    with pytest.raises(WinnowError, match=message):
+        project.pipeline(**config)

@@ -22,7 +22,8 @@ from winnow.evaluate.inference.decode.drafts import Draft, Sampler
 from winnow.evaluate.inference.decode.schedule import complete
 from winnow.evaluate.inference.load import load_model
 from winnow.model.checkpoint.weights import Weights
-from winnow.model.codecs.ggml import BLOCK_CODECS
+from winnow.model.codecs.ggml.blocks import COLUMNS
+from winnow.model.codecs.ggml.types import BLOCK_CODECS
 from winnow.prune.checkpoint.apply import PlannedExperts
 from winnow.prune.checkpoint.plan import LayerPlan, Plan
 from winnow.prune.checkpoint.refit_files import write_refit_layer
@@ -107,7 +108,7 @@ def round_blocks(job: Job) -> Tensor:
     """Return the log of each ggml type's output error. Its matrices are made up, since they must be 256 wide."""
     generator, errors = torch.Generator().manual_seed(0), []
     weights, inputs = (torch.randn(2, rows, 256, generator=generator) for rows in (64, 512))
-    feedback = Feedback((inputs.mT @ inputs).to(job.compute.device))
+    feedback = Feedback((inputs.mT @ inputs).to(job.compute.device), COLUMNS)
     for name, codec in BLOCK_CODECS.items():
         packed = rounded_bytes(codec, weights.to(job.compute.device), feedback).cpu().numpy()
         values = torch.from_numpy(gguf.dequantize(packed, gguf.GGMLQuantizationType[name]))

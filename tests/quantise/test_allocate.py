@@ -51,7 +51,7 @@ def test_the_types_fill_the_stock_files_bytes_and_favour_attention(expert_width)
     assert {types[f"blk.{layer}.attn_v.weight"] for layer in range(48)} <= {"Q6_K", "Q8_0"}
 
 
-@pytest.mark.parametrize("gigabytes", [10.6, 11, 13.7, 20, 31])
+@pytest.mark.parametrize("gigabytes", [8.1, 10.6, 11, 13.7, 20, 31])
 def test_any_budget_is_used(gigabytes):
     tensors, stock = qwen()
     types = stock | TypeChoice(tensors, quantised_names(stock), []).within(int(1e9 * gigabytes))
@@ -63,7 +63,8 @@ def test_experts_that_the_original_has_in_4_bits_are_copied_unless_they_must_shr
     tensors = [replace(tensor, dtype="MXFP4") if "_exps" in tensor.name else tensor for tensor in tensors]
     choice = TypeChoice(tensors, quantised_names(stock), [])
     assert choice.most_bytes < 17.2e9 and not any("_exps" in name for name in choice.within(30 * 10**9))
-    assert {name for tensor, name in choice.within(13 * 10**9).items() if "_exps" in tensor} <= {"Q2_K", "Q3_K"}
+    shrunk = {name for tensor, name in choice.within(13 * 10**9).items() if "_exps" in tensor}
+    assert shrunk == {"IQ2_S", "IQ3_XXS", "IQ3_S"}
 
 
 def test_the_first_pin_that_matches_holds_and_the_rest_pays_for_it():
@@ -85,6 +86,12 @@ def test_the_first_pin_that_matches_holds_and_the_rest_pays_for_it():
 def test_a_pin_that_cannot_hold_is_refused(pin, message):
     with pytest.raises(WinnowError, match=message):
         choose_types(*qwen(736), [pin])
+
+
+def test_a_size_below_the_smallest_types_is_refused():
+    tensors, stock = qwen()
+    with pytest.raises(WinnowError, match=r"quantiser=winnow takes at least 9\d\d.\d MB more .* quantiser=llama.cpp"):
+        TypeChoice(tensors, quantised_names(stock), []).within(7 * 10**9)
 
 
 def test_a_pin_that_an_earlier_one_hides_is_refused():

@@ -1,1 +1,1 @@
-"""Make GGUF files with llama.cpp's converter and `llama-quantize`, and an importance matrix from Winnow's pass."""
+"""Make GGUF files: convert with llama.cpp, then round with Winnow's quantiser or with `llama-quantize`."""

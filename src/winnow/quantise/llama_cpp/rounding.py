@@ -18,7 +18,8 @@ from torch import Tensor
 from winnow.engine.runner import LayerRunner
 from winnow.engine.sweep import Step, sweep
 from winnow.errors import WinnowError
-from winnow.model.codecs.ggml import BLOCK_CODECS, BlockCodec
+from winnow.model.codecs.ggml.blocks import COLUMNS, BlockCodec
+from winnow.model.codecs.ggml.types import BLOCK_CODECS
 from winnow.prune.methods.calibration import Weighted
 from winnow.quantise.gptq import Feedback
 from winnow.quantise.hessians import RoutedInputs, gather_inputs
@@ -68,13 +69,12 @@ def write_rounded(
             rounder.write_plainly(tensor)
 
 
-def rounded_bytes(codec: BlockCodec, weights: Tensor, feedback: Feedback | None = None) -> Tensor:
-    """Return the bytes of weights [B, R, C]. Without feedback, each takes the nearest value."""
-    grid = codec.grid(weights, feedback.costs if feedback else torch.ones_like(weights[:, 0]))
-    targets, steps = grid.shifted(weights), grid.steps.values()
-    if feedback:
-        return codec.encode(feedback.codes(codec.codes, targets, steps), grid)
-    return codec.encode(codec.codes(targets.unflatten(2, (-1, codec.group)) / steps[..., None]).flatten(2), grid)
+def rounded_bytes(codec: BlockCodec, weights: Tensor, feedback: Feedback) -> Tensor:
+    """Return the bytes of weights [B, R, C]. A group's scales are chosen once it has taken on the errors before it."""
+    columns = weights.mT.contiguous()
+    units = codec.units(columns)
+    codes, multiples = feedback.round(codec.round, columns, units)
+    return codec.encode(codes, multiples, units)
 
 
 class _Rounder:
@@ -102,7 +102,7 @@ class _Rounder:
         for tensor in (tensor for tensor in tensors if tensor not in stacks):
             if (hessian := hessians.get(paths.get(tensor, ""))) and len(hessian.products) == tensor.shape[-1]:
                 order = column_order(self._stored, self._outline, tensor).to(self._device)
-                self._round(tensor, range(1), Feedback(hessian.estimate()[order][None, :, order]))
+                self._round(tensor, range(1), Feedback(hessian.estimate()[order][None, :, order], COLUMNS))
             else:  # such as the halves of latent attention's projection, which llama.cpp applies elsewhere
                 self.write_plainly(tensor)
         if routed:
@@ -110,11 +110,13 @@ class _Rounder:
 
     def write_plainly(self, tensor: GgufTensor) -> None:
         """Copy a tensor, or round it without data if it has a new type."""
-        rows = self._rows(tensor)
+        rows, feedback = self._rows(tensor), None
+        if tensor.name in self._types:  # as if its inputs were unrelated, so that no error is carried
+            feedback = Feedback(torch.eye(tensor.shape[-1], device=self._device)[None], COLUMNS)
         for first in range(0, len(rows), count := max(1, _PLAIN_WEIGHTS // tensor.shape[-1])):
             part = rows[first : first + count]
-            if tensor.name in self._types:
-                part = rounded_bytes(self._codec(tensor), self._values(tensor, part)[None]).cpu().numpy()
+            if feedback:
+                part = rounded_bytes(self._codec(tensor), self._values(tensor, part)[None], feedback).cpu().numpy()
             self._draft.write(tensor.name, first, part)
 
     def _fit_experts(self, step: Step, routed: RoutedInputs, stacks: list[GgufTensor]) -> None:
@@ -122,7 +124,7 @@ class _Rounder:
         for is_down in {tensor.role == _DOWN for tensor in stacks}:
             alike = [tensor for tensor in stacks if (tensor.role == _DOWN) == is_down]
             for experts in expert_batches(step.runner.weights.layout):
-                feedback = Feedback(routed.estimates(module, experts, alike[0].shape[-1], is_down))
+                feedback = Feedback(routed.estimates(module, experts, alike[0].shape[-1], is_down), COLUMNS)
                 for tensor in alike:  # gate and up read the same inputs
                     self._round(tensor, experts, feedback)
 

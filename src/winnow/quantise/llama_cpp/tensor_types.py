@@ -19,8 +19,9 @@ Pins = Sequence[tuple[str, str]]  # patterns with their types. The first that is
 
 # The mean squared error of each codec in `model.codecs.ggml` on normal weights, as a share of their variance.
 ERRORS = {
-    **{"Q2_K": 0.069, "Q3_K": 0.0206, "IQ4_XS": 0.0055, "Q4_K": 0.0051, "Q5_K": 0.0013, "Q6_K": 0.00029},
-    **{"IQ4_NL": 0.0054, "Q5_0": 0.0016, "Q8_0": 0.000023},
+    **{"IQ2_XXS": 0.107, "IQ2_XS": 0.083, "IQ2_S": 0.058, "Q2_K": 0.069, "IQ3_XXS": 0.032, "IQ3_S": 0.017},
+    **{"Q3_K": 0.0206, "IQ4_XS": 0.0055, "Q4_K": 0.005, "Q5_K": 0.0012, "Q6_K": 0.00028},
+    **{"IQ4_NL": 0.0054, "Q5_0": 0.0016, "Q8_0": 0.000024},
 }
 _UNQUANTISED = ("F32", "F16", "BF16")
 # A whole tensor matters about as much as any other of its layer, however large it is. So attention gets more bits

@@ -51,12 +51,13 @@ model: ibm-granite/granite-3.1-1b-a400m-instruct
 # Whose formats fit_gb chooses among: vllm, transformers or llama.cpp.
 # runtime: vllm
 # How the weights are stored: `source` as in the original; fp8, int4 or nvfp4 as compressed-tensors; a llama.cpp type
-# such as Q4_K_M; or `auto`, a GGUF file that fills fit_gb. With a list, every variant is written in each.
+# such as Q4_K_M; or `auto`, which leaves the choice to fit_gb, as is done unasked, and for llama.cpp is always Winnow's
+# quantiser. With a list, every variant is written in each.
 # format: source
-# Who writes a llama.cpp type: llama.cpp, as llama-quantize does, or winnow, which chooses each tensor's type within the
-# same bytes and rounds with error feedback. That goes down to about the size of Q2_K.
-# quantiser: llama.cpp
-# With quantiser=winnow or format=auto, the type of each tensor whose name holds a pattern, such as {ffn_down: Q4_K}.
+# Who writes a llama.cpp type: winnow, which chooses each tensor's type within the same bytes and rounds with error
+# feedback, or llama.cpp, as llama-quantize does.
+# quantiser: winnow
+# For Winnow's GGUF files, the type of each tensor whose name holds a pattern, such as {ffn_down: Q4_K}.
 # tensor_types: {}
 # The share of experts to remove from each layer, rounded down. A number, or a list such as [0.25, 0.5]. With a
 # `format`, 0 removes bits alone.

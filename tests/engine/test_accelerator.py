@@ -327,19 +327,19 @@ def test_observation_has_no_loop_over_experts_and_no_wait(tmp_path):
 @gguf_models.needs_llama_cpp
 def test_a_gguf_file_that_is_rounded_there_loses_what_the_cpus_does(tmp_path):
     project = Project(tmp_path, gguf_models.save("granite", tmp_path / "model"))
-    project.config |= {"gguf_converter": gguf_models.CONVERTER, "format": "Q3_K_M", "quantiser": "winnow", "ratio": 0}
+    project.config |= {"gguf_converter": gguf_models.CONVERTER, "format": "Q3_K_M", "ratio": 0}
     round_gguf(project=project)
 
 
 @with_accelerator
 def round_gguf(project):
-    from winnow.model.codecs.ggml import BlockCodec
+    from winnow.model.codecs.ggml.blocks import BlockCodec
 
     encode, devices, kl = BlockCodec.encode, set(), []
 
-    def watched(self, codes, grid):
+    def watched(self, codes, *scales):
         devices.add(str(codes.device))
-        return encode(self, codes, grid)
+        return encode(self, codes, *scales)
 
     for device in ("cpu", DEVICE):
         devices.clear()

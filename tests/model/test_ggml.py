@@ -121,3 +121,15 @@ def test_feedback_rounds_each_set_of_columns_as_the_least_squares_say(name):
         assert (expected == found[:, these]).float().mean() > 0.95
     plain = rounded(name, weights, hessian.diag())[0][0]
     assert ((found - weights) @ inputs.T).norm() < 0.85 * ((plain - weights) @ inputs.T).norm()
+
+
+@needs_ggml
+@pytest.mark.parametrize("name", BLOCK_CODECS)
+def test_columns_with_huge_inputs_are_rounded_about_as_well_as_by_ggml(name):
+    ggml, kind, costs = ctypes.CDLL(str(LIBRARY)), int(gguf.GGMLQuantizationType[name]), torch.ones(512)
+    costs[[5, 100, 300]] = 1000
+    values, packed = rounded(name, NORMAL, costs)
+    ggml.ggml_quantize_init(kind)
+    ggml.ggml_quantize_chunk(kind, address(NORMAL), address(packed), *map(ctypes.c_int64, (0, 64, 512)), address(costs))
+    ours, theirs = (((found - NORMAL).square() * costs).sum() for found in (values, decoded(name, packed)))
+    assert ours < 1.15 * theirs

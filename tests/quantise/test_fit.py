@@ -122,7 +122,7 @@ def test_few_bits_get_a_spread_of_candidates_and_many_bits_one_rival(project, mo
         for name, width in widths.items()
     }
     monkeypatch.setattr(variants, "predict_sizes", lambda *_: known)
-    found = described(project.pipeline(fit_gb=bits * per_bit / 1e9, runtime="llama.cpp"))
+    found = described(project.pipeline(fit_gb=bits * per_bit / 1e9, runtime="llama.cpp", quantiser="llama.cpp"))
     assert [candidate[1:] for candidate in found] == expected
 
 
@@ -146,11 +146,17 @@ def test_auto_keeps_the_most_experts_that_fit_and_tries_3_and_3_5_bits(project, 
     known = {"auto": FormatSizes(size_bytes=least, most_bytes=most, runtimes=["llama.cpp"])}
     monkeypatch.setattr(variants, "predict_sizes", lambda *_: known)
     del project.config["method"]
-    found = project.pipeline(fit_gb=bits * per_bit / 1e9, format="auto", **config).run.variants
+    found = project.pipeline(fit_gb=bits * per_bit / 1e9, runtime="llama.cpp", **config).run.variants
     assert [variant.experts for variant in found] == experts
     assert [variant.predicted_bytes for variant in found] == pytest.approx(
         [min(bits * per_bit, most[n]) for n in experts], abs=1
     )
+
+
+def test_auto_is_what_a_budget_gives_unasked_in_vllm_too(project):
+    budget = 0.4 * project.pipeline().run.model.layout.size_bytes / 1e9
+    unasked = described(project.pipeline(fit_gb=budget))
+    assert unasked and described(project.pipeline(fit_gb=budget, format="Auto")) == unasked
 
 
 def test_a_budget_that_nothing_meets_is_refused_with_one_that_works(project):
@@ -214,7 +220,8 @@ def test_a_gguf_file_is_fitted_scored_and_served(tmp_path):
     project.config |= {"gguf_converter": gguf_models.CONVERTER, "dtype": "float32"}
     (whole,) = project.pipeline(format="Q4_K_M", ratio=0).run.variants
     project.config |= {"fit_gb": whole.predicted_bytes / 1e9, "runtime": "llama.cpp"}
-    assert [format for *_, format in described(project.pipeline())] == ["Q4_K_M", "Q5_K_M"]
+    assert [format for *_, format in described(project.pipeline())] == ["auto"]
+    assert [format for *_, format in described(project.pipeline(quantiser="llama.cpp"))] == ["Q4_K_M", "Q5_K_M"]
 
     project.config |= {
         "format": "q4_k_m,Q8_0",

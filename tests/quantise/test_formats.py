@@ -91,10 +91,14 @@ def test_its_codec_decodes_what_it_encodes_in_the_bits_that_its_row_states(name,
 
 
 def test_a_budget_tries_the_formats_that_save_memory_in_its_runtime():
-    assert budget_formats("vllm") == ["source", "fp8", "int4", "nvfp4"] == budget_formats("vllm", "MXFP4")
-    assert budget_formats("transformers") == ["source"]
-    assert budget_formats("llama.cpp")[:4] == ["Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M"]
-    assert budget_formats("llama.cpp", "MXFP4") == ["MXFP4_MOE"]
+    for quantiser in ("winnow", "llama.cpp"):
+        assert budget_formats("vllm", quantiser) == ["source", "fp8", "int4", "nvfp4"]
+        assert budget_formats("vllm", quantiser, "MXFP4") == budget_formats("vllm", quantiser)
+        assert budget_formats("transformers", quantiser) == ["source"]
+    assert budget_formats("llama.cpp", "winnow") == ["auto"]
+    assert budget_formats("llama.cpp", "winnow", "MXFP4") == ["auto", "MXFP4_MOE"]
+    assert budget_formats("llama.cpp", "llama.cpp")[:4] == ["Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M"]
+    assert budget_formats("llama.cpp", "llama.cpp", "MXFP4") == ["MXFP4_MOE"]
     assert find_format("Q3_k") is FORMATS["Q3_K_M"]
 
 

@@ -55,8 +55,8 @@ def test_the_file_is_no_larger_than_llama_quantizes_and_loses_less(family, tmp_p
     folder, converted, diagonals = gguf_models.shared(family), gguf_models.converted(family), {}
     fit, feedback = rounding._Rounder._round, rounding.Feedback
 
-    def noting_inputs(hessians):
-        (made := feedback(hessians)).diagonals = hessians.diagonal(dim1=1, dim2=2)
+    def noting_inputs(hessians, width):
+        (made := feedback(hessians, width)).diagonals = hessians.diagonal(dim1=1, dim2=2)
         return made
 
     def noting_tensor(rounder, tensor, matrices, given):
@@ -125,7 +125,7 @@ def test_an_interrupted_job_goes_on_at_its_layer_unless_its_draft_is_cut_short(t
 @pytest.fixture
 def project(tmp_path):
     project = Project(tmp_path, gguf_models.shared("granite"))
-    project.config |= {"format": "q3_k_m", "quantiser": "winnow", "gguf_converter": CONVERTER}
+    project.config |= {"format": "q3_k_m", "gguf_converter": CONVERTER}
     return project
 
 
@@ -148,10 +148,9 @@ def test_the_workflow_writes_and_measures_pruned_and_whole_files_with_their_pins
 
 @pytest.mark.slow
 def test_auto_fills_the_budget_beside_a_stock_file_and_another_budget_gives_another_file(project):
-    del project.config["quantiser"]
     budget = int(1.1 * project.pipeline(ratio=0).run.variants[0].predicted_bytes)
-    project.config |= {"format": "auto,q3_k_m", "ratio": "0,0.25", "fit_gb": budget / 1e9, "runtime": "llama.cpp"}
-    jobs = project.make()
+    config = {"format": "auto,q3_k_m", "ratio": "0,0.25", "runtime": "llama.cpp", "quantiser": "llama.cpp"}
+    jobs = project.make(**config, fit_gb=budget / 1e9)
     assert (jobs.count("round_gguf"), jobs.count("quantise_gguf")) == (2, 1)
     rows = {(row["format"], row["ratio"]): row for row in project.summary()[1:]}
     assert float(rows["auto", "0.0"]["kl"]) < float(rows["Q3_K_M", "0.0"]["kl"])
@@ -160,15 +159,31 @@ def test_auto_fills_the_budget_beside_a_stock_file_and_another_budget_gives_anot
         assert 0.99 * budget < path.stat().st_size <= budget
         assert path.name.endswith(f"-winnow-{budget / 1e9:.4g}GB.gguf")
         assert read_record(path.parent / "winnow.json")["settings"]["fit_gb"] == budget / 1e9
+    for row in rows.values():  # the settings on its card make the same file
+        recorded = read_record(project.results / row["checkpoint"] / "winnow.json")["settings"]
+        recipe = {
+            key: recorded[key] for key in ("format", "ratio", "fit_gb", "runtime", "quantiser") if key in recorded
+        }
+        (again,) = project.pipeline(**recipe).checkpoints.values()
+        assert again.location == project.results / row["checkpoint"]
     keys = (
-        {job.key for job in project.pipeline(fit_gb=size / 1e9).jobs("round_gguf")} for size in (budget, 1.01 * budget)
+        {job.key for job in project.pipeline(**config, fit_gb=size / 1e9).jobs("round_gguf")}
+        for size in (budget, 1.01 * budget)
     )
     assert set.isdisjoint(*keys)
 
 
+@pytest.mark.slow
+def test_the_smallest_mix_is_winnows_too_and_the_1_bit_types_are_llama_cpps(project):
+    assert project.make(ratio=0, format="iq2_xxs,iq2_m").count("round_gguf") == 2
+    smaller, larger = sorted(project.summary()[1:], key=lambda row: float(row["size_gb"]))
+    assert smaller["format"] == "IQ2_XXS" and float(smaller["kl"]) > float(larger["kl"]) > 0
+    assert [job.name for job in project.pipeline(ratio=0, format="iq1_m").checkpoints.values()] == ["quantise_gguf"]
+
+
 @pytest.mark.parametrize("typed", [r"blk\.\d{1,2}\.ffn=q4_k,attn=q6_k", r'{"blk\.\d{1,2}\.ffn": Q4_K, attn: Q6_K}'])
 def test_a_pattern_is_read_as_typed(typed):
-    pins = tiny.settings(format="Q4_K_M", quantiser="winnow", tensor_types=typed).tensor_types
+    pins = tiny.settings(format="Q4_K_M", tensor_types=typed).tensor_types
     assert list(pins.items()) == [(r"blk\.\d{1,2}\.ffn", "Q4_K"), ("attn", "Q6_K")]
 
 
@@ -177,14 +192,17 @@ def test_a_pattern_is_read_as_typed(typed):
     [
         ({"tensor_types": "attn_k=q9_k"}, "`q9_k` is no type that Winnow rounds to"),
         ({"tensor_types": "attn_(=q4_k"}, "is no regular expression"),
-        ({"tensor_types": "attn_k=q4_k", "quantiser": "llama.cpp"}, "Set quantiser=winnow"),
+        ({"tensor_types": "attn_k=q4_k", "quantiser": "llama.cpp"}, "Keep quantiser=winnow"),
         ({"tensor_types": "attn_k=q4_k", "format": "int4"}, "a `format` such as Q4_K_M"),
         ({"refit_tokens": 32, "seq_len": 64}, "refit_tokens=32: .* Raise it to 64"),
         ({"format": "auto"}, "format=auto fills a budget. Set fit_gb"),
-        tiny.slow({"format": "auto", "fit_gb": 1e-4}, "fit_gb=0.0001: the smallest that can be had is .* in auto"),
+        tiny.slow(
+            {"format": "auto", "runtime": "llama.cpp", "fit_gb": 1e-4},
+            "fit_gb=0.0001: the smallest that can be had is .* in auto",
+        ),
         tiny.slow({"tensor_types": "atn_k=q4_k"}, "atn_k=Q4_K matches no tensor"),
         tiny.slow({"tensor_types": "exps=q8_0"}, "format=Q3_K_M: tensor_types .* more than this format has"),
-        tiny.slow({"format": "iq2_xxs"}, "format=IQ2_XXS: quantiser=winnow takes at least .* quantiser=llama.cpp"),
+        ({"tensor_types": "attn_k=q4_k", "format": "iq1_m"}, "a `format` such as Q4_K_M"),
     ],
 )
 def test_what_cannot_be_made_is_refused_at_the_start(project, config, message):

@@ -47,7 +47,7 @@ def stored_project(folder, release, run=None):
     shutil.copytree(STORED / release, folder, dirs_exist_ok=True)
     project.config = json.loads((folder / "config.json").read_text())
     if run:
-        project.config = RUNS[run] | {"gguf_converter": gguf_models.CONVERTER}
+        project.config = RUNS[run] | {"gguf_converter": gguf_models.CONVERTER, "quantiser": "llama.cpp"}  # as it was
     return project
 
 
@@ -59,7 +59,8 @@ def table_of(path):
 def stored_runs(project):
     """Return runs.csv without the columns of the settings that the releases lacked."""
     rows = table_of(project.results / "runs.csv")
-    assert {(row.pop("quantiser"), row.pop("tensor_types")) for row in rows} <= {("llama.cpp", ""), ("", "")}
+    added = {(row.pop("quantiser"), row.pop("tensor_types")) for row in rows}
+    assert added <= {(project.config.get("quantiser", "winnow"), ""), ("", "")}
     return rows
 
 
@@ -149,6 +150,18 @@ def test_the_workflow_makes_nothing_again_of_a_refit_int4_a_gguf_file_fidelity_a
     assert [row["format"] for row in table] == ["source", "source", "int4", "Q4_0"] and float(table[3]["kl"]) > 0
     assert project.summary() == with_one_verdict(table)
     assert stored_runs(project) == with_one_verdict(runs)
+
+
+@needs_llama_cpp
+@pytest.mark.slow
+def test_winnows_quantiser_makes_its_file_beside_a_stored_one_and_nothing_else(tmp_path):
+    project = stored_project(tmp_path, "0d40bce-gguf", "scored")
+    del project.config["quantiser"]
+    before = project.times(*STORES)
+    assert project.make() == ["convert_gguf", "round_gguf", "fidelity", "generate", "grade", "report"]
+    gc.main([str(project.results), "--delete"])
+    assert {path.name for path, _ in before.items() - project.times(*STORES).items()} <= {"README.md"}
+    assert len(list(project.results.glob("checkpoints/*Q4_0*/*.gguf"))) == 2
 
 
 @needs_llama_cpp

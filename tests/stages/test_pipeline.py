@@ -72,7 +72,7 @@ EVERYTHING = {
     "temperature": 0.5,
     "lm_eval_tasks": "piqa",
 }
-EVERY_KIND_OF_FORMAT = "source,fp8,int4,Q4_K_M"
+EVERY_KIND_OF_FORMAT = "source,fp8,int4,Q4_K_M,IQ1_M"  # the last is llama-quantize's, with an importance matrix
 EVERY_STAGE = {"compare": "model", "format": EVERY_KIND_OF_FORMAT, "dataset": "org/rows:2,self-generated:2"}
 OTHER_VALUES = {
     **{"model": "model", "trust_remote_code": True, "dtype": "float16"},
@@ -152,7 +152,7 @@ def test_a_revision_changes_every_fingerprint(pipeline, tmp_path, monkeypatch):
 
 def test_the_quantiser_and_its_settings_change_only_the_gguf_files_that_read_data(everything):
     def keys(**changes):
-        built = everything(**{"format": "int4,Q8_0,Q4_K_M", "ratio": 0, "quantiser": "winnow"} | changes)
+        built = everything(**{"format": "int4,Q8_0,Q4_K_M", "ratio": 0} | changes)
         return {variant.format: job.key for variant, job in built.checkpoints.items()}.items()
 
     pins = ("attn=Q6_K", "attn=Q5_K", "attn=Q5_K,attn_k=Q6_K", "attn_k=Q6_K,attn=Q5_K")
@@ -163,8 +163,7 @@ def test_the_quantiser_and_its_settings_change_only_the_gguf_files_that_read_dat
 
 
 def every_job(everything, **changes):
-    runs = (everything(quantiser=name, **EVERY_STAGE | changes) for name in ("llama.cpp", "winnow"))
-    return [job for run in runs for job in run.jobs()]
+    return everything(**EVERY_STAGE | changes).jobs()
 
 
 def test_each_rule_has_the_inputs_of_its_stage(everything):
@@ -260,10 +259,8 @@ def test_no_kind_of_stage_leaves_a_setting_that_it_is_given_out_of_its_key(every
 )
 def test_a_changed_default_changes_the_key(everything, monkeypatch, key, stage):
     def keys(**changes):
-        return {
-            job.key
-            for job in everything(format="int4,Q4_K_M", ratio=0, dataset="self-generated:2", **changes).jobs(stage)
-        }
+        config = {"format": "int4,Q4_K_M", "quantiser": "llama.cpp", "ratio": 0, "dataset": "self-generated:2"}
+        return {job.key for job in everything(**config | changes).jobs(stage)}
 
     before, chosen = keys(), keys(**{key: OTHER_VALUES[key]})
     with monkeypatch.context() as patch:
@@ -276,7 +273,7 @@ def test_a_changed_default_changes_the_key(everything, monkeypatch, key, stage):
 
 def test_the_data_decides_only_the_formats_that_read_it(everything):
     def keys(**changes):
-        built = everything(format="fp8,int4,Q8_0,Q4_K_M", ratio=0, **changes)
+        built = everything(format="fp8,int4,Q8_0,Q4_K_M,IQ1_M", ratio=0, **changes)
         return {variant.format: job.key for variant, job in built.checkpoints.items()}
 
     usual = keys()

@@ -12,7 +12,9 @@ SAFETENSORS, COMPRESSED_TENSORS, GGUF = Safetensors(), CompressedTensors(), Gguf
 SOURCE = Format("source", SAFETENSORS)
 
 _fitted = partial(Format, container=COMPRESSED_TENSORS, reads_data=True, needs_data=True)  # by GPTQ
-_mix = partial(Format, container=GGUF, reads_data=True)  # of ggml's codecs, as `llama-quantize` names and chooses it
+_stock = partial(Format, container=GGUF)  # a mix of ggml's codecs, as `llama-quantize` names and chooses it
+_mix = partial(_stock, reads_data=True, is_allocatable=True)  # or Winnow's own mix, in as many bytes
+AUTO = _mix("auto", needs_data=True, for_budget=False, fills_budget=True)
 
 _ROWS = (
     SOURCE,
@@ -44,11 +46,11 @@ _ROWS = (
         preset="NVFP4A16",
         packing="nvfp4-pack-quantized",
     ),
-    _mix("auto", needs_data=True, for_budget=False, fills_budget=True),
+    AUTO,
     # From the most bits to the fewest. The ternary and 1-bit types suit only models that were trained for them.
-    _mix("BF16", reads_data=False, for_budget=False),
-    _mix("F16", reads_data=False, for_budget=False),
-    _mix("Q8_0", reads_data=False),
+    _stock("BF16", for_budget=False),
+    _stock("F16", for_budget=False),
+    _stock("Q8_0"),
     _mix("Q6_K"),
     _mix("Q5_1", for_budget=False),
     _mix("Q5_K_M", aliases=("Q5_K",)),
@@ -59,7 +61,7 @@ _ROWS = (
     _mix("Q4_K_S"),
     _mix("Q4_0", for_budget=False),
     _mix("IQ4_NL", for_budget=False),
-    _mix("MXFP4_MOE", reads_data=False, for_budget=False, copies="MXFP4"),
+    _stock("MXFP4_MOE", for_budget=False, copies="MXFP4"),
     _mix("IQ4_XS"),
     _mix("Q3_K_L", for_budget=False),
     _mix("Q3_K_M", aliases=("Q3_K",)),
@@ -74,8 +76,8 @@ _ROWS = (
     _mix("IQ2_S", needs_data=True),
     _mix("IQ2_XS", needs_data=True),
     _mix("IQ2_XXS", needs_data=True),
-    _mix("IQ1_M", needs_data=True, for_budget=False),
-    _mix("IQ1_S", needs_data=True, for_budget=False),
+    _stock("IQ1_M", reads_data=True, needs_data=True, for_budget=False),
+    _stock("IQ1_S", reads_data=True, needs_data=True, for_budget=False),
 )
 FORMATS = {format.name: format for format in _ROWS}
 
@@ -90,13 +92,14 @@ def find_format(name: str, container: Container | None = None) -> Format:
     raise WinnowError(f"format={name} is no {kind}. Choose from {', '.join(format.name for format in rows)}.")
 
 
-def budget_formats(runtime: str, quantisation: str | None = None) -> list[str]:
+def budget_formats(runtime: str, quantiser: str, quantisation: str | None = None) -> list[str]:
     """Return the formats that `fit_gb` tries for a runtime, best first. `quantisation` is the original's."""
     if runtime == "transformers":  # it decodes the others as it loads, so none takes less memory there
         return [SOURCE.name]
     loaded = [format for format in _ROWS if runtime in format.container.runtimes]
+    filling = [format for format in loaded if format.fills_budget and quantiser == "winnow"]
     exact = [format for format in loaded if quantisation and format.copies == quantisation]
-    return [format.name for format in exact or (format for format in loaded if format.for_budget)]
+    return [format.name for format in filling + exact or (format for format in loaded if format.for_budget)]
 
 
 def container_of(record: Record) -> Container:

@@ -47,7 +47,7 @@ def hub_name(record: dict[str, Any]) -> str:
     settings = public_settings(record)
     changes = [] if settings.get("method") == "none" else [settings.get("method"), f"{record['plan']['experts']}e"]
     changes += [
-        settings.get("quantiser"),
+        "winnow" if settings.get("quantiser") == "winnow" else None,  # a type's name alone means llama.cpp's mix
         f"{size:.4g}GB" if (size := settings.get("fit_gb")) else settings.get("format"),
     ]
     ending = "".join(f"-{part}" for part in changes if part not in (None, SOURCE.name))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from winnow.data.chat.template_files import with_template
 from winnow.prune.memory import writing_needs
@@ -128,6 +128,9 @@ class QuantiseGguf(GgufCheckpoint):
     importance: Importance | None  # for the types that use one
 
     name = "quantise_gguf"
+
+    def recorded_settings(self) -> dict[str, Any]:
+        return {"quantiser": "llama.cpp"} if self.variant.stored_as.is_allocatable else {}
 
     def resources(self, hardware: Hardware) -> Resources:
         minutes = self.layout.parameters / _QUANTISED_PER_MINUTE

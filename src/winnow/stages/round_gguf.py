@@ -33,8 +33,9 @@ class RoundGguf(GgufCheckpoint):
 
     def recorded_settings(self) -> dict[str, Any]:
         pins = {"tensor_types": dict(self.tensor_types)} if self.tensor_types else {}
-        budget = {"fit_gb": self.variant.predicted_bytes / 1e9} if self.variant.stored_as.fills_budget else {}
-        return {"quantiser": "winnow", "refit_tokens": self.most_tokens} | pins | budget
+        budget = {"fit_gb": self.variant.predicted_bytes / 1e9, "runtime": "llama.cpp"}
+        settings = {"quantiser": "winnow", "refit_tokens": self.most_tokens} | pins
+        return settings | budget if self.variant.stored_as.fills_budget else settings
 
     def check_tools(self, has_conda: bool) -> None:
         super().check_tools(has_conda)

@@ -110,13 +110,13 @@ class _Rounder:
 
     def write_plainly(self, tensor: GgufTensor) -> None:
         """Copy a tensor, or round it without data if it has a new type."""
-        rows, feedback = self._rows(tensor), None
-        if tensor.name in self._types:  # as if its inputs were unrelated, so that no error is carried
-            feedback = Feedback(torch.eye(tensor.shape[-1], device=self._device)[None], COLUMNS)
+        rows = self._rows(tensor)
         for first in range(0, len(rows), count := max(1, _PLAIN_WEIGHTS // tensor.shape[-1])):
             part = rows[first : first + count]
-            if feedback:
-                part = rounded_bytes(self._codec(tensor), self._values(tensor, part)[None], feedback).cpu().numpy()
+            if tensor.name in self._types:  # each block as a row of its own, whose inputs are unrelated
+                blocks = self._values(tensor, part).view(1, -1, (codec := self._codec(tensor)).block)
+                feedback = Feedback(torch.eye(codec.block, device=self._device)[None], COLUMNS)
+                part = rounded_bytes(codec, blocks, feedback).view(len(part), -1).cpu().numpy()
             self._draft.write(tensor.name, first, part)
 
     def _fit_experts(self, step: Step, routed: RoutedInputs, stacks: list[GgufTensor]) -> None:

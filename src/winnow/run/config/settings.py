@@ -20,7 +20,7 @@ from winnow.errors import WinnowError
 from winnow.evaluate.harness.options import ANY_TASK
 from winnow.evaluate.servers.secrets import public_argument
 from winnow.prune.methods.catalog import BEST_METHOD, REFIT
-from winnow.quantise.formats import FORMATS, SOURCE, budget_formats
+from winnow.quantise.formats import AUTO, FORMATS, SOURCE, budget_formats
 from winnow.run.config.values import (
     ANY_SOURCE,
     RATIO_MEANING,
@@ -116,7 +116,7 @@ class Settings(BaseModel):
     ]
     fit_gb: Annotated[Gigabytes | None, Unset, NotAuto] = None
     runtime: Annotated[Literal["vllm", "transformers", "llama.cpp"], AnyCase] = "vllm"
-    quantiser: Annotated[Literal["llama.cpp", "winnow"], AnyCase] = "llama.cpp"
+    quantiser: Annotated[Literal["winnow", "llama.cpp"], AnyCase] = "winnow"
     tensor_types: Annotated[dict[str, str], BeforeValidator(as_mapping), AfterValidator(checked_tensor_types)] = {}
     source_weights: Annotated[dict[str, Annotated[float, Field(ge=0, le=1e6)]], BeforeValidator(as_mapping)] = {}
     multiple_of: Count = 1
@@ -191,6 +191,9 @@ def load_settings(config: Mapping[str, Any]) -> Settings:
         settings = Settings.model_validate(dict(config))
     except ValidationError as error:
         raise WinnowError("\n".join(_explain(fault, config) for fault in error.errors())) from None
+    if settings.fit_gb and settings.format == [AUTO.name] and settings.runtime not in AUTO.container.runtimes:
+        # The other runtimes have no type for each tensor, so the budget chooses among their formats.
+        return load_settings({key: value for key, value in config.items() if key != "format"})
     _check_limits(settings, config)
     _check_source_names(settings, config)
     _check_task_names(settings, config)
@@ -255,7 +258,8 @@ def _check_size(settings: Settings) -> None:
         raise WinnowError(
             f"runtime={settings.runtime} only says which formats fit_gb tries. Set fit_gb or `format` too."
         )
-    formats = settings.format if "format" in settings.model_fields_set else budget_formats(settings.runtime)
+    is_named = "format" in settings.model_fields_set
+    formats = settings.format if is_named else budget_formats(settings.runtime, settings.quantiser)
     is_allocated = any(FORMATS[name].is_allocated(settings.quantiser) for name in formats)
     if is_allocated and settings.refit_tokens < settings.seq_len:
         raise WinnowError(
@@ -264,8 +268,8 @@ def _check_size(settings: Settings) -> None:
         )
     if settings.tensor_types and not is_allocated:
         raise WinnowError(
-            f"tensor_types={settings.tensor_types}: it applies to Winnow's own GGUF files. Set quantiser=winnow, and "
-            "a `format` such as Q4_K_M; or set format=auto."
+            f"tensor_types={settings.tensor_types}: it applies to Winnow's own GGUF files. Keep quantiser=winnow, and "
+            "set a `format` such as Q4_K_M, or fit_gb with runtime=llama.cpp."
         )
     if not settings.fit_gb and (filling := [name for name in formats if FORMATS[name].fills_budget]):
         raise WinnowError(f"format={filling[0]} fills a budget. Set fit_gb, or name a `format` such as Q4_K_M.")

@@ -18,7 +18,7 @@ from winnow.run.resolve.layouts import answer_request, in_torch_process
 from winnow.store.files import fingerprint
 from winnow.store.pins import Pins
 
-_VERSION = 3  # raise it when the same model would get other sizes
+_VERSION = 4  # raise it when the same model would get other sizes
 
 
 def predict_sizes(model: Original, names: list[str], settings: Settings, pins: Pins) -> dict[str, FormatSizes]:

@@ -169,7 +169,8 @@ def _loaded_bytes(layout: Layout, variant: Variant, wanted: str, runtimes: list[
 def _usable_formats(settings: Settings, model: Original, pins: Pins) -> tuple[dict[str, FormatSizes], list[str]]:
     """Return the formats that `fit_gb` chooses among, and notices of those that this model can't take."""
     is_given = "format" in settings.model_fields_set
-    names = settings.format if is_given else budget_formats(settings.runtime, model.layout.quantisation)
+    tried = budget_formats(settings.runtime, settings.quantiser, model.layout.quantisation)
+    names = settings.format if is_given else tried
     if settings.runtime == "vllm" and not model.layout.in_vllm and not is_given:
         raise WinnowError(
             f"runtime=vllm: vLLM lacks this model's architecture ({model.layout.model_type}). "

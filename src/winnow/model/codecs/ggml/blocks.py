@@ -32,6 +32,12 @@ class Block(NamedTuple):
     offsets: Tensor
 
 
+class _Try(NamedTuple):
+    errors: Tensor
+    codes: Tensor
+    multiples: Tensor
+
+
 @dataclass(frozen=True)
 class BlockCodec(ABC):
     """A block codec tries some scales for each group, keeps the best, and lays the codes out as ggml does."""
@@ -41,6 +47,10 @@ class BlockCodec(ABC):
     group: int  # weights
     multiples: range | None  # that a scale can be of its unit; None if it is a float16 itself
     tries: tuple[Any, ...]  # what `_scales` makes scales of. The first sets the units.
+
+    @property
+    def block(self) -> int:
+        return GGML_QUANT_SIZES[GGMLQuantizationType[self.name]][0]
 
     @abstractmethod
     def _scales(self, groups: Tensor, tries: Tensor) -> Tensor:
@@ -56,9 +66,8 @@ class BlockCodec(ABC):
 
     def units(self, weights: Tensor) -> Tensor:
         """Return the units [B, N, S, R] for weights [B, C, R], which give each block's widest group its scales."""
-        block = GGML_QUANT_SIZES[GGMLQuantizationType[self.name]][0]
-        first = constant(self.tries, weights.device)[:1]
-        scales = self._scales(weights.unflatten(1, (-1, 1, self.group)), first).unflatten(1, (-1, block // self.group))
+        first, groups = constant(self.tries, weights.device)[:1], weights.unflatten(1, (-1, 1, self.group))
+        scales = self._scales(groups, first).unflatten(1, (-1, self.block // self.group))
         if not self.multiples:
             return torch.ones_like(scales[:, :, 0, 0])
         return _float16(_extreme(scales, 2)[:, :, 0, 0] / max(self.multiples, key=abs))
@@ -71,8 +80,12 @@ class BlockCodec(ABC):
         rows = weights.shape[2]
         if weights.is_cpu:
             rows = max(16, _CPU_TRIED_WEIGHTS // (len(self.tries) * costs.numel()))
-        parts = zip(weights.split(rows, 2), units.split(rows, 2), strict=True)
-        found = [self._best(part, costs.unflatten(1, (-1, self.group)), theirs) for part, theirs in parts]
+        costs, found = costs.unflatten(1, (-1, self.group)), []
+        for part, theirs in zip(weights.split(rows, 2), units[:, None, None].split(rows, 4), strict=True):
+            codes, multiples = self._search(part.unflatten(1, (-1, 1, self.group)), costs, theirs)
+            steps, *offsets = (multiples * theirs).split(1, 3)
+            values = codes * steps - offsets[0] if offsets else codes * steps
+            found.append((values.flatten(1, 3), codes.flatten(1, 3), multiples.flatten(1, 2)))
         return tuple(torch.cat(some, -1) for some in zip(*found, strict=True))
 
     def encode(self, codes: Tensor, multiples: Tensor, units: Tensor) -> Tensor:
@@ -86,18 +99,27 @@ class BlockCodec(ABC):
             parts.append(((multiples[:, :, scale].mT - whole[0]) / whole.step).to(torch.uint8).unflatten(2, blocks))
         return torch.cat(list(self.parts(Block(*parts))), 3).flatten(2)
 
-    def _best(self, weights: Tensor, costs: Tensor, units: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        groups, units = weights.unflatten(1, (-1, 1, self.group)), units[:, None, None]
-        multiples = self._storable(self._scales(groups, constant(self.tries, weights.device)) / units)
+    def _search(self, groups: Tensor, costs: Tensor, units: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the codes [B, G, 1, W, R] and the multiples [B, G, 1, S, R] for groups [B, G, 1, W, R]."""
+        tried = self._best(self._scales(groups, constant(self.tries, groups.device)), groups, costs, units)
+        # The tries are too coarse for a column with huge inputs, whose weight must be met closely.
+        scales = self._fitted(groups, costs[:, :, None, :, None], tried.codes, tried.multiples * units)
+        fitted = self._best(scales, groups, costs, units)
+        is_better = fitted.errors < tried.errors
+        return fitted.codes.where(is_better, tried.codes), fitted.multiples.where(is_better, tried.multiples)
+
+    def _fitted(self, groups: Tensor, costs: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+        """Return more scales to try, which suit those codes by least squares."""
+        counted = codes * costs
+        return (counted * groups).sum(3, keepdim=True) / (counted * codes).sum(3, keepdim=True).clamp(min=1e-30)
+
+    def _best(self, scales: Tensor, groups: Tensor, costs: Tensor, units: Tensor) -> _Try:
+        multiples = self._storable(scales / units)
         steps, *offsets = (multiples * units).split(1, 3)
         ratios = (groups + offsets[0]).div_(steps) if offsets else groups / steps
         codes = self._codes(ratios, costs)
-        errors = (costs[:, :, None, None] @ ratios.sub_(codes).square_()).mul_(steps.square())
-        best = errors.min(2, keepdim=True).indices
-        codes, multiples = (tried.take_along_dim(best, 2) for tried in (codes, multiples))
-        steps, *offsets = (multiples * units).split(1, 3)
-        values = codes * steps - offsets[0] if offsets else codes * steps
-        return values.flatten(1, 3), codes.flatten(1, 3), multiples.flatten(1, 2)
+        errors, best = (costs[:, :, None, None] @ ratios.sub_(codes).square_()).mul_(steps.square()).min(2, True)
+        return _Try(errors, codes.take_along_dim(best, 2), multiples.take_along_dim(best, 2))
 
     def _storable(self, multiples: Tensor) -> Tensor:
         """Return the nearest multiples that can be stored. No step is zero, since weights are divided by it."""
@@ -143,6 +165,13 @@ class OffsetCodec(BlockCodec):
         below, above = tries.T[..., None, None]
         offsets = (-low - below * (high - low)).clamp(min=0)
         return torch.cat([(high - above * (high - low) + offsets) / self.top, offsets], 3)
+
+    def _fitted(self, groups: Tensor, costs: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+        """Return the best step for the offset, and the best offset for the step."""
+        steps, offsets = scales.split(1, 3)
+        new_steps = super()._fitted(groups + offsets, costs, codes, steps)
+        new_offsets = ((codes * steps - groups) * costs).sum(3, keepdim=True) / costs.sum(3, keepdim=True)
+        return torch.cat([torch.cat([new_steps, offsets], 3), torch.cat([steps, new_offsets], 3)], 2)
 
     def _codes(self, ratios: Tensor, costs: Tensor) -> Tensor:
         return ratios.clamp(0, self.top).round_()

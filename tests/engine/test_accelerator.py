@@ -3,9 +3,12 @@
 A test that is marked `with_accelerator` runs in another process, where the stand-in is installed.
 """
 
+import json
 import multiprocessing
 import os
+import random
 import shutil
+import string
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -328,6 +331,11 @@ def test_observation_has_no_loop_over_experts_and_no_wait(tmp_path):
 def test_a_gguf_file_that_is_rounded_there_loses_what_the_cpus_does(tmp_path):
     project = Project(tmp_path, gguf_models.save("granite", tmp_path / "model"))
     project.config |= {"gguf_converter": gguf_models.CONVERTER, "format": "Q3_K_M", "ratio": 0}
+    # A few of the files' codes differ. The usual rows repeat five words, so one changed routing would sway their KL.
+    letters = random.Random(0).choices(string.ascii_letters + string.digits + string.punctuation, k=64 * 48)
+    rows = (json.dumps({"text": "".join(letters[first::48])}) for first in range(48))
+    (tmp_path / "varied.jsonl").write_text("\n".join(rows))
+    project.config["heldout"] = "varied.jsonl:32"
     round_gguf(project=project)
 
 
@@ -348,4 +356,4 @@ def round_gguf(project):
         assert devices == {device}
         kl.append(float(project.summary()[1]["kl"]))
         shutil.rmtree(project.results)
-    assert kl[1] == pytest.approx(kl[0], rel=0.1) and kl[0] > 0
+    assert kl[1] == pytest.approx(kl[0], rel=0.1) and kl[0] > 0, kl

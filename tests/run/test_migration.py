@@ -158,7 +158,8 @@ def test_winnows_quantiser_makes_its_file_beside_a_stored_one_and_nothing_else(t
     project = stored_project(tmp_path, "0d40bce-gguf", "scored")
     del project.config["quantiser"]
     before = project.times(*STORES)
-    assert project.make() == ["convert_gguf", "round_gguf", "fidelity", "generate", "grade", "report"]
+    made = ["describe_samples", "convert_gguf", "round_gguf", "fidelity", "generate", "grade", "report"]
+    assert project.make() == made
     gc.main([str(project.results), "--delete"])
     assert {path.name for path, _ in before.items() - project.times(*STORES).items()} <= {"README.md"}
     assert len(list(project.results.glob("checkpoints/*Q4_0*/*.gguf"))) == 2

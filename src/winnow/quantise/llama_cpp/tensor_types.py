@@ -28,7 +28,8 @@ _UNQUANTISED = ("F32", "F16", "BF16")
 # than the experts, and the more so the more experts there are.
 _ROLES = {"attn_v": 3, "attn_qkv": 5, "ffn_gate_up": 2, "ffn_down": 1.6}
 _FIRST_LAYERS_SHARE, _FIRST_LAYERS = 0.2, 2  # their errors pass through all others, and change the routing there
-_HEAD, _EMBEDDINGS = 4, 0.25  # for each layer of the model
+# For each layer of the model. Equal noise in either cost Granite about 1, and the head is given a margin.
+_HEAD, _EMBEDDINGS = 3, 1
 
 
 class TypeChoice:
@@ -113,6 +114,6 @@ def _allowed(tensor: "GgufTensor", pins: Pins) -> dict[str, float]:
 
 def _sensitivity(tensor: "GgufTensor", depth: int, head: str) -> float:
     if tensor.layer is None:
-        return depth * (_HEAD if tensor.name == head else _EMBEDDINGS)
+        return depth * (_HEAD * (tensor.name == head) + _EMBEDDINGS * (tensor.name != "output.weight"))
     by_role = _ROLES.get(re.sub("_(exps|shexp)$", "", tensor.role), 1)
     return by_role * (_FIRST_LAYERS if tensor.layer < math.ceil(_FIRST_LAYERS_SHARE * depth) else 1)

@@ -64,17 +64,27 @@ def run(recipe, config):
     )
 
 
-def answer_rows(recipe, config):
-    """Yield each ratio, source and method, with the sum of KL and the count of answer tokens in each held-out row."""
+def pipeline_of(recipe, config):
     settings = load_settings(recipe.config | dict(map(parse_pair, pairs(config))))
-    pipeline = Pipeline(settings, resolve(settings))
+    return Pipeline(settings, resolve(settings))
+
+
+def answer_sums(fidelity, sample):
+    """Return the sum of KL and the count of answer tokens in each of a source's held-out rows."""
+    found = Divergence.load(fidelity.path, [sample.key])
+    is_answer = found.kinds != Kind.PROMPT
+    rows = np.unique(found.rows[is_answer], return_inverse=True)[1]
+    return np.bincount(rows, found.kl[is_answer]), np.bincount(rows)
+
+
+def answer_rows(recipe, config):
+    """Yield each ratio, source and method, with its `answer_sums`."""
+    pipeline = pipeline_of(recipe, config)
     for sample in pipeline.heldout:
         source = sample.label + (" (not calibrated on)" if sample.files.is_off_calibration else "")
         for fidelity in pipeline.fidelities:
-            found, variant = Divergence.load(fidelity.path, [sample.key]), fidelity.subject.variant
-            is_answer = found.kinds != Kind.PROMPT
-            rows = np.unique(found.rows[is_answer], return_inverse=True)[1]
-            yield variant.ratio, source, variant.method, np.bincount(rows, found.kl[is_answer]), np.bincount(rows)
+            variant = fidelity.subject.variant
+            yield variant.ratio, source, variant.method, *answer_sums(fidelity, sample)
 
 
 def mean_cell(by_seed):
@@ -120,6 +130,12 @@ def score_table(recipe, config):
     return scores.filter(regex=shown).to_markdown(index=False)
 
 
+def given_keys(parser, words):
+    if unpaired := [pair for pair in words if "=" not in pair]:
+        parser.error(f"{unpaired[0]}: write a config key as KEY=VALUE.")
+    return dict(pair.split("=", 1) for pair in words)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("config", nargs="*", help="such as method=reap,razor,reconstruct+refit")
@@ -128,9 +144,7 @@ def main():
     parser.add_argument("--seeds", nargs="+", type=int, default=[42, 1, 2])
     parser.add_argument("--no-scores", action="store_true", help="leave out the first seed's HumanEval and ARC easy")
     options = parser.parse_args()
-    if unpaired := [pair for pair in options.config if "=" not in pair]:
-        parser.error(f"{unpaired[0]}: write a config key as KEY=VALUE.")
-    given = dict(pair.split("=", 1) for pair in options.config)
+    given = given_keys(parser, options.config)
     configs = [given | {"seed": seed, "results": str(options.results / f"seed-{seed}")} for seed in options.seeds]
     if BEST_METHOD not in given.get("method", BEST_METHOD):
         parser.error(f"method={given['method']}: the tables compare the others with {BEST_METHOD}. Add it.")

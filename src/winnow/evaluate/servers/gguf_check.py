@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
+from tenacity import Retrying, retry_if_exception, stop_after_attempt
 
 from winnow.data.chat.reasoning import thinking_switches
 from winnow.data.chat.render import load_tokenizer
@@ -193,10 +194,11 @@ def _check_tensors(path: Path, outline: Outline) -> None:
     if settings.get("expert_used_count", 0) > settings.get("expert_count", 0):
         routing["expert_used_count"] = 1
     overrides = override_options({f"{outline.architecture}.{key}": value for key, value in routing.items()})
-    run_tool(
-        [program, "--model", path, "--fit-print", "on", "--device", "none", "--ctx-size", "256", *overrides],
-        f"llama.cpp can't load what its converter makes of this model. Install a later llama.cpp, {OTHER_FORMAT}",
-    )
+    words = [program, "--model", path, "--fit-print", "on", "--device", "none", "--ctx-size", "256", *overrides]
+    failure = f"llama.cpp can't load what its converter makes of this model. Install a later llama.cpp, {OTHER_FORMAT}"
+    # On a busy host it can abort before its log has the cause.
+    lacks_cause = retry_if_exception(lambda error: isinstance(error, WinnowError) and "error loading" not in str(error))
+    Retrying(retry=lacks_cause, stop=stop_after_attempt(5), reraise=True)(run_tool, words, failure)
 
 
 def _value(metadata: Metadata, key: str, default: Any = None) -> Any:

@@ -38,7 +38,7 @@ def predicted(container):
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_format_is_a_setting_in_any_case_and_by_its_aliases(name):
     format = FORMATS[name]
-    settings = partial(tiny.settings, fit_gb=1 if format.fills_budget else None)
+    settings = partial(tiny.settings, **({"fit_gb": 1, "runtime": "llama.cpp"} if format.fills_budget else {}))
     for spelling in (name.lower(), name.upper(), *map(str.lower, format.aliases)):
         assert settings(format=spelling).format == [name]
     for runtime in format.container.runtimes:

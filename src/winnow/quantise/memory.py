@@ -13,6 +13,7 @@ _MOST_SOLVER_BYTES = 2**31
 _DENSE_MATRICES = 12  # in a layer, at most: attention, the router and a shared expert
 # GPTQ holds this many float32 copies of a matrix, and of its inputs' XᵀX.
 _MATRIX_COPIES, _HESSIAN_COPIES = 7, 4
+_GATE_UP_COPIES = 6  # of both together, which only the codecs with a lighter search round at once
 
 
 def experts_at_once(layout: Layout) -> int:
@@ -109,7 +110,7 @@ def _widest(layout: Layout) -> int:
 
 def _expert_solver_bytes(layout: Layout) -> int:
     width, inner = layout.width, layout.shape.expert_width
-    return 4 * (_MATRIX_COPIES * 2 * inner * width + _HESSIAN_COPIES * max(width, inner) ** 2)
+    return 4 * (_GATE_UP_COPIES * 2 * inner * width + _HESSIAN_COPIES * max(width, inner) ** 2)
 
 
 def _with_experts(layout: Layout, kept: int) -> Layout:

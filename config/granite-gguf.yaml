@@ -8,4 +8,4 @@ seq_len: 256
 ratio: 0
 benchmarks: []
 packing: false
-format: [Q2_K, Q4_K_M]
+format: Q2_K

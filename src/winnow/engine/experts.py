@@ -33,12 +33,19 @@ def expert_output(experts: Any, expert: int, inputs: Tensor) -> Tensor:
     return _output(experts, partial(_project, experts, expert), ids, inputs)
 
 
-def sorted_outputs(experts: Any, ids: Tensor, inputs: Tensor) -> Tensor:
-    """Run each row [T, D] through the expert that the ascending `ids` [T] name. Only products go expert by expert."""
+def sorted_outputs(
+    experts: Any, ids: Tensor, inputs: Tensor, watch: Callable[[str, Tensor, Tensor], object] = lambda *_: None
+) -> Tensor:
+    """Run each row [T, D] through the expert that the ascending `ids` [T] name. Only products go expert by expert.
+
+    `watch` sees each projection's name, inputs and outputs.
+    """
     used, counts = (tensor.tolist() for tensor in ids.unique_consecutive(return_counts=True))
 
     def project(name: str, rows: Tensor) -> Tensor:
-        return torch.cat([_project(experts, e, name, part) for e, part in zip(used, rows.split(counts), strict=True)])
+        parts = zip(used, rows.split(counts), strict=True)
+        watch(name, rows, outputs := torch.cat([_project(experts, expert, name, part) for expert, part in parts]))
+        return outputs
 
     return _output(experts, project, ids, inputs)
 

@@ -55,7 +55,7 @@ class PartialModel:
         self.templates = list(self.model.get_submodule(weights.architecture.stack))
         stand_ins = [_StandIn(layer, partial(self._visit, index)) for index, layer in enumerate(self.templates)]
         self.model.set_submodule(weights.architecture.stack, nn.ModuleList(stand_ins))
-        self._head, self._head_prefix = self.model.get_submodule(path := head_path(self.model)), f"{path}."
+        self.head, self._head_prefix = self.model.get_submodule(path := head_path(self.model)), f"{path}."
         self._extra_outputs = 0
         self._load(lambda name: not name.startswith(self._head_prefix))  # observation needs no head
 
@@ -77,22 +77,22 @@ class PartialModel:
                 raise _Abandoned
             return latest
 
-        with self._head.register_forward_pre_hook(_abandon), suppress(_Abandoned):
+        with self.head.register_forward_pre_hook(_abandon), suppress(_Abandoned):
             self._forward(ids, mask, visit)
         return latest
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Return the head's output for the last layer's, [T, D] -> [T, vocabulary]. A layer must have run before."""
-        if self._head.weight.is_meta:
+        if self.head.weight.is_meta:
             self._load(lambda name: name.startswith(self._head_prefix))
         outputs = (hidden[None].to(self._compute.device), *[None] * self._extra_outputs)
         ids = torch.zeros(1, len(hidden), dtype=torch.long, device=self._compute.device)
-        return self._forward(ids, None, lambda *_: outputs).logits[0]
+        return self._forward(ids, None, lambda *_: outputs, hidden.requires_grad).logits[0]
 
-    def _forward(self, ids: Tensor, mask: Tensor | None, visit: _Visit) -> Any:
+    def _forward(self, ids: Tensor, mask: Tensor | None, visit: _Visit, is_traced: bool = False) -> Any:
         self._visitor, self._visits = visit, 0
         try:
-            with torch.no_grad():
+            with torch.set_grad_enabled(is_traced):
                 return self.model(input_ids=ids, attention_mask=mask, use_cache=False)
         finally:
             del self._visitor  # it holds a layer

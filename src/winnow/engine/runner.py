@@ -140,6 +140,11 @@ class LayerRunner:
         """Return the module that calls transformers' experts interface."""
         return layer.get_submodule(self.weights.architecture.experts_path)
 
+    @property
+    def head(self) -> nn.Module:
+        """Return the linear module that `logits` runs."""
+        return self._partial_model.head
+
     def logits(self, hidden: Tensor) -> Tensor:
         """Return the head's output for the last layer's: [T, D] -> [T, vocabulary]."""
         return self._partial_model.logits(hidden)

@@ -5,6 +5,14 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 
+HEAD, EMBEDDINGS = "head", "embeddings"  # among the sensitivities, where a dense matrix goes by its module's path
+
+
+def expert_matrix(layer: int, role: str) -> str:
+    """Return the name among the sensitivities of a layer's `gate`, `up` or `down` projections, all experts together."""
+    return f"experts.{layer}.{role}"
+
+
 class Option(NamedTuple):
     """One way to store a tensor."""
 

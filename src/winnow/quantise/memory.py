@@ -3,12 +3,15 @@
 import math
 from dataclasses import replace
 
-from winnow.engine.budget import Budget, Demand, Footprint, Machine, Needs, make_budget, stream_bytes
+from winnow.engine.budget import Budget, Demand, Footprint, Machine, Needs, bytes_per_token, make_budget, stream_bytes
 from winnow.model.architecture.layout import Layout
 from winnow.prune.memory import refit_footprint
 
 GATHERED_ROWS = 8192  # of one expert's inputs, at once
+SENSITIVITY_HEAD_TOKENS = 256  # whose logits are held at once
 
+_BACKWARD_TOKENS = 2048  # in a batch, at most
+_BACKWARD_PASSES = 4  # a backward pass takes the memory of this many forward passes
 _MOST_SOLVER_BYTES = 2**31
 _DENSE_MATRICES = 12  # in a layer, at most: attention, the router and a shared expert
 # GPTQ holds this many float32 copies of a matrix, and of its inputs' XᵀX.
@@ -70,6 +73,15 @@ def gptq_budget(
     host, output = _writing_bytes(layout, bits)
     demand = Demand(tokens, seq_len, footprint, host_bytes=host, output_bytes=output, streams=2 if original else 1)
     return make_budget(layout, machine, demand)
+
+
+def sensitivity_budget(layout: Layout, machine: Machine, *, tokens: int, seq_len: int) -> Budget:
+    """Return the budget of a forward pass that keeps every layer's input, and of the pass back."""
+    size, batch = machine.itemsize, min(machine.batch_tokens or _BACKWARD_TOKENS, _BACKWARD_TOKENS, tokens)
+    passes = _BACKWARD_PASSES * max(batch, seq_len) * bytes_per_token(layout.shape, size, seq_len, is_grouped=True)
+    head = layout.vocabulary * (layout.width * size + 5 * 4 * SENSITIVITY_HEAD_TOKENS)
+    footprint = Footprint(passes + head, (layout.depth + 1) * tokens * stream_bytes(layout, size))
+    return make_budget(layout, replace(machine, batch_tokens=batch), Demand(tokens, seq_len, footprint, is_saved=False))
 
 
 def importance_budget(layout: Layout, machine: Machine, *, tokens: int, seq_len: int) -> Budget:

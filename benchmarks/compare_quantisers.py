@@ -40,7 +40,8 @@ class ByRule(QuantiseGguf):
     def _write(self, job, path, repairs):
         pins = [word for name, kind in self._types().items() for word in ("--tensor-type", f"{name}={kind}")]
         files = ["--imatrix", self.importance.path, self.converted.path, path]
-        words = [find_program("llama-quantize"), *override_options(repairs), *pins, *files, self.variant.format]
+        overrides = override_options(repairs(self.converted.path))
+        words = [find_program("llama-quantize"), *overrides, *pins, *files, self.variant.format]
         run_tool([*words, str(job.threads)], "llama-quantize failed.")
         return {}
 

@@ -38,14 +38,16 @@ def install():
 
 
 def decode_linear(_, layer):
-    replace(layer, "weight", decoded(layer, "weight", lambda scales: scales.max()))
+    bits = getattr(getattr(layer.scheme, "quant_type", None), "size_bits", None)  # as vLLM read them in the config
+    replace(layer, "weight", decoded(layer, "weight", bits, lambda scales: scales.max()))
     layer.quant_method = UnquantizedLinearMethod()
     layer.quant_method.process_weights_after_loading(layer)
 
 
-def decode_experts(_, layer):
+def decode_experts(method, layer):
+    bits = getattr(method, "num_bits", None)
     for name in ("w13_weight", "w2_weight"):
-        replace(layer, name, decoded(layer, name, lambda scales: scales.reshape(len(scales), -1, 1)[:, :1]))
+        replace(layer, name, decoded(layer, name, bits, lambda scales: scales.reshape(len(scales), -1, 1)[:, :1]))
     layer.quant_method = UnquantizedFusedMoEMethod(layer.moe_config)
     layer.quant_method.process_weights_after_loading(layer)
 
@@ -54,14 +56,15 @@ def replace(layer, name, values):
     setattr(layer, name, torch.nn.Parameter(values.to(layer.params_dtype), requires_grad=False))
 
 
-def decoded(layer, name, one_global_scale):
+def decoded(layer, name, bits, one_global_scale):
     """Return the weights. Like vLLM, it takes one global scale for a fused matrix."""
     scales = getattr(layer, f"{name}_scale").data.float()
     if not hasattr(layer, f"{name}_packed"):
         return getattr(layer, name).data.float() * scales
     packed = getattr(layer, f"{name}_packed").data
     if packed.dtype == torch.int32:
-        values = torch.stack([(packed >> shift & 15) - 8 for shift in range(0, 32, 4)], -1).flatten(-2)
+        fields = [packed >> shift & 2**bits - 1 for shift in range(0, 32, bits)]
+        values = torch.stack(fields, -1).flatten(-2) - 2 ** (bits - 1)
     else:
         values = E2M1.to(packed.device)[torch.stack([packed & 15, packed >> 4], -1).flatten(-2).long()]
         scales = scales / one_global_scale(getattr(layer, f"{name}_global_scale").data)

@@ -22,6 +22,7 @@ from winnow.prune.checkpoint.apply import PlannedExperts
 from winnow.prune.checkpoint.plan import LayerPlan, Plan
 from winnow.prune.checkpoint.write import write_checkpoint
 from winnow.prune.methods.calibration import Weighted
+from winnow.quantise.allocate import expert_matrix
 from winnow.quantise.containers.compressed_tensors.write import write_quantised
 from winnow.store.saves import Saves
 
@@ -124,7 +125,11 @@ def write_format(pruned, format, folder):
     shutil.rmtree(folder, ignore_errors=True)
     with tempfile.TemporaryDirectory() as scratch:
         runner = LayerRunner(Weights(pruned), COMPUTE, Path(scratch))
-        return write_quantised(runner, format, sources, folder, Saves())["runtimes"]
+        # For `mixed`: 8 bits in the experts of the first MoE layer, and in the last layer's other matrices.
+        first, stack = runner.weights.layout.moe_layers[0], runner.weights.architecture.stack
+        last = {f"{stack}.{runner.depth - 1}.{path}": 1.0 for path, _ in runner.layer(runner.depth - 1).named_modules()}
+        mixed = {"budget": 2**40, "sensitivities": {expert_matrix(first, "down"): 1.0} | last}
+        return write_quantised(runner, format, sources, folder, Saves(), **mixed)["runtimes"]
 
 
 def write_damaged(folder, target):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 PAGE = Path(__file__).parents[2] / "docs" / "support.md"
 HEADING = "\n## In vLLM\n"
-FORMATS = ("source", "int4", "nvfp4", "fp8")
+FORMATS = ("source", "int4", "nvfp4", "fp8", "mixed")
 # In nats, for three tokens in four. The rest may be routed otherwise, where two experts are nearly tied.
 TOLERANCES = {"float32": 0.002, "bfloat16": 0.04}
 FIRST = """

@@ -29,7 +29,7 @@ from peak_memory import PeakMemory
 
 pytestmark = pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
 
-FORMATS = [name for name, row in formats.FORMATS.items() if row.container is formats.COMPRESSED_TENSORS]
+FORMATS = [name for name, row in formats.FORMATS.items() if row.preset and not row.fills_budget]
 CALIBRATION = tiny.tokens([48, 40] * 16)
 SOURCES = [Weighted.evenly(CALIBRATION[::2]), Weighted.evenly(CALIBRATION[1::2], 2)]
 HELDOUT = tiny.tokens([24] * 8, seed=1)

@@ -97,12 +97,29 @@ def test_stock_transformers_gives_the_reported_kl_for_each_format(project):
     assert project.make(**config | {"format": "source,int4"}) == ["fidelity", "report"]
 
 
+@pytest.mark.slow
+def test_a_budget_between_int4_and_fp8_is_used(project):
+    known = sizes(project, format="int4,fp8")
+    budget = 0.2 * known[8, "int4"] + 0.8 * known[8, "fp8"]
+    project.make(format="int4", ratio=0)
+    plain = project.summary()[1]
+    assert "sensitivity" in project.make(fit_gb=budget, ratio=0)
+    mixed = project.summary()[1]
+    assert mixed["format"] == "mixed" and 1.2 * float(plain["size_gb"]) < float(mixed["size_gb"]) <= budget
+    assert float(mixed["kl"]) < 0.5 * float(plain["kl"])
+    recorded = json.loads((project.results / mixed["checkpoint"] / "winnow.json").read_text())["settings"]
+    (again,) = project.pipeline(**{key: recorded[key] for key in ("format", "ratio", "fit_gb")}).checkpoints.values()
+    assert again.location == project.results / mixed["checkpoint"]
+
+
 def test_each_format_loses_the_fewest_experts_that_fit_and_one_candidate_loses_none(project):
     known = sizes(project, format="source,fp8,int4,nvfp4")
     budget = known[6, "fp8"] * 1.001
     del project.config["method"]
     assert known[7, "fp8"] > budget > known[8, "nvfp4"] > known[8, "int4"] and known[4, "source"] > budget
-    assert described(project.pipeline(fit_gb=budget)) == [("none", 8, "nvfp4"), ("reconstruct+refit", 6, "fp8")]
+    assert described(project.pipeline(fit_gb=budget)) == [("none", 8, "mixed"), ("reconstruct+refit", 6, "fp8")]
+    assert described(project.pipeline(fit_gb=budget, format="int4,nvfp4")) == [("none", 8, "nvfp4")]
+    assert described(project.pipeline(fit_gb=1.1 * known[8, "fp8"]))[0] == ("none", 8, "fp8")
     within = project.pipeline(fit_gb=budget, format="fp8", ratio="0.125,0.5,0.625", method="reap,frequency")
     assert described(within) == [("reap", 4, "fp8"), ("frequency", 4, "fp8")]
     assert described(project.pipeline(fit_gb=budget, format="fp8", multiple_of=4, dataset="a.jsonl:1")) == [
@@ -130,16 +147,15 @@ def test_few_bits_get_a_spread_of_candidates_and_many_bits_one_rival(project, mo
     ("bits", "config", "experts"),
     [
         (3.6, {}, [8]),
-        (3.2, {}, [8, 7]),
-        (2.7, {}, [8, 7, 6]),
-        (2.2, {}, [6, 5]),
+        (3.0, {}, [8, 7]),
+        (2.7, {}, [8, 7]),
+        (2.2, {}, [6]),
         (1.2, {}, [3]),
-        (1.35, {}, [4, 3]),
         (2.2, {"ratio": "0,0.25,0.75"}, [6, 2]),
         (20, {}, [8]),
     ],
 )
-def test_auto_keeps_the_most_experts_that_fit_and_tries_3_and_3_5_bits(project, monkeypatch, bits, config, experts):
+def test_auto_builds_every_expert_and_the_count_that_should_lose_least(project, monkeypatch, bits, config, experts):
     per_bit = project.pipeline().run.model.layout.parameters / 8
     monkeypatch.setattr(Layout, "parameters_with", lambda _, count: per_bit * count)  # as if all were experts
     least, most = ({n: int(width * per_bit * n / 8) for n in range(2, 9)} for width in (2.625, 8.5))

@@ -1,6 +1,7 @@
 """Winnow's own GGUF files: llama.cpp runs them, they are no larger than its own, and they lose less."""
 
 import os
+from functools import cache
 
 import gguf
 import numpy as np
@@ -10,12 +11,15 @@ from winnow.errors import WinnowError
 from winnow.evaluate.servers.gguf_model import running_gguf
 from winnow.prune.methods.calibration import Weighted
 from winnow.quantise.llama_cpp import rounding
+from winnow.quantise.llama_cpp.conversion import converting
 from winnow.quantise.llama_cpp.convert import convert, quantise
 from winnow.quantise.llama_cpp.draft import Draft, file_type_keys
 from winnow.quantise.llama_cpp.importance import write_importance
+from winnow.quantise.llama_cpp.inputs import tensor_sensitivities
 from winnow.quantise.llama_cpp.outline import read_outline
 from winnow.quantise.llama_cpp.sizes import stock_types, tensor_bytes
 from winnow.quantise.llama_cpp.tensor_types import TypeChoice, quantised_names
+from winnow.quantise.sensitivity import measure_sensitivities
 from winnow.store.files import read_record
 from winnow.store.saves import Saves
 
@@ -29,13 +33,21 @@ pytestmark = needs_llama_cpp
 TOKENS, OTHER_TOKENS = tiny.tokens([64] * 31 + [40], width=64), tiny.tokens([48] * 8, seed=1)
 
 
-def write(folder, converted, path, saves=None, **machine):
+@cache
+def sensitivities(folder):
+    return measure_sensitivities(tiny.runner(folder, batch_tokens=1024), Weighted.evenly(TOKENS[:4]), 0, "sensitivity")
+
+
+def write(folder, path, saves=None, name="Tiny", **machine):
     runner = tiny.runner(folder, **{"batch_tokens": 1024} | machine)
     outline, experts = read_outline(runner.weights.map, CONVERTER, folder), runner.weights.layout.experts
     stock = stock_types(outline, [experts], ["Q3_K_M"])["Q3_K_M"][experts]
-    types = TypeChoice(outline.tensors, quantised_names(stock), []).within(tensor_bytes(outline, stock, experts))
+    measured = tensor_sensitivities(runner.weights.map, outline, sensitivities(folder))
+    choice = TypeChoice(outline.tensors, quantised_names(stock), [], measured)
+    types = choice.within(tensor_bytes(outline, stock, experts))
     given = (types, file_type_keys("Q3_K_M"), [Weighted.evenly(TOKENS)], path, saves or Saves(), "round")
-    rounding.write_rounded(runner, outline, converted, *given)
+    with converting(folder, path.with_suffix(".converted"), name, CONVERTER) as converted:
+        rounding.write_rounded(runner, outline, converted, *given)
     return path
 
 
@@ -65,7 +77,7 @@ def test_the_file_is_no_larger_than_llama_quantizes_and_loses_less(family, tmp_p
 
     monkeypatch.setattr(rounding, "Feedback", noting_inputs)
     monkeypatch.setattr(rounding._Rounder, "_round", noting_tensor)
-    ours, stock, matrix = write(folder, converted, tmp_path / "ours.gguf"), tmp_path / "stock.gguf", tmp_path / "matrix"
+    ours, stock, matrix = write(folder, tmp_path / "ours.gguf"), tmp_path / "stock.gguf", tmp_path / "matrix"
     write_importance(tiny.runner(folder, batch_tokens=1024), [(TOKENS, 1)], matrix, None, CONVERTER)
     quantise(converted, matrix, "Q3_K_M", stock, 1)
     assert 0.98 * stock.stat().st_size < ours.stat().st_size <= stock.stat().st_size
@@ -75,16 +87,18 @@ def test_the_file_is_no_larger_than_llama_quantizes_and_loses_less(family, tmp_p
     # The importance matrix is tested against llama-imatrix's, so this shows that each column got its own input.
     squares = {name.removesuffix(".in_sum2"): found for name, found in values(matrix).items()}
     dense = {name: found for name, found in diagonals.items() if "_exps" not in name}
+    outline = read_outline((stored := tiny.weights(folder).map), CONVERTER, folder)
+    assert {*diagonals, "token_embd.weight"} <= tensor_sensitivities(stored, outline, sensitivities(folder)).keys()
     assert len(dense) >= 8 and len(diagonals) >= len(dense) + 3
     assert all(np.corrcoef(found, squares[name].flatten())[0, 1] > 0.99 for name, found in dense.items())
 
 
 @pytest.mark.parametrize("model", ["granite", tiny.slow("with mtp")])
 def test_every_tensor_and_key_of_the_converters_file_arrives(model, tmp_path):
-    folder, converted = gguf_models.shared("granite"), gguf_models.converted("granite")
+    folder, converted, name = gguf_models.shared("granite"), gguf_models.converted("granite"), "Tiny granite"
     if model == "with mtp":
-        convert(folder := gguf_models.with_mtp(tmp_path / "glm"), converted := tmp_path / "glm.gguf", "GLM", CONVERTER)
-    before, after = values(converted), values(path := write(folder, converted, tmp_path / "ours.gguf"))
+        convert(folder := gguf_models.with_mtp(tmp_path / "glm"), converted := tmp_path / "glm.gguf", name, CONVERTER)
+    before, after = values(converted), values(path := write(folder, tmp_path / "ours.gguf", name=name))
     assert list(before) == list(after)
     for name, original in before.items():
         error = np.linalg.norm(after[name] - original) / np.linalg.norm(original).clip(1e-9)
@@ -97,9 +111,9 @@ def test_every_tensor_and_key_of_the_converters_file_arrives(model, tmp_path):
 
 @pytest.mark.slow
 def test_an_interrupted_job_goes_on_at_its_layer_unless_its_draft_is_cut_short(tmp_path, monkeypatch):
-    folder, converted, written = gguf_models.shared("granite"), gguf_models.converted("granite"), []
+    folder, written = gguf_models.shared("granite"), []
     whole, path, store = (
-        write(folder, converted, tmp_path / "whole.gguf").read_bytes(),
+        write(folder, tmp_path / "whole.gguf").read_bytes(),
         tmp_path / "a.gguf",
         Draft.write,
     )
@@ -112,14 +126,32 @@ def test_an_interrupted_job_goes_on_at_its_layer_unless_its_draft_is_cut_short(t
 
     monkeypatch.setattr(Draft, "write", stopping_once)
     with pytest.raises(KeyboardInterrupt):
-        write(folder, converted, path, Saves(tmp_path / "saves", 0))
-    assert write(folder, converted, path, Saves(tmp_path / "saves", 0)).read_bytes() == whole
+        write(folder, path, Saves(tmp_path / "saves", 0))
+    assert write(folder, path, Saves(tmp_path / "saves", 0)).read_bytes() == whole
     assert written.count("blk.0.attn_q.weight") == 1
     os.truncate(path, len(whole) // 4)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # it dies with a new draft and an old save
         patch.setattr(rounding, "sweep", lambda *_: 1 / 0)
-        write(folder, converted, path, Saves(tmp_path / "saves", 0))
-    assert write(folder, converted, path, Saves(tmp_path / "saves", 0)).read_bytes() == whole
+        write(folder, path, Saves(tmp_path / "saves", 0))
+    assert write(folder, path, Saves(tmp_path / "saves", 0)).read_bytes() == whole
+
+
+@pytest.mark.slow
+def test_a_conversion_takes_disk_only_for_the_tensors_in_use_and_tells_of_a_dead_converter(tmp_path):
+    whole, path = (
+        {item.name: item for item in gguf.GGUFReader(gguf_models.converted("granite")).tensors},
+        tmp_path / "a",
+    )
+    with converting(gguf_models.shared("granite"), path, "Tiny", CONVERTER) as converted:
+        *names, last = reversed(whole)
+        for name in names:
+            assert np.array_equal(converted.tensor(name).data, whole[name].data)
+            assert 512 * path.stat().st_blocks < whole[name].n_bytes + path.stat().st_size / 20
+            converted.release()
+        converted._converter.kill()
+        with pytest.raises(WinnowError, match=r"converter failed on .* status -9"):
+            converted.tensor(last)
+    assert not path.exists()
 
 
 @pytest.fixture
@@ -144,6 +176,7 @@ def test_the_workflow_writes_and_measures_pruned_and_whole_files_with_their_pins
         assert how["types"].items() <= stored.items() and stored["blk.1.attn_k.weight"] == "Q5_K"
         assert "Winnow chose each tensor's type" in (folder / "README.md").read_text()
     assert not list(project.results.glob("importance/*"))
+    assert len(list(project.results.glob("sensitivity/*"))) == 1
 
 
 @pytest.mark.slow
@@ -176,6 +209,7 @@ def test_auto_fills_the_budget_beside_a_stock_file_and_another_budget_gives_anot
 @pytest.mark.slow
 def test_the_smallest_mix_is_winnows_too_and_the_1_bit_types_are_llama_cpps(project):
     assert project.make(ratio=0, format="iq2_xxs,iq2_m").count("round_gguf") == 2
+    assert not [path for path in project.results.rglob("*.gguf") if path.parents[1].name != "checkpoints"]
     smaller, larger = sorted(project.summary()[1:], key=lambda row: float(row["size_gb"]))
     assert smaller["format"] == "IQ2_XXS" and float(smaller["kl"]) > float(larger["kl"]) > 0
     assert [job.name for job in project.pipeline(ratio=0, format="iq1_m").checkpoints.values()] == ["quantise_gguf"]

@@ -50,7 +50,9 @@ def test_it_predicts_the_kl_of_noise(checkpoint, family):
 def test_the_batches_and_the_memory_change_nothing(checkpoint):
     few = Weighted.evenly(TOKENS[-6:])
     usual = measured(checkpoint("granite"), few)
-    tight = measured(checkpoint("granite"), few, batch_tokens=48, memory_bytes=tiny.too_little_memory(checkpoint("granite")))
+    tight = measured(
+        checkpoint("granite"), few, batch_tokens=48, memory_bytes=tiny.too_little_memory(checkpoint("granite"))
+    )
     assert tight == pytest.approx(usual, rel=1e-3) and min(usual.values()) > 0
 
 

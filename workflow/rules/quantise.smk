@@ -1,3 +1,24 @@
+stage = stages["sensitivity"]
+
+
+rule sensitivity:
+    """Measure what an error in each of the original's matrices costs."""
+    input:
+        weights=stage.input("weights"),  # from fetch_weights
+        tokens=stage.input("tokens"),  # from sample_calibration
+    output:
+        stage.output,
+    log:
+        stage.log,
+    conda:
+        "../envs/tools.yaml"
+    threads: stage.threads
+    resources:
+        **stage.resources,
+    script:
+        "../scripts/run_stage.py"
+
+
 stage = stages["quantise"]
 
 
@@ -7,6 +28,7 @@ rule quantise:
         weights=stage.input("weights"),  # from fetch_weights
         checkpoint=stage.input("checkpoint"),  # from write_checkpoint, if experts are removed
         tokens=stage.input("tokens"),  # from sample_calibration
+        sensitivity=stage.input("sensitivity"),  # from sensitivity, if it fills a budget
     output:
         stage.output,
     log:
@@ -98,7 +120,7 @@ rule round_gguf:
     input:
         weights=stage.input("weights"),  # from fetch_weights
         checkpoint=stage.input("checkpoint"),  # from write_checkpoint, if experts are removed
-        converted=stage.input("converted"),  # from convert_gguf
+        sensitivity=stage.input("sensitivity"),  # from sensitivity
         tokens=stage.input("tokens"),  # from sample_calibration
     output:
         stage.output,

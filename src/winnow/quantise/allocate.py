@@ -2,7 +2,9 @@
 
 import heapq
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+Key = TypeVar("Key", bound=str | tuple[int, ...])
 
 
 HEAD, EMBEDDINGS = "head", "embeddings"  # among the sensitivities, where a dense matrix goes by its module's path
@@ -13,6 +15,14 @@ def expert_matrix(layer: int, role: str) -> str:
     return f"experts.{layer}.{role}"
 
 
+def predicted_loss(bits: float, removed_share: float) -> float:
+    """Return the answer KL of a GGUF file with so many bits a weight, and that share of its experts removed.
+
+    The constants are Granite's, from docs/sizes.md. They serve only to choose which files are built and measured.
+    """
+    return 0.15 * 4 ** (3 - bits) + 2 * removed_share**2
+
+
 class Option(NamedTuple):
     """One way to store a tensor."""
 
@@ -21,7 +31,7 @@ class Option(NamedTuple):
     loss: float
 
 
-def allocate(options: Mapping[str, Sequence[Option]], budget: int) -> dict[str, Option]:
+def allocate(options: Mapping[Key, Sequence[Option]], budget: int) -> dict[Key, Option]:
     """Return an option for each tensor. The smallest of each must fit together.
 
     From those, it always takes the step up that saves the most loss per byte and still fits. That is the knapsack's
@@ -32,7 +42,7 @@ def allocate(options: Mapping[str, Sequence[Option]], budget: int) -> dict[str, 
     }
     spare = budget - sum(option.size_bytes for option in chosen.values())
 
-    def steps_up(tensor: str) -> list[tuple[float, str, Option, Option]]:
+    def steps_up(tensor: Key) -> list[tuple[float, Key, Option, Option]]:
         now = chosen[tensor]
         better = (option for option in options[tensor] if option.loss < now.loss and option.size_bytes > now.size_bytes)
         return [((to.loss - now.loss) / (to.size_bytes - now.size_bytes), tensor, now, to) for to in better]

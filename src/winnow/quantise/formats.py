@@ -1,5 +1,6 @@
 """List the formats that Winnow writes. Other modules ask a row, and never compare a name. It imports no torch."""
 
+from dataclasses import replace
 from functools import partial
 
 from winnow.errors import WinnowError
@@ -15,6 +16,15 @@ _fitted = partial(Format, container=COMPRESSED_TENSORS, reads_data=True, needs_d
 _stock = partial(Format, container=GGUF)  # a mix of ggml's codecs, as `llama-quantize` names and chooses it
 _mix = partial(_stock, reads_data=True, is_allocatable=True)  # or Winnow's own mix, in as many bytes
 AUTO = _mix("auto", needs_data=True, for_budget=False, fills_budget=True)
+_INT4 = _fitted(
+    "int4",
+    codec="integers:INT4",
+    bits=4.5,
+    group_sizes=(128, 64, 32, 16),
+    least_served_group=32,
+    preset="W4A16",
+    packing="pack-quantized",
+)
 
 _ROWS = (
     SOURCE,
@@ -28,15 +38,8 @@ _ROWS = (
         preset="FP8_DYNAMIC",
         packing="float-quantized",
     ),
-    _fitted(
-        "int4",
-        codec="integers:INT4",
-        bits=4.5,
-        group_sizes=(128, 64, 32, 16),
-        least_served_group=32,
-        preset="W4A16",
-        packing="pack-quantized",
-    ),
+    _INT4,
+    replace(_INT4, name="mixed", bits=8.5, fills_budget=True),  # with 8 bits in some layers
     _fitted(
         "nvfp4",
         codec="fp4:NVFP4",
@@ -97,7 +100,7 @@ def budget_formats(runtime: str, quantiser: str, quantisation: str | None = None
     if runtime == "transformers":  # it decodes the others as it loads, so none takes less memory there
         return [SOURCE.name]
     loaded = [format for format in _ROWS if runtime in format.container.runtimes]
-    filling = [format for format in loaded if format.fills_budget and quantiser == "winnow"]
+    filling = [AUTO] if AUTO in loaded and quantiser == "winnow" else []
     exact = [format for format in loaded if quantisation and format.copies == quantisation]
     return [format.name for format in filling + exact or (format for format in loaded if format.for_budget)]
 

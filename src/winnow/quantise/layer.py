@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from winnow.engine.compute import Compute
 from winnow.engine.runner import LayerRunner
 from winnow.engine.sweep import Step, sweep
 from winnow.errors import WinnowError
@@ -23,11 +24,11 @@ from winnow.store.saves import Saves
 Packed = dict[str, Tensor]  # by stored name, in host memory
 
 
-def round_layer(weights: Weights, matrices: Sequence[Matrix], index: int, device: torch.device) -> Packed:
+def round_layer(weights: Weights, matrices: Sequence[Matrix], index: int, compute: Compute) -> Packed:
     """Return a layer's matrices, rounded without data. Its dense matrices must share no global scale."""
-    packed = Packed()
+    packed, device = Packed(), compute.device
     for matrix in matrices:
-        for experts in expert_batches(weights.layout) if matrix.is_routed else [range(1)]:
+        for experts in expert_batches(weights.layout, compute.machine) if matrix.is_routed else [range(1)]:
             if matrix.is_routed:
                 values = weights.loaded(index, matrix.source, device, torch.float32, only=experts)
             else:
@@ -57,7 +58,7 @@ def fit_layer(
         assert routed
         if matrix.source == "down" and before_down:
             before_down()
-        for experts in expert_batches(runner.weights.layout):
+        for experts in expert_batches(runner.weights.layout, runner.compute.machine):
             estimates = routed.estimates(runner.experts_of(layer), experts, matrix.shape[1], matrix.source == "down")
             values = layer.get_parameter(matrix.path)[experts.start : experts.stop]
             packed |= _fit(matrix, experts, values, estimates, _largest(matrix, values))

@@ -12,21 +12,28 @@ SENSITIVITY_HEAD_TOKENS = 256  # whose logits are held at once
 
 _BACKWARD_TOKENS = 2048  # in a batch, at most
 _BACKWARD_PASSES = 4  # a backward pass takes the memory of this many forward passes
-_MOST_SOLVER_BYTES = 2**31
+_CPU_SOLVER_BYTES = 2**31
+_SOLVER_SHARE = 0.5  # of what an accelerator has left beside a layer, the next, and the original's
 _DENSE_MATRICES = 12  # in a layer, at most: attention, the router and a shared expert
 # GPTQ holds this many float32 copies of a matrix, and of its inputs' XᵀX.
 _MATRIX_COPIES, _HESSIAN_COPIES = 7, 4
 _GATE_UP_COPIES = 6  # of both together, which only the codecs with a lighter search round at once
 
 
-def experts_at_once(layout: Layout) -> int:
-    """Return how many experts are rounded together: as many as take the memory of a layer, up to a limit."""
-    room = min(_MOST_SOLVER_BYTES, 4 * layout.parts.largest_layer)
-    return max(1, min(layout.experts, room // _expert_solver_bytes(layout)))
+def experts_at_once(layout: Layout, machine: Machine) -> int:
+    """Return how many experts are rounded together.
+
+    An accelerator waits for the launches of each batch, so it takes as many as fit. A CPU gains nothing from many.
+    """
+    layer = layout.parts.largest_layer
+    spare = machine.device_bytes - (3 * layer + layout.parts.embeddings) * machine.itemsize
+    room = min(_CPU_SOLVER_BYTES, 4 * layer) if machine.on_cpu else _SOLVER_SHARE * spare
+    batches = math.ceil(layout.experts / max(1, room // _expert_solver_bytes(layout)))
+    return math.ceil(layout.experts / batches)
 
 
-def expert_batches(layout: Layout) -> list[range]:
-    count, step = layout.experts, experts_at_once(layout)
+def expert_batches(layout: Layout, machine: Machine) -> list[range]:
+    count, step = layout.experts, experts_at_once(layout, machine)
     return [range(start, min(start + step, count)) for start in range(0, count, step)]
 
 
@@ -48,7 +55,7 @@ def quantise_needs(
     smaller, original = _with_experts(layout, kept), layout if against_original else None
     if reads_data:
         return gptq_budget(smaller, machine, tokens=tokens, seq_len=seq_len, bits=bits, original=original).needs
-    experts = experts_at_once(smaller) * _expert_solver_bytes(smaller)
+    experts = experts_at_once(smaller, machine) * _expert_solver_bytes(smaller)
     device = max(experts, 4 * _MATRIX_COPIES * _widest(smaller) * smaller.width)
     host, output = map(math.ceil, _writing_bytes(smaller, bits))
     return Needs(device, host, output, device, is_resident=False, output_bytes=output)
@@ -61,7 +68,7 @@ def gptq_budget(
     shape, size, widest = layout.shape, machine.itemsize, _widest(layout)
     hessians = 4 * (4 * shape.width**2 + shape.dense_width**2 + (shape.heads * shape.head_width) ** 2)
     dense = 4 * (_MATRIX_COPIES * widest * shape.width + _HESSIAN_COPIES * widest**2)
-    experts = experts_at_once(layout) * _expert_solver_bytes(layout)
+    experts = experts_at_once(layout, machine) * _expert_solver_bytes(layout)
     gathered = min(tokens, GATHERED_ROWS) * (2 * shape.width + 4 * shape.expert_width) * 4
     routing, inputs = tokens * shape.top_k * (3 * 8 + 3 * 4), tokens * shape.width * size
     footprint = Footprint(max(hessians + dense, experts + gathered) + routing, inputs)

@@ -31,6 +31,7 @@ from winnow.stages.quantise import Quantise
 from winnow.stages.refit import Refit
 from winnow.stages.round_gguf import RoundGguf
 from winnow.stages.sample import Calibration, DescribeSamples, SampleCalibration, SampleHeldout
+from winnow.stages.sensitivity import Sensitivity
 from winnow.stages.write import Checkpoint, WriteCheckpoint
 
 
@@ -134,16 +135,18 @@ class Graph:
         source = self._unquantised(plain) if variant.steps else None
         tokens = self.calibration if variant.stored_as.reads_data else Calibration()
         described = recipe(settings, self.run.model, list(tokens))
+        sensitivity = Sensitivity(host, weights, tokens, settings.dtype)
 
         def compressed_tensors() -> Checkpoint:
             most_tokens = settings.refit_tokens if tokens else 0
-            return Quantise(host, variant, weights, source, tokens, most_tokens, settings.dtype, recipe=described)
+            rounding = (tokens, most_tokens, settings.dtype, sensitivity if variant.stored_as.fills_budget else None)
+            return Quantise(host, variant, weights, source, *rounding, recipe=described)
 
         def gguf() -> Checkpoint:
-            converted = ConvertGguf(host, plain, weights, source)
             if variant.stored_as.is_allocated(settings.quantiser):
                 rounding = (tokens, settings.refit_tokens, settings.dtype, list(settings.tensor_types.items()))
-                return RoundGguf(host, variant, weights, source, converted, *rounding, recipe=described)
+                return RoundGguf(host, variant, weights, source, sensitivity, *rounding, recipe=described)
+            converted = ConvertGguf(host, plain, weights, source)
             importance = Importance(host, plain, weights, source, tokens, settings.dtype) if tokens else None
             return QuantiseGguf(host, variant, weights, source, converted, importance, recipe=described)
 

@@ -1,12 +1,15 @@
 """The GGUF stages convert a variant with llama.cpp's converter, measure its importance matrix, and quantise it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from winnow.data.chat.template_files import with_template
 from winnow.prune.memory import writing_needs
 from winnow.quantise.formats import GGUF
+from winnow.quantise.llama_cpp.convert import Overrides, convert, quantise
 from winnow.quantise.llama_cpp.tools import find_converter, find_program
 from winnow.quantise.memory import importance_budget
 from winnow.report.public_names import hub_name
@@ -18,14 +21,15 @@ from winnow.store.files import check_free_space, read_record, whole_folder
 
 if TYPE_CHECKING:
     from winnow.evaluate.servers.gguf_check import GgufCheck
-    from winnow.quantise.llama_cpp.convert import Overrides
+
+Repairs = Callable[[Path], Overrides]  # gives the changes that a converted file's metadata needs
 
 _QUANTISED_PER_MINUTE = 2e8  # parameters, by llama-quantize in its slowest types; a cautious figure for eight cores
 
 
 @dataclass(frozen=True, eq=False)
 class ConvertGguf(ReadsUnquantised):
-    """Writes a variant as GGUF in 16 bits, once for all its types."""
+    """Writes a variant as GGUF in 16 bits, once for all the types that llama-quantize makes of it."""
 
     name = "convert_gguf"
     output = "converted/{key}.gguf"
@@ -42,8 +46,6 @@ class ConvertGguf(ReadsUnquantised):
         return Resources(2 * writing_needs(self.layout).host_bytes, minutes=4 * reading_minutes(self.layout.size_bytes))
 
     def make(self, job: Job) -> None:
-        from winnow.quantise.llama_cpp.convert import convert
-
         check_free_space(self.path, int(self.stored_bytes()))
         folder = with_template(self.unquantised_folder, self.original.chat_template, job.scratch)
         convert(folder, self.path, _public_name(self), self.host.gguf_converter, self.original.trust_remote_code)
@@ -80,8 +82,6 @@ class Importance(ReadsUnquantised):
 class GgufCheckpoint(QuantisedCheckpoint):
     """A stage that quantises a converted file, and keeps it if it loads, tokenises and stops as the original does."""
 
-    converted: ConvertGguf
-
     resumes: ClassVar[bool] = False  # from the file that an earlier attempt has left
 
     @property
@@ -107,17 +107,16 @@ class GgufCheckpoint(QuantisedCheckpoint):
 
     def make(self, job: Job) -> None:
         checker, name = self.checker(), _public_name(self, **self.recorded_settings())
-        repairs = checker.repairs(self.converted.path, name)
         with whole_folder(self.location, job.progress / "checkpoint" if self.resumes else None) as draft:
             if not (path := draft / f"{name}.gguf").exists():
                 check_free_space(self.location, self.variant.predicted_bytes)
-            how = self._write(job, path, repairs)
+            how = self._write(job, path, partial(checker.repairs, name=name))
             checker.check(path)
             described = {"file": path.name, "runtimes": [*GGUF.runtimes], "size_bytes": path.stat().st_size}
             self._describe(draft, described | how)
 
-    def _write(self, job: Job, path: Path, repairs: "Overrides") -> dict[str, object]:
-        """Write the file with those changes to its metadata, and return what `winnow.json` says of how."""
+    def _write(self, job: Job, path: Path, repairs: Repairs) -> dict[str, object]:
+        """Write the file, and return what `winnow.json` says of how."""
         raise NotImplementedError
 
 
@@ -125,6 +124,7 @@ class GgufCheckpoint(QuantisedCheckpoint):
 class QuantiseGguf(GgufCheckpoint):
     """Runs llama-quantize."""
 
+    converted: ConvertGguf
     importance: Importance | None  # for the types that use one
 
     name = "quantise_gguf"
@@ -136,11 +136,9 @@ class QuantiseGguf(GgufCheckpoint):
         minutes = self.layout.parameters / _QUANTISED_PER_MINUTE
         return Resources(2 * writing_needs(self.layout).host_bytes, minutes=minutes, cores=8)
 
-    def _write(self, job: Job, path: Path, repairs: "Overrides") -> dict[str, object]:
-        from winnow.quantise.llama_cpp.convert import quantise
-
+    def _write(self, job: Job, path: Path, repairs: Repairs) -> dict[str, object]:
         matrix = self.importance.path if self.importance else None
-        quantise(self.converted.path, matrix, self.variant.format, path, job.threads, repairs)
+        quantise(self.converted.path, matrix, self.variant.format, path, job.threads, repairs(self.converted.path))
         return {}
 
 

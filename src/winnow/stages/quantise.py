@@ -1,6 +1,7 @@
 """The quantise stage writes a variant as a compressed-tensors checkpoint."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from winnow.data.chat.template_files import write_template
 from winnow.model.architecture.split import planned_gpus
@@ -8,6 +9,7 @@ from winnow.quantise.memory import quantise_needs
 from winnow.stages.base.job import Job, open_weights
 from winnow.stages.base.resources import Hardware, Resources, forward_minutes, on_device
 from winnow.stages.sample import Calibration
+from winnow.stages.sensitivity import Sensitivity
 from winnow.stages.write import QuantisedCheckpoint
 from winnow.store.files import whole_folder
 
@@ -21,8 +23,17 @@ class Quantise(QuantisedCheckpoint):
     tokens: Calibration
     most_tokens: int  # of them, that it reads
     dtype: str
+    sensitivity: Sensitivity | None  # for a format that fills a budget
 
     name = "quantise"
+
+    def decided_by(self) -> list[object]:
+        (fields,) = super().decided_by()
+        assert isinstance(fields, dict)
+        return [{name: value for name, value in fields.items() if value or name != "sensitivity"}]
+
+    def recorded_settings(self) -> dict[str, Any]:
+        return {"fit_gb": self.variant.predicted_bytes / 1e9} if self.variant.stored_as.fills_budget else {}
 
     @property
     def gpus(self) -> int:
@@ -56,6 +67,8 @@ class Quantise(QuantisedCheckpoint):
                 most_tokens=self.most_tokens,
                 seed=self.tokens.seed,
                 gpus=self.gpus,
+                budget=self.variant.predicted_bytes,
+                sensitivities=self.sensitivity.load() if self.sensitivity else None,
                 description=f"quantise {self.title}",
             )
             write_template(draft, self.original.chat_template)

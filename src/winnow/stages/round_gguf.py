@@ -1,19 +1,21 @@
-"""The stage that quantises a converted GGUF file with Winnow's own types and rounding."""
+"""The stage that writes a GGUF file with Winnow's own types and rounding."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from winnow.data.chat.template_files import with_template
 from winnow.quantise.formats import find_format
 from winnow.quantise.llama_cpp.tools import find_converter
 from winnow.quantise.memory import quantise_needs
 from winnow.stages.base.job import Job, open_weights
 from winnow.stages.base.resources import Hardware, Resources, forward_minutes, on_device
-from winnow.stages.gguf import GgufCheckpoint
+from winnow.stages.gguf import GgufCheckpoint, Repairs
 from winnow.stages.sample import Calibration
+from winnow.stages.sensitivity import Sensitivity
 
 if TYPE_CHECKING:
-    from winnow.quantise.llama_cpp.convert import Overrides
+    from winnow.model.checkpoint.tensor_map import TensorMap
     from winnow.quantise.llama_cpp.outline import Outline
 
 _ROUNDING_PASSES = 5  # forward passes that the rounding costs
@@ -23,6 +25,7 @@ _ROUNDING_PASSES = 5  # forward passes that the rounding costs
 class RoundGguf(GgufCheckpoint):
     """Chooses each tensor's type within a budget or a stock mix's bytes, and rounds with error feedback."""
 
+    sensitivity: Sensitivity
     tokens: Calibration
     most_tokens: int  # of them, that it reads
     dtype: str
@@ -45,32 +48,40 @@ class RoundGguf(GgufCheckpoint):
         tokens, bits = min(self.most_tokens, self.tokens.most_tokens), 8 * self.stored_bytes() / self.layout.parameters
         sizes = {"kept": self.variant.experts, "tokens": tokens, "seq_len": self.tokens.seq_len}
         needs = quantise_needs(self.layout, hardware.machine, bits, True, against_original=False, **sizes)
+        # The converter's process makes a layer's tensors from float32 copies, and they wait on disk.
+        layer = self.layout.parts.largest_layer
+        needs = replace(needs, host_bytes=needs.host_bytes + 4 * layer, disk_bytes=needs.disk_bytes + 2 * layer)
         return on_device(hardware, needs, forward_minutes(self.layout, _ROUNDING_PASSES * tokens))
 
-    def _write(self, job: Job, path: Path, repairs: "Overrides") -> dict[str, object]:
+    def _write(self, job: Job, path: Path, repairs: Repairs) -> dict[str, object]:
         from winnow.prune.methods.calibration import split_sequences
+        from winnow.quantise.llama_cpp.conversion import converting
         from winnow.quantise.llama_cpp.draft import file_type_keys
         from winnow.quantise.llama_cpp.outline import read_outline
         from winnow.quantise.llama_cpp.rounding import write_rounded
 
         runner = job.runner(open_weights(self.original, self.unquantised_folder), self.dtype, self.tokens.seq_len)
         outline = read_outline(runner.weights.map, self.host.gguf_converter, self.unquantised_folder)
-        types, mix = self._types(outline)
+        types, mix = self._types(runner.weights.map, outline)
         drawn = split_sequences(self.tokens.load(), self.most_tokens, self.tokens.seed)
-        parts, metadata = [part for part in drawn if len(part.tokens)], repairs | file_type_keys(mix)
-        write_rounded(
-            runner, outline, self.converted.path, types, metadata, parts, path, job.saves(), f"round {self.title}"
-        )
+        parts, model = [part for part in drawn if len(part.tokens)], self.original
+        folder = with_template(self.unquantised_folder, model.chat_template, job.scratch)
+        tools = (self.host.gguf_converter, model.trust_remote_code)
+        with converting(folder, job.scratch / "converted.gguf", path.stem, *tools) as converted:
+            metadata = repairs(converted.path) | file_type_keys(mix)
+            write_rounded(runner, outline, converted, types, metadata, parts, path, job.saves(), f"round {self.title}")
         return {"calibration_tokens": sum(part.tokens.count for part in parts), "types": types}
 
-    def _types(self, outline: "Outline") -> tuple[dict[str, str], str]:
+    def _types(self, stored: "TensorMap", outline: "Outline") -> tuple[dict[str, str], str]:
         """Return the tensors' new types, and the stock mix that the file's metadata names."""
+        from winnow.quantise.llama_cpp.inputs import tensor_sensitivities
         from winnow.quantise.llama_cpp.sizes import header_bytes, stock_types, tensor_bytes
         from winnow.quantise.llama_cpp.tensor_types import TypeChoice, main_type, quantised_names
 
         format, experts = self.variant.stored_as, self.variant.experts
         stock = stock_types(outline, [experts], [format.stock_mix])[format.stock_mix][experts]
-        choice = TypeChoice(outline.tensors, quantised_names(stock), self.tensor_types)
+        measured = tensor_sensitivities(stored, outline, self.sensitivity.load())
+        choice = TypeChoice(outline.tensors, quantised_names(stock), self.tensor_types, measured)
         if not format.fills_budget:
             return choice.within(tensor_bytes(outline, stock, experts)), format.name
         new_template = None if self.checkpoint else self.original.chat_template  # a checkpoint holds it already

@@ -79,14 +79,36 @@ class PackQuantized(_Integers):
         return self._scaled(self._unpack(words), zeros, scales, *rest)
 
 
-class INT4(PackQuantized, GridCodec):
-    """INT4 has the integers from −8 to 7, with a scale for each group and no zero point."""
-
-    step_factors = (1.0, 0.94, 0.88, 0.82, 0.76)
+class _Symmetric(PackQuantized, GridCodec):
+    """Writes integers with a scale for each group and no zero point."""
 
     def __init__(self, dtype: torch.dtype, group_size: int | None) -> None:
-        super().__init__(4, group_size, symmetric=True, is_reordered=False)
+        super().__init__(self.bits, group_size, symmetric=True, is_reordered=False)
         self.dtype = dtype
+
+    def stored(self, rows: int, columns: int) -> Stored:
+        return {
+            "weight_packed": (torch.int32, (rows, columns // self._per_word)),
+            "weight_scale": (self.dtype, (rows, pieces(columns, self.group_size))),
+            "weight_shape": (torch.int64, (2,)),
+        }
+
+    def encode(self, rounded: Rounded, global_scales: Tensor) -> dict[str, Tensor]:
+        codes, steps = rounded
+        unsigned = codes + 2 ** (self.bits - 1)
+        packed = two_a_byte(unsigned) if self.bits == 4 else unsigned.to(torch.uint8).contiguous()
+        return {
+            "weight_packed": packed.view(torch.int32),
+            "weight_scale": steps.to(self.dtype),
+            "weight_shape": torch.tensor(codes.shape[1:]).repeat(len(codes), 1),
+        }
+
+
+class INT4(_Symmetric):
+    """INT4 has the integers from −8 to 7."""
+
+    step_factors = (1.0, 0.94, 0.88, 0.82, 0.76)
+    bits = 4
 
     def widest_steps(self, groups: Tensor) -> Tensor:
         return torch.maximum(groups.amax(-1, keepdim=True) / 7, groups.amin(-1, keepdim=True) / -8)
@@ -99,20 +121,17 @@ class INT4(PackQuantized, GridCodec):
     def codes(self, ratios: Tensor) -> Tensor:
         return ratios.round_().clamp_(-8, 7)
 
-    def stored(self, rows: int, columns: int) -> Stored:
-        return {
-            "weight_packed": (torch.int32, (rows, columns // 8)),
-            "weight_scale": (self.dtype, (rows, pieces(columns, self.group_size))),
-            "weight_shape": (torch.int64, (2,)),
-        }
 
-    def encode(self, rounded: Rounded, global_scales: Tensor) -> dict[str, Tensor]:
-        codes, steps = rounded
-        return {
-            "weight_packed": two_a_byte(codes + 8).view(torch.int32),
-            "weight_scale": steps.to(self.dtype),
-            "weight_shape": torch.tensor(codes.shape[1:]).repeat(len(codes), 1),
-        }
+class INT8(_Symmetric):
+    """INT8 has the integers from −127 to 127."""
+
+    bits = 8
+
+    def widest_steps(self, groups: Tensor) -> Tensor:
+        return groups.abs().amax(-1, keepdim=True) / 127
+
+    def codes(self, ratios: Tensor) -> Tensor:
+        return ratios.round_().clamp_(-127, 127)
 
 
 class GPTQ(_Integers):

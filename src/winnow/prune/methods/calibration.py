@@ -42,6 +42,11 @@ class Weighted(NamedTuple):
     def take(self, sequences: Tensor, factor: float = 1.0) -> "Weighted":
         return Weighted(self.tokens[sequences], factor * self.weights[sequences])
 
+    def starts(self, length: int) -> "Weighted":
+        """Return the first tokens of each sequence."""
+        ids, mask = self.tokens.input_ids, self.tokens.attention_mask
+        return Weighted(Tokens(ids[:, :length], mask[:, :length]), self.weights[:, :length])
+
 
 class ProbeWeights(NamedTuple):
     """Holds what decides how much each of a probe's tokens counts in `reconstruct`."""

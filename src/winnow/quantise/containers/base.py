@@ -33,7 +33,7 @@ class Format:
     reads_data: bool = False  # it is made with calibration data
     needs_data: bool = False  # and can't be made without
     rounds_inputs: bool = False  # its runtime rounds each matrix's inputs to FP8, which Winnow's engine must imitate
-    for_budget: bool = True  # `fit_gb` tries it unasked, where no format fills the budget
+    for_budget: bool = True  # `fit_gb` tries it unasked, unless `auto` takes its place
     fills_budget: bool = False  # its size is `fit_gb`, which Winnow spends tensor by tensor
     is_allocatable: bool = False  # Winnow's quantiser can write a GGUF file of its size
     copies: str | None = None  # an original's quantisation, whose experts it stores without rounding them again
@@ -59,8 +59,8 @@ class Format:
         return "Q4_K_M" if self.fills_budget else self.name
 
     def is_allocated(self, quantiser: str) -> bool:
-        """Return whether Winnow chooses each tensor's type in it, under that setting."""
-        return self.fills_budget or (quantiser == "winnow" and self.is_allocatable)
+        """Return whether it is a GGUF file in which Winnow chooses each tensor's type, under that setting."""
+        return self.is_allocatable and (self.fills_budget or quantiser == "winnow")
 
     def make_codec(self, dtype: "torch.dtype", group_size: int) -> "GridCodec":
         """Return its codec for a model of that type, with one of `group_sizes`."""
@@ -78,7 +78,7 @@ class Sizing(BaseModel, frozen=True):
     counts: list[int]  # of experts in each layer; the last is all of them
     keeps_mtp: bool = True  # where experts are removed; otherwise those layers always stay
     gguf_converter: str | None = None
-    quantiser: str = "winnow"
+    quantiser: str
     tensor_types: list[tuple[str, str]] = []
 
     @cached_property

@@ -3,7 +3,8 @@
 import json
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -24,26 +25,42 @@ def convert(
     checkpoint: Path, path: Path, name: str, gguf_converter: str | Path | None = None, trust_remote_code: bool = False
 ) -> None:
     """Write a checkpoint as a GGUF file in 16 bits, from which every type is made. `name` becomes `general.name`."""
-    from winnow.model.checkpoint.weights import Weights
     from winnow.quantise.llama_cpp.files import open_gguf
+
+    with (
+        whole_file(path) as partial,
+        conversion_command("convert", checkpoint, partial, name, gguf_converter, trust_remote_code) as words,
+    ):
+        run_tool(words, conversion_failure(checkpoint))
+        open_gguf(partial)  # which finds a file that is cut short
+
+
+@contextmanager
+def conversion_command(
+    job: str, checkpoint: Path, path: Path, name: str, gguf_converter: str | Path | None, trust_remote_code: bool
+) -> Iterator[list[str | Path]]:
+    """Yield the command that converts a checkpoint's weights, which works until the block ends."""
+    from winnow.model.checkpoint.weights import Weights
     from winnow.quantise.llama_cpp.mtp import converter_input
 
     converter, weights = find_converter(gguf_converter), Weights(checkpoint, trust_remote_code)
     check_architecture(converter, weights.config)
     config, names, has_mtp = converter_input(weights.map)
     headers = {name: header for name, header in weights.headers.items() if name in names}
-    with tempfile.TemporaryDirectory() as scratch, whole_file(path) as partial:
+    with tempfile.TemporaryDirectory() as scratch:
         folder = converter_folder(Path(scratch), config, headers, checkpoint, trust_remote_code)
         for shard in {header.shard for header in headers.values()}:
             (folder / shard).symlink_to((checkpoint / shard).resolve())
         # The converter reads braces in the name of its output as a template.
-        (output := Path(scratch) / "model.gguf").symlink_to(partial.absolute())
-        run_tool(
-            [*converter_command("convert", converter, folder, output, headers, has_mtp), f"--model-name={name}"],
-            f"llama.cpp's converter failed on {checkpoint}. Check the free disk space, or set gguf_converter to that "
-            "of a later llama.cpp.",
-        )
-        open_gguf(partial)  # which finds a file that is cut short
+        (output := Path(scratch) / "model.gguf").symlink_to(path.absolute())
+        yield [*converter_command(job, converter, folder, output, headers, has_mtp), f"--model-name={name}"]
+
+
+def conversion_failure(checkpoint: Path) -> str:
+    return (
+        f"llama.cpp's converter failed on {checkpoint}. Check the free disk space, or set gguf_converter to that of a "
+        "later llama.cpp."
+    )
 
 
 def quantise(

@@ -1,6 +1,6 @@
-"""Run llama.cpp's converter, or only have it describe the tensors that it would write.
+"""Run llama.cpp's converter, have it describe the tensors that it would write, or have it write them on request.
 
-    python converter_script.py convert|outline CONVERTER FOLDER OUTPUT mtp|no-mtp [the converter's options]
+    python converter_script.py convert|outline|serve CONVERTER FOLDER OUTPUT mtp|no-mtp [the converter's options]
 
 This runs in a process apart, with the converter's copy of `gguf`, and imports nothing of Winnow's.
 """
@@ -13,6 +13,10 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+
+READY = "winnow: ready for the next tensor"
 
 
 def main(job: str, converter: Path, folder: Path, output: Path, has_mtp: bool, options: list[str]) -> None:
@@ -29,6 +33,8 @@ def main(job: str, converter: Path, folder: Path, output: Path, has_mtp: bool, o
             _skip_tokenizer(script["ModelBase"])
     else:
         _check_writes()
+    if job == "serve":
+        _write_on_request()
     sys.argv = [str(converter), str(folder), "--outfile", str(output), *options]
     script["main"]()
 
@@ -105,6 +111,31 @@ def _check_writes() -> None:
         pad(writer, file, *arguments, **options)
 
     gguf.GGUFWriter.write_padding = checked  # type: ignore[method-assign, assignment]
+
+
+def _write_on_request() -> None:
+    """Make the converter leave a hole for each tensor, and fill those that the lines of its input name, once each."""
+    import gguf
+
+    def serve(writer: Any, **_: Any) -> None:
+        writer.write_ti_data_to_file()
+        writer.write_padding(file := writer.fout[0], file.tell())
+        places, end = {}, file.tell()
+        for name, info in writer.tensors[0].items():
+            places[name], end = (end, info), end + writer.ggml_pad(info.nbytes, writer.data_alignment)
+        file.truncate(end)
+        while True:
+            file.flush()
+            print(f"\n{READY}", flush=True)
+            if not (name := sys.stdin.readline().rstrip("\n")):
+                return
+            start, info = places.pop(name)
+            file.seek(start)
+            # Not by numpy's `tofile`, which may lose its last bytes on a full disk.
+            file.write(np.ascontiguousarray(gguf.LazyNumpyTensor.to_eager(info.tensor)).data)
+            info.tensor = None
+
+    gguf.GGUFWriter.write_tensors_to_file = serve  # type: ignore[method-assign, assignment]
 
 
 def _skip_tokenizer(base: Any) -> None:

@@ -1,12 +1,16 @@
-"""Find which of a model's modules reads the same inputs as a matrix of its GGUF file, and in which order."""
+"""Match a GGUF file's matrices with the model's modules, whose inputs and sensitivities they have."""
 
-from collections.abc import Iterator
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from winnow.model.checkpoint.tensor_map import TensorMap
+from winnow.quantise.allocate import EMBEDDINGS, HEAD, expert_matrix
 from winnow.quantise.llama_cpp.outline import GgufTensor, Outline
+from winnow.quantise.llama_cpp.tensor_types import head_name
 
 _REORDERS_VALUE_HEADS = ("qwen35", "qwen35moe")
 
@@ -16,6 +20,21 @@ def source_modules(stored: TensorMap, outline: Outline) -> dict[str, str]:
     modules = dict(_modules_by_stored_name(stored))
     found = {tensor.name: {modules[name] for name in tensor.sources if name in modules} for tensor in outline.tensors}
     return {name: min(paths) for name, paths in found.items() if len(paths) == 1}
+
+
+def tensor_sensitivities(stored: TensorMap, outline: Outline, measured: Mapping[str, float]) -> dict[str, float]:
+    """Return the measured sensitivities by the file's tensors. Those that come from one module share its figure."""
+    matrices = [tensor for tensor in outline.tensors if len(tensor.shape) > 1 and tensor.name.endswith(".weight")]
+    modules = source_modules(stored, outline)
+    sources = {tensor.name: [modules[tensor.name]] for tensor in matrices if tensor.name in modules}
+    for tensor in matrices:
+        if tensor.layer is not None and (roles := re.fullmatch("ffn_(.+)_exps", tensor.role)):
+            sources[tensor.name] = [expert_matrix(tensor.layer, role) for role in roles[1].split("_")]
+    sources |= {"token_embd.weight": [EMBEDDINGS]}
+    sources.setdefault(head_name(matrices), []).append(HEAD)
+    readers = Counter(name for names in sources.values() for name in names)
+    known = {tensor: names for tensor, names in sources.items() if all(name in measured for name in names)}
+    return {tensor: sum(measured[name] / readers[name] for name in names) for tensor, names in known.items()}
 
 
 def column_order(stored: TensorMap, outline: Outline, tensor: GgufTensor) -> Tensor:

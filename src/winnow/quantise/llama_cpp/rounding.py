@@ -23,9 +23,9 @@ from winnow.model.codecs.ggml.types import BLOCK_CODECS
 from winnow.prune.methods.calibration import Weighted
 from winnow.quantise.gptq import Feedback
 from winnow.quantise.hessians import RoutedInputs, gather_inputs
+from winnow.quantise.llama_cpp.conversion import Conversion
 from winnow.quantise.llama_cpp.convert import Overrides
 from winnow.quantise.llama_cpp.draft import Draft
-from winnow.quantise.llama_cpp.files import open_gguf
 from winnow.quantise.llama_cpp.inputs import column_order, source_modules
 from winnow.quantise.llama_cpp.outline import GgufTensor, Outline
 from winnow.quantise.memory import expert_batches, gptq_budget
@@ -38,7 +38,7 @@ _DOWN = "ffn_down_exps"
 def write_rounded(
     runner: LayerRunner,
     outline: Outline,
-    converted: Path,
+    converted: Conversion,
     types: Mapping[str, str],
     overrides: Overrides,
     parts: Sequence[Weighted],
@@ -52,21 +52,20 @@ def write_rounded(
     """
     if not parts:
         raise WinnowError("Winnow's quantiser has no calibration sequence. Give `dataset` more, or raise refit_tokens.")
-    reader = open_gguf(converted)
-    draft = Draft(path, reader, types, overrides)
-    rounder, bits = (
-        _Rounder(runner, outline, reader, types, draft),
-        8 * draft.size_bytes / runner.weights.layout.parameters,
-    )
+    draft = Draft(path, converted.reader, types, overrides)
+    rounder = _Rounder(runner, outline, converted, types, draft)
+    bits = 8 * draft.size_bytes / runner.weights.layout.parameters
     if not draft.is_begun():
         saves.clear()  # first, or an interruption here would leave a save of layers that the draft lacks
         draft.begin()
     for step in sweep(runner, [part.tokens for part in parts], partial(gptq_budget, bits=bits), description, saves):
         rounder.fit_layer(step, [part.weights for part in parts])
         draft.flush()
+        converted.release()
     for tensor in outline.tensors:  # those that no layer of the sweep has written
         if tensor.name not in types or tensor.layer is None or tensor.layer >= runner.depth:
             rounder.write_plainly(tensor)
+            converted.release()
 
 
 def rounded_bytes(codec: BlockCodec, weights: Tensor, feedback: Feedback) -> Tensor:
@@ -79,13 +78,10 @@ def rounded_bytes(codec: BlockCodec, weights: Tensor, feedback: Feedback) -> Ten
 
 class _Rounder:
     def __init__(
-        self, runner: LayerRunner, outline: Outline, converted: gguf.GGUFReader, types: Mapping[str, str], draft: Draft
+        self, runner: LayerRunner, outline: Outline, converted: Conversion, types: Mapping[str, str], draft: Draft
     ) -> None:
         self._stored, self._device = runner.weights.map, runner.compute.device
-        self._outline, self._types, self._draft = outline, types, draft
-        self._tensors = {tensor.name: tensor for tensor in converted.tensors}
-        if self._tensors.keys() != {tensor.name for tensor in outline.tensors}:
-            raise WinnowError(f"{converted.data.filename} is from another converter. Delete that file, and run again.")
+        self._outline, self._converted, self._types, self._draft = outline, converted, types, draft
         self._modules = source_modules(self._stored, outline)
 
     def fit_layer(self, step: Step, weights: Sequence[Tensor]) -> None:
@@ -123,7 +119,7 @@ class _Rounder:
         module = step.runner.experts_of(step.layer)
         for is_down in {tensor.role == _DOWN for tensor in stacks}:
             alike = [tensor for tensor in stacks if (tensor.role == _DOWN) == is_down]
-            for experts in expert_batches(step.runner.weights.layout):
+            for experts in expert_batches(step.runner.weights.layout, step.runner.compute.machine):
                 feedback = Feedback(routed.estimates(module, experts, alike[0].shape[-1], is_down), COLUMNS)
                 for tensor in alike:  # gate and up read the same inputs
                     self._round(tensor, experts, feedback)
@@ -137,11 +133,11 @@ class _Rounder:
         return BLOCK_CODECS[self._types[tensor.name]]
 
     def _rows(self, tensor: GgufTensor) -> np.ndarray:
-        data = self._tensors[tensor.name].data
+        data = self._converted.tensor(tensor.name).data
         return data.reshape(-1, data.shape[-1])
 
     def _values(self, tensor: GgufTensor, rows: np.ndarray) -> Tensor:
-        values = np.array(gguf.dequantize(rows, self._tensors[tensor.name].tensor_type))
+        values = np.array(gguf.dequantize(rows, self._converted.tensor(tensor.name).tensor_type))
         if not np.isfinite(values).all():
             raise WinnowError(
                 f"{tensor.name} holds NaN or infinity, so it can't be quantised. The weights are damaged."

@@ -1,12 +1,14 @@
 """Choose a type for each tensor of a GGUF file, within a budget of bytes. This module imports no torch.
 
-A type's loss is its error times the tensor's sensitivity, which is assumed from the tensor's role and layer.
+A type's loss is its error times the tensor's sensitivity, which lies between what was measured and what is assumed from
+the tensor's role and layer.
 """
 
 import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence, Set
+from statistics import geometric_mean
 from typing import TYPE_CHECKING
 
 from winnow.errors import WinnowError
@@ -30,21 +32,29 @@ _ROLES = {"attn_v": 3, "attn_qkv": 5, "ffn_gate_up": 2, "ffn_down": 1.6}
 _FIRST_LAYERS_SHARE, _FIRST_LAYERS = 0.2, 2  # their errors pass through all others, and change the routing there
 # For each layer of the model. Equal noise in either cost Granite about 1, and the head is given a margin.
 _HEAD, _EMBEDDINGS = 3, 1
+_TRUST = 0.5
 
 
 class TypeChoice:
     """Holds the types that each tensor may take. Sizes are those of all tensors together, without the file's header."""
 
-    def __init__(self, tensors: Sequence["GgufTensor"], quantised: Set[str], pins: Pins) -> None:
-        """The tensors that are not among `quantised` stay as they are."""
+    def __init__(
+        self,
+        tensors: Sequence["GgufTensor"],
+        quantised: Set[str],
+        pins: Pins,
+        measured: Mapping[str, float] | None = None,
+    ) -> None:
+        """The tensors that are not among `quantised` stay as they are. `measured` has sensitivities, by tensor."""
         free = [tensor for tensor in tensors if tensor.name in quantised]
         _check_patterns(free, pins)
         depth = 1 + max(tensor.layer or 0 for tensor in tensors)
-        head = "output.weight" if any(tensor.name == "output.weight" for tensor in tensors) else "token_embd.weight"
+        assumed = {tensor.name: _assumed_sensitivity(tensor, depth, head_name(tensors)) for tensor in free}
+        sensitivities = _blended(assumed, measured or {})
         self._dtypes, self._is_pinned = {tensor.name: tensor.dtype for tensor in tensors}, bool(pins)
         self._options = {tensor.name: [Option(tensor.dtype, tensor.size_bytes(tensor.dtype), 0)] for tensor in tensors}
         for tensor in free:
-            sensitivity, errors = _sensitivity(tensor, depth, head), _allowed(tensor, pins).items()
+            sensitivity, errors = sensitivities[tensor.name], _allowed(tensor, pins).items()
             self._options[tensor.name] = [Option(name, tensor.size_bytes(name), sensitivity * e) for name, e in errors]
         self.least_bytes = sum(min(option.size_bytes for option in some) for some in self._options.values())
         self.most_bytes = sum(min(some, key=lambda option: option.loss).size_bytes for some in self._options.values())
@@ -67,6 +77,10 @@ class TypeChoice:
             raise WinnowError(refusal)
         chosen = allocate(self._options, budget).items()
         return {name: option.name for name, option in chosen if option.name != self._dtypes[name]}
+
+
+def head_name(tensors: Sequence["GgufTensor"]) -> str:
+    return "output.weight" if any(tensor.name == "output.weight" for tensor in tensors) else "token_embd.weight"
 
 
 def quantised_names(types: Mapping[str, str]) -> frozenset[str]:
@@ -112,7 +126,14 @@ def _allowed(tensor: "GgufTensor", pins: Pins) -> dict[str, float]:
     return fitting if tensor.dtype in _UNQUANTISED else fitting | {tensor.dtype: 0}
 
 
-def _sensitivity(tensor: "GgufTensor", depth: int, head: str) -> float:
+def _blended(assumed: Mapping[str, float], measured: Mapping[str, float]) -> dict[str, float]:
+    """Move the assumed sensitivities towards those that were measured, once both have the same geometric mean."""
+    ratios = {name: measured[name] / value for name, value in assumed.items() if measured.get(name, 0) > 0}
+    usual = geometric_mean(ratios.values()) if ratios else 1
+    return {name: value * (ratios.get(name, usual) / usual) ** _TRUST for name, value in assumed.items()}
+
+
+def _assumed_sensitivity(tensor: "GgufTensor", depth: int, head: str) -> float:
     if tensor.layer is None:
         return depth * (_HEAD * (tensor.name == head) + _EMBEDDINGS * (tensor.name != "output.weight"))
     by_role = _ROLES.get(re.sub("_(exps|shexp)$", "", tensor.role), 1)

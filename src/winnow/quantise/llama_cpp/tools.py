@@ -8,8 +8,8 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -97,21 +97,35 @@ def check_architecture(converter: Path, config: dict[str, Any]) -> None:
 
 def run_tool(words: Sequence[str | Path], failure: str, folder: Path | None = None) -> str:
     """Run a program in `folder`, log its output and return it. If it fails, raise `failure` with its last lines."""
-    environment = isolated_environment() | {"HF_HUB_OFFLINE": "1"}  # or the converter would fetch a config's code
-    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "encoding": "utf-8", "errors": "replace"}
-    lines = []
+    with started_tool(words, cwd=folder) as process:
+        return read_output(process, failure)
+
+
+@contextmanager
+def started_tool(words: Sequence[str | Path], **options: Any) -> Iterator[subprocess.Popen[str]]:
+    """Start a program with `Popen`'s options, for `read_output`. It is stopped when the block ends."""
+    options["env"] = isolated_environment() | {"HF_HUB_OFFLINE": "1"}  # or the converter would fetch a config's code
+    options |= {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "encoding": "utf-8", "errors": "replace"}
     with ExitStack() as stack:
         try:
-            process = stack.enter_context(child_process(isolated_command(words), cwd=folder, env=environment, **output))
+            process = stack.enter_context(child_process(isolated_command(words), **options))
         except OSError as error:
             raise WinnowError(f"{words[0]} can't be started ({error}). Install it again.") from error
-        for line in filter(None, map(str.rstrip, process.stdout or ())):
-            log.debug("%s", line)
-            lines.append(line)
-        process.wait()
-    if process.returncode:
-        shown = quoted_output(lines[-_LOG_LINES:])
-        raise WinnowError(f"{failure} It ended with status {process.returncode}, after these lines:{shown}")
+        yield process
+
+
+def read_output(process: subprocess.Popen[str], failure: str, until: str | None = None) -> str:
+    """Log and return a program's output, up to its end or to the line `until`, which it then must give."""
+    lines = []
+    for line in filter(None, map(str.rstrip, process.stdout or ())):
+        if line == until:
+            break
+        log.debug("%s", line)
+        lines.append(line)
+    else:
+        if process.wait() or until:
+            shown = quoted_output(lines[-_LOG_LINES:])
+            raise WinnowError(f"{failure} It ended with status {process.returncode}, after these lines:{shown}")
     return "\n".join(lines)
 
 

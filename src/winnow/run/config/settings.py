@@ -271,7 +271,7 @@ def _check_size(settings: Settings) -> None:
             f"tensor_types={settings.tensor_types}: it applies to Winnow's own GGUF files. Keep quantiser=winnow, and "
             "set a `format` such as Q4_K_M, or fit_gb with runtime=llama.cpp."
         )
-    if not settings.fit_gb and (filling := [name for name in formats if FORMATS[name].fills_budget]):
+    if not settings.fit_gb and (filling := [name for name in settings.format if FORMATS[name].fills_budget]):
         raise WinnowError(f"format={filling[0]} fills a budget. Set fit_gb, or name a `format` such as Q4_K_M.")
     if settings.fit_gb and not settings.fidelity:
         raise WinnowError(

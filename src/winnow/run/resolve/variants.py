@@ -10,8 +10,9 @@ from winnow.model.architecture.feasibility import kept_experts, ratio_keeping, w
 from winnow.model.architecture.layout import Layout
 from winnow.model.resolved import Original
 from winnow.prune.methods.catalog import BEST_METHOD, best_method, find_method, split_method
+from winnow.quantise.allocate import predicted_loss
 from winnow.quantise.containers.base import FormatSizes
-from winnow.quantise.formats import FORMATS, budget_formats
+from winnow.quantise.formats import AUTO, FORMATS, budget_formats
 from winnow.quantise.llama_cpp.tools import MissingTool
 from winnow.run.config.settings import Settings, refit_data_fault
 from winnow.run.resolve.sizes import predict_sizes
@@ -20,7 +21,7 @@ from winnow.store.pins import Pins
 _CANDIDATES = 4
 # A format beyond either limit is tried only if it needs the fewest experts removed.
 _MOST_USEFUL_RATIO, _ENOUGH_BITS = 0.5, 4
-_FILLING_BITS = (3, 3.5)  # a weight, which experts are removed to reach in a format that fills the budget
+_WORTH_BUILDING = 0.8  # of the loss that is predicted with every expert
 _NO_METHOD = "none"
 
 
@@ -72,7 +73,7 @@ def _variant(layout: Layout, settings: Settings, method: str, ratio: float, form
 
 
 def _candidates(settings: Settings, fit_gb: float, model: Original, pins: Pins) -> tuple[list[Variant], list[str]]:
-    layout, given = model.layout, settings.model_fields_set
+    layout, given, budget = model.layout, settings.model_fields_set, round(1e9 * fit_gb)
     sizes, notices = _usable_formats(settings, model, pins)
     every_ratio = (ratio_keeping(layout, count) for count in workable_counts(layout, settings.multiple_of))
     ratios = sorted(settings.ratio if "ratio" in given else [0, *every_ratio])
@@ -100,13 +101,13 @@ def _candidates(settings: Settings, fit_gb: float, model: Original, pins: Pins) 
         )
     if any(not variant.steps and not variant.is_quantised for variant in best_fits):
         return [], [f"The original fits in fit_gb={fit_gb:g} as it is, so no smaller model is made."]
-    named = _among_formats(settings, layout, sizes, [item for item in best_fits if not item.stored_as.fills_budget])
-    filled = [
-        variant
-        for variants in series
-        if variants and variants[0].stored_as.fills_budget
-        for variant in _filling(settings, layout, sizes[variants[0].format], variants, round(1e9 * fit_gb))
-    ]
+    grown = [_grown(variant, sizes[variant.format], budget) for variant in best_fits if variant.stored_as is not AUTO]
+    if "format" not in given:  # where every weight could have 8 bits, `fp8` is faster to make and to serve
+        grown = [item for item in grown if item.predicted_bytes != sizes[item.format].most_bytes.get(item.experts)]
+    named, filled = _among_formats(settings, layout, sizes, grown), []
+    for variants in (variants for variants in series if variants and variants[0].stored_as is AUTO):
+        within = [_grown(item, sizes[item.format], budget) for item in variants if item.predicted_bytes <= budget]
+        filled += within if "ratio" in given else _likely_best(layout, within)
     if 0 not in ratios:
         notices.append(
             f"fit_gb tries only ratio={settings.ratio}. Unset `ratio`, or add 0, to try keeping every expert."
@@ -134,23 +135,22 @@ def _among_formats(
     return [*whole, *_spread(pruned if "format" in given else useful or pruned[: len(methods)], room, len(methods))]
 
 
-def _filling(
-    settings: Settings, layout: Layout, sizes: FormatSizes, variants: list[Variant], budget: int
-) -> list[Variant]:
-    """Return a few of one method's variants, each grown to the budget. They come with the fewest removed first."""
-    fitting = [
-        variant.model_copy(update={"predicted_bytes": min(budget, sizes.most_bytes[variant.experts])})
-        for variant in variants
-        if variant.predicted_bytes <= budget
-    ]
-    if "ratio" in settings.model_fields_set:
-        return fitting
-    # The lower of the two is tried at any ratio, since a file that barely fits has its head and attention in 2 bits.
-    enough, more = (
-        [variant for variant in fitting if 8 * budget >= bits * layout.parameters_with(variant.experts)][:1]
-        for bits in _FILLING_BITS
-    )
-    return [*fitting[:1], *enough, *(variant for variant in more if variant.ratio <= _MOST_USEFUL_RATIO)]
+def _grown(variant: Variant, sizes: FormatSizes, budget: int) -> Variant:
+    """Return the variant at the size that it gets within the budget, which only some formats fill."""
+    most = sizes.most_bytes.get(variant.experts, variant.predicted_bytes)
+    return variant.model_copy(update={"predicted_bytes": min(budget, most)})
+
+
+def _likely_best(layout: Layout, variants: list[Variant]) -> list[Variant]:
+    """Return the variant with every expert, if there is one, and the one that should lose least if that is far less."""
+
+    def loss(variant: Variant) -> float:
+        bits = 8 * variant.predicted_bytes / layout.parameters_with(variant.experts)
+        return predicted_loss(bits, 1 - variant.groups / layout.experts)
+
+    whole = [variant for variant in variants if not variant.steps]
+    most = _WORTH_BUILDING * min(map(loss, whole), default=math.inf)
+    return [*whole, *sorted((variant for variant in variants if loss(variant) < most), key=loss)[:1]]
 
 
 def _loaded_bytes(layout: Layout, variant: Variant, wanted: str, runtimes: list[str]) -> int:

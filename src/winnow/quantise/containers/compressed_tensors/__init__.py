@@ -1,6 +1,7 @@
 """The container that vLLM and transformers load quantised weights from.
 
-`targets` names its tensors, adds them up and says which runtime takes them, and `write` assembles them.
+`targets` names its tensors, adds them up and says which runtime takes them, `mixed` chooses their bits, and `write`
+assembles them.
 """
 
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ class CompressedTensors(Safetensors):
     quantises = True
 
     def predict(self, formats: Sequence[Format], sizing: Sizing) -> dict[str, FormatSizes]:
+        from winnow.quantise.containers.compressed_tensors.mixed import added_bytes
         from winnow.quantise.containers.compressed_tensors.targets import Targets, predicted_bytes
 
         stored, counts, found = sizing.stored, sizing.counts, {}
@@ -31,7 +33,10 @@ class CompressedTensors(Safetensors):
                 found[format.name] = FormatSizes(fault=str(error))
             else:
                 sizes = {n: predicted_bytes(targets, n, sizing.keeps_mtp or n == counts[-1]) for n in counts}
-                found[format.name] = FormatSizes(size_bytes=sizes, runtimes=targets.runtimes)
+                added = {n: added_bytes(targets, n).values() for n in counts if format.fills_budget}
+                most = {n: sizes[n] + sum(parts) for n, parts in added.items()}
+                sizes |= {n: sizes[n] + min(parts) for n, parts in added.items()}  # with less it would be `int4`
+                found[format.name] = FormatSizes(size_bytes=sizes, most_bytes=most, runtimes=targets.runtimes)
         return found
 
     def _offered(self, record: Record) -> Sequence[str]:

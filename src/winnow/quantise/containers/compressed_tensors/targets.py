@@ -2,9 +2,9 @@
 
 import math
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from compressed_tensors import __version__ as library_version
@@ -21,6 +21,7 @@ from winnow.model.architecture.split import ROW_PARALLEL, Split, planned_gpus
 from winnow.model.checkpoint.tensor_map import TensorMap
 from winnow.model.codecs.base import FLOATS
 from winnow.model.codecs.grid import GridCodec
+from winnow.model.codecs.integers import INT8
 from winnow.model.tensors.names import DTYPES
 from winnow.quantise.containers.compressed_tensors import granite
 from winnow.quantise.formats import COMPRESSED_TENSORS, find_format
@@ -52,6 +53,13 @@ class Plain:
     is_routed: bool  # it shrinks with the number of experts
 
 
+class Part(NamedTuple):
+    """A layer's routed experts, which vLLM gives one scheme, or else all its other matrices."""
+
+    layer: int
+    is_routed: bool
+
+
 class Targets:
     """Targets lists what a quantised checkpoint stores, and refuses a model that can't take the format."""
 
@@ -73,11 +81,19 @@ class Targets:
             self.matrices.setdefault(layer, []).append(matrix)
         self.plain = dict(self._plain_tensors())
         self.runtimes = self._find_runtimes()
+        self._wide: Sequence[Part] = ()
+
+    def widen(self, parts: Sequence[Part]) -> None:
+        """Give those parts 8 bits."""
+        self._wide, codec = parts, INT8(self._codec.dtype, self._codec.group_size)
+        for layer, matrices in self.matrices.items():
+            matrices[:] = [replace(m, codec=codec) if Part(layer, m.is_routed) in parts else m for m in matrices]
 
     @property
     def scheme(self) -> Config:
         """The codec, as winnow.json records it."""
-        return {"preset": self.format.preset, "group_size": self._codec.group_size}
+        wide = {"layers_in_8_bits": self._wide_layers()} if self.format.fills_budget else {}
+        return {"preset": self.format.preset, "group_size": self._codec.group_size} | wide
 
     @property
     def ignored(self) -> list[str]:
@@ -100,17 +116,31 @@ class Targets:
         for section in sections(config):
             for key in ("quantization_config", "compression_config", "expert_dtype"):  # the original's format
                 section.pop(key, None)
-        scheme = preset_name_to_scheme(self.format.preset, ["Linear"])
-        assert scheme.weights
-        scheme.weights.group_size, scheme.format = self._codec.group_size, self.format.packing
+        groups = {}
+        for preset, targets in ((self.format.preset, ["Linear"]), ("W8A16", self._wide_patterns())):
+            if targets:
+                groups[f"group_{len(groups)}"] = scheme = preset_name_to_scheme(preset, targets)
+                assert scheme.weights
+                scheme.weights.group_size, scheme.format = self._codec.group_size, self.format.packing
         settings = QuantizationConfig(
-            config_groups={"group_0": scheme},
+            config_groups=groups,
             format=self.format.packing,
             quantization_status="compressed",
             ignore=self.ignored,
         ).model_dump(mode="json")
         config = self._as_mixtral.config(config) if self._as_mixtral else config
         return config | {"quantization_config": settings | {"version": library_version}}
+
+    def _wide_layers(self) -> dict[str, list[int]]:
+        kinds = {"experts": True, "dense": False}
+        return {kind: [part.layer for part in self._wide if part.is_routed == kinds[kind]] for kind in kinds}
+
+    def _wide_patterns(self) -> list[str]:
+        """Return patterns, which vLLM tries before a class's name. It has its own names for the modules in a layer."""
+        start = rf"re:(?!(.*\.)?mtp)(.*\.)?{self.stored.architecture.stack.rpartition('.')[2]}"
+        ends = {"experts": r"(?=.*\bexperts\b).*", "dense": r"(?!.*\bexperts\b).*"}
+        numbers = {kind: "|".join(map(str, layers)) for kind, layers in self._wide_layers().items() if layers}
+        return [rf"{start}\.({layers})\.{ends[kind]}" for kind, layers in numbers.items()]
 
     def _refuse(self, reason: str, remedy: str = "Choose a llama.cpp type, or format=source") -> NoReturn:
         raise WinnowError(
@@ -165,6 +195,8 @@ class Targets:
             faults["transformers"] = "takes its experts only fused and unquantised"
             if vllm.family(architecture.model_type) not in vllm.SINGLE_EXPERTS:
                 faults.setdefault("vllm", "is not known to take its experts one by one")
+        elif self.format.fills_budget:
+            faults["transformers"] = "takes one scheme for the experts of all layers"
         elif self.format.has_global_scale:
             faults["transformers"] = "ignores the global scales of its experts"
         elif is_packed and any(str(self._loaded_as(name)[1]).endswith(".weight") for name in self.plain):

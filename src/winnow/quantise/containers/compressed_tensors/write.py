@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from winnow.model.checkpoint.weights import Weights
 from winnow.model.tensors.files import Pending, Shards, shards_size, split_by_size, write_shard, write_shards
 from winnow.progress import progress
 from winnow.prune.methods.calibration import Weighted, split_sequences
+from winnow.quantise.containers.compressed_tensors.mixed import wide_parts
 from winnow.quantise.containers.compressed_tensors.targets import Plain, Targets
 from winnow.quantise.layer import Packed, fit_layers, round_layer
 from winnow.store.files import check_free_space, copy_files, whole_file, write_text
@@ -35,16 +36,21 @@ def write_quantised(
     most_tokens: int = 2**62,
     seed: int = 0,
     gpus: int | None = None,
+    budget: int = 0,
+    sensitivities: Mapping[str, float] | None = None,
     description: str = "quantise",
 ) -> dict[str, Any]:
     """Fill the folder with the runner's checkpoint in that format, and return a record of it.
 
     `sources` are tokens with weights, of which a seeded draw of `most_tokens` is used. With an `original`, each layer
     is also fitted to that model's stream. A format that reads no data uses neither.
-    `gpus` is as in `Targets`.
+    `gpus` is as in `Targets`. A format that fills a budget spends so many bytes, as the sensitivities say.
     """
     weights = runner.weights
     targets = Targets(weights.map, format, gpus)
+    if targets.format.fills_budget:
+        assert sensitivities
+        targets.widen(wide_parts(targets, budget, sensitivities))
     parts = _calibration(format, sources, most_tokens, seed, original is not None) if targets.format.reads_data else []
     if parts and original and getattr(weights.architecture.experts_module, "has_post_expert_norm", False):
         raise WinnowError(f"format={format} can't be fitted to the original: {weights.layout.unable['refit']}.")
@@ -72,7 +78,7 @@ def write_quantised(
     left = unwritten()  # with data, only those for multi-token prediction: no token reaches them
     with progress(description, len(left)) as bar:
         for index in left:
-            write_layer(index, round_layer(weights, targets.matrices[index], index, runner.compute.device))
+            write_layer(index, round_layer(weights, targets.matrices[index], index, runner.compute))
             bar.update()
     write_shards(folder, shards, description)
     copy_files(weights.folder, set(companion_files(weights.folder)) - {CONFIG, "README.md"}, folder)

@@ -21,7 +21,7 @@ def measured(folder, data=None, **machine):
 
 def kl_per_noise(model, matrix, draws=12):
     def log_probs():
-        return model(TOKENS.input_ids).logits[TOKENS.attention_mask.bool()].double().log_softmax(-1)
+        return model(TOKENS.input_ids).logits[:, 1:][TOKENS.attention_mask[:, 1:].bool()].double().log_softmax(-1)
 
     exact, before, kls = log_probs(), matrix.clone(), []
     generator = torch.Generator().manual_seed(0)

@@ -31,7 +31,9 @@ def measure_sensitivities(runner: LayerRunner, data: Weighted, seed: int, descri
     """Return the sensitivities of the linear modules, by path, and of the experts' matrices, head and embeddings."""
     # Padding runs as if it were text. It follows all that counts, and masked it may give NaN, which would flow back.
     tokens = Tokens(data.tokens.input_ids, torch.ones_like(data.tokens.attention_mask))
-    sums, probe = _Sums(runner), _Probe(data.weights, runner.weights.layout.vocabulary, seed)
+    weights = data.weights.clone()
+    weights[:, 0] = 0  # no answer is predicted from an attention sink, whose huge activations would drown all others
+    sums, probe = _Sums(runner), _Probe(weights, runner.weights.layout.vocabulary, seed)
 
     @torch.enable_grad()
     def final_gradient(batch: Batch) -> Tensor:
@@ -45,7 +47,7 @@ def measure_sensitivities(runner: LayerRunner, data: Weighted, seed: int, descri
     for stream, gradient in backward_sweep(runner, tokens, sensitivity_budget, description, final_gradient, sums.watch):
         stream, gradient = (tensor.flatten(2).float().square() for tensor in (stream, gradient))
         sums.totals[EMBEDDINGS] += (stream.mean(2) * gradient.sum(2)).sum()
-    return {name: float(total) / (2 * float(data.weights.sum())) for name, total in sorted(sums.totals.items())}
+    return {name: float(total) / (2 * float(weights.sum())) for name, total in sorted(sums.totals.items())}
 
 
 def _pieces(batch: Batch) -> Iterator[tuple[int, Tensor]]:

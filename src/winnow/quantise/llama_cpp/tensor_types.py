@@ -27,11 +27,11 @@ ERRORS = {
 }
 _UNQUANTISED = ("F32", "F16", "BF16")
 # A whole tensor matters about as much as any other of its layer, however large it is. So attention gets more bits
-# than the experts, and the more so the more experts there are.
-_ROLES = {"attn_v": 3, "attn_qkv": 5, "ffn_gate_up": 2, "ffn_down": 1.6}
+# than the experts, and the more so the more experts there are. The figures are Granite's.
+_ROLES = {"attn_q": 0.5, "attn_k": 0.6, "attn_v": 2, "attn_qkv": 3, "ffn_up": 1.4, "ffn_gate_up": 2.4, "ffn_down": 1.8}
 _FIRST_LAYERS_SHARE, _FIRST_LAYERS = 0.2, 2  # their errors pass through all others, and change the routing there
-# For each layer of the model. Equal noise in either cost Granite about 1, and the head is given a margin.
-_HEAD, _EMBEDDINGS = 3, 1
+_HEAD, _EMBEDDINGS = 4, 1  # for each layer of the model
+# A measurement misses what error feedback and changed routing do, so on Granite it alone is no better than these.
 _TRUST = 0.5
 
 

@@ -36,6 +36,7 @@ from winnow.quantise.containers.compressed_tensors.write import write_quantised
 from winnow.quantise.gptq import Feedback
 from winnow.quantise.llama_cpp.importance import squared_inputs
 from winnow.quantise.llama_cpp.rounding import rounded_bytes
+from winnow.quantise.sensitivity import measure_sensitivities
 from winnow.store.saves import Saves
 
 
@@ -116,6 +117,10 @@ def round_blocks(job: Job) -> Tensor:
     return torch.stack(errors).log()
 
 
+def sensitivity(job: Job) -> Tensor:
+    return torch.tensor([*measure_sensitivities(job.runner(), Weighted.evenly(job.tokens), 0, "sensitivity").values()])
+
+
 def importance(job: Job) -> Tensor:
     sums = squared_inputs(job.runner(), [(job.tokens, 1)], None, "importance")
     return torch.cat([sums[name].flatten() for name in sorted(sums)])
@@ -143,6 +148,7 @@ STAGES = {
     "refit": refit,
     **{f"quantise {format}": partial(quantise, format=format) for format in ("int4", "nvfp4", "fp8")},
     "round ggml": round_blocks,
+    "sensitivity": sensitivity,
     "importance": importance,
     "fidelity": fidelity,
     "generate": generate,

@@ -155,6 +155,7 @@ MAIN_STAGES = ["observe", "plan reconstruct", "refit", "importance", "fidelity",
         *(("granitemoe", stage) for stage in MAIN_STAGES),
         tiny.slow("granitemoe", "quantise int4"),
         tiny.slow("granitemoe", "round ggml"),
+        tiny.slow("granitemoe", "sensitivity"),
         *(tiny.slow(model_type, stage) for model_type in FAMILIES for stage in MAIN_STAGES),
     ],
 )
@@ -175,6 +176,16 @@ def test_a_layer_takes_a_few_transfers_whatever_its_experts(tmp_path):
     few, many = reading(8), reading(128)
     assert few["copies"] == many["copies"] == 4 and not many["blocking"]  # the router, and three projections
     assert few["launches"] == many["launches"]
+
+
+@pytest.mark.slow
+@with_accelerator
+def test_rounding_a_layer_takes_no_more_launches_with_more_experts(tmp_path):
+    def launches(experts):
+        folder = tiny.synthetic("qwen3_moe", tmp_path / str(experts), num_hidden_layers=1, num_experts=experts)
+        return counted(lambda: run_stage("quantise int4", folder, tmp_path, 4))["launches"]
+
+    assert launches(128) <= launches(32)
 
 
 @with_accelerator

@@ -1,17 +1,21 @@
 """GPTQ rounds as its paper does, on the inputs that the stock model gives each matrix."""
 
+from functools import partial
+
 import pytest
 import torch
 from compressed_tensors.quantization import FP4_E2M1_DATA
 from torch.testing import assert_close
 
-from winnow.engine.sweep import Step
+from winnow.engine.experts import inner_activation
+from winnow.engine.sweep import Step, sweep
 from winnow.model.codecs.fp4 import NVFP4
 from winnow.model.codecs.integers import INT4
 from winnow.quantise.gptq import gptq, round_to_nearest
 from winnow.quantise.hessians import Hessian, gather_inputs
 from winnow.quantise.llama_cpp.importance import squared_inputs
 from winnow.quantise.llama_cpp.squares import INPUTS
+from winnow.quantise.memory import gathered_rows, gptq_budget
 
 import tiny
 
@@ -105,7 +109,22 @@ def test_the_sums_are_those_of_the_stock_model_token_by_token(checkpoint):
             experts[chosen] += (count * gates.square() / stream.square().mean())[:, None, None] * x.outer(x)
     for path in paths:
         assert_close(dense[path].products, attention, rtol=1e-4, atol=1e-4)
-    assert_close(torch.stack([routed.hessian(e, 32).products for e in range(8)]), experts, rtol=1e-3, atol=1e-3)
+    assert_close(routed.hessians(range(8), 32).products, experts, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_moe", tiny.slow("gpt_oss"), tiny.slow("nemotron_h")])
+def test_the_sums_of_several_experts_are_those_of_each_alone(model_type):
+    runner, tokens = tiny.runner(tiny.shared(model_type)), tiny.tokens([40] * 4)
+    for step in sweep(runner, [tokens], partial(gptq_budget, bits=4), "test"):
+        if routed := gather_inputs(step, [], [tokens.attention_mask.float()])[1]:
+            break
+    module, counts = runner.experts_of(step.layer), routed.counts.tolist()
+    assert max(counts) > 2 * gathered_rows(32) and len(set(counts)) > 2
+    found = routed.hessians(range(3, 8), runner.weights.layout.shape.expert_width, module)
+    for expert, products in enumerate(found.products, 3):
+        rows, weights = (part.split(counts)[expert] for part in (routed.rows, routed.weights))
+        inner = inner_activation(module, expert, routed.inputs.rows(rows))
+        assert_close(products, (inner * weights[:, None]).T @ inner, rtol=1e-4, atol=1e-4)
 
 
 def test_the_importance_matrix_is_the_diagonal_of_the_same_sums(checkpoint):

@@ -118,6 +118,11 @@ def _run(operation, *args, **kwargs):
     return _mapped(wrapped, result) if device.type == NAME else result
 
 
+def _attention(operation, query, *args, **kwargs):
+    """Run it as one kernel, or taken apart where a gradient must pass through it."""
+    return (operation.decompose if query.requires_grad else partial(_run, operation))(query, *args, **kwargs)
+
+
 def _mapped(function, value):
     """Apply the function to each tensor in nested lists. torch's `tree_map` would take most of the stand-in's time."""
     if isinstance(value, list | tuple):
@@ -219,7 +224,7 @@ def install():
     for operation in (aten.empty.memory_format, aten.empty_strided.default, aten._copy_from.default):
         library.impl(operation, partial(_run, operation), "PrivateUse1")
     attention = aten.scaled_dot_product_attention.default  # one kernel on a GPU, and otherwise taken apart by torch
-    library.impl(attention, partial(_run, attention), "AutogradPrivateUse1")
+    library.impl(attention, partial(_attention, attention), "AutogradPrivateUse1")
     # A backend in Python has no allocator, for the device or for pinned memory.
     _device_constructors()  # remembers the real `torch.empty`, by which `with torch.device(...)` knows it
     torch.empty, torch.Tensor.is_pinned = _pinning(torch.empty), _is_pinned

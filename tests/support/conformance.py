@@ -26,6 +26,8 @@ from winnow.evaluate.inference.load import load_model
 from winnow.model.architecture.derive import Architecture
 from winnow.model.checkpoint.weights import Weights
 from winnow.prune.checkpoint.plan import LayerPlan
+from winnow.prune.methods.calibration import Weighted
+from winnow.quantise.sensitivity import measure_sensitivities
 
 import planning
 import tiny
@@ -82,6 +84,8 @@ def outcome(model_type, folder):
         assert reason, refusal
         return f"Refused: {reason[1] or reason[2]}"
     check(source, layers, folder)
+    sensitivities = measure_sensitivities(tiny.runner(source), Weighted.evenly(TOKENS), 0, "test")
+    assert all(sensitivities[f"experts.{layer}.down"] > 0 for layer in layers) and sensitivities["embeddings"] > 0
     limits = {"reroute": "`reconstruct`, `razor` and `ream`", "refit": "`+refit`", "merge": "merges"}
     unable = Weights(source).layout.unable
     return "Passes" + "".join(f", without {limits[ability]}: {reason}" for ability, reason in unable.items())

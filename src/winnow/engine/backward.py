@@ -54,6 +54,12 @@ def backward_sweep(
     runner.offload.wait()
 
 
+def input_gradient(inputs: Tensor, outputs: Tensor, gradient: Tensor) -> Tensor:
+    """Take the outputs' gradient back to the inputs, in this thread, which has been prepared for the job's device."""
+    with torch.autograd.set_multithreading_enabled(False):
+        return torch.autograd.grad(outputs, inputs, gradient.to(outputs.dtype))[0]
+
+
 class _Traced(nn.Module):
     """Runs a layer forwards and backwards, which turns `gradient` from that of its output into that of `stream`."""
 
@@ -68,5 +74,5 @@ class _Traced(nn.Module):
         self.stream = hidden_states.detach().requires_grad_()
         result = self.layer(self.stream.clone(), *args, **kwargs)  # a layer may write to its input
         output = result[0] if isinstance(result, tuple) else result
-        (self.gradient,) = torch.autograd.grad(output, self.stream, self.gradient.to(output.dtype))
+        self.gradient = input_gradient(self.stream, output, self.gradient)
         return tree_map_only(Tensor, Tensor.detach, result)

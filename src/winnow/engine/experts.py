@@ -27,6 +27,17 @@ def inner_activation(experts: Any, expert: int, inputs: Tensor) -> Tensor:
     return _inner(experts, partial(_project, experts, expert), inputs).contiguous()
 
 
+def inner_activations(experts: Any, ids: Tensor, inputs: Tensor) -> Tensor:
+    """Return that of several experts, each on as many rows of its own: [B, T, D] -> [B, T, I]."""
+
+    def project(name: str, rows: Tensor) -> Tensor:
+        matrices = getattr(experts, name)[ids]
+        output = rows @ (matrices if experts.is_transposed else matrices.mT)
+        return (output + getattr(experts, f"{name}_bias")[ids, None] if experts.has_bias else output).flatten(0, 1)
+
+    return _inner(experts, project, inputs).unflatten(0, inputs.shape[:2])
+
+
 def expert_output(experts: Any, expert: int, inputs: Tensor) -> Tensor:
     """Return one expert's output: [T, D] -> [T, D]."""
     ids = torch.full((len(inputs),), expert, device=inputs.device)

@@ -1,24 +1,22 @@
 """Gather XᵀX of the inputs of a layer's matrices, which is what GPTQ needs of the calibration data.
 
-Letters: T tokens, K experts per token, D stream width, C a matrix's columns.
+Letters: T tokens, K experts per token, D stream width, B experts, C a matrix's columns.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from winnow.engine.backends import routed_rows
 from winnow.engine.batch import Batch
-from winnow.engine.experts import inner_activation
+from winnow.engine.experts import inner_activations
 from winnow.engine.offload import Offloaded, Table
 from winnow.engine.sweep import Step
 from winnow.quantise.inputs import collecting
-from winnow.quantise.memory import GATHERED_ROWS
+from winnow.quantise.memory import gathered_rows
 
 # Per column: an estimate from this many rows counts as much as the prior. With under one, feedback left Granite's down
 # projections worse on other rows than no feedback did.
@@ -27,26 +25,30 @@ _PRIOR_ROWS = 3
 
 @dataclass(frozen=True)
 class Hessian:
-    """Holds Σ w x xᵀ over some rows x with weights w, and Σ w and Σ w², which tell how far to trust it."""
+    """Holds Σ w x xᵀ over some rows x with weights w, and Σ w and Σ w², which tell how far to trust it.
+
+    It may hold a batch of them, along a first axis.
+    """
 
     products: Tensor  # [C, C]
     sums: Tensor  # [2]
 
     @staticmethod
-    def empty(columns: int, device: torch.device) -> "Hessian":
-        return Hessian(torch.zeros(columns, columns, device=device), torch.zeros(2, device=device))
+    def empty(columns: int, device: torch.device, *batch: int) -> "Hessian":
+        return Hessian(torch.zeros(*batch, columns, columns, device=device), torch.zeros(*batch, 2, device=device))
 
     def add(self, rows: Tensor, weights: Tensor) -> None:
-        scaled = rows.float() * weights.sqrt()[:, None]
-        self.products.addmm_(scaled.T, scaled)
-        self.sums.add_(torch.stack([weights.sum(), weights.square().sum()]))
+        """Add rows [T, C] with their weights [T], or a batch of those to the first matrices of a batch."""
+        scaled, first = rows.float() * weights.sqrt()[..., None], slice(len(rows) if rows.ndim == 3 else None)
+        (Tensor.baddbmm_ if rows.ndim == 3 else Tensor.addmm_)(self.products[first], scaled.mT, scaled)
+        self.sums[first] += torch.stack([weights.sum(-1), weights.square().sum(-1)], -1)
 
     def estimate(self, prior: Tensor | None = None) -> Tensor:
         """Return the matrix, moved towards the prior by as much as it lacks rows. The default prior is diagonal."""
-        columns, mine = len(self.products), _with_unit_mean(self.products)
-        prior = torch.diag((mine.diagonal() + 1) / 2) if prior is None else _with_unit_mean(prior)
-        rows = self.sums[0].square() / self.sums[1].clamp(min=1e-30)
-        return prior.lerp(mine, rows / (rows + _PRIOR_ROWS * columns))
+        columns, mine = self.products.shape[-1], _with_unit_mean(self.products)
+        prior = ((mine.diagonal(0, -2, -1) + 1) / 2).diag_embed() if prior is None else _with_unit_mean(prior)
+        rows = self.sums[..., :1, None].square() / self.sums[..., 1:, None].clamp(min=1e-30)
+        return mine.lerp_(prior, 1 - rows / (rows + _PRIOR_ROWS * columns))
 
 
 @dataclass(frozen=True)
@@ -55,23 +57,35 @@ class RoutedInputs:
 
     inputs: Offloaded  # [T, D]
     pooled: Tensor  # XᵀX of all experts together
-    by_expert: dict[int, tuple[Tensor, Tensor]]  # its rows, and their weights times their squared gates
+    counts: Tensor  # of each expert's rows, on the host
+    rows: Tensor  # [T × K], one expert's after another's
+    weights: Tensor  # of those rows, times their squared gates
 
-    def hessian(self, expert: int, columns: int, features: Callable[[Tensor], Tensor] = lambda rows: rows) -> Hessian:
-        """Return XᵀX of the `features` of the expert's inputs."""
-        hessian = Hessian.empty(columns, self.pooled.device)
-        if expert in self.by_expert:
-            for rows, weights in zip(*(part.split(GATHERED_ROWS) for part in self.by_expert[expert]), strict=True):
-                hessian.add(features(self.inputs.rows(rows)), weights)
-        return hessian
+    def hessians(self, experts: range, columns: int, module: nn.Module | None = None) -> Hessian:
+        """Return XᵀX of those experts' inputs, or with their `module` that of their down projections' inputs.
+
+        All experts that have rows left take their next ones together, so the launches don't grow with the experts.
+        """
+        device, most = self.pooled.device, gathered_rows(len(self.pooled))
+        counts, order = self.counts[experts.start : experts.stop].sort(descending=True, stable=True)
+        ids = order + experts.start
+        starts, there, ids = torch.stack([(self.counts.cumsum(0) - self.counts)[ids], counts, ids]).to(device)
+        found = Hessian.empty(columns, device, len(experts))
+        for done in range(0, int(counts[0]), most):
+            active = slice(int((counts > done).sum()))
+            offsets = torch.arange(done, min(done + most, int(counts[0])), device=device)
+            is_real = offsets < there[active, None]
+            places = (starts[active, None] + offsets) * is_real
+            rows = self.inputs.rows(self.rows[places].flatten()).unflatten(0, places.shape)
+            found.add(inner_activations(module, ids[active], rows) if module else rows, self.weights[places] * is_real)
+        places = ids.argsort()
+        return Hessian(found.products[places], found.sums[places])
 
     def estimates(self, module: nn.Module, experts: range, columns: int, is_down: bool) -> Tensor:
         """Return the estimates [B, C, C] for those experts' down projections, or else for their gate and up."""
-        if not is_down:
-            return torch.stack([self.hessian(expert, columns).estimate(self.pooled) for expert in experts])
-        # The experts' neurons are unrelated, so there is no pooled matrix for these.
-        inner = (self.hessian(expert, columns, partial(inner_activation, module, expert)) for expert in experts)
-        return torch.stack([hessian.estimate() for hessian in inner])
+        if is_down:  # the experts' neurons are unrelated, so there is no pooled matrix for these
+            return self.hessians(experts, columns, module).estimate()
+        return self.hessians(experts, columns).estimate(self.pooled)
 
 
 def gather_inputs(
@@ -94,8 +108,9 @@ def gather_inputs(
     if not sums.routing:
         return hessians, None
     chosen, gates = map(torch.cat, zip(*sums.routing, strict=True))
-    by_expert = {expert: (rows, gate) for expert, rows, gate in routed_rows(chosen, gates, architecture.experts)}
-    return hessians, RoutedInputs(sums.inputs.stored, hessians.pop(architecture.experts_path).estimate(), by_expert)
+    order, counts = chosen.flatten().argsort(stable=True), chosen.flatten().bincount(minlength=architecture.experts)
+    routing = (counts.cpu(), order // chosen.shape[1], gates.flatten()[order])
+    return hessians, RoutedInputs(sums.inputs.stored, hessians.pop(architecture.experts_path).estimate(), *routing)
 
 
 @dataclass
@@ -144,4 +159,4 @@ class _Sums:
 
 
 def _with_unit_mean(matrix: Tensor) -> Tensor:
-    return matrix / matrix.diagonal().mean().clamp(min=1e-30)
+    return matrix / matrix.diagonal(0, -2, -1).mean(-1).clamp(min=1e-30)[..., None, None]

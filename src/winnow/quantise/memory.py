@@ -7,9 +7,9 @@ from winnow.engine.budget import Budget, Demand, Footprint, Machine, Needs, byte
 from winnow.model.architecture.layout import Layout
 from winnow.prune.memory import refit_footprint
 
-GATHERED_ROWS = 8192  # of one expert's inputs, at once
 SENSITIVITY_HEAD_TOKENS = 256  # whose logits are held at once
 
+_LEAST_GATHERED_ROWS = 16
 _BACKWARD_TOKENS = 2048  # in a batch, at most
 _BACKWARD_PASSES = 4  # a backward pass takes the memory of this many forward passes
 _CPU_SOLVER_BYTES = 2**31
@@ -18,6 +18,11 @@ _DENSE_MATRICES = 12  # in a layer, at most: attention, the router and a shared 
 # GPTQ holds this many float32 copies of a matrix, and of its inputs' XᵀX.
 _MATRIX_COPIES, _HESSIAN_COPIES = 7, 4
 _GATE_UP_COPIES = 6  # of both together, which only the codecs with a lighter search round at once
+
+
+def gathered_rows(width: int) -> int:
+    """Return how many of each expert's inputs are added to its XᵀX at once. They take less room than rounding does."""
+    return max(_LEAST_GATHERED_ROWS, width // 4)
 
 
 def experts_at_once(layout: Layout, machine: Machine) -> int:
@@ -69,9 +74,8 @@ def gptq_budget(
     hessians = 4 * (4 * shape.width**2 + shape.dense_width**2 + (shape.heads * shape.head_width) ** 2)
     dense = 4 * (_MATRIX_COPIES * widest * shape.width + _HESSIAN_COPIES * widest**2)
     experts = experts_at_once(layout, machine) * _expert_solver_bytes(layout)
-    gathered = min(tokens, GATHERED_ROWS) * (2 * shape.width + 4 * shape.expert_width) * 4
     routing, inputs = tokens * shape.top_k * (3 * 8 + 3 * 4), tokens * shape.width * size
-    footprint = Footprint(max(hessians + dense, experts + gathered) + routing, inputs)
+    footprint = Footprint(max(hessians + dense, experts) + routing, inputs)
     if original:  # its layer or the solver is beside the layer that is rounded, which is tried on a copy of the stream
         refit = refit_footprint(layout, size, layout.experts, tokens)
         beside = original.parts.largest_layer * size + refit.device + routing

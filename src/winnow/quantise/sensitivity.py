@@ -7,6 +7,7 @@ So noise of relative squared error e costs e times that. With x a token's input 
 Letters: T tokens, K experts per token, R rows, C columns.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,10 +19,11 @@ from torch import Tensor, nn
 
 from winnow.data.tokens import Tokens
 from winnow.engine.backends import intercept
-from winnow.engine.backward import backward_sweep
+from winnow.engine.backward import backward_sweep, input_gradient
 from winnow.engine.batch import Batch
 from winnow.engine.experts import sorted_outputs, ungated
 from winnow.engine.runner import LayerRunner
+from winnow.errors import WinnowError
 from winnow.prune.methods.calibration import Weighted
 from winnow.quantise.allocate import EMBEDDINGS, HEAD, expert_matrix
 from winnow.quantise.memory import SENSITIVITY_HEAD_TOKENS, sensitivity_budget
@@ -41,13 +43,20 @@ def measure_sensitivities(runner: LayerRunner, data: Weighted, seed: int, descri
         with runner.head.register_forward_hook(partial(sums.watch_linear, HEAD)):
             for first, hidden in _pieces(batch):
                 logits = runner.logits(hidden.requires_grad_())
-                gradients += torch.autograd.grad(logits, hidden, probe.gradient(logits.detach(), first))
+                gradients.append(input_gradient(hidden, logits, probe.gradient(logits.detach(), first)))
         return torch.cat(gradients).view_as(batch.hidden)
 
     for stream, gradient in backward_sweep(runner, tokens, sensitivity_budget, description, final_gradient, sums.watch):
         stream, gradient = (tensor.flatten(2).float().square() for tensor in (stream, gradient))
         sums.totals[EMBEDDINGS] += (stream.mean(2) * gradient.sum(2)).sum()
-    return {name: float(total) / (2 * float(weights.sum())) for name, total in sorted(sums.totals.items())}
+    found = {
+        name: float(total) / (2 * float(weights.sum().clamp(min=1e-9))) for name, total in sorted(sums.totals.items())
+    }
+    if faulty := [name for name, value in found.items() if not math.isfinite(value)]:
+        raise WinnowError(
+            f"The gradient at {faulty[0]} is NaN or infinity in {runner.compute.dtype_name}. Try dtype=float32."
+        )
+    return found
 
 
 def _pieces(batch: Batch) -> Iterator[tuple[int, Tensor]]:
@@ -75,7 +84,7 @@ class _Probe:
         probabilities = logits.float().softmax(1)
         noise = probabilities.sqrt().mul_(signs)
         noise -= probabilities.mul_(noise.sum(1, keepdim=True))
-        return noise.mul_(self._factors[first : first + count, None].to(logits.device)).to(logits.dtype)
+        return noise.mul_(self._factors[first : first + count, None].to(logits.device))
 
 
 class _Sums:
@@ -87,15 +96,15 @@ class _Sums:
     def watch(self, index: int, layer: nn.Module) -> Iterator[None]:
         with ExitStack() as hooks:
             for path, module in layer.named_modules():
-                if isinstance(module, nn.Linear):
+                if type(module) is nn.Linear:  # a subclass may apply its weights otherwise
                     name = f"{self._stack}.{index}.{path}"
                     hooks.enter_context(module.register_forward_hook(partial(self.watch_linear, name)))
             if index in self._runner.weights.architecture.moe_layers:
                 hooks.enter_context(intercept(self._runner.experts_of(layer), partial(self._run_experts, index)))
             yield
 
-    def watch_linear(self, name: str, module: Any, arguments: tuple[Tensor, ...], outputs: Any) -> None:
-        if isinstance(outputs, Tensor) and outputs.requires_grad:
+    def watch_linear(self, name: str, module: Any, arguments: tuple[Tensor, ...], outputs: Tensor) -> None:
+        if outputs.requires_grad:
             self._watch({name: slice(None)}, arguments[0], outputs, _mean_squares(module.weight, 1))
 
     def _run_experts(self, index: int, experts: Any, hidden: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:

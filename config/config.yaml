@@ -45,10 +45,17 @@ model: ibm-granite/granite-3.1-1b-a400m-instruct
 
 ## Compression
 
-# The most that the weights may take, in GB or as 8GiB. Winnow then builds a few mixes of fewer experts and fewer bits, within
-# `ratio`, `method` and `format` where you set those, and recommends the best. Leave room for the KV cache.
-# fit_gb: null
-# Whose formats fit_gb chooses among: vllm, transformers or llama.cpp.
+# The most that the weights may take, in GB or as 8GiB, or a list such as [8, 12, 16]. Winnow then builds a few mixes of fewer
+# experts and fewer bits, within `ratio`, `method` and `format` where you set those, and recommends the best.
+# fit_gb: []
+# In place of fit_gb: the GPU memory that the served model may take, with its context. `auto` is that of this host's GPU.
+# vram_gb: null
+# With llama.cpp, the host memory that it may take: for the experts that vram_gb has no room for, or else for all of it.
+# ram_gb: null
+# The tokens of a conversation that the printed commands make room for, such as 32k. By default 4096, and for vLLM
+# without vram_gb as many as fit.
+# context: null
+# Whose formats a budget chooses among: vllm, transformers or llama.cpp, which `ollama` also names.
 # runtime: vllm
 # How the weights are stored: `source` as in the original; fp8, int4, nvfp4 or, with fit_gb, mixed as compressed-tensors;
 # a llama.cpp type such as Q4_K_M; or `auto`, which leaves the choice to fit_gb, as is done unasked, and for llama.cpp is

@@ -104,7 +104,7 @@ def test_answer_kl_equals_an_independent_computation_for_smaller_and_compared_mo
 
 def test_every_pair_has_a_difference_that_is_tighter_than_the_two_intervals(measured):
     pairs, (_, quarter, half, *_) = table(measured, "comparisons.csv"), measured.summary()
-    (pair,) = (pair for pair in pairs if (pair["model"], pair["other"]) == ("reap 0.5", "reap 0.25"))
+    (pair,) = (pair for pair in pairs if (pair["model"], pair["other"]) == ("4 of 8 experts", "6 of 8 experts"))
     assert len(pairs) == 6
     assert float(pair["answer_kl_difference"]) == pytest.approx(float(half["answer_kl"]) - float(quarter["answer_kl"]))
     assert float(pair["answer_kl_difference_low"]) > float(half["answer_kl_low"]) - float(quarter["answer_kl_high"])

@@ -207,7 +207,7 @@ def test_settings_that_cannot_work_are_refused(project, config, cause):
 def test_a_budget_ends_with_one_recommended_file_and_its_command(project):
     budget = sizes(project, format="fp8")[6, "fp8"] * 1.02
     listed = project.run("--dry-run", fit_gb=budget)
-    assert planned_jobs(listed)["quantise"] == 2 and "per 1,000 tokens" in listed and "nvfp4, all experts" in listed
+    assert planned_jobs(listed)["quantise"] == 2 and "per 1,000 tokens" in listed and "all 8 experts, " in listed
     printed = project.run(fit_gb=budget)
     rows = project.summary()[1:]
     (best,) = (row for row in rows if row["recommended"] == "True")
@@ -262,7 +262,10 @@ def test_a_gguf_file_is_fitted_scored_and_served(tmp_path):
     command = f"{shlex.join(words[:-1])} {{checkpoint}} --host 127.0.0.1 --port {{port}}"
     with serving(ServerOptions(command, 1, 120, False), next(copy.glob("*.gguf")), 0, tmp_path / "log") as server:
         ((_, reply),) = server.post_all("completions", [{"prompt": "sift", "max_tokens": 2, "temperature": 0}])
-    assert "text" in reply["choices"][0] and "llama-server --jinja --model granite" in (copy / "README.md").read_text()
+    assert (
+        "text" in reply["choices"][0]
+        and "llama-server --jinja --ctx-size 4096 --parallel 1 --model granite" in (copy / "README.md").read_text()
+    )
 
 
 @needs_llama_cpp

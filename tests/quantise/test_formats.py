@@ -15,7 +15,7 @@ from winnow.model.checkpoint.headers import Header
 from winnow.model.checkpoint.weights import Weights
 from winnow.model.resolved import Original
 from winnow.model.tensors.names import DTYPES
-from winnow.quantise.containers.base import Sizing
+from winnow.quantise.containers.base import Serving, Sizing
 from winnow.quantise.formats import FORMATS, GGUF, budget_formats, find_format
 from winnow.quantise.gptq import round_to_nearest
 
@@ -61,7 +61,7 @@ def test_its_container_predicts_its_size_and_has_a_command_for_each_runtime(name
     if FORMATS[name].for_budget:
         assert (sizes.size_bytes[12] < layout.size_bytes) == container.quantises
     written = {"runtimes": sizes.runtimes, "file": "model", "scheme": {"group_size": 32}}
-    commands = container.serving_commands(Path("a b"), {"size_bytes": 1, "quantisation": written}, layout)
+    commands = container.serving_commands(Path("a b"), {"size_bytes": 1, "quantisation": written}, layout, Serving())
     assert sizes.runtimes and list(commands) == sizes.runtimes and set(commands) <= set(container.runtimes)
     assert all(any(word.startswith("a b") for word in shlex.split(command)) for command in commands.values())
 

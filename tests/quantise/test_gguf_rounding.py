@@ -168,7 +168,7 @@ def test_the_workflow_writes_and_measures_pruned_and_whole_files_with_their_pins
     assert float(rows["Q8_0", "0.0"]["kl"]) < float(rows["Q3_K_M", "0.0"]["kl"]) < float(rows["Q3_K_M", "0.25"]["kl"])
     for ratio in ("0.0", "0.25"):
         folder = project.results / rows["Q3_K_M", ratio]["checkpoint"]
-        assert {path.suffix for path in folder.iterdir()} == {".gguf", ".json", ".md"}
+        assert {path.suffix for path in folder.iterdir()} == {".gguf", ".json", ".md", ""}
         how, settings = (read_record(folder / "winnow.json")[key] for key in ("quantisation", "settings"))
         assert how["file"].endswith("-winnow-Q3_K_M.gguf")
         assert (settings["quantiser"], settings["tensor_types"]) == ("winnow", {"attn_k": "Q5_K"})

@@ -10,6 +10,7 @@ import pytest
 from winnow.evaluate.servers.command import splitting_gpus
 from winnow.model.architecture.split import Split, planned_gpus
 from winnow.model.checkpoint.inspection import read_layout
+from winnow.quantise.containers.base import Serving
 from winnow.quantise.containers.compressed_tensors.targets import Targets
 from winnow.quantise.formats import COMPRESSED_TENSORS
 from winnow.stages import quantise
@@ -79,7 +80,7 @@ def test_the_vocabulary_must_split_too():
 def test_the_command_takes_the_fewest_gpus_that_hold_the_weights(gb, gpu_gb, flags):
     record = {"size_bytes": gb * 1e9, "quantisation": {"scheme": {"group_size": 64}, "gpus": 4, "runtimes": ["vllm"]}}
     layout = real_configs.layout("Qwen3-30B-A3B")
-    command = COMPRESSED_TENSORS.serving_commands(Path("a b"), record, layout, gpu_gb * 1e9)["vllm"]
+    command = COMPRESSED_TENSORS.serving_commands(Path("a b"), record, layout, Serving(gpu_bytes=gpu_gb * 1e9))["vllm"]
     assert shlex.split(command) == ["vllm", "serve", "a b", *flags.split(), "--max-model-len", "auto"]
 
 

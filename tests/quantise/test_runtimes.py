@@ -151,7 +151,7 @@ def candidates(**models):
         }
         subject = SimpleNamespace(label=name, variant=SimpleNamespace(steps=()))
         results.append(ModelResult(subject, size_gb=1, fidelity=fidelity, scores=scores))
-    settings = tiny.settings(fit_gb=2, baseline=False, tolerance=0.05)
+    settings = tiny.settings(baseline=False, tolerance=0.05).model_copy(update={"fit_gb": 2})
     return SimpleNamespace(settings=settings, variants=[1], benchmarks={"smoke": ""}), results
 
 

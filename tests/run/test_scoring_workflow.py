@@ -103,7 +103,7 @@ def test_the_page_opens_offline_and_text_stays_text(scored):
             crossed = np.array(shown.first.evaluate(OPACITY)).reshape(len(plan), 9, 8, 9).any((1, 3))
             assert [np.flatnonzero(~layer).tolist() for layer in crossed] == [entry["keep"] for entry in plan.values()]
 
-        page.get_by_text("reap 0.25, smoke: 8 lost").click()
+        page.get_by_text("6 of 8 experts, smoke: 8 lost").click()
         page.get_by_text("Smoke/0: wrong answer").first.click()
         before, after = page.locator("pre:visible").all()
         assert after.inner_text().startswith(SCRIPT) and before.inner_text().startswith("```python")

@@ -54,7 +54,10 @@ def test_one_command_leaves_a_checkpoint_and_a_table(finished):
     assert (smaller["smoke"], "humaneval" in smaller) == ("0.0", False)
     assert "partial, the first 2 of 20" in smaller["notes"]
     assert "only `smoke` is scored" in finished.printed
-    assert (finished.results / "summary.md").read_text() in finished.printed
+    summary = (finished.results / "summary.md").read_text()
+    assert finished.printed.count("\n|--") == 1 < summary.count("\n|--")
+    assert summary.split("\n\n")[1] in finished.printed and summary.partition("Recommendation\n")[2] in finished.printed
+    assert "The only candidate is 6 of 8 experts" in finished.printed
     assert finished.printed.count(f"Checkpoint: results/{smaller['checkpoint']}") == 1
 
     data = pd.read_csv(finished.results / "data.csv")
@@ -73,12 +76,14 @@ def test_one_command_leaves_a_checkpoint_and_a_table(finished):
 
 
 def test_a_run_shows_a_line_per_job_and_ends_with_what_to_open(finished):
-    before, _, ending = finished.printed.partition((finished.results / "summary.md").read_text())
+    before, _, ending = finished.printed.partition((finished.results / "summary.md").read_text().split("\n\n")[1])
     lines = re.findall(r"^ *(\d+)/(\d+) +[\d:]+  (\w+) ", before, re.MULTILINE)
     logs = finished.results.glob("logs/*/*.log")
     assert sorted(rule for _, _, rule in lines) == sorted(log.parent.name for log in logs)
     assert [(int(done), int(total)) for done, total, _ in lines] == [(n + 1, len(lines)) for n in range(len(lines))]
-    assert len(before.splitlines()) <= len(lines) + 6, before
+    assert len(before.splitlines()) <= len(lines) + 6 + 4, before  # with the two first lines, and the title
+    assert re.search(r"^Making 6 of 8 experts \(.* GB\).\nThat stores about .* GB", before, re.MULTILINE)
+    assert not list(finished.results.glob("logs/running/*"))
     assert re.findall(r"^(\w+): results/", ending, re.MULTILINE) == ["Report", "Table", "Checkpoint"]
     assert "winnow chat results/checkpoints/" in ending
 

@@ -42,7 +42,8 @@ def serve(repositories, gated=(), header_faults=()):
             if action in ("tree", "paths-info"):
                 deep = "recursive=true" in url.query.lower() or action == "paths-info"
                 return self.reply(200, json.dumps([entry(folder, p) for p in path.glob("**/*" if deep else "*")]))
-            siblings = [{"rfilename": str(p.relative_to(folder))} for p in folder.rglob("*") if p.is_file()]
+            files = (p for p in folder.rglob("*") if p.is_file())
+            siblings = [{"rfilename": str(p.relative_to(folder)), "size": p.stat().st_size} for p in files]
             return self.reply(200, json.dumps({"id": match[2], "sha": COMMIT, "siblings": siblings}))
 
         do_HEAD = do_POST = do_GET

@@ -71,6 +71,25 @@ rule fetch_compared:
         "../scripts/run_stage.py"
 
 
+stage = stages["fetch_gguf"]
+
+
+rule fetch_gguf:
+    """Download a GGUF file in `compare`, and compare its tokens with the original's."""
+    input:
+        tokenizer=stage.input("tokenizer"),  # from fetch_companions
+        checks=stage.input("checks"),  # the token files and lm-eval's tasks, so that bad input is refused first
+    output:
+        stage.output,
+    log:
+        stage.log,
+    localrule: True
+    conda:
+        "../envs/tools.yaml"
+    script:
+        "../scripts/run_stage.py"
+
+
 stage = stages["fetch_harness_data"]
 
 

@@ -36,7 +36,7 @@ targets, to stop early:
 commands, each with a --help:
   init        write winnow.yaml, which explains every key, and the profiles
   chat        talk to a checkpoint
-  export      copy a checkpoint for `hf upload`
+  export      copy a checkpoint, or a run's GGUF files, for `hf upload`
   gc          list or delete what no recent run needs
   synth       write a model with random weights from a config.json
 
@@ -44,7 +44,8 @@ main keys, after --config or in winnow.yaml:
   model       a Hub id or a folder (default: a small Granite model)
   dataset     name[subset](split):N, with commas between sources (default: a general mix)
   fit_gb      the size to fit; Winnow then chooses the ratio and the format
-  runtime     vllm, transformers or llama.cpp, for fit_gb (default: vllm)
+  vram_gb     or your GPU's memory, with room for `context` tokens, such as 32k
+  runtime     vllm, transformers or llama.cpp, for those (default: vllm)
   format      source, fp8, int4, nvfp4, Q4_K_M, ..., auto, or a list (default: source)
   ratio       the share of experts to remove, or a list (default: 0.25)
   method      reap, weighted_energy, ..., or a list (default: {BEST_METHOD})

@@ -33,9 +33,10 @@ def mark_as_run() -> None:
 @contextmanager
 def child_process(words: Sequence[str | Path], **options: Any) -> Iterator[subprocess.Popen[Any]]:
     """Start a program with `Popen`'s options. It is stopped, with its workers, when the block or the run ends."""
+    options.setdefault("stdin", subprocess.DEVNULL)
     quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "start_new_session": True}
     with (
-        subprocess.Popen(words, start_new_session=True, **{"stdin": subprocess.DEVNULL} | options) as process,
+        subprocess.Popen(words, start_new_session=True, **options) as process,
         subprocess.Popen(["sh", "-c", _WATCHDOG, str(process.pid)], stdin=subprocess.PIPE, **quiet) as watchdog,
     ):
         is_over = threading.Event()

@@ -1,5 +1,7 @@
 """Define the models that a run measures: the original, its smaller variants, and those in `compare`."""
 
+from pathlib import Path
+
 from pydantic import BaseModel
 
 from winnow.model.resolved import Model
@@ -15,6 +17,9 @@ class Variant(BaseModel, frozen=True):
     ratio: float
     groups: int  # distinct experts per layer
     experts: int  # stored per layer, which is more only with merge_keep_router
+    original_experts: int
+    parameters: int
+    has_rival_methods: bool = False  # in its run, so that its label names its method
     format: str = SOURCE.name
     predicted_bytes: int = 0  # 0 where it is not known
 
@@ -42,10 +47,18 @@ class Variant(BaseModel, frozen=True):
         return "+".join([self.planner, *self.steps[1:]])
 
     @property
+    def bits(self) -> float:
+        """Of a weight on average, or 0 where the size is not known."""
+        return 8 * self.predicted_bytes / self.parameters
+
+    @property
     def label(self) -> str:
-        if not self.steps:
-            return f"{self.format}, all experts" if self.is_quantised else "all experts"
-        return f"{self.method} {self.ratio}" + (f" {self.format}" if self.is_quantised else "")
+        """What it is called, such as `21 of 32 experts, 2.8 bits`."""
+        kept = f"{self.groups} of" if self.steps else "all"
+        method = f" by {self.method}" if self.steps and self.has_rival_methods else ""
+        bits, format = f"{self.bits:.1f} bits" * bool(self.bits), self.format * (not self.stored_as.fills_budget)
+        stored = f", {' in '.join(filter(None, (bits, format)))}" if self.is_quantised else ""
+        return f"{kept} {self.original_experts} experts{method}{stored}"
 
     @property
     def is_smaller(self) -> bool:
@@ -71,6 +84,8 @@ class Subject(BaseModel, frozen=True):
     def label(self) -> str:
         if self.variant:
             return self.variant.label
+        if self.model.gguf_files and not self.model.commit:
+            return Path(self.name).name
         return "original" if self.method == "baseline" else self.name
 
     @property
@@ -99,9 +114,9 @@ class Subject(BaseModel, frozen=True):
     @property
     def in_engine(self) -> bool:
         """Whether Winnow's engine can run it, and not only its runtime's server."""
-        return self.stored_as.container.in_engine
+        return self.stored_as.container.in_engine and not self.model.gguf_files
 
     @property
     def is_gguf(self) -> bool:
         """Whether `llama-server` runs it. Only the code that drives that program asks."""
-        return self.stored_as.container is GGUF
+        return self.stored_as.container is GGUF or bool(self.model.gguf_files)

@@ -137,6 +137,23 @@ def fetch_weights(name: str, commit: str) -> None:
         hub.snapshot_download(name, revision=commit, allow_patterns=shard_names(folder) if is_listed else PICKLED)
 
 
+def file_sizes(name: str, revision: str | None, subject: str) -> tuple[str, dict[str, int]]:
+    """Return a revision's commit, and the size of each of its files."""
+    with explained(f"{subject}: the Hub does not give {name}", _MODEL_REMEDY):
+        info = hub.model_info(name, revision=revision, files_metadata=True)
+    return str(info.sha), {file.rfilename: file.size or 0 for file in info.siblings or ()}
+
+
+def fetch_file(name: str, commit: str, file: str) -> Path:
+    """Return a file's path in the cache. It uses the network only if the file is not there."""
+    with explained(f"{name}: {file} can't be downloaded", "Check the network and the free disk space."):
+        return Path(hub.hf_hub_download(name, file, revision=commit))
+
+
+def is_cached(name: str, commit: str, file: str) -> bool:
+    return isinstance(hub.try_to_load_from_cache(name, file, revision=commit), str)
+
+
 def is_fetched(name: str, commit: str) -> bool:
     """Return whether the cache still holds the model. It never uses the network."""
     config = hub.try_to_load_from_cache(name, CONFIG, revision=commit)

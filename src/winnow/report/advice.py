@@ -1,6 +1,7 @@
 """Say which model to ship, or else what to try."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from winnow.prune.methods.catalog import BEST_METHOD
 from winnow.report.files import RunFiles
@@ -8,7 +9,27 @@ from winnow.report.model_results import ModelResult
 from winnow.report.verdicts import NO_BASELINE, NO_SCORE, TOO_CLOSE, TOO_LOW, UNPAIRED
 
 SERVE = "To serve it: "
+_FAR_MORE = 2  # times the answer KL on text like the calibration data
 _LEAST_SHARE = 0.5  # of the original's top-1 tokens, or of some benchmark's tasks, that shows that a model works
+
+
+def by_budget(files: RunFiles, model_results: list[ModelResult]) -> Iterator[tuple[RunFiles, list[ModelResult]]]:
+    """Yield the run as it would be with each of its budgets alone."""
+    if not files.budgets:
+        yield files, model_results
+    for fit_gb, variants in files.budgets.items():
+        models = [model for model in files.models if model.subject.variant in (None, *variants)]
+        results = [result for result in model_results if result.subject.variant in (None, *variants)]
+        yield replace(files, settings=files.settings.model_copy(update={"fit_gb": fit_gb}), models=models), results
+
+
+def all_advice(files: RunFiles, model_results: list[ModelResult]) -> list[str]:
+    """Return the advice for each budget, and then what holds for all."""
+    lines = []
+    for within, results in by_budget(files, model_results):
+        headline, *steps = advice(within, results)
+        lines += [f"For {within.settings.fit_gb:g} GB. {headline}" if len(files.budgets) > 1 else headline, *steps]
+    return [*lines, *calibration_notice(files, model_results)]
 
 
 def recommended(files: RunFiles, model_results: list[ModelResult]) -> ModelResult | None:
@@ -36,9 +57,12 @@ def advice(files: RunFiles, model_results: list[ModelResult]) -> list[str]:
         if settings.fit_gb:
             scores = f"are {within} on every score" if best.changes else _without_baseline(files, best, model_results)
             claim = f"It has the lowest answer KL of those that fit in {settings.fit_gb:g} GB and {scores}."
+        if len(_candidates(files, model_results)) == 1:
+            judged = f"it is {within} on every score" if best.changes else "no score of the original's was measured"
+            claim = f"It is the only candidate, and {judged}."
         partial = f" The scores are partial (limit={settings.limit})." if best.partial else ""
         return [
-            f"Recommended: {_named(best, original)}. {claim}{partial}{_tool_calls(best)}",
+            f"Recommended: {_named(best, original)}. {claim}{partial}{_figures(best, model_results)}",
             *_use(files, best, model_results),
         ]
     if not (candidates := _candidates(files, model_results)):
@@ -50,7 +74,8 @@ def advice(files: RunFiles, model_results: list[ModelResult]) -> list[str]:
     findings = "; ".join(_not_kept(closest)) or "no score was measured"
     return [
         f"No model is recommended: none is shown to be {within} on every score. "
-        f"The least damaged is {_named(closest, original)}: {findings}.{_tool_calls(closest)}",
+        f"The {'least damaged' if len(candidates) > 1 else 'only candidate'} is {_named(closest, original)}: "
+        f"{findings}.{_figures(closest, model_results)}",
         *(_use(files, closest, model_results) if settings.fit_gb else ()),
         *(f"Try {step}." for step in _steps(files, closest)),
     ]
@@ -137,6 +162,22 @@ def _not_kept(result: ModelResult, *names: str) -> list[str]:
             why = verdict.obstacle or needed
             findings.append(f"{column} is {verdict.name}" + (f" ({why})" if why else ""))
     return findings
+
+
+def _figures(result: ModelResult, model_results: list[ModelResult]) -> str:
+    """Return the sentences that must go with a model's name: what it has lost on other text, and how rivals do."""
+    if not (own := result.answer_kl) or not own.value:
+        return _tool_calls(result)
+    text = ""
+    if result.off_calibration and (other := result.off_calibration.answer_kl) and other.value > _FAR_MORE * own.value:
+        text += (
+            f" It has lost far more on other kinds of text: an answer KL of {other.value:.2g} against {own.value:.2g}."
+        )
+    for rival in model_results:
+        if rival.subject.method == "compare" and rival is not result and (kl := rival.answer_kl) and kl.value:
+            text += f" It has {own.value / kl.value:.2g} times the answer KL of {rival.subject.label}"
+            text += f", which takes {rival.size_gb:.3g} GB."
+    return text + _tool_calls(result)
 
 
 def _tool_calls(result: ModelResult) -> str:

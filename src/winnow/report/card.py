@@ -4,6 +4,7 @@ import json
 import logging
 import re
 import textwrap
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from huggingface_hub import metadata_load
 from winnow.errors import first_line
 from winnow.model.architecture.feasibility import expert_count_warning
 from winnow.model.architecture.layout import Layout
+from winnow.quantise.containers.base import Serving
 from winnow.quantise.formats import container_of
 from winnow.report.public_names import hub_name, public_settings
 from winnow.report.tables import markdown_text
@@ -25,6 +27,7 @@ log = logging.getLogger(__name__)
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 _START, _END = "<!-- Winnow rewrites this table after each evaluation. -->", "<!-- End of Winnow's table. -->"
 _MEASUREMENTS = re.compile(f"{re.escape(_START)}.*?{re.escape(_END)}", re.DOTALL)
+_COMMANDS = re.compile(r"(<!-- Winnow rewrites these commands.*?-->).*?(<!-- End of Winnow's commands. -->)", re.DOTALL)
 _NOT_MEASURED = "Nothing has been measured yet."
 
 
@@ -35,12 +38,14 @@ def write_card(folder: Path, original: Path, layout: Layout) -> None:
     write_text(folder / CARD, card_text(metadata, sizes, read_record(folder / RECORD), layout))
 
 
-def update_card(folder: Path, measurements: str) -> None:
-    """Replace the card's measurements, and nothing that its publisher wrote."""
+def update_card(folder: Path, measurements: str | None, commands: Sequence[str]) -> None:
+    """Replace the card's measurements and the commands that Winnow gave it, and nothing that its publisher wrote."""
     if not (path := folder / CARD).exists():
         return
     before = path.read_text(encoding="utf-8", errors="surrogateescape")
-    if (text := _MEASUREMENTS.sub(lambda _: _marked(measurements), before)) != before:
+    text = _MEASUREMENTS.sub(lambda _: _marked(measurements), before) if measurements else before
+    block = "".join(f"    {command}\n" for command in commands)
+    if (text := _COMMANDS.sub(lambda found: f"{found[1]}\n\n{block}\n{found[2]}", text)) != before:
         write_text(path, text, errors="surrogateescape")
 
 
@@ -50,6 +55,8 @@ def card_text(metadata: dict[str, Any], original: dict[str, Any], record: dict[s
     quantisation = record.get("quantisation", {})
     container = container_of(record)
     metadata = {"library_name": container.library(record), "tags": ["winnow", "mixture-of-experts"]} | metadata
+    lacks_towers = bool(layout and layout.has_towers and "file" in quantisation)
+    metadata |= {"pipeline_tag": "text-generation"} if lacks_towers else {}
     if settings.get("revision"):  # only models from the Hub have one
         metadata["base_model"] = settings["model"]
         metadata |= {"base_model_relation": "quantized"} if quantisation else {}
@@ -68,7 +75,8 @@ def card_text(metadata: dict[str, Any], original: dict[str, Any], record: dict[s
         settings=settings,
         warning=layout and expert_count_warning(layout, record["plan"]["experts"]),
         quantisation=quantisation,
-        commands=container.serving_commands(Path(), record, layout),
+        lacks_towers=lacks_towers,
+        commands=container.serving_commands(Path(), record, layout, Serving()),
         gpu_flags=container.gpu_flags(record, layout),
         measurements=_marked(_NOT_MEASURED),
         recipe=textwrap.indent(recipe, "    "),  # no name in the settings can break out of that

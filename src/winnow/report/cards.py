@@ -7,7 +7,6 @@ from winnow.report.card import update_card
 from winnow.report.contamination import MARK, exposed_columns
 from winnow.report.files import RunFiles
 from winnow.report.model_results import HARNESS_MEAN, ModelResult
-from winnow.report.public_names import public_names
 from winnow.report.tables import Row, markdown_table
 from winnow.store.contents import Contents
 from winnow.store.files import read_record, write_record
@@ -24,9 +23,10 @@ def update_cards(files: RunFiles, model_results: list[ModelResult]) -> None:
             continue
         folder = files.results / result.checkpoint
         found = [*_fidelity_rows(files, result), *_score_rows(files, model_results[0], result)]
-        if rows := _with_earlier(files.results, folder, found):
-            shown = [{name: cell for name, cell in row.items() if name not in ("evidence", "key")} for row in rows]
-            update_card(folder, f"{markdown_table(shown)}\n\n{_LEGEND}")
+        rows = _with_earlier(files.results, folder, found)
+        shown = [{name: cell for name, cell in row.items() if name not in ("evidence", "key")} for row in rows]
+        legend = " ".join(filter(None, (_LEGEND, result.subject.stored_as.note)))
+        update_card(folder, f"{markdown_table(shown)}\n\n{legend}" if rows else None, result.card_commands)
 
 
 def _with_earlier(results: Path, checkpoint: Path, found: list[Row]) -> list[Row]:
@@ -49,10 +49,8 @@ def _row(measure: str, original: str | None, value: str | None, change: str | No
 
 def _fidelity_rows(files: RunFiles, result: ModelResult) -> list[Row]:
     samples, rows = {sample.label: sample for sample in files.heldout}, []
-    is_local = {source.spec.label: source.kind == "local" for source in files.sources}
-    names = public_names({label: is_local[label] for label in samples})
     for label, divergence in result.by_source.items():
-        name, cells = names[label], divergence.cells()
+        name, cells = files.heldout_names[label], divergence.cells()
         tokens, calls = cells["answer_tokens"], cells["tool_calls_compared"]
         if divergence.answer_kl:
             use = ", not calibrated on" if samples[label].is_off_calibration else ""

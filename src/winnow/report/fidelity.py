@@ -14,6 +14,9 @@ from winnow.report.bootstrap import mean_over_rows, share_over_rows
 from winnow.report.statistics import Score
 from winnow.report.tables import Row
 
+PLAIN_COLUMNS = ("plain_kl", "plain_kl_p999", "plain_top1_agreement")
+_MOST_PROMPT = 0.05  # of a plain text's tokens, such as the BOS between its rows
+
 
 @dataclass(frozen=True)
 class Divergence:
@@ -61,6 +64,7 @@ class Divergence:
         """Return the figures, by their columns in `fidelity.csv`."""
         is_answer = self.kinds != Kind.PROMPT
         cells: Row = {"tokens": len(self.kl), "kl": float(self.kl.mean()), "top1_agreement": float(self.agrees.mean())}
+        cells["kl_p999"] = float(np.quantile(self.kl, 0.999))
         cells |= score_cells("answer_kl", self.answer_kl) | {"answer_rows": len(np.unique(self.rows[is_answer]))}
         for name, chosen in {"answer": is_answer, **{kind.name.lower(): self.kinds == kind for kind in Kind}}.items():
             kl = self.kl[chosen]
@@ -69,6 +73,19 @@ class Divergence:
             cells[f"{name}_kl_p99"] = float(np.quantile(kl, 0.99)) if len(kl) else None
         counts = {"tool_calls": len(set(self.calls) - {NO_CALL}), "tool_calls_compared": len(self._originals_calls[0])}
         return cells | counts | score_cells("tool_calls_reproduced", self.tool_calls)
+
+    def plain_cells(self, lengths: Sequence[int]) -> Row:
+        """Return the figures of `llama-perplexity` for a plain text in sequences of those lengths, or else nothing.
+
+        It counts the predictions from the second half of each sequence, but for the last.
+        """
+        counted = np.concatenate([np.isin(np.arange(n), np.arange(n // 2, n - 1)) for n in lengths])
+        is_plain = self.kinds[0] != Kind.PROMPT and (self.kinds == Kind.PROMPT).mean() < _MOST_PROMPT
+        if not is_plain or not counted.any():
+            return {}
+        kl, agrees = self.kl[counted], self.agrees[counted]
+        figures = (kl.mean(), np.quantile(kl, 0.999), agrees.mean())
+        return dict(zip(PLAIN_COLUMNS, map(float, figures), strict=True))
 
     @cached_property
     def _originals_calls(self) -> tuple[np.ndarray, np.ndarray]:

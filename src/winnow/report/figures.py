@@ -10,12 +10,14 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import FormatStrFormatter, LogFormatter, MaxNLocator
 
 from winnow.report.model_results import ModelResult
 from winnow.report.statistics import Score
 
 P = ParamSpec("P")
+
+LOGARITHMIC = "answer KL"  # a panel whose title or unit begins so has a log axis, and so no original
 
 _STYLE = {
     "svg.fonttype": "none",  # the browser draws the text, so any script shows
@@ -44,6 +46,17 @@ def _svg(draw: Callable[P, Figure]) -> Callable[P, str]:
     return text
 
 
+class _MinorLabels(LogFormatter):
+    """Writes 0.02 in place of 2e-02, on the ticks that matplotlib would label."""
+
+    def __call__(self, value: float, place: int | None = None) -> str:
+        return super().__call__(value, place) and f"{value:g}"
+
+
+def _is_ladder(members: Sequence[ModelResult]) -> bool:
+    return all(member.subject.stored_as.fills_budget for member in members)
+
+
 def _series(model_results: Sequence[ModelResult]) -> list[tuple[str, list[ModelResult], dict[str, Any]]]:
     """Return each method's models, with a look that is the same in every figure."""
     groups: dict[str, list[ModelResult]] = {}
@@ -69,6 +82,10 @@ def against_size(
     for place, (title, measure) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, columns, place, title=title, xlabel="size (GB)", ylabel=unit)
         origin = [(model_results[0].size_gb, score.value)] if (score := measure(model_results[0])) else []
+        if (unit or title).startswith(LOGARITHMIC):
+            axes.set_yscale("log")
+            axes.yaxis.set_major_formatter(FormatStrFormatter("%g"))
+            axes.yaxis.set_minor_formatter(_MinorLabels(labelOnlyBase=False, minor_thresholds=(2, 0.5)))
         for name, members, look in _series(model_results):
             measured = ((member.size_gb, score) for member in members if member.size_gb and (score := measure(member)))
             points = sorted(measured, key=lambda point: point[0])
@@ -78,7 +95,7 @@ def against_size(
             if is_quantised and members[0] is model_results[0]:  # as a point, it would crowd the others into a corner
                 legend[f"original, {sizes[0]:.3g} GB"] = axes.axhline(values[0], color="black", linestyle="--", lw=1)
                 continue
-            if members[0].subject.variant and not is_quantised:
+            if members[0].subject.variant and (not is_quantised or _is_ladder(members)):
                 axes.plot(
                     *zip(*zip(sizes, values, strict=True), *origin, strict=True), color=look["color"], linewidth=1
                 )
@@ -88,7 +105,7 @@ def against_size(
                     axes.vlines(size, score.low, score.high, color=look["color"], alpha=0.45, linewidth=2.5)
         for result in model_results if is_quantised else ():
             if (variant := result.subject.variant) and result.size_gb and (score := measure(result)):
-                label, point = f"{variant.format}, {variant.experts}", (result.size_gb, score.value)
+                label, point = variant.label.replace(" experts", ""), (result.size_gb, score.value)
                 offset, side = (6, "left") if variant.steps else (-6, "right")  # rivals have about one size
                 axes.annotate(label, point, (offset, 2), textcoords="offset points", fontsize=7, ha=side)
         axes.grid(alpha=0.2)

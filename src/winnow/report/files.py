@@ -5,10 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
+from safetensors import safe_open
 
 from winnow.data.sources.spec import Source
 from winnow.evaluate.subjects import Subject, Variant
 from winnow.model.resolved import Original
+from winnow.quantise.containers.base import Serving
+from winnow.report.public_names import public_names
 
 TABLES = (
     *("summary.csv", "summary.md", "report.html", "runs.csv", "answers.csv"),
@@ -28,6 +31,11 @@ class SampleFiles:
     @property
     def use(self) -> str:
         return "calibration" if self.is_calibration else "off calibration" if self.is_off_calibration else "held out"
+
+    def lengths(self) -> list[int]:
+        """Return how many tokens each sequence has."""
+        with safe_open(self.tokens, "numpy") as file:
+            return file.get_tensor("attention_mask").sum(1).tolist()
 
 
 @dataclass(frozen=True)
@@ -52,7 +60,7 @@ class ReportSettings(BaseModel, frozen=True):
     dataset: str
     heldout: str | None
     decontaminate: list[str] | None
-    fit_gb: float | None
+    fit_gb: float | None  # the largest budget, also where it was worked out from the memory
     runtime: str
     tolerance: float
     baseline: bool
@@ -74,13 +82,20 @@ class RunFiles:
     statistics: dict[str, Path]  # by calibration source
     benchmarks: dict[str, str]  # name -> its task file's name
     can_grade: bool
-    gpu_bytes: int  # of the submitting host's smallest; 0 where it is not known
+    budgets: dict[float, list[Variant]]
+    serving: Serving
     notices: list[str]
     command: list[str]  # that started the run
 
     @property
     def heldout(self) -> list[SampleFiles]:
         return [sample for sample in self.samples if not sample.is_calibration]
+
+    @property
+    def heldout_names(self) -> dict[str, str]:
+        """What each held-out source is called, by its label: a local one without its folders."""
+        is_local = {source.spec.label: source.kind == "local" for source in self.sources}
+        return public_names({sample.label: is_local[sample.label] for sample in self.heldout})
 
     @property
     def variants(self) -> list[Variant]:

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from winnow.data.kinds import Kind
 from winnow.evaluate.code.grade import REASONS
-from winnow.quantise.formats import FORMATS
+from winnow.quantise.formats import GGUF
 from winnow.report.files import RunFiles
 from winnow.report.model_results import ModelResult, all_columns, by_answer_kl
 from winnow.report.statistics import Change, Score
@@ -32,7 +32,7 @@ def overview(rows: list[Row], model_results: list[ModelResult]) -> list[Row]:
     columns = all_columns(model_results)
     is_quantised = any(result.subject.variant and result.subject.variant.is_quantised for result in model_results)
     return [
-        {"method": row["model"] if row["method"] == "compare" else row["method"], "ratio": row["ratio"]}
+        {"method": result.subject.label if row["method"] == "compare" else row["method"], "ratio": row["ratio"]}
         | {"format": row["format"] if is_quantised else None}
         | {name: row[name] for name in _BRIEF}
         | {name: _with_interval(row, name) for name in ("answer_kl", "off_calibration_kl", "tool_calls_reproduced")}
@@ -43,7 +43,7 @@ def overview(rows: list[Row], model_results: list[ModelResult]) -> list[Row]:
     ]
 
 
-def by_source(model_results: list[ModelResult]) -> list[Row]:
+def by_source(files: RunFiles, model_results: list[ModelResult]) -> list[Row]:
     def row(cells: Row) -> Row:
         calls = f"{cells['tool_calls_compared']} of {cells['tool_calls']}" if cells["tool_calls"] else None
         return (
@@ -57,7 +57,7 @@ def by_source(model_results: list[ModelResult]) -> list[Row]:
         )
 
     return [
-        {"model": result.subject.label, "source": source} | row(divergence.cells())
+        {"model": result.subject.label, "source": files.heldout_names[source]} | row(divergence.cells())
         for result in model_results
         for source, divergence in result.by_source.items()
     ]
@@ -84,7 +84,7 @@ def legends(files: RunFiles, model_results: list[ModelResult]) -> list[str]:
         )
     if any(result.fidelity and result.fidelity.tool_calls for result in model_results):
         lines.append("tool_calls_reproduced is a share of the held-out calls that the original reproduces exactly.")
-    notes = (format.note for format in FORMATS.values() if any(item.stored_as is format for item in files.variants))
+    notes = (GGUF.note if result.subject.is_gguf else result.subject.stored_as.note for result in model_results)
     lines += dict.fromkeys(filter(None, notes))
     if files.heldout or all_columns(model_results):
         lines.append("Brackets hold 95% intervals.")

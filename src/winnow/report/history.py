@@ -10,7 +10,7 @@ from winnow.store.files import read_record, write_record
 
 _SETTINGS = (
     *("revision", "chat_template", "dtype", "dataset", "batch_size", "seq_len", "packing", "seed", "source_weights"),
-    *("fit_gb", "runtime", "quantiser", "tensor_types"),
+    *("fit_gb", "vram_gb", "ram_gb", "context", "runtime", "quantiser", "tensor_types"),
     *("multiple_of", "protect", "merge_keep_router", "probe_tokens", "refit_tokens", "mtp"),
     *("heldout", "off_calibration", "limit", "server_command"),
     *("lm_eval_chat_template", "lm_eval_shots", "lm_eval_generation", "lm_eval_metric"),
@@ -31,6 +31,13 @@ def run_records(results: Path) -> list[Row]:
     """Return the finished runs, the earliest first."""
     records = map(read_record, results.glob("runs/*.summary.json"))
     return sorted(records, key=lambda record: (record["finished"], record["run"]))
+
+
+def latest_run(results: Path) -> Row | None:
+    """Return the finished run that the tables describe, if there is one."""
+    marker = next(results.glob("runs/*.reported"), None)
+    path = marker and results / "runs" / f"{marker.read_text(encoding='utf-8')}.summary.json"
+    return read_record(path) if path and path.exists() else None
 
 
 def write_runs(files: RunFiles) -> None:

@@ -23,7 +23,17 @@ _USUAL_K = (5, 10, 100)
 _FEW_ROWS = 5
 _OWN_COLUMNS = (
     *("model", "method", "ratio", "format", "experts", "parameters", "recommended", "checkpoint", "notes"),
-    *("kl", "answer_kl", "off_calibration_kl", "tool_calls_reproduced", "tolerance", "prompt", "samples", "thinking"),
+    *(
+        "kl",
+        "kl_p999",
+        "answer_kl",
+        "off_calibration_kl",
+        "tool_calls_reproduced",
+        "tolerance",
+        "prompt",
+        "samples",
+        "thinking",
+    ),
     *("humaneval", "humaneval_plus", "mbpp", "mbpp_plus", "smoke"),
 )
 
@@ -37,6 +47,7 @@ class ModelResult:
     parameters: int | None = None
     size_gb: float | None = None
     serving: dict[str, str] = field(default_factory=dict)  # commands, by runtime
+    card_commands: list[str] = field(default_factory=list)  # the same, to be run in its folder
     checkpoint: str | None = None  # its folder, relative to the results folder
     fidelity: Divergence | None = None  # over the held-out sources
     off_calibration: Divergence | None = None  # over those in `off_calibration`
@@ -102,7 +113,11 @@ def _model_result(files: RunFiles, model: ModelFiles) -> ModelResult:
     if sizes and variant:
         result.checkpoint = model.record.parent.relative_to(files.results).as_posix()
         container = variant.stored_as.container
-        result.serving = container.serving_commands(model.record.parent, sizes, files.model.layout, files.gpu_bytes)
+        folder, layout = model.record.parent, files.model.layout
+        serving = container.placed(files.serving, folder, sizes)
+        result.serving = container.serving_commands(folder, sizes, layout, serving)
+        on_any_host = serving.model_copy(update={"gpu_bytes": 0})
+        result.card_commands = list(container.serving_commands(Path(), sizes, layout, on_any_host).values())
     if sizes:
         result.parameters, result.size_gb = sizes["parameters"], sizes["size_bytes"] / 1e9
     else:

@@ -1,17 +1,19 @@
 """Lay out `report.html`: one file, with no script and nothing to download."""
 
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import groupby
 
 import jinja2
 import numpy as np
+from markupsafe import Markup
 from safetensors import safe_open
 
 from winnow.evaluate.subjects import Variant
 from winnow.prune.checkpoint.plan import Plan
 from winnow.report import figures, findings
-from winnow.report.advice import advice, calibration_notice
+from winnow.report.advice import SERVE, all_advice
 from winnow.report.files import RunFiles
 from winnow.report.model_results import ModelResult, all_columns
 from winnow.report.statistics import Score
@@ -31,12 +33,12 @@ def page_text(
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("winnow.report", "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters |= {"columns": shown_columns, "abridged": _abridged}
+    environment.filters |= {"columns": shown_columns, "abridged": _abridged, "prose": _prose}
     quality: dict[str, Callable[[ModelResult], Score | None]] = {}
     by_source = {}
     if any(result.answer_kl for result in model_results):
-        quality["answer KL (lower is better)"] = partial(_divergence, None)
-        by_source = {sample.label: partial(_divergence, sample.label) for sample in files.heldout}
+        quality[f"{figures.LOGARITHMIC} (lower is better)"] = partial(_divergence, None)
+        by_source = {name: partial(_divergence, label) for label, name in files.heldout_names.items()}
     if any(result.fidelity and result.fidelity.tool_calls for result in model_results):
         quality["tool calls reproduced"] = _tool_calls
     for column in all_columns(model_results):
@@ -44,14 +46,15 @@ def page_text(
     return environment.get_template("page.html").render(
         model=files.model.name,
         dataset=files.settings.dataset,
-        advice=[*advice(files, model_results), *calibration_notice(files, model_results)],
+        advice=all_advice(files, model_results),
         findings=findings,
         model_results=model_results,
+        by_source=findings.by_source(files, model_results),
         overview=findings.overview(rows, model_results),
         legends=findings.legends(files, model_results),
         checkpoints=[(result.subject.label, result.checkpoint) for result in model_results],
         quality=figures.against_size(model_results, quality) if quality else None,
-        divergence=figures.against_size(model_results, by_source, "answer KL") if by_source else None,
+        divergence=figures.against_size(model_results, by_source, figures.LOGARITHMIC) if by_source else None,
         plans=[variant.label for variant, _ in plans],
         usage=list(_usage(files, [plan for _, plan in plans])),
         losses=[loss for result in model_results[1:] for loss in _losses(model_results[0], result)],
@@ -65,10 +68,9 @@ def _score(column: str, result: ModelResult) -> Score | None:
 
 
 def _divergence(source: str | None, result: ModelResult) -> Score | None:
-    if result.subject.method == "baseline":
-        return Score(0)
     divergence = result.by_source.get(source) if source else result.fidelity
-    return divergence.answer_kl if divergence else None
+    kl = divergence.answer_kl if divergence else None
+    return kl if kl and kl.value > 0 else None  # for a log axis
 
 
 def _tool_calls(result: ModelResult) -> Score | None:
@@ -112,6 +114,14 @@ def _losses(original: ModelResult, other: ModelResult) -> Iterator[tuple[str, st
                     pairs.append((passed[0], failed[0]))
                     break
         yield other.subject.label, benchmark, pairs
+
+
+def _prose(text: str) -> Markup:
+    """Return a line as HTML, with a command in a block and words in backticks as code."""
+    if text.startswith(SERVE):
+        return Markup("{}<code class=command>{}</code>").format(SERVE, text.removeprefix(SERVE))
+    parts = re.split(r"`([^`]+)`", text)
+    return Markup().join(Markup("<code>{}</code>").format(part) if n % 2 else part for n, part in enumerate(parts))
 
 
 def _abridged(text: str) -> str:

@@ -4,15 +4,16 @@ from itertools import combinations
 
 from winnow.data.kinds import Kind
 from winnow.evaluate.subjects import Subject
-from winnow.report.advice import recommended
-from winnow.report.fidelity import score_cells
+from winnow.report.advice import by_budget, recommended
+from winnow.report.fidelity import PLAIN_COLUMNS, score_cells
 from winnow.report.files import RunFiles
 from winnow.report.model_results import FAILED, ModelResult, all_columns, by_answer_kl
 from winnow.report.statistics import Score
 from winnow.report.tables import Row
 
 FIDELITY_COLUMNS = [
-    *("model", "method", "ratio", "format", "source", "use", "tokens", "kl", "top1_agreement"),
+    *("model", "method", "ratio", "format", "source", "use", "tokens", "kl", "kl_p999", "top1_agreement"),
+    *PLAIN_COLUMNS,
     *("answer_kl", "answer_kl_low", "answer_kl_high", "answer_kl_p99", "answer_tokens", "answer_rows"),
     *(f"{kind.name.lower()}_{figure}" for kind in Kind for figure in ("kl", "kl_p99", "tokens")),
     *("tool_calls", "tool_calls_compared"),
@@ -28,12 +29,12 @@ _SETTINGS = ("prompt", "thinking", "temperature", "top_p", "samples", "max_new_t
 
 
 def summary_rows(files: RunFiles, model_results: list[ModelResult]) -> list[Row]:
-    columns, best = all_columns(model_results), recommended(files, model_results)
+    columns, best = all_columns(model_results), [recommended(*one) for one in by_budget(files, model_results)]
     return [
         {
             **_identity(result.subject),
             **_size(files, result),
-            "recommended": result is best,
+            "recommended": any(result is other for other in best),
             **_fidelity(files, result),
             **{name: cell for column in columns for name, cell in _score(result, column).items()},
             **{name: cell for scored in files.benchmarks for name, cell in _breakdowns(result, scored).items()},
@@ -48,7 +49,10 @@ def summary_rows(files: RunFiles, model_results: list[ModelResult]) -> list[Row]
 
 def fidelity_rows(files: RunFiles, model_results: list[ModelResult]) -> list[Row]:
     return [
-        _identity(result.subject) | {"source": sample.label, "use": sample.use} | result.by_source[sample.label].cells()
+        _identity(result.subject)
+        | {"source": sample.label, "use": sample.use}
+        | result.by_source[sample.label].cells()
+        | result.by_source[sample.label].plain_cells(sample.lengths())
         for result in model_results
         for sample in files.heldout
         if result.by_source
@@ -91,7 +95,7 @@ def _fidelity(files: RunFiles, result: ModelResult) -> Row:
     same, has_other_text = Score(0.0, 0.0, 0.0), any(sample.is_off_calibration for sample in files.heldout)
     originals = {  # by definition
         **score_cells("answer_kl", same),
-        **{"answer_kl_p99": 0.0, "kl": 0.0, "top1_agreement": 1.0},
+        **{"answer_kl_p99": 0.0, "kl": 0.0, "kl_p999": 0.0, "top1_agreement": 1.0},
         **score_cells("off_calibration_kl", same if has_other_text else None),
         **score_cells("tool_calls_reproduced", None),
     }

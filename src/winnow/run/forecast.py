@@ -31,6 +31,18 @@ def overview(run: Run, jobs: list[Stage], host: Host) -> str:
     return "\n".join(lines)
 
 
+def outlook(run: Run, pending: list[Stage], hardware: Hardware) -> str:
+    """Return a run's first lines: its models, and the disk space and time of its unfinished jobs."""
+    sizes = (f" ({gigabytes(item.predicted_bytes)} GB)" if item.predicted_bytes else "" for item in run.variants)
+    models = "; ".join(variant.label + size for variant, size in zip(run.variants, sizes, strict=True))
+    minutes = sum(job.resources(hardware).minutes for job in pending)
+    time = f"{minutes / 60:,.0f} hours" if minutes > 120 else f"{max(1, minutes):.0f} minute(s)"
+    return (
+        f"Making {models}.\nThat stores about {gigabytes(_bytes_to_store(pending).total())} GB, and may take {time} "
+        f"of {'eight cores' if hardware.machine.on_cpu else 'one GPU'}, at a rough guess."
+    )
+
+
 def models_table(run: Run) -> str:
     """Return each model's predicted size, and what its key-value cache adds."""
     layout = run.model.layout

@@ -18,6 +18,7 @@ from winnow.stages.base.stage import Stage
 from winnow.stages.base.subject import ModelSource
 from winnow.stages.base.variant import Step
 from winnow.stages.fetch import FetchCompanions, FetchCompared, FetchRows, FetchWeights
+from winnow.stages.fetch_gguf import FetchGguf
 from winnow.stages.fetch_tasks import FetchHarnessData, TaskSets
 from winnow.stages.fidelity import Fidelity, FidelityReference
 from winnow.stages.generate import Generate
@@ -92,6 +93,8 @@ class Graph:
         """Return the stage whose output stands for a model's weights."""
         if subject.variant:
             return self.checkpoints[subject.variant]
+        if subject.model.gguf_files:
+            return FetchGguf(self.host, subject.model, self.tokenizer, waits_for={"checks": self.checks})
         if subject.method == "compare":
             return FetchCompared(self.host, subject.model, waits_for={"checks": self.checks})
         return self.weights

@@ -86,17 +86,19 @@ class Pipeline(Graph):
     def _run_files(self) -> RunFiles:
         run, values = self.run, with_public_command(self.settings.model_dump(mode="json"))
         chosen = [name for name, value in self.settings if value != Settings.model_fields[name].default]
+        reported = {"fit_gb": max(run.budgets, default=None), "values": values, "chosen": chosen}
         return RunFiles(
             results=self.results,
             model=run.model,
-            settings=ReportSettings(**values, values=values, chosen=chosen),
+            settings=ReportSettings.model_validate(values | reported),
             models=list(map(self._model_files, run.subjects)),
             samples=[sample.files for sample in (*self.samples, *self.heldout)],
             sources=[sample.source for sample in (*self.samples, *self.heldout)],
             statistics={statistics.sample.title: statistics.path for statistics in self.statistics.side_outputs()},
             benchmarks=run.benchmarks,
             can_grade=run.can_grade,
-            gpu_bytes=run.devices.memory_bytes,
+            budgets=run.budgets,
+            serving=run.serving,
             notices=run.notices,
             command=run.command,
         )

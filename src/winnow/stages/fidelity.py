@@ -103,10 +103,11 @@ class Fidelity(SubjectStage):
         return read_tensor_record(self.path).get("lacked_memory", False)
 
     def resources(self, hardware: Hardware) -> Resources:
-        if not (variant := self.subject.variant) or not self.subject.is_gguf:
+        if not self.subject.is_gguf:
             return self.reference.resources(hardware)
         layout, sizes = self.reference.weights.model.layout, self.reference.sizes
-        file_bytes = variant.predicted_bytes or layout.size_bytes
+        variant = self.subject.variant
+        file_bytes = (variant.predicted_bytes if variant else self.subject.model.file_bytes) or layout.size_bytes
         needs = gguf_fidelity_needs(layout, hardware.machine, file_bytes=file_bytes, **sizes)
         gpus = 1 if hardware.machine.on_cpu else hardware.gpus_to_hold(needs.least_device_bytes)
         return on_device(hardware, needs, forward_minutes(layout, sizes["tokens"]), gpus)
@@ -166,12 +167,13 @@ class Fidelity(SubjectStage):
         """Return the record of a model in `compare` that can't be measured, with the reason, or else nothing."""
         from winnow.data.chat.render import have_same_tokens, load_tokenizer
 
-        if self.subject.variant:
-            return {}
+        foreign: dict[str, object] = {"reason": "its tokenizer is not the original's"}
+        if self.subject.variant or self.subject.is_gguf:
+            return foreign if self.model.foreign_prompt() else {}
         models, stored = (self.reference.weights.model, self.subject.model), open_whole(self.subject.model)
         tokenizers = (load_tokenizer(model.folder(), model.trust_remote_code, chat_template="") for model in models)
         if not have_same_tokens(*tokenizers):
-            return {"reason": "its tokenizer is not the original's"}
+            return foreign
         if stored.context_length and stored.context_length < self.reference.sizes["seq_len"]:
             return {"reason": f"it reads {stored.context_length:,} tokens at most, which is less than seq_len"}
         compute = job.compute(stored, dtype)

@@ -89,7 +89,8 @@ class Generate(Sharded, Scoring):
         stored, saves, description = self.open_model(), job.saves(), f"generate {self.title}"
         tokenizer = self.load_tokenizer()
         tasks = read_tasks(self.task_file, self.limit)
-        prompt_set = PromptSet(tokenizer, self.benchmark, tasks, self.options, stored.context_length)
+        foreign = self.model.foreign_prompt()
+        prompt_set = PromptSet(tokenizer, self.benchmark, tasks, self.options, stored.context_length, foreign)
         questions = prompt_set.questions[share]
         state = saves.record() or {"answers": {}, "begun": {}}
         waiting = [question for question in questions if question.key not in state["answers"]]
@@ -100,7 +101,8 @@ class Generate(Sharded, Scoring):
 
         def new_answers() -> Iterator[dict[str, Any]]:
             if self.command:
-                longest = max(len(question.ids) for question in waiting) + prompt_set.max_new_tokens
+                longest = max(len(question.text.encode() if foreign else question.ids) for question in waiting)
+                longest += prompt_set.max_new_tokens
                 with self.serving(job, stored, longest + _TEMPLATE_ROOM) as server:
                     yield from request_answers(server, prompt_set, waiting, description)
             else:

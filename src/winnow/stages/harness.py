@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from winnow.errors import WinnowError
 from winnow.evaluate.harness.options import TaskOptions
 from winnow.evaluate.servers.secrets import with_public_command
 from winnow.stages.base.job import Job
@@ -104,6 +105,11 @@ class Harness(Scoring):
         from winnow.evaluate.servers.gguf_model import running_gguf
 
         stored, folder = self.open_model(), self.model.folder
+        if self.model.foreign_prompt():
+            raise WinnowError(
+                f"compare={self.subject.name}: lm-eval needs a GGUF file to have the original's tokenizer. Name that "
+                "model's transformers checkpoint in its place, or unset lm_eval_tasks."
+            )
         if self.subject.is_gguf:
             context = min(stored.context_length or _GGUF_CONTEXT, _GGUF_CONTEXT)
             new_tokens = max(options.generation.get("max_gen_toks", context) for options in self.options.values())

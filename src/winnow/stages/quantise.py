@@ -27,11 +27,6 @@ class Quantise(QuantisedCheckpoint):
 
     name = "quantise"
 
-    def decided_by(self) -> list[object]:
-        (fields,) = super().decided_by()
-        assert isinstance(fields, dict)
-        return [{name: value for name, value in fields.items() if value or name != "sensitivity"}]
-
     def recorded_settings(self) -> dict[str, Any]:
         return {"fit_gb": self.variant.predicted_bytes / 1e9} if self.variant.stored_as.fills_budget else {}
 

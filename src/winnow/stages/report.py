@@ -10,6 +10,7 @@ from winnow.stages.base.stage import Stage, keys, new_key, with_prerequisites
 from winnow.stages.grade import Grade
 from winnow.stages.plan import PlanVariant
 from winnow.stages.sample import Sampling
+from winnow.store.files import write_text
 from winnow.store.garbage import RunNeeds, record_needs
 
 
@@ -46,7 +47,7 @@ class Report(Stage):
     def make(self, job: Job) -> None:
         self.write_tables(is_finished=True)
         record_needs(self.host.results, self.needs, "finished")
-        self.path.touch()
+        write_text(self.path, self.run_key)
 
     def write_tables(self, is_finished: bool) -> None:
         """Write the tables from whatever has finished."""

@@ -103,7 +103,8 @@ def _raw_reply(server: Server, prompt_set: PromptSet, question: Question, body: 
     added = prompt_set.tokenizer.get_added_vocab()
     marks = [token for token in added if any(token in mark for pair in REASONING_MARKS.items() for mark in pair)]
     sampling = {key: value for key, value in body.items() if key not in ("messages", "chat_template_kwargs")}
-    ((_, reply),) = server.post_all("completions", [sampling | {"prompt": question.ids, "preserved_tokens": marks}])
+    prompt = question.ids if prompt_set.sends_ids else server.post("apply-template", body)["prompt"]
+    ((_, reply),) = server.post_all("completions", [sampling | {"prompt": prompt, "preserved_tokens": marks}])
     return reply
 
 
@@ -122,7 +123,8 @@ def _common_fields(prompt_set: PromptSet) -> dict[str, Any]:
 def _question_fields(prompt_set: PromptSet, question: Question) -> dict[str, Any]:
     seed = {"seed": question.seed} if prompt_set.options.temperature else {}
     if prompt_set.form == "base":
-        return {"prompt": question.ids if servers_append_tokens(prompt_set.tokenizer) else question.text, **seed}
+        needs_ids = prompt_set.sends_ids and servers_append_tokens(prompt_set.tokenizer)
+        return {"prompt": question.ids if needs_ids else question.text, **seed}
     if prompt_set.form == "prefill":  # only llama-server gets these, as the tokens that a model in process would read
         return {"prompt": question.ids, **seed}
     return {"messages": chat_messages(question.task["prompt"]), **seed}

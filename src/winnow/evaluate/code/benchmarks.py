@@ -7,7 +7,7 @@ import zlib
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from urllib.request import urlopen
 
 import platformdirs
@@ -18,6 +18,9 @@ Task = dict[str, Any]
 
 _FIELDS = ("task_id", "prompt", "entry_point", "canonical_solution", "base_input", "plus_input", "atol")
 
+
+# A base model continues the task. A chat model answers an instruction, freely or with its answer begun for it.
+Form = Literal["base", "chat", "prefill"]
 
 EVALPLUS_CAP = 768  # new tokens
 

@@ -5,7 +5,7 @@ Prompts and stop strings are those of evalplus 0.3.1. Scores compare only if the
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
@@ -13,13 +13,10 @@ from winnow.data.chat.reasoning import knows_reasoning, open_mark, thinking_swit
 from winnow.data.chat.render import render_chat
 from winnow.data.rows.messages import Message
 from winnow.errors import WinnowError
-from winnow.evaluate.code.benchmarks import EVALPLUS_CAP, GenerationOptions, Task
+from winnow.evaluate.code.benchmarks import EVALPLUS_CAP, Form, GenerationOptions, Task
 from winnow.evaluate.servers.client import cut_at_stops
 from winnow.evaluate.servers.secrets import public_command
 from winnow.store.files import fingerprint
-
-# A base model continues the task. A chat model answers an instruction, freely or with its answer begun for it.
-Form = Literal["base", "chat", "prefill"]
 
 _INSTRUCTION = (
     "Please provide a self-contained Python script that solves the following problem in a markdown code block:"
@@ -95,9 +92,12 @@ class PromptSet:
         tasks: Sequence[Task],
         options: GenerationOptions,
         context_length: int | None = None,
+        foreign_form: Form | None = None,
     ) -> None:
-        self.tokenizer, self.options = tokenizer, options
-        self.form: Form = ("prefill" if options.prefills else "chat") if tokenizer.chat_template else "base"
+        """With `foreign_form`, the tokenizer is not the model's. It then only estimates lengths, and no id is sent."""
+        self.tokenizer, self.options, self.sends_ids = tokenizer, options, not foreign_form
+        own: Form = ("prefill" if options.prefills else "chat") if tokenizer.chat_template else "base"
+        self.form = foreign_form or own
         self.stops = stop_strings(self.form, benchmark)
         self.thinks = self.form == "chat" and self._will_think()
         self.questions = [question for task in tasks for question in self._questions(task)]
@@ -140,12 +140,14 @@ class PromptSet:
 
     def _will_think(self) -> bool:
         """Return whether the model will reason first. Some models can't, and some always do."""
+        if not self.sends_ids:
+            return self.options.thinking
         on, off = (prompt_text(self.tokenizer, "", "chat", thinking) for thinking in (True, False))
         return self.options.thinking if on != off else knows_reasoning(self.tokenizer.get_chat_template())
 
     def _questions(self, task: Task) -> list[Question]:
         options = self.options
-        text = prompt_text(self.tokenizer, task["prompt"], self.form, options.thinking)
+        text = prompt_text(self.tokenizer, task["prompt"], self.form if self.sends_ids else "base", options.thinking)
         ids = self.tokenizer.encode(text, add_special_tokens=self.form == "base")
         seeds = (int(fingerprint(options.seed, task["task_id"], n), 16) % 2**31 for n in range(options.samples))
         return [Question(task, sample, text, ids, seed) for sample, seed in enumerate(seeds)]

@@ -10,20 +10,22 @@ from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
-from tenacity import Retrying, retry_if_exception, stop_after_attempt
 
 from winnow.data.chat.reasoning import thinking_switches
 from winnow.data.chat.render import load_tokenizer
 from winnow.data.chat.template_files import with_template
 from winnow.errors import Unsupported, WinnowError
 from winnow.evaluate.servers.client import Server, ServerOptions, serving
+from winnow.evaluate.servers.modelfile import MODELFILE, modelfile, prompt_format
 from winnow.model.architecture.config import sections
 from winnow.model.checkpoint.headers import CONFIG, read_json
 from winnow.model.checkpoint.tensor_map import TensorMap
 from winnow.quantise.llama_cpp.convert import Overrides, override_options
 from winnow.quantise.llama_cpp.files import Metadata, open_gguf, write_stand_in
-from winnow.quantise.llama_cpp.outline import Outline, read_outline
-from winnow.quantise.llama_cpp.tools import OTHER_FORMAT, find_program, run_tool
+from winnow.quantise.llama_cpp.loading import load_outline
+from winnow.quantise.llama_cpp.outline import read_outline
+from winnow.quantise.llama_cpp.tools import OTHER_FORMAT, find_program
+from winnow.store.files import write_text
 
 log = logging.getLogger(__name__)
 
@@ -89,6 +91,14 @@ class GgufCheck:
                 f"{1 + len(_END_KEYS)}, beside those that it knows by name. Remove those that the model never writes "
                 f"from eos_token_id in its generation_config.json, {OTHER_FORMAT}"
             )
+
+    def write_modelfile(self, path: Path) -> dict[str, object]:
+        """Write Ollama's Modelfile beside a GGUF file if the template allows one, and return entries for its record."""
+        special = self._special_tokens()
+        start, *stops = self._tokenizer.convert_ids_to_tokens([special.get(f"{_KEY}bos_token_id", 0), *self._ends])
+        if text := modelfile(self._tokenizer, path.name, stops, start if special[f"{_KEY}add_bos_token"] else ""):
+            write_text(path.with_name(MODELFILE), text)
+        return {"has_modelfile": bool(text), "prompt_format": prompt_format(self._tokenizer)}
 
     def _faults(self, path: Path, overrides: Overrides) -> tuple[str | None, list[int]]:
         """Return how the file's tokens differ, and the end tokens that it runs past. It need not fit in memory."""
@@ -180,25 +190,9 @@ def check_without_weights(
     with tempfile.TemporaryDirectory() as scratch:
         outline = read_outline(stored, gguf_converter, with_template(folder, chat_template, Path(scratch)), keeps_mtp)
         outline.write_sparse(path := Path(scratch) / "outline.gguf")
-        _check_tensors(path, outline)
+        if shutil.which("llama-fit-params"):  # without it, only the finished file is loaded
+            load_outline(path, outline)
         check.repairs(path, name)
-
-
-def _check_tensors(path: Path, outline: Outline) -> None:
-    """Raise unless llama.cpp takes the file's tensors. Only `llama-fit-params` loads a model without reading them."""
-    if not (program := shutil.which("llama-fit-params")):
-        log.info("Without llama-fit-params, only the finished file is loaded.")
-        return
-    settings = {key.partition(".")[2]: value for key, value, *_ in outline.settings}
-    routing: Overrides = {"expert_group_count": 1, "expert_group_used_count": 1}  # valid for the outline's few experts
-    if settings.get("expert_used_count", 0) > settings.get("expert_count", 0):
-        routing["expert_used_count"] = 1
-    overrides = override_options({f"{outline.architecture}.{key}": value for key, value in routing.items()})
-    words = [program, "--model", path, "--fit-print", "on", "--device", "none", "--ctx-size", "256", *overrides]
-    failure = f"llama.cpp can't load what its converter makes of this model. Install a later llama.cpp, {OTHER_FORMAT}"
-    # On a busy host it can abort before its log has the cause.
-    lacks_cause = retry_if_exception(lambda error: isinstance(error, WinnowError) and "error loading" not in str(error))
-    Retrying(retry=lacks_cause, stop=stop_after_attempt(5), reraise=True)(run_tool, words, failure)
 
 
 def _value(metadata: Metadata, key: str, default: Any = None) -> Any:

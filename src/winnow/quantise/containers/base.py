@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 Record = dict[str, Any]  # a checkpoint's winnow.json
 
+USUAL_CONTEXT = 4096  # tokens. Unless it is given one, llama.cpp reserves the longest that the model knows.
+
 
 @dataclass(frozen=True)
 class Format:
@@ -97,6 +99,16 @@ class FormatSizes(BaseModel):
     refusals: dict[int, str] = {}  # why it can't be had with some numbers of experts
 
 
+class Serving(BaseModel, frozen=True):
+    """Says what a command that serves a checkpoint may take."""
+
+    context: int | None = None
+    gpu_bytes: float = 0  # of one GPU, where that is known
+    gpu_room: float | None = None  # for weights, where the memory was named; 0 if none of it is a GPU's
+    limits_host: bool = False
+    host_layers: int = 0  # the first, whose experts stay in host memory
+
+
 class Container(ABC):
     """A container is a kind of checkpoint: its files, its tensors' names, and the runtimes that load it."""
 
@@ -114,14 +126,13 @@ class Container(ABC):
     def predict(self, formats: Sequence[Format], sizing: Sizing) -> dict[str, FormatSizes]:
         """Return the sizes in some of its formats, by name. It reads no weights."""
 
-    @abstractmethod
-    def serving_commands(
-        self, folder: Path, record: Record, layout: Layout | None, gpu_bytes: float = 0
-    ) -> dict[str, str]:
-        """Return the command for each runtime that takes a checkpoint.
+    def placed(self, serving: Serving, folder: Path, record: Record) -> Serving:
+        """Return `serving` with what one checkpoint needs to fit in its memory."""
+        return serving
 
-        `layout` is the original's and `gpu_bytes` the memory of one GPU, where they are known.
-        """
+    @abstractmethod
+    def serving_commands(self, folder: Path, record: Record, layout: Layout | None, serving: Serving) -> dict[str, str]:
+        """Return the command for each runtime that takes a checkpoint. `layout` is the original's, if it is known."""
 
     def gpu_flags(self, record: Record, layout: Layout | None) -> dict[int, list[str]]:
         """Return vLLM's flags for each number of a node's GPUs that it can split a checkpoint over."""

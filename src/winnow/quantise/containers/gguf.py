@@ -1,14 +1,15 @@
 """The container that llama.cpp loads. `quantise.llama_cpp` drives the programs that assemble it."""
 
 import shlex
+from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import product
+from itertools import accumulate, product
 from pathlib import Path
 
 from winnow.errors import naming_model
 from winnow.model.architecture.layout import Layout
-from winnow.quantise.containers.base import Container, Format, FormatSizes, Record, Sizing
+from winnow.quantise.containers.base import USUAL_CONTEXT, Container, Format, FormatSizes, Record, Serving, Sizing
 from winnow.quantise.llama_cpp.tools import find_converter, find_program
 
 
@@ -41,11 +42,26 @@ class Gguf(Container):
             for name, sizes in smaller.items()
         }
 
-    def serving_commands(
-        self, folder: Path, record: Record, layout: Layout | None, gpu_bytes: float = 0
-    ) -> dict[str, str]:
-        path = folder / record["quantisation"]["file"]
-        return {"llama.cpp": shlex.join(["llama-server", "--jinja", "--model", str(path)])}
+    def placed(self, serving: Serving, folder: Path, record: Record) -> Serving:
+        from winnow.quantise.llama_cpp.files import open_gguf
+
+        if not serving.gpu_room or (excess := record["size_bytes"] - serving.gpu_room) <= 0:
+            return serving
+        moved = Counter[int]()
+        for tensor in open_gguf(folder / record["quantisation"]["file"]).tensors:
+            if tensor.name.endswith("_exps.weight"):
+                moved[int(tensor.name.split(".")[1])] += int(tensor.n_bytes)
+        totals = accumulate(moved[layer] for layer in range(max(moved) + 1))
+        return serving.model_copy(update={"host_layers": 1 + sum(total < excess for total in totals)})
+
+    def serving_commands(self, folder: Path, record: Record, layout: Layout | None, serving: Serving) -> dict[str, str]:
+        words = ["llama-server", "--jinja", "--ctx-size", str(serving.context or USUAL_CONTEXT), "--parallel", "1"]
+        if serving.gpu_room is not None:
+            words += ["--n-gpu-layers", "all"] if serving.gpu_room else ["--device", "none"]
+        words += ["--n-cpu-moe", str(serving.host_layers)] if serving.host_layers else []
+        # Or it would keep gigabytes of earlier prompts, and the file beside the weights that it rearranges.
+        words += ["--cache-ram", "0", "--ctx-checkpoints", "0", "--no-mmap"] if serving.limits_host else []
+        return {"llama.cpp": shlex.join([*words, "--model", str(folder / record["quantisation"]["file"])])}
 
     def library(self, record: Record) -> str:
         return "gguf"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from winnow.model.architecture.layout import Layout
 from winnow.model.architecture.split import NODE_GPUS, USUAL_GPU_BYTES, Split
-from winnow.quantise.containers.base import Container, Format, FormatSizes, Record, Sizing
+from winnow.quantise.containers.base import Container, Format, FormatSizes, Record, Serving, Sizing
 
 _MOST_FULL = 0.8  # of the GPUs' memory, for weights. vLLM takes 0.9, and needs a cache.
 
@@ -23,16 +23,15 @@ class Safetensors(Container):
         sizes = {count: layout.bytes_with(count) for count in sizing.counts}
         return {format.name: FormatSizes(size_bytes=sizes, runtimes=self._runtimes({}, layout)) for format in formats}
 
-    def serving_commands(
-        self, folder: Path, record: Record, layout: Layout | None, gpu_bytes: float = 0
-    ) -> dict[str, str]:
+    def serving_commands(self, folder: Path, record: Record, layout: Layout | None, serving: Serving) -> dict[str, str]:
         """vLLM's command takes the fewest GPUs that hold the weights."""
         flags = self.gpu_flags(record, layout)
-        needed = record["size_bytes"] / (_MOST_FULL * (gpu_bytes or USUAL_GPU_BYTES))
+        needed = record["size_bytes"] / (_MOST_FULL * (serving.gpu_bytes or USUAL_GPU_BYTES))
         gpus = min((count for count in flags if count >= needed), default=max(flags, default=1))
+        splitting = [] if serving.gpu_room else flags.get(gpus, [])
         words = {
             # Without `auto`, vLLM stops if the cache can't hold the longest context that the model knows.
-            "vllm": ["vllm", "serve", str(folder), *flags.get(gpus, []), "--max-model-len", "auto"],
+            "vllm": ["vllm", "serve", str(folder), *splitting, "--max-model-len", str(serving.context or "auto")],
             "transformers": ["transformers", "serve", str(folder)],
         }
         return {runtime: shlex.join(words[runtime]) for runtime in self._runtimes(record, layout)}

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from winnow.quantise.llama_cpp.files import open_gguf
+from winnow.quantise.llama_cpp.names import split_files
 
 _DIVIDE_BY_SCALE = ("granite", "minicpm")  # the starts of these architectures' names; others multiply
 _DECODED_ROWS = 4096  # at a time, since decoding takes several times the room of its result
@@ -19,13 +20,13 @@ class OutputHead:
     """An OutputHead holds a GGUF file's output matrix in float32, and scales and caps the logits as llama.cpp does."""
 
     def __init__(self, path: Path, device: torch.device | str = "cpu") -> None:
-        reader = open_gguf(path)
+        reader, *others = map(open_gguf, split_files(path))
         architecture = reader.fields["general.architecture"].contents()
 
         def setting(name: str) -> float:
             return field.contents() if (field := reader.get_field(f"{architecture}.{name}")) else 0
 
-        tensors = {tensor.name: tensor for tensor in reader.tensors}
+        tensors = {tensor.name: tensor for part in (reader, *others) for tensor in part.tensors}
         self._matrix = _decoded(tensors.get("output.weight") or tensors["token_embd.weight"]).to(device)
         self._bias = _decoded(tensors["output.bias"]).to(device) if "output.bias" in tensors else None
         scale, self._cap = setting("logit_scale") or 1, setting("final_logit_softcapping")

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Mapping
+from functools import partial
 from itertools import dropwhile
 from typing import Annotated, Any, Literal, get_origin
 
@@ -11,7 +12,10 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PlainValidator,
+    TypeAdapter,
     ValidationError,
+    field_serializer,
     field_validator,
 )
 
@@ -34,10 +38,12 @@ from winnow.run.config.values import (
     Share,
     Spec,
     Text,
+    TokenCount,
     Unique,
     Unset,
     Whole,
     as_mapping,
+    auto_or_gigabytes,
     benchmark_names,
     by_source,
     checked_format,
@@ -49,11 +55,14 @@ from winnow.run.config.values import (
     checked_tolerance,
     generation_by_task,
     none_if_default,
+    runtime_name,
+    sizes_or_none,
 )
 
 # The most that a key may be. These lie far above real use, and stop a slip of the finger before it costs hours.
 LIMITS = {
     "seq_len": 2**20,
+    "context": 2**24,
     "batch_size": 10**6,
     "probe_tokens": 10**8,
     "refit_tokens": 10**12,
@@ -68,6 +77,8 @@ LIMITS = {
     "server_timeout": 10**8,
 }
 MOST_SEQUENCES, MOST_TOKENS = 10**7, 10**10  # of one source
+
+_GIGABYTES = TypeAdapter[float | None](Gigabytes | None, config=ConfigDict(allow_inf_nan=False))
 
 
 class Generation(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True):
@@ -114,8 +125,13 @@ class Settings(BaseModel):
     format: Annotated[list[Annotated[str, AfterValidator(checked_format)]], Listed, Unique, Field(min_length=1)] = [
         SOURCE.name
     ]
-    fit_gb: Annotated[Gigabytes | None, Unset, NotAuto] = None
-    runtime: Annotated[Literal["vllm", "transformers", "llama.cpp"], AnyCase] = "vllm"
+    fit_gb: Annotated[list[Gigabytes], BeforeValidator(sizes_or_none), Unique] = []
+    vram_gb: Annotated[
+        float | Literal["auto"] | None, PlainValidator(partial(auto_or_gigabytes, validate=_GIGABYTES.validate_python))
+    ] = None
+    ram_gb: Annotated[Gigabytes | None, Unset, NotAuto] = None
+    context: Annotated[TokenCount | None, Unset] = None
+    runtime: Annotated[Literal["vllm", "transformers", "llama.cpp"], BeforeValidator(runtime_name)] = "vllm"
     quantiser: Annotated[Literal["winnow", "llama.cpp"], AnyCase] = "winnow"
     tensor_types: Annotated[dict[str, str], BeforeValidator(as_mapping), AfterValidator(checked_tensor_types)] = {}
     source_weights: Annotated[dict[str, Annotated[float, Field(ge=0, le=1e6)]], BeforeValidator(as_mapping)] = {}
@@ -165,6 +181,18 @@ class Settings(BaseModel):
 
     _read_benchmark_lists = field_validator("benchmarks", "decontaminate", mode="before")(benchmark_names)
 
+    @property
+    def names_memory(self) -> bool:
+        return bool(self.vram_gb or self.ram_gb)
+
+    @property
+    def has_budget(self) -> bool:
+        return bool(self.fit_gb) or self.names_memory
+
+    @field_serializer("fit_gb")
+    def _one_size_alone(self, sizes: list[float]) -> list[float] | float | None:
+        return sizes if len(sizes) > 1 else next(iter(sizes), None)
+
     @field_validator("results")
     @classmethod
     def _has_no_wildcard(cls, folder: str) -> str:
@@ -191,7 +219,7 @@ def load_settings(config: Mapping[str, Any]) -> Settings:
         settings = Settings.model_validate(dict(config))
     except ValidationError as error:
         raise WinnowError("\n".join(_explain(fault, config) for fault in error.errors())) from None
-    if settings.fit_gb and settings.format == [AUTO.name] and settings.runtime not in AUTO.container.runtimes:
+    if settings.has_budget and settings.format == [AUTO.name] and settings.runtime not in AUTO.container.runtimes:
         # The other runtimes have no type for each tensor, so the budget chooses among their formats.
         return load_settings({key: value for key, value in config.items() if key != "format"})
     _check_limits(settings, config)
@@ -199,6 +227,7 @@ def load_settings(config: Mapping[str, Any]) -> Settings:
     _check_task_names(settings, config)
     _check_generation(settings)
     _check_size(settings)
+    _check_budget(settings, config)
     asks_for_refit = "method" in settings.model_fields_set and any(REFIT in method for method in settings.method)
     if asks_for_refit and (fault := refit_data_fault(settings)):
         raise WinnowError(fault)
@@ -252,9 +281,9 @@ def _check_generation(settings: Settings) -> None:
 
 
 def _check_size(settings: Settings) -> None:
-    if 0 in settings.ratio and settings.format == [SOURCE.name] and not settings.fit_gb:
+    if 0 in settings.ratio and settings.format == [SOURCE.name] and not settings.has_budget:
         raise WinnowError(f"ratio=0: {RATIO_MEANING}. Try 0.25, or name a `format` to remove bits alone.")
-    if settings.runtime != "vllm" and not settings.fit_gb and "format" not in settings.model_fields_set:
+    if settings.runtime != "vllm" and not settings.has_budget and "format" not in settings.model_fields_set:
         raise WinnowError(
             f"runtime={settings.runtime} only says which formats fit_gb tries. Set fit_gb or `format` too."
         )
@@ -271,12 +300,18 @@ def _check_size(settings: Settings) -> None:
             f"tensor_types={settings.tensor_types}: it applies to Winnow's own GGUF files. Keep quantiser=winnow, and "
             "set a `format` such as Q4_K_M, or fit_gb with runtime=llama.cpp."
         )
-    if not settings.fit_gb and (filling := [name for name in settings.format if FORMATS[name].fills_budget]):
+    if not settings.has_budget and (filling := [name for name in settings.format if FORMATS[name].fills_budget]):
         raise WinnowError(f"format={filling[0]} fills a budget. Set fit_gb, or name a `format` such as Q4_K_M.")
-    if settings.fit_gb and not settings.fidelity:
-        raise WinnowError(
-            f"fit_gb={settings.fit_gb:g} chooses by answer KL, which fidelity=false leaves out. Unset one."
-        )
+
+
+def _check_budget(settings: Settings, config: Mapping[str, Any]) -> None:
+    named = [f"{key}={config[key]}" for key in ("fit_gb", "vram_gb", "ram_gb") if getattr(settings, key)]
+    if settings.fit_gb and settings.names_memory:
+        raise WinnowError(f"{named[0]} and {named[1]} both set the size. Unset one of them.")
+    if settings.ram_gb and settings.runtime not in AUTO.container.runtimes:
+        raise WinnowError(f"{named[-1]}: only llama.cpp keeps weights in host memory. Set runtime=llama.cpp.")
+    if named and not settings.fidelity:
+        raise WinnowError(f"{named[0]} chooses by answer KL, which fidelity=false leaves out. Unset one.")
 
 
 def refit_data_fault(settings: Settings) -> str | None:

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from decimal import Decimal
 from typing import Annotated, Any
 
@@ -82,6 +82,27 @@ def _gigabytes(value: Any) -> Any:
     if not (unit := re.fullmatch(r"([kmgt])(i?)b?", size[2])):
         raise ValueError("write it in GB, or with a unit such as MB, GB, TB, MiB or GiB")
     return float(Decimal(size[1]) * (1024 if unit[2] else 1000) ** ("kmgt".index(unit[1]) + 1) / 10**9)
+
+
+def _tokens(value: Any) -> Any:
+    """Return a number of tokens, in which k stands for 1,024, as models' cards have it."""
+    count = re.fullmatch(r"(\d{1,9})\s*([km])", _word(value)) if isinstance(value, str) else None
+    return int(count[1]) * 1024 ** (1 + (count[2] == "m")) if count else value
+
+
+def sizes_or_none(value: Any) -> Any:
+    """Return `fit_gb` as a list. A comma between digits alone may be a decimal one, so such a list is refused."""
+    if isinstance(value, str) and re.fullmatch(r"\s*\d+,\d+\s*[A-Za-z]*", value):
+        raise ValueError(f"for one size write {value.replace(',', '.')}, and for two write [{value}]")
+    return [] if _none_if_unset(_not_auto(value)) is None else _as_list(value)
+
+
+def auto_or_gigabytes(value: Any, validate: Callable[[Any], Any]) -> Any:
+    return "auto" if _word(value) == "auto" else validate(_none_if_unset(value))
+
+
+def runtime_name(value: Any) -> Any:
+    return "llama.cpp" if _word(value) == "ollama" else _word(value)
 
 
 def _share(value: Any) -> Any:
@@ -196,6 +217,7 @@ AnyCase = BeforeValidator(_word)
 Whole = Annotated[int, BeforeValidator(_whole)]
 Count = Annotated[int, Field(gt=0), BeforeValidator(_whole)]
 Gigabytes = Annotated[float, Field(gt=0), BeforeValidator(_gigabytes)]
+TokenCount = Annotated[Count, BeforeValidator(_tokens)]
 Share = Annotated[float, BeforeValidator(_share)]
 Listed = BeforeValidator(_as_list)
 Unique = AfterValidator(_unique)

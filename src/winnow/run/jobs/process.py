@@ -34,6 +34,25 @@ def failures_folder(results: Path) -> Path:
     return results / "logs" / "failures"
 
 
+def running_folder(results: Path) -> Path:
+    """Return the folder in which a job has a file until it ends, so that one that is killed leaves it behind."""
+    return results / "logs" / "running"
+
+
+def failure_causes(results: Path) -> list[str]:
+    """Return why each job of a run that has ended has failed."""
+    for path in running_folder(results).glob("*.txt"):
+        cause = f"it was killed, perhaps for lack of memory. {_SAVE_MEMORY}"
+        stage, log_path = path.name.partition("-")[0], path.read_text(encoding="utf-8")
+        write_text(failures_folder(results) / path.name, _message(stage, cause, log_path))
+        path.unlink(missing_ok=True)
+    return [path.read_text(encoding="utf-8") for path in sorted(failures_folder(results).glob("*"))]
+
+
+def _message(stage: str, cause: str, log_path: Path | str) -> str:
+    return f"{stage} failed: {cause}\n  Log: {log_path}"
+
+
 def run_job(snakemake: Any) -> None:
     """Run the stage that makes the job's output. Tracebacks go to the log, and only the cause to the user."""
     collect_rarely()
@@ -74,11 +93,11 @@ def _run_and_explain(run: Run, stage: Stage, job: Job) -> None:
     failure = failures_folder(stage.host.results) / f"{stage.name}-{stage.key}.txt"
 
     def record(cause: str) -> str:
-        write_text(failure, message := f"{stage.name} failed: {cause}\n  Log: {job.log}")
+        write_text(failure, message := _message(stage.name, cause, job.log))
         return message
 
-    # Written first, since a killed process writes nothing.
-    record(f"it was killed, perhaps for lack of memory. {_SAVE_MEMORY}")
+    failure.unlink(missing_ok=True)  # an earlier attempt's
+    write_text(running := running_folder(stage.host.results) / failure.name, str(job.log))
     log.info("%s %s: started as process %d", stage.name, stage.key, os.getpid())
     try:
         with claiming(stage.host.device, run.devices, job.gpus):
@@ -93,8 +112,9 @@ def _run_and_explain(run: Run, stage: Stage, job: Job) -> None:
         if "OutOfMemory" in type(error).__name__ or isinstance(error, MemoryError):  # by name, to spare an import
             cause += f" {_SAVE_MEMORY}"
         sys.exit(record(cause))
+    finally:
+        running.unlink(missing_ok=True)
     log.info("Host memory peaked at %.2f GB", _peak_host_bytes() / 1e9)
-    failure.unlink(missing_ok=True)
 
 
 def _peak_host_bytes() -> int:

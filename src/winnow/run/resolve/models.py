@@ -1,5 +1,6 @@
 """Resolve a model's name to its Hub commit, or to the digests of its files."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from winnow.model.checkpoint.headers import CONFIG, any_weight_files, companion_
 from winnow.model.resolved import Model, Original
 from winnow.prune.methods.catalog import check_method
 from winnow.run.config.settings import Settings
+from winnow.run.resolve.compared_gguf import names_gguf, resolve_gguf
 from winnow.run.resolve.layouts import layout_of
 from winnow.run.resolve.run import results_folder
 from winnow.run.resolve.templates import choose_template, from_files, shipped_template
@@ -36,7 +38,7 @@ def resolve_original(settings: Settings, pins: Pins) -> Original:
     if not commit and results_folder(settings).resolve().is_relative_to(folder.resolve()):
         raise WinnowError(f"results={settings.results} lies inside model={name}. Choose a folder outside it.")
     # These come before the weights are hashed, which can take minutes.
-    check_seq_len(settings.seq_len, name, commit, pins)
+    check_length("seq_len", settings.seq_len, name, commit, pins)
     template = choose_template(settings.chat_template, name, commit, pins)
     layout = _feasible_layout(settings, commit, pins)
     return template.applied_to(Original(**dict(_model(name, commit, settings.trust_remote_code, pins)), layout=layout))
@@ -44,14 +46,16 @@ def resolve_original(settings: Settings, pins: Pins) -> Original:
 
 def resolve_opened(settings: Settings, original: Original, pins: Pins) -> Original:
     """Check the settings against a model that the caller has opened, and give it its chat template."""
-    check_seq_len(settings.seq_len, original.name, original.commit, pins)
+    check_length("seq_len", settings.seq_len, original.name, original.commit, pins)
     return choose_template(settings.chat_template, original.name, original.commit, pins).applied_to(original)
 
 
-def resolve_compared(given: str, trust_remote_code: bool, pins: Pins) -> Model:
+def resolve_compared(given: str, original: Original, pins: Pins) -> Model:
+    if names_gguf(given):
+        return resolve_gguf(given, original, pins)
     name, _, revision = (given, "", "") if Path(given).expanduser().is_dir() else given.partition("@")
     commit = _commit("compare", name, revision or None, pins)
-    model = shipped_template(name, commit, pins).applied_to(_model(name, commit, trust_remote_code, pins))
+    model = shipped_template(name, commit, pins).applied_to(_model(name, commit, original.trust_remote_code, pins))
     return model.model_copy(update=from_files("FP8 inputs", [CONFIG], _input_rounding, name, commit, pins))
 
 
@@ -68,6 +72,13 @@ def _commit(key: str, name: str, revision: str | None, pins: Pins) -> str | None
                 f"{key}={name}: the folder has no {CONFIG}. Give the folder of a transformers checkpoint."
             )
         return None
+    if key == "compare" and name.upper().endswith("-GGUF"):
+        raise WinnowError(f"compare={name}: say which of its files to measure, as in {name}:Q4_K_M.")
+    if folder.is_file() or re.search(r"[-.]gguf(:[\w.-]+)?$", name, re.IGNORECASE):
+        raise WinnowError(
+            f"{key}={name}: Winnow needs a transformers checkpoint, as a folder or a Hub id, and can't start from a "
+            "GGUF or any other single file. Name the model that it was made from. A GGUF file can go in `compare`."
+        )
     if looks_like_path(name):
         raise WinnowError(f"{key}={name}: no such folder. Give a checkpoint's folder, or a Hub id such as org/name.")
     commit = pins.once(f"model {name}@{revision}", lambda: hub.model_commit(name, revision, key))
@@ -119,24 +130,25 @@ def _has_code(name: str, commit: str | None) -> bool:
 
 def _feasible_layout(settings: Settings, commit: str | None, pins: Pins) -> Layout:
     layout = layout_of(settings.model, commit, settings.trust_remote_code, pins)
-    for ratio in filter(None, settings.ratio) if "ratio" in settings.model_fields_set or not settings.fit_gb else ():
+    uses_ratios = "ratio" in settings.model_fields_set or not settings.has_budget
+    for ratio in filter(None, settings.ratio) if uses_ratios else ():
         kept_experts(layout, ratio, settings.multiple_of)
     for method in settings.method if "method" in settings.model_fields_set else ():
         check_method(layout, method)
     return layout
 
 
-def check_seq_len(seq_len: int, name: str, commit: str | None, pins: Pins) -> None:
-    """Refuse sequences that are longer than the model's context."""
+def check_length(key: str, length: int, name: str, commit: str | None, pins: Pins) -> None:
+    """Refuse a setting that is longer than the model's context."""
 
     def read() -> int | None:
         return context_length(read_json(hub.model_folder(name, commit) / CONFIG))
 
     most = pins.once(f"context {name}@{commit}", read) if commit else read()
-    if most and seq_len > most:
+    if most and length > most:
         raise WinnowError(
-            f"seq_len={seq_len}: model={name} has a context of {most:,} tokens, and its outputs beyond that mean "
-            f"nothing. Set seq_len={most} or less."
+            f"{key}={length}: model={name} has a context of {most:,} tokens, and its outputs beyond that mean "
+            f"nothing. Set {key}={most} or less."
         )
 
 

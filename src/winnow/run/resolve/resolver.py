@@ -11,14 +11,16 @@ from winnow.model.checkpoint.companions import left_out_notice
 from winnow.model.checkpoint.headers import unneeded_files
 from winnow.model.resolved import Original
 from winnow.progress import tell
+from winnow.quantise.formats import GGUF
 from winnow.run.config.settings import Settings
+from winnow.run.resolve.budgets import resolve_budgets
 from winnow.run.resolve.devices import host_devices
 from winnow.run.resolve.models import resolve_compared, resolve_opened, resolve_original
 from winnow.run.resolve.run import Run, results_folder
 from winnow.run.resolve.sources import resolve_sources
 from winnow.run.resolve.task_files import TaskFiles
 from winnow.run.resolve.templates import template_notices
-from winnow.run.resolve.variants import resolve_variants, with_method
+from winnow.run.resolve.variants import named_variants, with_method
 from winnow.store.pins import Pins
 
 
@@ -28,7 +30,10 @@ def resolve(settings: Settings, original: Original | None = None, reads_data: bo
     sources, heldout, off_calibration = resolve_sources(settings, pins, reads_data)
     model = resolve_opened(settings, original, pins) if original else resolve_original(settings, pins)
     settings, method_notices = with_method(settings, model.layout)
-    variants, size_notices = resolve_variants(settings, model, pins)
+    devices, device_notices = host_devices(settings.device)
+    budgets = resolve_budgets(settings, model, devices, pins)
+    fitted = dict.fromkeys(variant for variants in budgets.variants.values() for variant in variants)
+    variants = list(fitted) if settings.has_budget else named_variants(settings, model, pins)
 
     task_files = TaskFiles(settings, pins)
     benchmarks = task_files.to_score()
@@ -47,12 +52,15 @@ def resolve(settings: Settings, original: Original | None = None, reads_data: bo
         print(f"Warning: server_command: this host has no {program}, so scoring will fail here.", file=sys.stderr)
     if not original and not model.commit and (unneeded := unneeded_files(model.folder())):
         tell(f"Notice: {left_out_notice(unneeded)}")
-    devices, device_notices = host_devices(settings.device)
-    compared = {name: resolve_compared(name, settings.trust_remote_code, pins) for name in settings.compare}
+    compared = {name: resolve_compared(name, model, pins) for name in settings.compare}
+    if model.layout.has_towers and any(variant.stored_as.container is GGUF for variant in variants):
+        notices.append("The GGUF files read text alone: Winnow writes no mmproj file for this model's vision or audio.")
     templates = template_notices(model, list(compared.values()))
     return Run(
         model=model,
         variants=variants,
+        budgets=budgets.variants,
+        serving=budgets.serving,
         compared=compared,
         scores_original=settings.baseline,
         sources=sources,
@@ -62,6 +70,6 @@ def resolve(settings: Settings, original: Original | None = None, reads_data: bo
         harness=harness_digests(settings.lm_eval_tasks, settings.lm_eval_folder, results_folder(settings), pins),
         devices=devices,
         can_grade=not fault or settings.allow_unsandboxed,
-        notices=method_notices + size_notices + notices + device_notices + templates,
+        notices=method_notices + budgets.notices + notices + device_notices + templates,
         hashed_files=pins.hashed_files,  # last, when every file has been hashed
     )

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from winnow.data.sources.spec import Source
 from winnow.evaluate.subjects import Subject, Variant
 from winnow.model.resolved import Model, Original
+from winnow.quantise.containers.base import Serving
 from winnow.run.config.settings import Settings
 from winnow.store.pins import HashedFile
 
@@ -24,6 +25,8 @@ class Devices(BaseModel, frozen=True):
 class Run(BaseModel, frozen=True):
     model: Original
     variants: list[Variant]
+    budgets: dict[float, list[Variant]]  # the candidates, by the GB that their weights may take
+    serving: Serving
     compared: dict[str, Model]  # by the name in `compare`
     scores_original: bool
     sources: list[Source]

@@ -25,10 +25,16 @@ _WORTH_BUILDING = 0.8  # of the loss that is predicted with every expert
 _NO_METHOD = "none"
 
 
-def resolve_variants(settings: Settings, model: Original, pins: Pins) -> tuple[list[Variant], list[str]]:
-    """Return the variants, and notices about them."""
-    if settings.fit_gb:
-        return _candidates(settings, settings.fit_gb, model, pins)
+class TooLarge(WinnowError):
+    """No model fits the budget."""
+
+    def __init__(self, fit_gb: float, least_bytes: int, fact: str, limits: str) -> None:
+        super().__init__(f"fit_gb={fit_gb:g}: {fact}. Raise fit_gb, or change {limits}.")
+        self.least_bytes, self.fact = least_bytes, fact
+
+
+def named_variants(settings: Settings, model: Original, pins: Pins) -> list[Variant]:
+    """Return every combination that the settings name."""
     try:
         sizes = predict_sizes(model, settings.format, settings, pins)
     except MissingTool:  # a rule's conda environment may have it, and the run's start checks that
@@ -50,7 +56,7 @@ def resolve_variants(settings: Settings, model: Original, pins: Pins) -> tuple[l
     for variant in variants:
         if refusal := sizes.get(variant.format, FormatSizes()).refusals.get(variant.experts):
             raise WinnowError(refusal)
-    return sorted(dict.fromkeys(variants), key=lambda variant: bool(variant.steps)), []
+    return sorted(dict.fromkeys(variants), key=lambda variant: bool(variant.steps))
 
 
 def _variant(layout: Layout, settings: Settings, method: str, ratio: float, format: str, sizes: FormatSizes) -> Variant:
@@ -67,12 +73,16 @@ def _variant(layout: Layout, settings: Settings, method: str, ratio: float, form
         ratio=ratio,
         groups=groups,
         experts=experts,
+        original_experts=layout.experts,
+        parameters=layout.parameters_with(experts),
+        has_rival_methods=len(settings.method) > 1,
         format=format,
         predicted_bytes=sizes.size_bytes.get(experts, 0),
     )
 
 
-def _candidates(settings: Settings, fit_gb: float, model: Original, pins: Pins) -> tuple[list[Variant], list[str]]:
+def candidates(settings: Settings, fit_gb: float, model: Original, pins: Pins) -> tuple[list[Variant], list[str]]:
+    """Return the variants that are built for a budget, and notices about them."""
     layout, given, budget = model.layout, settings.model_fields_set, round(1e9 * fit_gb)
     sizes, notices = _usable_formats(settings, model, pins)
     every_ratio = (ratio_keeping(layout, count) for count in workable_counts(layout, settings.multiple_of))
@@ -95,10 +105,11 @@ def _candidates(settings: Settings, fit_gb: float, model: Original, pins: Pins) 
         least = min((variant for variants in series for variant in variants), key=loaded_bytes)
         limits = ", ".join(f"`{key}`" for key in ("ratio", "format") if key in given) or f"runtime={settings.runtime}"
         decoded = ", which transformers decodes as it loads" if loaded_bytes(least) > least.predicted_bytes else ""
-        raise WinnowError(
-            f"fit_gb={fit_gb:g}: the smallest that can be had is {_rounded_up(loaded_bytes(least) / 1e9):g} GB, with "
-            f"{least.experts} of {layout.experts} experts in {least.format}{decoded}. Raise fit_gb, or change {limits}."
+        fact = (
+            f"the smallest that can be had is {_rounded_up(loaded_bytes(least) / 1e9):g} GB, with {least.experts} of "
+            f"{layout.experts} experts in {least.format}{decoded}"
         )
+        raise TooLarge(fit_gb, loaded_bytes(least), fact, limits)
     if any(not variant.steps and not variant.is_quantised for variant in best_fits):
         return [], [f"The original fits in fit_gb={fit_gb:g} as it is, so no smaller model is made."]
     grown = [_grown(variant, sizes[variant.format], budget) for variant in best_fits if variant.stored_as is not AUTO]
@@ -107,7 +118,7 @@ def _candidates(settings: Settings, fit_gb: float, model: Original, pins: Pins) 
     named, filled = _among_formats(settings, layout, sizes, grown), []
     for variants in (variants for variants in series if variants and variants[0].stored_as is AUTO):
         within = [_grown(item, sizes[item.format], budget) for item in variants if item.predicted_bytes <= budget]
-        filled += within if "ratio" in given else _likely_best(layout, within)
+        filled += within if "ratio" in given else _likely_best(within)
     if 0 not in ratios:
         notices.append(
             f"fit_gb tries only ratio={settings.ratio}. Unset `ratio`, or add 0, to try keeping every expert."
@@ -141,12 +152,11 @@ def _grown(variant: Variant, sizes: FormatSizes, budget: int) -> Variant:
     return variant.model_copy(update={"predicted_bytes": min(budget, most)})
 
 
-def _likely_best(layout: Layout, variants: list[Variant]) -> list[Variant]:
+def _likely_best(variants: list[Variant]) -> list[Variant]:
     """Return the variant with every expert, if there is one, and the one that should lose least if that is far less."""
 
     def loss(variant: Variant) -> float:
-        bits = 8 * variant.predicted_bytes / layout.parameters_with(variant.experts)
-        return predicted_loss(bits, 1 - variant.groups / layout.experts)
+        return predicted_loss(variant.bits, 1 - variant.groups / variant.original_experts)
 
     whole = [variant for variant in variants if not variant.steps]
     most = _WORTH_BUILDING * min(map(loss, whole), default=math.inf)
@@ -221,5 +231,5 @@ def with_method(settings: Settings, layout: Layout) -> tuple[Settings, list[str]
         obstacles.setdefault("refit", fault.removesuffix("."))
     method = best_method(obstacles)
     notice = f"The method is {method}, since {BEST_METHOD} can't be used here: {'; '.join(obstacles.values())}."
-    is_noticed = obstacles and (any(settings.ratio) or settings.fit_gb)
+    is_noticed = obstacles and (any(settings.ratio) or settings.has_budget)
     return settings.model_copy(update={"method": [method]}), [notice] if is_noticed else []

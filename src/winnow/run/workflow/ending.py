@@ -1,7 +1,12 @@
 """A run's last lines: its table, the few paths that a user opens, and what to try next."""
 
+import csv
+import math
 import shlex
+from pathlib import Path
 
+from winnow.report.markdown import brief
+from winnow.report.model_results import FAILED
 from winnow.run.pipeline import Pipeline
 from winnow.stages.base.stage import Stage
 
@@ -27,22 +32,32 @@ def print_ending(pipeline: Pipeline, targets: list[Stage]) -> None:
 
 def print_report(pipeline: Pipeline) -> None:
     results = pipeline.results
-    print("\n" + (results / "summary.md").read_text(encoding="utf-8"))
+    print("\n" + brief((results / "summary.md").read_text(encoding="utf-8")))
     print(f"Report: {results / 'report.html'}\nTable: {results / 'summary.csv'}")
-    for checkpoint in pipeline.checkpoints.values():
-        if checkpoint.exists():
-            print(f"Checkpoint: {checkpoint.location}", flush=True)
+    for checkpoint in _best_checkpoints(results):
+        print(f"Checkpoint: {checkpoint}", flush=True)
+
+
+def _best_checkpoints(results: Path) -> list[Path]:
+    """Return the recommended ones, or else the one that is closest to the original."""
+    with (results / "summary.csv").open(encoding="utf-8") as file:
+        rows = [row for row in csv.DictReader(file) if row["checkpoint"]]
+
+    def divergence(row: dict[str, str]) -> float:
+        return next((float(row[name]) for name in ("answer_kl", "kl") if row[name] not in ("", FAILED)), math.inf)
+
+    best = [row for row in rows if row["recommended"] == "True"] or sorted(rows, key=divergence)[:1]
+    return [results / row["checkpoint"] for row in best]
 
 
 def _next_steps(pipeline: Pipeline) -> str:
-    if pipeline.settings.fit_gb:  # the recommendation says what to do
+    best = _best_checkpoints(pipeline.results)
+    if not (checkpoint := next((job for job in pipeline.checkpoints.values() if job.location in best), None)):
         return ""
-    checkpoint = next(iter(pipeline.checkpoints.values()))
-    can_chat = checkpoint.variant.stored_as.container.in_engine
-    commands = ["chat {}", "export {} FOLDER"] if can_chat else ["export {} FOLDER"]
-    lines = [
-        "",
-        "To try next:",
-        *(f"  winnow {line.format(shlex.quote(str(checkpoint.location)))}" for line in commands),
-    ]
-    return "\n".join([*lines, "  fit_gb=GIGABYTES, to find the best mix of fewer experts and fewer bits for that size"])
+    folder, steps = shlex.quote(str(checkpoint.location)), []
+    if checkpoint.variant.stored_as.container.in_engine:
+        steps.append(f"winnow chat {folder}")
+    steps.append(f"winnow export {folder} FOLDER")
+    if not pipeline.run.budgets:
+        steps.append("fit_gb=GIGABYTES, to find the best mix of fewer experts and fewer bits for that size")
+    return "\n  ".join(["\nTo try next:", *steps])

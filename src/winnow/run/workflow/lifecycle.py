@@ -18,10 +18,11 @@ from winnow.run.forecast import (
     disk_warnings,
     models_table,
     needs_table,
+    outlook,
     run_warnings,
 )
 from winnow.run.jobs.handover import hand_over, received
-from winnow.run.jobs.process import failures_folder
+from winnow.run.jobs.process import failure_causes, failures_folder, running_folder
 from winnow.run.pipeline import Pipeline
 from winnow.run.repair import look_at_results, open_results
 from winnow.run.resolve.resolver import resolve
@@ -74,13 +75,15 @@ def start(config: dict[str, Any], workflow: Any, config_files: Sequence[Path] = 
 
 
 def on_start(pipeline: Pipeline, workflow: Any) -> None:
-    """Warn of what will fail, before the first job starts."""
-    shutil.rmtree(failures_folder(pipeline.results), ignore_errors=True)
+    """Say what the run will make and take, and warn of what will fail, before the first job starts."""
+    for folder in (failures_folder, running_folder):
+        shutil.rmtree(folder(pipeline.results), ignore_errors=True)
     requested = {artifact.path for artifact in with_prerequisites(target_jobs(pipeline, workflow))}
     jobs = [job for job in pipeline.pending_jobs() if job.path in requested]
-    for warning in run_warnings(jobs, pipeline.hardware(is_on_cluster(workflow))) + disk_warnings(
-        jobs, pipeline.results
-    ):
+    hardware = pipeline.hardware(is_on_cluster(workflow))
+    if any(job in pipeline.checkpoints.values() for job in jobs):
+        tell(outlook(pipeline.run, jobs, hardware))
+    for warning in run_warnings(jobs, hardware) + disk_warnings(jobs, pipeline.results):
         tell(f"Warning: {warning}")
 
 
@@ -96,7 +99,7 @@ def on_error(pipeline: Pipeline) -> NoReturn:
     if any(checkpoint.exists() for checkpoint in pipeline.checkpoints.values()):
         pipeline.report.write_tables(is_finished=False)
         print_report(pipeline)
-    causes = [path.read_text(encoding="utf-8") for path in sorted(failures_folder(pipeline.results).glob("*"))]
+    causes = failure_causes(pipeline.results)
     _stop("\n".join(causes) or "The run stopped early. Run the same command to go on from here.")
 
 

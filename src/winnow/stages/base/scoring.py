@@ -123,10 +123,10 @@ class Scoring(SubjectStage):
         if command != self.server_command:
             command = f"{llama_server_command(context_tokens)} --threads {job.threads}"
         options = ServerOptions(command, host.server_requests, host.server_timeout, model.trust_remote_code)
-        if not self.subject.variant:  # a server reads the template from the files, and only a checkpoint's have it
+        if not self.subject.variant and not self.subject.is_gguf:  # only a checkpoint's files have the template
             weights = with_template(weights, model.chat_template, job.scratch)
         gpus = self._usable_gpus(max(1, job.gpus))
-        if self.subject.method == "compare":  # which was not inspected before its download
+        if self.subject.method == "compare" and not self.subject.is_gguf:  # it was not inspected before its download
             gpus = splitting_gpus(gpus, Split.guessed(stored.shape, read_json(self.model.folder / CONFIG)), command)
         return serving(options, weights, host.gpus_per_job or gpus, job.server_log)
 
@@ -156,7 +156,7 @@ class Scoring(SubjectStage):
         """Return whether the job may need more devices than the estimate says."""
         if self.command and "{gpus}" not in self.command and self.subject.in_engine:
             return True  # the command may fix a parallel size
-        if self.subject.method != "compare":
+        if self.subject.method != "compare" or self.subject.is_gguf:
             return False
         file_bytes = self.subject.model.file_bytes  # not known before the download, and 4-bit weights are decoded
         return not file_bytes or CACHE_ROOM * file_bytes * 2 * hardware.machine.itemsize > hardware.machine.device_bytes

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from winnow.evaluate.code.benchmarks import Form
 from winnow.evaluate.subjects import Subject
 from winnow.quantise.llama_cpp.tools import find_program
 from winnow.stages.base.stage import Stage
@@ -26,6 +27,10 @@ class ModelSource(Stage):
     def served_path(self) -> Path:
         """The file or folder that a server is given."""
         return self.folder
+
+    def foreign_prompt(self) -> Form | None:
+        """Return the form of its prompts if the tokenizer in `folder` is not its own, so that it must be sent text."""
+        return None
 
 
 @dataclass(frozen=True, eq=False)

@@ -116,7 +116,7 @@ class Targets:
         for section in sections(config):
             for key in ("quantization_config", "compression_config", "expert_dtype"):  # the original's format
                 section.pop(key, None)
-        groups = {}
+        groups: dict[str, Any] = {}
         for preset, targets in ((self.format.preset, ["Linear"]), ("W8A16", self._wide_patterns())):
             if targets:
                 groups[f"group_{len(groups)}"] = scheme = preset_name_to_scheme(preset, targets)

@@ -1,0 +1,55 @@
+"""Ask llama.cpp about a model before its weights are at hand. `llama-fit-params` loads one without them."""
+
+import re
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from tenacity import Retrying, retry_if_exception, stop_after_attempt
+
+from winnow.errors import WinnowError
+from winnow.quantise.llama_cpp.convert import Overrides, override_options
+from winnow.quantise.llama_cpp.outline import Outline
+from winnow.quantise.llama_cpp.tools import OTHER_FORMAT, find_program, run_tool
+
+_HOST_LINE = re.compile(r"^Host \d+ (\d+) (\d+)$", re.MULTILINE)  # MiB of weights, of caches and of buffers
+
+
+def load_outline(path: Path, outline: Outline, context: int = 256) -> str:
+    """Return what llama.cpp says of the outline's file at `path`, or raise if it does not take its tensors."""
+    settings = {key.partition(".")[2]: value for key, value, *_ in outline.settings}
+    routing: Overrides = {"expert_group_count": 1, "expert_group_used_count": 1}  # valid for the outline's few experts
+    if settings.get("expert_used_count", 0) > settings.get("expert_count", 0):
+        routing["expert_used_count"] = settings["expert_count"]
+    overrides = override_options({f"{outline.architecture}.{key}": value for key, value in routing.items()})
+    return _load(path, context, overrides)
+
+
+def context_bytes(outline: Outline, contexts: Iterable[int]) -> list[int]:
+    """Return what llama.cpp's caches and buffers take for one conversation of each length."""
+    with tempfile.TemporaryDirectory() as scratch:
+        outline.write_sparse(path := Path(scratch) / "outline.gguf")
+        return [_beside_weights(load_outline(path, outline, context)) for context in contexts]
+
+
+def file_context_bytes(path: Path, context: int) -> int:
+    """Return the same for a finished file."""
+    return _beside_weights(_load(path, context, []))
+
+
+def _load(path: Path, context: int, overrides: list[str]) -> str:
+    options = ["--fit-print", "on", "--device", "none", "--ctx-size", str(context), *overrides]
+    failure = f"llama.cpp can't load what its converter makes of this model. Install a later llama.cpp, {OTHER_FORMAT}"
+    # On a busy host it can abort before its log has the cause.
+    lacks_cause = retry_if_exception(lambda error: isinstance(error, WinnowError) and "error loading" not in str(error))
+    retrying = Retrying(retry=lacks_cause, stop=stop_after_attempt(5), reraise=True)
+    return retrying(run_tool, [find_program("llama-fit-params"), "--model", path, *options], failure)
+
+
+def _beside_weights(printed: str) -> int:
+    if not (line := _HOST_LINE.search(printed)):
+        raise WinnowError(
+            "llama-fit-params gives its memory in a form that Winnow can't read. Install the llama.cpp that "
+            "docs/gguf.md names."
+        )
+    return 2**20 * (int(line[1]) + int(line[2]) + 2)  # it rounds both down

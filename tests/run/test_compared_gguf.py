@@ -1,0 +1,149 @@
+"""A GGUF file in `compare` is measured as Winnow's own are, and a run's files are published together."""
+
+import csv
+import json
+import re
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from tenacity import retry, stop_after_attempt
+
+from winnow.cli import export_checkpoint
+from winnow.cli.export_run import export_run
+from winnow.data.kinds import NO_CALL, Kind
+from winnow.errors import WinnowError
+from winnow.evaluate.fidelity import divergence
+from winnow.evaluate.servers.gguf_model import running_gguf
+from winnow.quantise.llama_cpp.convert import quantise
+from winnow.report.fidelity import Divergence
+from winnow.report.repository import worth_publishing
+
+import gguf_models
+import hub_stand_in
+from gguf_models import CONVERTER, needs_llama_cpp
+from project import Project
+
+pytestmark = needs_llama_cpp
+
+
+@pytest.fixture
+def project(tmp_path):
+    project = Project(tmp_path, gguf_models.shared("granite"))
+    project.config |= {"gguf_converter": CONVERTER}
+    return project
+
+
+def test_a_file_that_cannot_be_measured_or_compressed_is_refused_at_the_start(project):
+    whole = gguf_models.converted("granite").read_bytes()
+    (project.folder / "cut.gguf").write_bytes(whole[:-100])
+    (project.folder / "part-00001-of-00002.gguf").write_bytes(whole)
+    for config, message in [
+        ({"compare": "cut.gguf"}, "compare=cut.gguf: cut.gguf is cut short"),
+        ({"compare": "a.jsonl"}, "a.jsonl is cut short, or is no GGUF file"),
+        ({"compare": "part-00001-of-00002.gguf"}, r"there is no \S+part-00002-of-00002.gguf"),
+        ({"compare": "owner/name-GGUF"}, "as in owner/name-GGUF:Q4_K_M"),
+        ({"model": "cut.gguf"}, "model=cut.gguf: Winnow needs a transformers checkpoint"),
+        ({"model": "owner/name-GGUF:Q4_K_M"}, "can't start from a GGUF"),
+    ]:
+        with pytest.raises(WinnowError, match=message):
+            project.pipeline(**config)
+
+
+@pytest.mark.slow
+def test_rivals_are_measured_like_winnows_files_and_a_run_is_published_whole(project, tmp_path, monkeypatch):
+    project.config |= {"ratio": 0, "format": "Q8_0,F16", "context": "2k"}
+    project.make()
+    (ours,) = project.results.glob("checkpoints/*Q8_0*/*.gguf")
+    (repository := tmp_path / "hub" / "Q8_0").mkdir(parents=True)
+    subprocess.run(["llama-gguf-split", "--split-max-tensors", "9", ours, repository / "tiny-Q8_0"], check=True)
+    (repository / "mmproj-Q8_0.gguf").touch()
+    shutil.copy(gguf_models.converted("qwen3"), tmp_path / "other.gguf")
+    scoring = {"benchmarks": "smoke", "limit": 1, "max_new_tokens": 4, "allow_unsandboxed": True, "baseline": False}
+    with hub_stand_in.serve({"owner/tiny-GGUF": repository.parent}) as (endpoint, _):
+        project.environment |= hub_stand_in.online(endpoint)
+        assert "give the end of one of: Q8_0/tiny-Q8_0." in project.run(succeeds=False, compare="owner/tiny-GGUF:Q4_0")
+        project.run(compare=f"owner/tiny-GGUF:q8_0,{tmp_path / 'other.gguf'}", **scoring)
+    _, own, _, split, other = project.summary()
+    assert (
+        float(split["answer_kl"]) == pytest.approx(float(own["answer_kl"]), rel=1e-3) and split["prompt"] == "prefill"
+    )
+    assert float(split["size_gb"]) == pytest.approx(float(own["size_gb"]), rel=1e-3) and split["smoke"] == "0.0"
+    assert (other["answer_kl"], other["smoke"], other["prompt"]) == ("", "0.0", "chat")
+    assert "its tokenizer is not the original's" in other["notes"]
+
+    monkeypatch.setattr(export_checkpoint, "_MOST_FILE_MEGABYTES", 1 + ours.stat().st_size // 10**6)
+    copy, _ = export_run(project.results, tmp_path / "published")
+    card = (copy / "README.md").read_text()
+    assert (copy / ours.name).read_bytes() == ours.read_bytes() and len(list(copy.glob("*F16-0000?-of-*.gguf"))) > 1
+    served = re.findall(r"^    llama-server .*--ctx-size 2048 .* (\S+)$", card, re.MULTILINE)
+    assert len(served) == 2 and all((copy / name).is_file() for name in served)
+    assert [path.name for path in copy.glob("*Modelfile")] == [f"{ours.stem}.Modelfile"]
+    assert all(
+        words in card for words in ("12 of 12", "GB with 2,048 tokens", "owner/tiny-GGUF:q8_0", "[user]{prompt}")
+    )
+    assert not [path for path in copy.iterdir() if str(tmp_path).encode() in path.read_bytes()]
+    assert json.loads((copy / f"{ours.stem}.winnow.json").read_text())["settings"]["format"] == "Q8_0"
+
+
+def test_a_file_that_one_of_its_size_does_better_than_is_not_published():
+    sizes_and_kls = {"a": (8.0, 0.3), "b": (8.01, 0.2), "c": (12.0, 0.1), "d": (16.0, 0.15)}
+    rows = [{"checkpoint": name, "size_gb": size, "answer_kl": kl} for name, (size, kl) in sizes_and_kls.items()]
+    assert [row["checkpoint"] for row in worth_publishing([{"checkpoint": None}, *rows])] == ["b", "c"]
+
+
+@pytest.mark.slow
+def test_a_plain_text_gets_the_columns(project):
+    (project.folder / "plain.txt").write_text("".join(f"{n} {'sift the grain ' * 8}\n" for n in range(20)))
+    project.make(off_calibration="plain.txt:2")
+    with (project.results / "fidelity.csv").open() as table:
+        assert {row["source"]: bool(row["plain_kl"]) for row in csv.DictReader(table)} == {
+            "a.jsonl": False,
+            "plain.txt": True,
+        }
+
+
+@pytest.mark.slow
+def test_the_figures_of_a_plain_text_are_llama_perplexitys(tmp_path):
+    original, smaller, length, chunks = gguf_models.converted("granite"), tmp_path / "smaller.gguf", 256, 8
+    quantise(original, None, "Q2_K", smaller, 1)
+    text = "".join(np.random.default_rng(0).choice(list("abcdefghijklmnop"), length * chunks + 9))
+    (tmp_path / "text").write_text(text)
+    common = [
+        "llama-perplexity",
+        "-c",
+        str(length),
+        "-b",
+        str(length),
+        "-t",
+        "1",
+        "--kl-divergence-base",
+        tmp_path / "base",
+    ]
+    subprocess.run([*common, "-m", original, "-f", tmp_path / "text"], check=True, capture_output=True)
+
+    @retry(stop=stop_after_attempt(9), reraise=True)  # on a busy host it can end before its log is written
+    def their_figures():
+        printed = subprocess.run([*common, "-m", smaller, "--kl-divergence"], capture_output=True, text=True).stdout
+        return [
+            float(re.search(rf"{name}: +([\d.]+)", printed)[1]) for name in ("Mean +KLD", "99.9% +KLD", "Same top p")
+        ]
+
+    sequences = np.array(gguf_models.llama_tokenize(original, text)[: length * chunks]).reshape(chunks, length)
+    if sequences[0, 0] == 0:  # it begins each chunk with BOS
+        sequences[:, 0] = 0
+    logits = []
+    for path in (original, smaller):
+        with running_gguf(path, length, tmp_path / "log", 1) as model:
+            logits.append([model.logits(model.sequence_states(ids.tolist())) for ids in sequences])
+    found = [divergence(*pair) for pair in zip(*logits, strict=True)]
+    kl, agrees = (
+        np.concatenate([part["kl"] for part in found]),
+        np.concatenate([p["top"] == p["original_top"] for p in found]),
+    )
+    labels = (np.full(len(kl), label) for label in (Kind.ANSWER_TEXT, 0, NO_CALL, 0))
+    mean, tail, same = Divergence(kl, agrees, agrees, agrees, *labels).plain_cells([length] * chunks).values()
+    assert [mean, tail, 100 * same] == pytest.approx(
+        their_figures(), rel=0.03, abs=0.001
+    )  # it stores logits in 16 bits

@@ -12,7 +12,6 @@ import torch
 import transformers
 from test_input_rounding import served
 
-from winnow.cli.export import export
 from winnow.data.sampling.labels import Labels
 from winnow.data.tokens import Tokens
 from winnow.errors import WinnowError
@@ -20,6 +19,7 @@ from winnow.evaluate.servers.client import ServerOptions, serving
 from winnow.model.architecture.layout import Layout
 from winnow.model.hub import tensor_map
 from winnow.quantise.containers.base import FormatSizes
+from winnow.run.export.checkpoint import export
 from winnow.run.resolve import variants
 
 import gguf_models

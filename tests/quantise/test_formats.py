@@ -31,7 +31,7 @@ def predicted(container):
     folder = gguf_models.shared("granite")
     layout, digests = Weights(folder).layout, dict.fromkeys(("weights", "tokenizer", "generation", "companions"), "")
     model = Original(name=str(folder), commit=None, trust_remote_code=False, file_bytes=0, layout=layout, **digests)
-    sizing = Sizing(model=model, counts=[9, layout.experts], gguf_converter=gguf_models.CONVERTER)
+    sizing = Sizing(model=model, counts=[9, layout.experts], gguf_converter=gguf_models.CONVERTER, quantiser="winnow")
     return layout, container.predict([row for row in FORMATS.values() if row.container is container], sizing)
 
 
@@ -92,7 +92,7 @@ def test_its_codec_decodes_what_it_encodes_in_the_bits_that_its_row_states(name,
 
 def test_a_budget_tries_the_formats_that_save_memory_in_its_runtime():
     for quantiser in ("winnow", "llama.cpp"):
-        assert budget_formats("vllm", quantiser) == ["source", "fp8", "int4", "nvfp4"]
+        assert budget_formats("vllm", quantiser) == ["source", "fp8", "int4", "mixed", "nvfp4"]
         assert budget_formats("vllm", quantiser, "MXFP4") == budget_formats("vllm", quantiser)
         assert budget_formats("transformers", quantiser) == ["source"]
     assert budget_formats("llama.cpp", "winnow") == ["auto"]

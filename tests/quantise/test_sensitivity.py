@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from winnow.prune.methods.calibration import Weighted
-from winnow.quantise.sensitivity import measure_sensitivities
+from winnow.quantise.sensitivity import drawn_starts, measure_sensitivities
 
 import tiny
+from peak_memory import PeakMemory
 
 TOKENS = tiny.tokens([24] * 62 + [9, 17])
 NOISE = 1e-8
@@ -62,3 +63,18 @@ def test_a_token_without_weight_counts_for_nothing(checkpoint):
     other = Weighted(TOKENS[torch.arange(4)], data.weights)
     other.tokens.input_ids[:, 12:] = 7
     assert measured(checkpoint("granite"), other) == pytest.approx(measured(checkpoint("granite"), data), rel=1e-3)
+
+
+def test_short_rows_do_not_bring_more_padding_than_was_planned_for():
+    short, mixed = (Weighted.evenly(tiny.tokens(lengths, width=64)) for lengths in ([8] * 90, [2] * 80 + [64] * 2))
+    assert drawn_starts([short], 32, 400, 800, 0).weights.shape == (50, 8)
+    assert drawn_starts([mixed], 32, 400, 800, 0).weights.shape == (25, 32)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "qwen3_next"])
+def test_the_estimate_covers_what_is_used(model_type):
+    runner = tiny.runner(tiny.shared(model_type, hidden_size=128), batch_tokens=512)
+    with PeakMemory() as memory:
+        measure_sensitivities(runner, Weighted.evenly(tiny.tokens([256] * 4)), 0, "sensitivity")
+    assert 0.1 < memory.peak / runner.budget.needs.device_bytes <= 1

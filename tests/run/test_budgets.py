@@ -65,6 +65,13 @@ def test_auto_is_this_hosts_gpu_and_the_context_is_the_models_at_most(tmp_path, 
     assert automatic == named and 19 < min(named) < 20
 
 
+def test_vllm_caches_only_the_latents_of_latent_attention(tmp_path):
+    model = tiny.shared("deepseek_v3", kv_lora_rank=16, qk_rope_head_dim=8, max_position_embeddings=2**22)
+    project, depth = Project(tmp_path, model), tiny.weights(model).layout.depth
+    (short,), (long,) = (project.pipeline(vram_gb=24, context=size).run.budgets for size in ("2m", "4m"))
+    assert short - long == pytest.approx(2**21 * depth * (16 + 8) * 2 / 1e9, abs=0.001)
+
+
 def test_each_budget_of_a_list_gets_its_own_recommendation(tmp_path, checkpoint):
     project = Project(tmp_path, checkpoint("granite"))
     size = project.pipeline().run.model.layout.size_bytes / 1e9

@@ -10,8 +10,6 @@ import numpy as np
 import pytest
 from tenacity import retry, stop_after_attempt
 
-from winnow.cli import export_checkpoint
-from winnow.cli.export_run import export_run
 from winnow.data.kinds import NO_CALL, Kind
 from winnow.errors import WinnowError
 from winnow.evaluate.fidelity import divergence
@@ -19,6 +17,8 @@ from winnow.evaluate.servers.gguf_model import running_gguf
 from winnow.quantise.llama_cpp.convert import quantise
 from winnow.report.fidelity import Divergence
 from winnow.report.repository import worth_publishing
+from winnow.run.export import checkpoint as export_checkpoint
+from winnow.run.export.repository import export_run
 
 import gguf_models
 import hub_stand_in
@@ -73,6 +73,8 @@ def test_rivals_are_measured_like_winnows_files_and_a_run_is_published_whole(pro
     assert (other["answer_kl"], other["smoke"], other["prompt"]) == ("", "0.0", "chat")
     assert "its tokenizer is not the original's" in other["notes"]
 
+    with ours.with_name("Modelfile").open("a") as edited:
+        edited.write("PARAMETER temperature 0\n")
     monkeypatch.setattr(export_checkpoint, "_MOST_FILE_MEGABYTES", 1 + ours.stat().st_size // 10**6)
     copy, _ = export_run(project.results, tmp_path / "published")
     card = (copy / "README.md").read_text()
@@ -80,6 +82,7 @@ def test_rivals_are_measured_like_winnows_files_and_a_run_is_published_whole(pro
     served = re.findall(r"^    llama-server .*--ctx-size 2048 .* (\S+)$", card, re.MULTILINE)
     assert len(served) == 2 and all((copy / name).is_file() for name in served)
     assert [path.name for path in copy.glob("*Modelfile")] == [f"{ours.stem}.Modelfile"]
+    assert "PARAMETER num_ctx 2048\n" in (copy / f"{ours.stem}.Modelfile").read_text()
     assert all(
         words in card for words in ("12 of 12", "GB with 2,048 tokens", "owner/tiny-GGUF:q8_0", "[user]{prompt}")
     )
@@ -147,3 +150,9 @@ def test_the_figures_of_a_plain_text_are_llama_perplexitys(tmp_path):
     assert [mean, tail, 100 * same] == pytest.approx(
         their_figures(), rel=0.03, abs=0.001
     )  # it stores logits in 16 bits
+
+
+def test_gc_keeps_the_checkpoint_of_a_file_that_is_compared(project):
+    (folder := project.results / "checkpoints" / "model-Q8_0-none-0.0-0123456789ab").mkdir(parents=True)
+    shutil.copy(gguf_models.converted("granite"), folder / "a.gguf")
+    assert "0123456789ab" in project.pipeline(compare=folder / "a.gguf").report.needs.keys

@@ -54,7 +54,7 @@ def test_command_line_strings_are_coerced():
         ("fit_gb", "11 apples", "with a unit such as"),
         ("fit_gb", "30B", "with a unit such as"),
         ("fit_gb", "0GB", "greater than 0"),
-        ("fit_gb", "1,5GB", "valid number"),
+        ("fit_gb", "1,5GB", "for one size write 1.5GB"),
         ("tolerance", "100%", "from 0 to below 1"),
         ("fit_gb", "Auto", "has no `auto`"),
         ("lm_eval_tasks", "auto", "has no `auto`"),
@@ -87,7 +87,8 @@ def test_a_count_may_be_written_in_any_exact_way():
 def test_a_size_may_have_a_unit(key):
     sizes = {"11GB": 11, " 11 gb": 11, "11G": 11, "1.1e1": 11, "500MB": 0.5, ".5 TB": 500, "90kB": 0.00009}
     sizes |= {"8GiB": 8.589934592, "8Gi": 8.589934592, "24576 MiB": 25.769803776}
-    assert {text: getattr(load_settings(BASE | {key: text}), key) for text in sizes} == sizes
+    base = BASE | ({"runtime": "llama.cpp"} if key == "ram_gb" else {})
+    assert {text: load_settings(base | {key: text}).model_dump()[key] for text in sizes} == sizes
 
 
 def test_a_share_may_be_a_percentage():

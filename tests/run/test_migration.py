@@ -61,7 +61,12 @@ def stored_runs(project):
     rows = table_of(project.results / "runs.csv")
     added = {(row.pop("quantiser"), row.pop("tensor_types")) for row in rows}
     assert added <= {(project.config.get("quantiser", "winnow"), ""), ("", "")}
-    return rows
+    assert {row.pop(name) for row in rows for name in ("vram_gb", "ram_gb", "context")} == {""}
+    return without_added_figure(rows)
+
+
+def without_added_figure(table):
+    return [{name: cell for name, cell in row.items() if name != "kl_p999"} for row in table]
 
 
 def with_one_verdict(table):
@@ -135,7 +140,7 @@ def test_the_results_of_commit_0d40bce_are_used_whole(tmp_path):
     table, runs, before = project.summary(), table_of(project.results / "runs.csv"), project.times(*STORES)
     assert project.make() == ["report"] and not changed_files(project, before)
     assert [row["format"] for row in table] == ["source", "source", "int4"] and float(table[2]["kl"]) > 0
-    assert project.summary() == with_one_verdict(table)
+    assert without_added_figure(project.summary()) == with_one_verdict(table)
     assert stored_runs(project) == with_one_verdict(runs)
 
 
@@ -148,7 +153,7 @@ def test_the_workflow_makes_nothing_again_of_a_refit_int4_a_gguf_file_fidelity_a
     assert {log.parent.name for log in project.results.glob("logs/*/*.log")} == {"describe_samples", "report"}
     assert not changed_files(project, before)
     assert [row["format"] for row in table] == ["source", "source", "int4", "Q4_0"] and float(table[3]["kl"]) > 0
-    assert project.summary() == with_one_verdict(table)
+    assert without_added_figure(project.summary()) == with_one_verdict(table)
     assert stored_runs(project) == with_one_verdict(runs)
 
 
@@ -158,7 +163,7 @@ def test_winnows_quantiser_makes_its_file_beside_a_stored_one_and_nothing_else(t
     project = stored_project(tmp_path, "0d40bce-gguf", "scored")
     del project.config["quantiser"]
     before = project.times(*STORES)
-    made = ["describe_samples", "convert_gguf", "round_gguf", "fidelity", "generate", "grade", "report"]
+    made = ["describe_samples", "sensitivity", "round_gguf", "fidelity", "generate", "grade", "report"]
     assert project.make() == made
     gc.main([str(project.results), "--delete"])
     assert {path.name for path, _ in before.items() - project.times(*STORES).items()} <= {"README.md"}
@@ -170,7 +175,7 @@ def test_stored_formats_that_read_no_data_are_kept_whatever_the_seed(tmp_path):
     project = stored_project(tmp_path, "0d40bce-gguf", "all-experts")
     before = project.times(*STORES)
     assert project.make() == ["report"] and not changed_files(project, before)
-    assert project.summary() == table_of(tmp_path / "all-experts.csv")
+    assert without_added_figure(project.summary()) == table_of(tmp_path / "all-experts.csv")
     assert project.make("quantise", seed=8) == project.make("quantise_gguf", seed=8, format="Q8_0") == []
 
 

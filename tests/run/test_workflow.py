@@ -81,7 +81,7 @@ def test_a_run_shows_a_line_per_job_and_ends_with_what_to_open(finished):
     logs = finished.results.glob("logs/*/*.log")
     assert sorted(rule for _, _, rule in lines) == sorted(log.parent.name for log in logs)
     assert [(int(done), int(total)) for done, total, _ in lines] == [(n + 1, len(lines)) for n in range(len(lines))]
-    assert len(before.splitlines()) <= len(lines) + 6 + 4, before  # with the two first lines, and the title
+    assert len(before.splitlines()) <= len(lines) + 6 + 2, before  # with the two that say what it makes
     assert re.search(r"^Making 6 of 8 experts \(.* GB\).\nThat stores about .* GB", before, re.MULTILINE)
     assert not list(finished.results.glob("logs/running/*"))
     assert re.findall(r"^(\w+): results/", ending, re.MULTILINE) == ["Report", "Table", "Checkpoint"]

@@ -88,7 +88,11 @@ OTHER_VALUES = {
     "format": "fp8",
     "chat_template": "none",
 }
-NOT_IN_THAT_RUN = ("revision", "tolerance", "fit_gb", "runtime", "quantiser", "tensor_types")  # see below and test_fit
+# See below, test_fit and test_budgets.
+NOT_IN_THAT_RUN = (
+    *("revision", "tolerance", "runtime", "quantiser", "tensor_types"),
+    *("fit_gb", "vram_gb", "ram_gb", "context"),
+)
 MACHINE_VALUES = {
     **{"results": "elsewhere", "device": "cpu", "gpus_per_job": 2, "shards": 2, "batch_tokens": 9, "max_memory_gb": 1},
     **{"max_host_memory_gb": 1, "compile": True, "save_seconds": 1, "server_requests": 1, "server_timeout": 1},
@@ -119,8 +123,9 @@ def test_a_key_changes_a_stored_results_fingerprint_unless_it_is_a_machine_setti
     assert (stored_paths(usual) == stored_paths(changed)) == (key in MACHINE_KEYS)
 
 
-def test_the_tolerance_changes_only_the_report(everything):
-    usual, changed = everything(), everything(tolerance=0.1)
+@pytest.mark.parametrize("change", [{"tolerance": 0.1}, {"context": 64}])
+def test_the_tolerance_and_the_context_change_only_the_report(everything, change):
+    usual, changed = everything(), everything(**change)
     assert stored_paths(usual) == stored_paths(changed) and usual.report.key != changed.report.key
 
 
@@ -163,7 +168,12 @@ def test_the_quantiser_and_its_settings_change_only_the_gguf_files_that_read_dat
 
 
 def every_job(everything, **changes):
-    return everything(**EVERY_STAGE | changes).jobs()
+    """Return the jobs of a run with every stage. It is given what would take a larger model or a real file."""
+    built = everything(**EVERY_STAGE | changes)
+    mixed = built.run.variants[0].model_copy(update={"format": "mixed"})
+    rival = built.run.compared["model"].model_copy(update={"gguf_files": ["a.gguf"], "weights": "other"})
+    more = {"variants": [*built.run.variants, mixed], "compared": built.run.compared | {"a.gguf": rival}}
+    return Pipeline(built.settings, built.run.model_copy(update=more)).jobs()
 
 
 def test_each_rule_has_the_inputs_of_its_stage(everything):

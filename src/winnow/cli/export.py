@@ -6,14 +6,14 @@ import shlex
 import sys
 from pathlib import Path
 
-from winnow.cli.export_checkpoint import export, model_files
-from winnow.cli.export_run import export_run
 from winnow.model.checkpoint.companions import (
     adapter_files,
     left_out,
     left_out_notice,
     linked_licence,
 )
+from winnow.run.export.checkpoint import export, model_files
+from winnow.run.export.repository import export_run
 from winnow.store.checksums import RECORD
 from winnow.store.files import read_record
 

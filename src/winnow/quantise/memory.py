@@ -10,8 +10,8 @@ from winnow.prune.memory import refit_footprint
 SENSITIVITY_HEAD_TOKENS = 256  # whose logits are held at once
 
 _LEAST_GATHERED_ROWS = 16
-_BACKWARD_TOKENS = 2048  # in a batch, at most
-_BACKWARD_PASSES = 4  # a backward pass takes the memory of this many forward passes
+_BACKWARD_TOKENS = 512  # in a batch, at most
+_BACKWARD_PASSES = 20  # forward passes whose memory it may take, as with Kimi's linear attention in plain torch
 _CPU_SOLVER_BYTES = 2**31
 _SOLVER_SHARE = 0.5  # of what an accelerator has left beside a layer, the next, and the original's
 _DENSE_MATRICES = 12  # in a layer, at most: attention, the router and a shared expert

@@ -9,7 +9,7 @@ Letters: T tokens, K experts per token, R rows, C columns.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -24,9 +24,17 @@ from winnow.engine.batch import Batch
 from winnow.engine.experts import sorted_outputs, ungated
 from winnow.engine.runner import LayerRunner
 from winnow.errors import WinnowError
-from winnow.prune.methods.calibration import Weighted
+from winnow.prune.methods.calibration import Weighted, split_sequences
 from winnow.quantise.allocate import EMBEDDINGS, HEAD, expert_matrix
 from winnow.quantise.memory import SENSITIVITY_HEAD_TOKENS, sensitivity_budget
+
+
+def drawn_starts(sources: Sequence[Weighted], length: int, tokens: int, most_positions: int, seed: int) -> Weighted:
+    """Return the starts of a seeded draw of sequences: so many tokens, or fewer if their padding would be too much."""
+    data = Weighted.join(split_sequences([source.starts(length) for source in sources], tokens, seed))
+    data = data.starts(int(data.tokens.attention_mask.sum(1).max()))
+    order = torch.randperm(len(data.tokens), generator=torch.Generator().manual_seed(seed))
+    return data.take(order[: most_positions // data.weights.shape[1]].sort().values)
 
 
 def measure_sensitivities(runner: LayerRunner, data: Weighted, seed: int, description: str) -> dict[str, float]:

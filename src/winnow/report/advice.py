@@ -32,6 +32,17 @@ def all_advice(files: RunFiles, model_results: list[ModelResult]) -> list[str]:
     return [*lines, *calibration_notice(files, model_results)]
 
 
+def best_checkpoints(files: RunFiles, model_results: list[ModelResult]) -> list[str]:
+    """Return for each budget the checkpoint that is recommended, or else the least damaged."""
+    chosen = []
+    for within, results in by_budget(files, model_results):
+        written, best = [result for result in results if result.checkpoint], recommended(within, results)
+        if written:
+            fitting = [result for result in _candidates(within, results) if result.checkpoint] or written
+            chosen.append((best if best and best.checkpoint else _least_damaged(within, fitting)).checkpoint)
+    return list(dict.fromkeys(filter(None, chosen)))
+
+
 def recommended(files: RunFiles, model_results: list[ModelResult]) -> ModelResult | None:
     """Return the smallest model whose every score is kept, or with `fit_gb` the one closest to the original."""
     if files.settings.fit_gb and not files.variants:
@@ -67,10 +78,7 @@ def advice(files: RunFiles, model_results: list[ModelResult]) -> list[str]:
         ]
     if not (candidates := _candidates(files, model_results)):
         return [f"No model is recommended: none {'fits' if settings.fit_gb else 'is smaller than the original'}."]
-    closest = min(
-        candidates,
-        key=lambda other: (len(_not_kept(other, "worse")), _shortfall(files, other, candidates), _damage(other)),
-    )
+    closest = _least_damaged(files, candidates)
     findings = "; ".join(_not_kept(closest)) or "no score was measured"
     return [
         f"No model is recommended: none is shown to be {within} on every score. "
@@ -97,6 +105,13 @@ def _candidates(files: RunFiles, model_results: list[ModelResult]) -> list[Model
     if fit_gb := files.settings.fit_gb:
         return [other for other in others if other.subject.variant and 0 < (other.size_gb or 0) <= fit_gb]
     return [other for other in others if 0 < (other.size_gb or 0) < (original.size_gb or 0)]
+
+
+def _least_damaged(files: RunFiles, candidates: list[ModelResult]) -> ModelResult:
+    return min(
+        candidates,
+        key=lambda other: (len(_not_kept(other, "worse")), _shortfall(files, other, candidates), _damage(other)),
+    )
 
 
 def _shares(result: ModelResult) -> dict[str, float]:

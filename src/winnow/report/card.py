@@ -55,8 +55,7 @@ def card_text(metadata: dict[str, Any], original: dict[str, Any], record: dict[s
     quantisation = record.get("quantisation", {})
     container = container_of(record)
     metadata = {"library_name": container.library(record), "tags": ["winnow", "mixture-of-experts"]} | metadata
-    lacks_towers = bool(layout and layout.has_towers and "file" in quantisation)
-    metadata |= {"pipeline_tag": "text-generation"} if lacks_towers else {}
+    metadata |= {"pipeline_tag": "text-generation"} if quantisation.get("lacks_towers") else {}
     if settings.get("revision"):  # only models from the Hub have one
         metadata["base_model"] = settings["model"]
         metadata |= {"base_model_relation": "quantized"} if quantisation else {}
@@ -75,7 +74,6 @@ def card_text(metadata: dict[str, Any], original: dict[str, Any], record: dict[s
         settings=settings,
         warning=layout and expert_count_warning(layout, record["plan"]["experts"]),
         quantisation=quantisation,
-        lacks_towers=lacks_towers,
         commands=container.serving_commands(Path(), record, layout, Serving()),
         gpu_flags=container.gpu_flags(record, layout),
         measurements=_marked(_NOT_MEASURED),

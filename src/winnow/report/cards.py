@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from winnow.evaluate.servers.modelfile import set_context
+from winnow.quantise.containers.base import USUAL_CONTEXT
 from winnow.report import findings
 from winnow.report.card import update_card
 from winnow.report.contamination import MARK, exposed_columns
@@ -27,6 +29,7 @@ def update_cards(files: RunFiles, model_results: list[ModelResult]) -> None:
         shown = [{name: cell for name, cell in row.items() if name not in ("evidence", "key")} for row in rows]
         legend = " ".join(filter(None, (_LEGEND, result.subject.stored_as.note)))
         update_card(folder, f"{markdown_table(shown)}\n\n{legend}" if rows else None, result.card_commands)
+        set_context(folder, files.serving.context or USUAL_CONTEXT)
 
 
 def _with_earlier(results: Path, checkpoint: Path, found: list[Row]) -> list[Row]:

@@ -13,9 +13,10 @@ from winnow.model.resolved import Original
 from winnow.quantise.containers.base import Serving
 from winnow.report.public_names import public_names
 
+ENDING = "runs/latest.ending"  # what a run prints last, and its best checkpoints
 TABLES = (
     *("summary.csv", "summary.md", "report.html", "runs.csv", "answers.csv"),
-    *("fidelity.csv", "comparisons.csv", "experts.csv", "provenance.csv"),
+    *("fidelity.csv", "comparisons.csv", "experts.csv", "provenance.csv", ENDING),
 )
 
 

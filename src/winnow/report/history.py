@@ -23,7 +23,8 @@ def remember_run(files: RunFiles, key: str, rows: list[Row]) -> None:
     finished = read_record(path)["finished"] if path.exists() else datetime.now(UTC).isoformat(timespec="seconds")
     checkpoints = filter(None, (row.get("checkpoint") for row in rows))
     contents = {name: Contents(files.results).of(files.results / name) for name in checkpoints}
-    record = {"run": key, "finished": finished, "settings": files.settings.values}
+    record: Row = {"run": key, "finished": finished, "settings": files.settings.values}
+    record["on_hub"] = [model.subject.name for model in files.models if model.subject.model.commit]
     write_record(path, record | {"rows": rows, "contents": contents})
 
 

@@ -8,8 +8,6 @@ from winnow.report.files import RunFiles
 from winnow.report.model_results import ModelResult
 from winnow.report.tables import Row, markdown_table, markdown_text
 
-_RECOMMENDATION = "## Recommendation"
-
 
 def summary_text(
     files: RunFiles, rows: list[Row], model_results: list[ModelResult], coverage: list[str], remarks: list[str]
@@ -28,18 +26,18 @@ def summary_text(
     parts += ["## Data", "`data.md` shows what was drawn from each source, and `provenance.csv` how to repeat the run."]
     parts += map(markdown_text, remarks)
     parts += [
-        _RECOMMENDATION,
+        "## Recommendation",
         *map(_advice_text, all_advice(files, model_results)),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
-def brief(summary: str) -> str:
-    """Return the parts of `summary.md` that a run ends with: the first table, all warnings, and the recommendation."""
-    body, _, recommendation = summary.rpartition(f"\n{_RECOMMENDATION}\n")
-    title, table, *others = body.strip().split("\n\n")
-    warnings = [paragraph for paragraph in others if paragraph.startswith("Warning: ")]
-    return "\n\n".join([title, table, *warnings, recommendation.lstrip("\n")])
+def ending_text(files: RunFiles, rows: list[Row], model_results: list[ModelResult], remarks: list[str]) -> str:
+    """Return what a run ends with: one table, all warnings, and the recommendation."""
+    notes = [*findings.legends(files, model_results), *remarks]
+    warnings = (markdown_text(note) for note in notes if note.startswith("Warning: "))
+    advice = map(_advice_text, all_advice(files, model_results))
+    return "\n\n".join([markdown_table(findings.overview(rows, model_results)), *warnings, *advice]) + "\n"
 
 
 def _advice_text(line: str) -> str:

@@ -32,19 +32,22 @@ def worth_publishing(rows: Sequence[Row]) -> list[Row]:
 def repository_card(
     name: str,
     metadata: dict[str, Any],
-    rows: Sequence[Row],
+    run: Row,
     files: Mapping[str, tuple[str, Record]],
     context: int,
     context_bytes: int | None,
     modelfiles: Sequence[str],
 ) -> str:
-    """Return the card. `files` has each published checkpoint's file and record, and `rows` is the run's summary."""
+    """Return the card. `files` has each published checkpoint's file and record, and `run` is the run's record."""
+    rows = run["rows"]
     original, record = rows[0], next(iter(files.values()))[1]
     scores = [column.removesuffix("_verdict") for column in original if column.endswith("_verdict")]
 
     def described(row: Row) -> Row:
         is_ours = row.get("checkpoint") in files
-        title = files[row["checkpoint"]][0] if is_ours else "The original" if row is original else _rival(row["model"])
+        title = (
+            files[row["checkpoint"]][0] if is_ours else "The original" if row is original else _rival(row["model"], run)
+        )
         memory = row["size_gb"] + context_bytes / 1e9 if is_ours and context_bytes else None
         cells = {"File": title, "Experts": row["experts"] and f"{row['experts']} of {original['experts']}"}
         cells |= {"GB": row["size_gb"], f"GB with {context:,} tokens": memory}
@@ -69,6 +72,7 @@ def repository_card(
         dataset=next(filter(None, (public_settings(other).get("dataset") for _, other in files.values())), None),
         table=markdown_table(list(map(described, shown_rows))),
         legend=legend,
+        is_text_only=record["quantisation"].get("lacks_towers"),
         prompt_format=record["quantisation"].get("prompt_format"),
         commands=[shlex.join([*serving, file]) for file, _ in files.values()],
         modelfiles=modelfiles,
@@ -85,7 +89,6 @@ def _figure(row: Row, column: str) -> str | None:
     return shown(Score(row[column], row.get(f"{column}_low"), row.get(f"{column}_high")))
 
 
-def _rival(name: str) -> str:
+def _rival(name: str, run: Row) -> str:
     """Return the name of a model in `compare`, without its folders if it is local."""
-    is_on_hub = name.count("/") == 1 and not name.startswith(("/", ".", "~")) and not name.endswith(".gguf")
-    return f"For comparison: {name if is_on_hub and not Path(name).exists() else Path(name).name}"
+    return f"For comparison: {name if name in run['on_hub'] else Path(name).name}"

@@ -2,16 +2,17 @@
 
 from winnow.prune.checkpoint.plan import Plan
 from winnow.report import experts, history, summary
+from winnow.report.advice import best_checkpoints
 from winnow.report.cards import update_cards
 from winnow.report.contamination import add_marks
 from winnow.report.data import data_warnings
-from winnow.report.files import RunFiles
-from winnow.report.markdown import summary_text
+from winnow.report.files import ENDING, RunFiles
+from winnow.report.markdown import ending_text, summary_text
 from winnow.report.model_results import read_model_results
 from winnow.report.page import page_text
 from winnow.report.provenance import provenance_rows
 from winnow.report.tables import write_csv
-from winnow.store.files import write_text
+from winnow.store.files import write_record, write_text
 
 
 def write_report(files: RunFiles, run_key: str | None) -> None:
@@ -37,4 +38,6 @@ def write_report(files: RunFiles, run_key: str | None) -> None:
     remarks += [f"Notice: {notice}" for notice in files.notices]
     write_text(results / "summary.md", summary_text(files, rows, model_results, coverage, remarks))
     write_text(results / "report.html", page_text(files, rows, model_results, plans, coverage + remarks, provenance))
+    ending = ending_text(files, rows, model_results, coverage + remarks)
+    write_record(results / ENDING, {"text": ending, "checkpoints": best_checkpoints(files, model_results)})
     update_cards(files, model_results)

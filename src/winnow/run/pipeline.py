@@ -78,6 +78,7 @@ class Pipeline(Graph):
     def _needs(self) -> RunNeeds:
         """Return what `winnow gc` must keep for this run."""
         models = [Path(model.name).expanduser().resolve() for model in (self.run.model, *self.run.compared.values())]
+        models += [path.parent for path in models if path.suffix == ".gguf"]
         needed = set(map(stored_artifacts(self.results).fingerprint, (*self.stored_results(), *models))) - {""}
         # With the release, so that what an earlier version of a method made stays a separate run.
         settings = fingerprint(self.settings.model_dump(exclude=MACHINE_KEYS), version("winnow-moe"))

@@ -113,6 +113,7 @@ class GgufCheckpoint(QuantisedCheckpoint):
             how = self._write(job, path, partial(checker.repairs, name=name))
             checker.check(path)
             described = {"file": path.name, "runtimes": [*GGUF.runtimes], "size_bytes": path.stat().st_size}
+            described["lacks_towers"] = self.layout.has_towers
             self._describe(draft, described | checker.write_modelfile(path) | how)
 
     def _write(self, job: Job, path: Path, repairs: Repairs) -> dict[str, object]:

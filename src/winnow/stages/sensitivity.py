@@ -10,7 +10,8 @@ from winnow.stages.fetch import FetchWeights
 from winnow.stages.sample import Calibration
 from winnow.store.files import read_record, write_record
 
-_MOST_TOKENS, _MOST_LENGTH = 8192, 1024  # the starts of several sequences say more than a few whole ones
+_MOST_TOKENS, _MOST_LENGTH = 8192, 512  # the starts of several sequences say more than a few whole ones
+_MOST_POSITIONS = 2 * _MOST_TOKENS  # with the padding, which runs too
 _PASSES = 3  # forward passes that it costs
 
 
@@ -33,16 +34,14 @@ class Sensitivity(Stage):
         return read_record(self.path)["sensitivities"]
 
     def resources(self, hardware: Hardware) -> Resources:
-        layout, tokens = self.weights.model.layout, min(_MOST_TOKENS, self.tokens.most_tokens)
+        layout, tokens = self.weights.model.layout, min(_MOST_POSITIONS, self.tokens.most_tokens)
         needs = sensitivity_budget(layout, hardware.machine, tokens=tokens, seq_len=self._length).needs
         return on_device(hardware, needs, _PASSES * forward_minutes(layout, tokens))
 
     def make(self, job: Job) -> None:
-        from winnow.prune.methods.calibration import Weighted, split_sequences
-        from winnow.quantise.sensitivity import measure_sensitivities
+        from winnow.quantise.sensitivity import drawn_starts, measure_sensitivities
 
-        starts = [source.starts(self._length) for source in self.tokens.load()]
-        data = Weighted.join(split_sequences(starts, _MOST_TOKENS, self.tokens.seed))
+        data = drawn_starts(self.tokens.load(), self._length, _MOST_TOKENS, _MOST_POSITIONS, self.tokens.seed)
         runner = job.runner(open_weights(self.weights.model), self.dtype, self._length)
         found = measure_sensitivities(runner, data, self.tokens.seed, "sensitivity")
         write_record(self.path, {"tokens": data.tokens.count, "sensitivities": found})

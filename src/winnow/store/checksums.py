@@ -12,7 +12,7 @@ from winnow.errors import WinnowError
 from winnow.store.files import NewerFormat, file_stamp, read_record, read_records, read_tensor_record, write_record
 
 RECORD = "winnow.json"  # of a checkpoint
-CARD = "README.md"  # which is for its publisher to finish, and so has no checksum
+CARD, MODELFILE = "README.md", "Modelfile"  # which are for its publisher to finish, and so have no checksums
 
 
 def checksum_path(results: Path, artifact: Path) -> Path:
@@ -90,7 +90,7 @@ def _open_weights(checkpoint: Path) -> None:
 
 
 def _checksums(artifact: Path) -> dict[str, list[Any]]:
-    files = [path for path in (artifact, *artifact.rglob("*")) if path.is_file() and path.name != CARD]
+    files = [path for path in (artifact, *artifact.rglob("*")) if path.is_file() and path.name not in (CARD, MODELFILE)]
     return {str(path.relative_to(artifact)): [file_stamp(path), _digest(path)] for path in files}
 
 

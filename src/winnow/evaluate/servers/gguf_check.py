@@ -16,7 +16,7 @@ from winnow.data.chat.render import load_tokenizer
 from winnow.data.chat.template_files import with_template
 from winnow.errors import Unsupported, WinnowError
 from winnow.evaluate.servers.client import Server, ServerOptions, serving
-from winnow.evaluate.servers.modelfile import MODELFILE, modelfile, prompt_format
+from winnow.evaluate.servers.modelfile import modelfile, prompt_format
 from winnow.model.architecture.config import sections
 from winnow.model.checkpoint.headers import CONFIG, read_json
 from winnow.model.checkpoint.tensor_map import TensorMap
@@ -25,6 +25,7 @@ from winnow.quantise.llama_cpp.files import Metadata, open_gguf, write_stand_in
 from winnow.quantise.llama_cpp.loading import load_outline
 from winnow.quantise.llama_cpp.outline import read_outline
 from winnow.quantise.llama_cpp.tools import OTHER_FORMAT, find_program
+from winnow.store.checksums import MODELFILE
 from winnow.store.files import write_text
 
 log = logging.getLogger(__name__)

@@ -7,12 +7,16 @@ renders, and is used only if it also gives that template's text for other conver
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
 
-MODELFILE = "Modelfile"
+from winnow.quantise.containers.base import USUAL_CONTEXT
+from winnow.store.checksums import MODELFILE
+from winnow.store.files import write_text
 
+_CONTEXT_LINES = "# Each run of Winnow's sets this to its `context`, unless you delete this line.\nPARAMETER num_ctx "
 _SYSTEM, _DATE = "winnow-system", "winnow-date"
 _MARKS_DATE = "{% macro strftime_now(format) %}" + _DATE + "{% endmacro %}{{ '' }}"
 _TURNS = [f"winnow-turn-{number}" for number in range(5)]  # the user's and the assistant's in turn
@@ -52,9 +56,18 @@ def modelfile(tokenizer: Any, file_name: str, stops: Sequence[str], added_start:
         "# For chat. Its template has no tool calls, which llama-server --jinja takes from the file.",
         f"FROM ./{file_name}",
         f'TEMPLATE """{pieces.go_template()}"""',
+        f"{_CONTEXT_LINES}{USUAL_CONTEXT}",
         *(f'PARAMETER stop "{stop}"' for stop in stops if re.fullmatch(r'[^"\s]+', stop)),
     ]
     return "\n".join(lines) + "\n"
+
+
+def set_context(checkpoint: Path, context: int) -> None:
+    """Put a run's context into the checkpoint's Modelfile, if it has one. Ollama's own would not keep to a budget."""
+    if (path := checkpoint / MODELFILE).exists():
+        before = path.read_text(encoding="utf-8", errors="surrogateescape")
+        if (text := re.sub(rf"{re.escape(_CONTEXT_LINES)}\d+", f"{_CONTEXT_LINES}{context}", before)) != before:
+            write_text(path, text, errors="surrogateescape")
 
 
 def prompt_format(tokenizer: Any) -> str | None:

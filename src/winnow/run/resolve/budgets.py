@@ -8,6 +8,8 @@ from winnow.errors import WinnowError, naming_model
 from winnow.evaluate.memory import cache_bytes
 from winnow.evaluate.subjects import Variant
 from winnow.model import hub
+from winnow.model.architecture.config import sections
+from winnow.model.checkpoint.headers import CONFIG, read_json
 from winnow.model.resolved import Original
 from winnow.quantise.containers.base import USUAL_CONTEXT, Serving, Sizing
 from winnow.quantise.formats import GGUF
@@ -80,7 +82,8 @@ def _rooms(settings: Settings, model: Original, vram: float | None, pins: Pins) 
     contexts = [wanted, *(half for n in range(1, wanted.bit_length()) if (half := wanted >> n) >= _LEAST_CONTEXT)]
     if settings.runtime not in GGUF.runtimes:
         assert vram
-        return {n: _Room(_VLLM_SHARE * vram - _VLLM_BYTES - n * cache_bytes(layout, 2), None) for n in contexts}
+        token = (settings.runtime == "vllm" and _latent_bytes(model)) or cache_bytes(layout, 2)
+        return {n: _Room(_VLLM_SHARE * vram - _VLLM_BYTES - n * token, None) for n in contexts}
     buffers = _buffer_bytes(settings, model, contexts, pins)
     if not settings.ram_gb:
         assert vram
@@ -92,6 +95,13 @@ def _rooms(settings: Settings, model: Original, vram: float | None, pins: Pins) 
     host -= (layout.vocabulary * layout.width + layout.parts.largest_layer) * _MOST_BITS / 8 + min(buffers.values())
     dense = layout.parameters_with(0) * _MOST_BITS / 8
     return {context: _Room(vram - _DRIVER_BYTES - size, host, dense) for context, size in buffers.items()}
+
+
+def _latent_bytes(model: Original) -> int:
+    """Return what vLLM caches of a token with latent attention, or 0 for a model without that."""
+    config = sections(read_json(model.folder() / CONFIG))[-1]
+    latent = config.get("kv_lora_rank") or 0
+    return latent and 2 * model.layout.depth * (latent + (config.get("qk_rope_head_dim") or 0))
 
 
 def _buffer_bytes(settings: Settings, model: Original, contexts: list[int], pins: Pins) -> dict[int, int]:

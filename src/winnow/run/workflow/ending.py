@@ -1,14 +1,12 @@
 """A run's last lines: its table, the few paths that a user opens, and what to try next."""
 
-import csv
-import math
 import shlex
 from pathlib import Path
 
-from winnow.report.markdown import brief
-from winnow.report.model_results import FAILED
+from winnow.report.files import ENDING
 from winnow.run.pipeline import Pipeline
 from winnow.stages.base.stage import Stage
+from winnow.store.files import read_record
 
 # What a target leaves that is worth opening, by the stage that makes it.
 _OPENED = {
@@ -32,22 +30,14 @@ def print_ending(pipeline: Pipeline, targets: list[Stage]) -> None:
 
 def print_report(pipeline: Pipeline) -> None:
     results = pipeline.results
-    print("\n" + brief((results / "summary.md").read_text(encoding="utf-8")))
+    print("\n" + read_record(results / ENDING)["text"])
     print(f"Report: {results / 'report.html'}\nTable: {results / 'summary.csv'}")
     for checkpoint in _best_checkpoints(results):
         print(f"Checkpoint: {checkpoint}", flush=True)
 
 
 def _best_checkpoints(results: Path) -> list[Path]:
-    """Return the recommended ones, or else the one that is closest to the original."""
-    with (results / "summary.csv").open(encoding="utf-8") as file:
-        rows = [row for row in csv.DictReader(file) if row["checkpoint"]]
-
-    def divergence(row: dict[str, str]) -> float:
-        return next((float(row[name]) for name in ("answer_kl", "kl") if row[name] not in ("", FAILED)), math.inf)
-
-    best = [row for row in rows if row["recommended"] == "True"] or sorted(rows, key=divergence)[:1]
-    return [results / row["checkpoint"] for row in best]
+    return [results / name for name in read_record(results / ENDING)["checkpoints"]]
 
 
 def _next_steps(pipeline: Pipeline) -> str:
@@ -57,7 +47,8 @@ def _next_steps(pipeline: Pipeline) -> str:
     folder, steps = shlex.quote(str(checkpoint.location)), []
     if checkpoint.variant.stored_as.container.in_engine:
         steps.append(f"winnow chat {folder}")
-    steps.append(f"winnow export {folder} FOLDER")
+    is_ladder = len(best) > 1 and checkpoint.needs_llama_cpp
+    steps.append(f"winnow export {shlex.quote(str(pipeline.results)) if is_ladder else folder} FOLDER")
     if not pipeline.run.budgets:
         steps.append("fit_gb=GIGABYTES, to find the best mix of fewer experts and fewer bits for that size")
     return "\n  ".join(["\nTo try next:", *steps])

@@ -3,18 +3,19 @@
 import shutil
 from pathlib import Path
 
-from winnow.cli.export_checkpoint import check_checkpoint, copy_gguf, destination, export, public_record
 from winnow.errors import WinnowError
-from winnow.evaluate.servers.modelfile import MODELFILE
 from winnow.model.checkpoint.headers import companion_files
 from winnow.quantise.containers.base import USUAL_CONTEXT
-from winnow.quantise.formats import GGUF, container_of
+from winnow.quantise.formats import FORMATS, GGUF
 from winnow.quantise.llama_cpp.loading import file_context_bytes
 from winnow.report.card import card_metadata
+from winnow.report.files import ENDING
 from winnow.report.history import latest_run
 from winnow.report.public_names import hub_name, public_settings
 from winnow.report.repository import repository_card, worth_publishing
-from winnow.store.checksums import CARD, RECORD
+from winnow.report.tables import Row
+from winnow.run.export.checkpoint import check_checkpoint, copy_gguf, destination, export, public_record
+from winnow.store.checksums import CARD, MODELFILE, RECORD
 from winnow.store.contents import Contents
 from winnow.store.files import check_free_space, copy_files, read_record, whole_folder, write_record, write_text
 
@@ -23,8 +24,13 @@ _WHOLE_LADDER = {"method": "none", "fit_gb": None, "format": "GGUF"}  # the sett
 
 def export_run(results: Path, folder: Path) -> tuple[Path, Path]:
     """Make one repository of the latest run's GGUF files, or else of its best model. Return it, and a checkpoint."""
-    if not (run := latest_run(results)) or not (rows := worth_publishing(run["rows"])):
+    if not (run := latest_run(results)) or not (made := [row for row in run["rows"] if row.get("checkpoint")]):
         raise WinnowError(f"{results} has no finished run with a smaller model. Finish it, or name a checkpoint.")
+    if not (rows := worth_publishing([row for row in made if FORMATS[row["format"]].container is GGUF])):
+        best = results / read_record(results / ENDING)["checkpoints"][-1]
+        _tell_left_out(made, [best.relative_to(results).as_posix()])
+        return export(best, folder), best
+    _tell_left_out(made, [row["checkpoint"] for row in rows])
     for row in rows:
         check_checkpoint(results / row["checkpoint"])
         if not Contents(results).are_measured(
@@ -32,9 +38,6 @@ def export_run(results: Path, folder: Path) -> tuple[Path, Path]:
         ):
             raise WinnowError(f"{results / row['checkpoint']} was written again since it was measured. Repeat its run.")
     records = {row["checkpoint"]: read_record(results / row["checkpoint"] / RECORD) for row in rows}
-    if not (records := {name: record for name, record in records.items() if container_of(record) is GGUF}):
-        best = results / max(rows, key=lambda row: (row["recommended"], row["size_gb"]))["checkpoint"]
-        return export(best, folder), best
     first, record = results / min(records), records[min(records)]
     copy = destination(first, folder, hub_name({"settings": public_settings(record) | _WHOLE_LADDER}))
     context, files, modelfiles = run["settings"].get("context") or USUAL_CONTEXT, {}, []
@@ -51,6 +54,11 @@ def export_run(results: Path, folder: Path) -> tuple[Path, Path]:
                 modelfiles.append(f"{source.stem}.{MODELFILE}")
                 shutil.copyfile(source.with_name(MODELFILE), draft / modelfiles[-1])
         buffers = file_context_bytes(source, context) if shutil.which("llama-fit-params") else None
-        card = repository_card(copy.name, card_metadata(first), run["rows"], files, context, buffers, modelfiles)
+        card = repository_card(copy.name, card_metadata(first), run, files, context, buffers, modelfiles)
         write_text(draft / CARD, card)
     return copy, first
+
+
+def _tell_left_out(made: list[Row], published: list[str]) -> None:
+    for name in (row["checkpoint"] for row in made if row["checkpoint"] not in published):
+        print(f"Left out: {name}. Export it by itself if you want it.")

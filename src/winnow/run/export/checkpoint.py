@@ -10,7 +10,6 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
 from winnow.errors import WinnowError
-from winnow.evaluate.servers.modelfile import MODELFILE
 from winnow.model.checkpoint.companions import (
     CONFIGS,
     SETTINGS_FILES,
@@ -20,7 +19,7 @@ from winnow.quantise.llama_cpp.tools import find_program, run_tool
 from winnow.report.public_names import hub_name, public_settings
 from winnow.run.migration import migrate_export
 from winnow.store import checksums
-from winnow.store.checksums import CARD, RECORD
+from winnow.store.checksums import CARD, MODELFILE, RECORD
 from winnow.store.files import check_free_space, copy_files, read_record, whole_folder, write_record, write_text
 
 # Where transformers, trainers and quantisers note the files that they read a model from, and the keys that they used.
@@ -75,7 +74,7 @@ def model_files(checkpoint: Path, record: dict[str, Any]) -> list[str]:
     """Return the files that are published. A checkpoint may hold others, from its original or from its user."""
     quantisation = record.get("quantisation", {})
     weights = [quantisation["file"]] if "file" in quantisation else weight_files(checkpoint)
-    weights += [MODELFILE] if quantisation.get("has_modelfile") else []
+    weights += [MODELFILE] if "file" in quantisation and (checkpoint / MODELFILE).is_file() else []
     settings = [] if quantisation else [name for name in SETTINGS_FILES if (checkpoint / name).is_file()]
     return [RECORD, *weights, *settings, *companion_files(checkpoint)]
 

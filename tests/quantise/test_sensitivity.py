@@ -72,7 +72,7 @@ def test_short_rows_do_not_bring_more_padding_than_was_planned_for():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["qwen3_moe", "qwen3_next"])
+@pytest.mark.parametrize("model_type", ["kimi_linear", "qwen3_next"])  # linear attention takes most
 def test_the_estimate_covers_what_is_used(model_type):
     runner = tiny.runner(tiny.shared(model_type, hidden_size=128), batch_tokens=512)
     with PeakMemory() as memory:

@@ -6,33 +6,22 @@ from pathlib import Path
 
 from winnow.evaluate.code.benchmarks import Form
 from winnow.model import hub
-from winnow.model.resolved import Model
 from winnow.progress import terminal
 from winnow.stages.base.job import Job
-from winnow.stages.base.subject import ModelSource
-from winnow.stages.fetch import FetchCompanions
+from winnow.stages.fetch import FetchCompanions, FetchModel
 from winnow.store.files import read_record, write_record
 
 _SAME_TOKENS = 0.99  # of the original's; the converter respells a few, such as added ones
 
 
 @dataclass(frozen=True, eq=False)
-class FetchGguf(ModelSource):
+class FetchGguf(FetchModel):
     """Records the file's size, and whether the original's prompts suit it."""
 
-    model: Model
     tokenizer: FetchCompanions  # the original's
 
     name = "fetch_gguf"
     output = "fetched/{key}.gguf.json"
-
-    @property
-    def label(self) -> str:
-        return self.model.short_name
-
-    @property
-    def weights_key(self) -> str:
-        return self.model.weights
 
     @property
     def needs_llama_cpp(self) -> bool:

@@ -20,7 +20,11 @@ for line in sys.stdin:
     request = json.load(open(line.strip()))
     options = {{"quantization_config": transformers.CompressedTensorsConfig(dequantize=True)}}
     options = {{}} if request["folder"].endswith(("source", "damaged")) else options
-    model = transformers.AutoModelForCausalLM.from_pretrained(request["folder"], **options)
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(request["folder"], **options)
+    except RuntimeError as error:  # it takes one scheme for all experts, which `mixed` does not have
+        print(json.dumps({{"loaded": False, "error": str(error)}}), flush=True)
+        continue
     ids = torch.tensor(request["prompts"])
     found = torch.nn.Module.float(model)(ids).logits[:, :-1].log_softmax(-1).gather(2, ids[:, 1:, None])
     print(json.dumps({{"loaded": True, "log_probabilities": found.flatten().tolist()}}), flush=True)
@@ -50,5 +54,5 @@ def test_a_runtime_that_ignores_global_scales_fails_the_check(tmp_path):
     words = [sys.executable, CHECK, python, tmp_path, "mixtral", "--dtype", "float32"]
     done = subprocess.run(words, capture_output=True, text=True)
     assert done.returncode == 1 and "mixtral in nvfp4 differs" in done.stderr
-    assert "| `mixtral` | Matches | Matches | Differs | Matches |" in done.stdout
+    assert "| `mixtral` | Matches | Matches | Differs | Matches | Fails |" in done.stdout
     assert json.loads((tmp_path / "results.json").read_text())["control"]["outcome"] == "differs"

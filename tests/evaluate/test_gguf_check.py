@@ -96,7 +96,7 @@ def test_a_run_delivers_the_repaired_file_and_none_that_is_cut_short(folder, mon
         os.truncate(path, path.stat().st_size - 100)
 
     with monkeypatch.context() as patch, pytest.raises(WinnowError, match=r"(?s)can't run.*within the file bounds"):
-        patch.setattr(convert, "quantise", cut_short)
+        patch.setattr("winnow.stages.gguf.quantise", cut_short)
         project.make("quantise_gguf")
     assert not list(project.results.glob("checkpoints/*/*"))
     project.make("quantise_gguf")

@@ -127,6 +127,18 @@ def test_the_sums_of_several_experts_are_those_of_each_alone(model_type):
         assert_close(products, (inner * weights[:, None]).T @ inner, rtol=1e-4, atol=1e-4)
 
 
+def test_a_token_with_a_huge_stream_still_counts(checkpoint, tmp_path):
+    def with_sink(name, tensor):
+        return {name: tensor.index_fill(0, torch.tensor(70), 1e3) if "embed_tokens" in name else tensor}
+
+    runner = tiny.runner(tiny.rewrite(tiny.copy(checkpoint("qwen3"), tmp_path / "model"), with_sink))
+    tokens = tiny.tokens([9, 5])
+    tokens.input_ids[:, 0] = 70
+    _, routed = gather_inputs(Step(runner, range(1), list(runner.batches(tokens))), [], [tokens.attention_mask.float()])
+    by_token = torch.zeros(14).index_add(0, routed.rows, routed.weights)
+    assert all(1 / 160 < by_token[first] / by_token.median() < 1 for first in (0, 9))
+
+
 def test_the_importance_matrix_is_the_diagonal_of_the_same_sums(checkpoint):
     runner, tokens = tiny.runner(checkpoint("qwen3"), batch_tokens=18), tiny.tokens([9, 5, 9])
     paths = ["self_attn.k_proj", "self_attn.o_proj"]

@@ -21,6 +21,7 @@ from winnow.quantise.memory import gathered_rows
 # Per column: an estimate from this many rows counts as much as the prior. With under one, feedback left Granite's down
 # projections worse on other rows than no feedback did.
 _PRIOR_ROWS = 3
+_MOST_SIZE = 16  # so four times the norm, as in `reconstruct`
 
 
 @dataclass(frozen=True)
@@ -140,7 +141,7 @@ class _Sums:
         for name, routed in rows.experts.items():
             inputs, chosen, gates = (tensor[real] for tensor in routed)
             # A norm follows, so an error counts relative to the size of the stream.
-            sizes = passed.without_padding(passed.hidden.flatten(2).float().square().mean(2))
+            sizes = passed.without_padding(_capped(passed.hidden.flatten(2).float().square().mean(2), passed.mask))
             weights = gates.float().square() * (counts / sizes.clamp(min=1e-12))[:, None]
             self.inputs.append(inputs)
             self.routing.append((chosen, weights))
@@ -156,6 +157,15 @@ class _Sums:
         if name not in self.hessians:
             self.hessians[name] = Hessian.empty(inputs.shape[-1], inputs.device)
         return self.hessians[name]
+
+
+def _capped(sizes: Tensor, mask: Tensor) -> Tensor:
+    """Limit the streams' mean squares [sequences, length] to a multiple of their sequence's median.
+
+    Otherwise an attention sink, whose stream is huge, counts for nothing in the late layer that must cancel it.
+    """
+    ordered = sizes.masked_fill(~mask, torch.inf).sort(1).values
+    return sizes.minimum(_MOST_SIZE * ordered.gather(1, mask.sum(1, keepdim=True) // 2))
 
 
 def _with_unit_mean(matrix: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ def figure() -> Figure:
         points = {name: (gb, geometric_mean(kl)) for name, gb, kl in own}
         axes.plot(*zip(*points.values(), strict=True), linewidth=1, **look)
         for name, point in points.items() if maker == "Stock" else ():
-            axes.annotate(name, point, (5, 5), textcoords="offset points", fontsize=8)
+            axes.annotate(name, point, (0, 7), textcoords="offset points", fontsize=8, ha="center")
     axes.set_title("Granite 3.1 1B-A400M as GGUF, over six kinds of text", fontsize=10)
     axes.yaxis.set_major_formatter(FormatStrFormatter("%g"))
     axes.margins(0.1)

@@ -42,7 +42,7 @@ def measure_sensitivities(runner: LayerRunner, data: Weighted, seed: int, descri
     # Padding runs as if it were text. It follows all that counts, and masked it may give NaN, which would flow back.
     tokens = Tokens(data.tokens.input_ids, torch.ones_like(data.tokens.attention_mask))
     weights = data.weights.clone()
-    weights[:, 0] = 0  # no answer is predicted from an attention sink, whose huge activations would drown all others
+    weights[:, 0] = 0  # the first token is an attention sink, whose huge activations would drown all others
     sums, probe = _Sums(runner), _Probe(weights, runner.weights.layout.vocabulary, seed)
 
     @torch.enable_grad()

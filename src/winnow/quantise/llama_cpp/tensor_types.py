@@ -49,7 +49,8 @@ class TypeChoice:
         free = [tensor for tensor in tensors if tensor.name in quantised]
         _check_patterns(free, pins)
         depth = 1 + max(tensor.layer or 0 for tensor in tensors)
-        assumed = {tensor.name: _assumed_sensitivity(tensor, depth, head_name(tensors)) for tensor in free}
+        head = head_name(tensors)
+        assumed = {tensor.name: _assumed_sensitivity(tensor, depth, head) for tensor in free}
         sensitivities = _blended(assumed, measured or {})
         self._dtypes, self._is_pinned = {tensor.name: tensor.dtype for tensor in tensors}, bool(pins)
         self._options = {tensor.name: [Option(tensor.dtype, tensor.size_bytes(tensor.dtype), 0)] for tensor in tensors}

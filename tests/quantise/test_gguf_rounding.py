@@ -137,11 +137,12 @@ def test_an_interrupted_job_goes_on_at_its_layer_unless_its_draft_is_cut_short(t
 
 
 @pytest.mark.slow
-def test_a_conversion_takes_disk_only_for_the_tensors_in_use_and_tells_of_a_dead_converter(tmp_path):
+def test_a_conversion_takes_disk_only_for_the_tensors_in_use_and_tells_of_a_dead_converter(tmp_path, monkeypatch):
     whole, path = (
         {item.name: item for item in gguf.GGUFReader(gguf_models.converted("granite")).tensors},
         tmp_path / "a",
     )
+    monkeypatch.setenv("UNFORKED", "1")  # a fork outlives its killed caller for a moment, and might still answer
     with converting(gguf_models.shared("granite"), path, "Tiny", CONVERTER) as converted:
         *names, last = reversed(whole)
         for name in names:

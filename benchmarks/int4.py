@@ -40,7 +40,6 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--llm-compressor", metavar="PYTHON", help="the Python of an environment that has it")
     parser.add_argument("--experts-see", nargs="+", choices=("all", "routed"), default=["all"], help="its two modes")
     parser.add_argument("--formats", nargs="+", default=["int4"], help="Winnow's rows")
-    parser.add_argument("--against-original", action="store_true", help="also fit int4 to the original's stream")
     parser.add_argument("--layers", type=int, default=24)
     parser.add_argument("--sequences", type=int, default=128)
     parser.add_argument("--length", type=int, default=512)
@@ -100,17 +99,13 @@ def run_rival(options: argparse.Namespace, scratch: Path, experts_see: str) -> t
     return model, [float(seconds) for seconds in done.stdout.splitlines()[-1].split()]
 
 
-def run_winnow(
-    options: argparse.Namespace, scratch: Path, tokens: Tokens, format: str, against_original: bool
-) -> tuple[Any, list[float]]:
+def run_winnow(options: argparse.Namespace, scratch: Path, tokens: Tokens, format: str) -> tuple[Any, list[float]]:
     """Return the written checkpoint as stock transformers loads it, and the seconds with reading and writing."""
-    weights, folder = Weights(scratch / "cut"), scratch / f"{format}-{against_original}"
+    weights, folder = Weights(scratch / "cut"), scratch / format
     compute = choose_compute("float32", weights.layout.parameters, "float32", options.device)
-    runner, original = (LayerRunner(weights, compute, scratch / "offloaded") for _ in range(2))
+    runner = LayerRunner(weights, compute, scratch / "offloaded")
     started = time.perf_counter(), time.process_time()
-    write_quantised(
-        runner, format, [Weighted.evenly(tokens)], folder, Saves(), original=original if against_original else None
-    )
+    write_quantised(runner, format, [Weighted.evenly(tokens)], folder, Saves())
     seconds = [time.perf_counter() - started[0], time.process_time() - started[1]]
     return load(folder, options.device, quantization_config=CompressedTensorsConfig(dequantize=True)), seconds
 
@@ -156,9 +151,7 @@ def main() -> None:
 
         measure("plain rounding", round_plainly(cut), [float("nan")] * 2)
         for format in options.formats:
-            measure(f"Winnow {format}", *run_winnow(options, scratch, tokens, format, False))
-        if options.against_original:
-            measure("Winnow int4, against the original", *run_winnow(options, scratch, tokens, "int4", True))
+            measure(f"Winnow {format}", *run_winnow(options, scratch, tokens, format))
         for experts_see in options.experts_see if options.llm_compressor else ():
             measure(f"llm-compressor, {experts_see} tokens", *run_rival(options, scratch, experts_see))
     print(f"{options.layers} layers, {tokens.count} calibration tokens, {sum(map(len, reference))} answer tokens")

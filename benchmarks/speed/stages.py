@@ -35,7 +35,7 @@ from winnow.prune.refit.layers import refit_layers
 from winnow.quantise.containers.compressed_tensors.write import write_quantised
 from winnow.quantise.gptq import Feedback
 from winnow.quantise.llama_cpp.importance import squared_inputs
-from winnow.quantise.llama_cpp.rounding import rounded_bytes
+from winnow.quantise.llama_cpp.rounding import round_blocks
 from winnow.quantise.sensitivity import measure_sensitivities
 from winnow.store.saves import Saves
 
@@ -105,13 +105,13 @@ def quantise(job: Job, format: str) -> Tensor:
     return torch.stack([(after[role] - before[role]).norm() for role in ("gate_up", "down")])
 
 
-def round_blocks(job: Job) -> Tensor:
+def round_ggml(job: Job) -> Tensor:
     """Return the log of each ggml type's output error. Its matrices are made up, since they must be 256 wide."""
     generator, errors = torch.Generator().manual_seed(0), []
     weights, inputs = (torch.randn(2, rows, 256, generator=generator) for rows in (64, 512))
     feedback = Feedback((inputs.mT @ inputs).to(job.compute.device), COLUMNS)
     for name, codec in BLOCK_CODECS.items():
-        packed = rounded_bytes(codec, weights.to(job.compute.device), feedback).cpu().numpy()
+        packed = round_blocks(codec, weights.to(job.compute.device), feedback)[0].cpu().numpy()
         values = torch.from_numpy(gguf.dequantize(packed, gguf.GGMLQuantizationType[name]))
         errors.append(((values - weights) @ inputs.mT).norm())
     return torch.stack(errors).log()
@@ -147,7 +147,7 @@ STAGES = {
     **{f"plan {method}": partial(plan, method=method) for method in ("reconstruct", "razor", "ream")},
     "refit": refit,
     **{f"quantise {format}": partial(quantise, format=format) for format in ("int4", "nvfp4", "fp8")},
-    "round ggml": round_blocks,
+    "round ggml": round_ggml,
     "sensitivity": sensitivity,
     "importance": importance,
     "fidelity": fidelity,

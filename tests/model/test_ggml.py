@@ -11,7 +11,7 @@ import torch
 from winnow.model.codecs.ggml.blocks import COLUMNS
 from winnow.model.codecs.ggml.types import BLOCK_CODECS
 from winnow.quantise.gptq import Feedback
-from winnow.quantise.llama_cpp.rounding import rounded_bytes
+from winnow.quantise.llama_cpp.rounding import round_blocks
 from winnow.quantise.llama_cpp.tensor_types import ERRORS
 
 _PROGRAM = Path(shutil.which("llama-quantize") or ".").resolve()
@@ -107,7 +107,8 @@ def test_feedback_rounds_each_set_of_columns_as_the_least_squares_say(name):
     inputs = torch.randn(2048, 256, generator=generator) @ torch.randn(256, 256, generator=generator)
     inputs *= torch.rand(256, generator=generator) + 0.5
     hessian = inputs.T @ inputs
-    found = decoded(name, rounded_bytes(codec, weights, Feedback(hessian[None], COLUMNS)))[0]
+    stored, (found,) = round_blocks(codec, weights, Feedback(hessian[None], COLUMNS))
+    assert torch.equal(decoded(name, stored)[0], found)
 
     damped = (hessian + torch.diag(0.01 * (hessian.diag() + hessian.diag().median()))).double()
     order = torch.arange(256).view(-1, COLUMNS)[hessian.diag().view(-1, COLUMNS).sum(1).argsort(descending=True)]

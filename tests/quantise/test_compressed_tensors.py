@@ -16,7 +16,7 @@ from winnow.prune.checkpoint.apply import PlannedExperts
 from winnow.prune.checkpoint.plan import LayerPlan, Plan
 from winnow.prune.checkpoint.write import write_checkpoint
 from winnow.prune.methods.calibration import Weighted
-from winnow.quantise import formats, layer
+from winnow.quantise import calibrated, formats, layer
 from winnow.quantise.containers.compressed_tensors.granite import AsMixtral
 from winnow.quantise.containers.compressed_tensors.targets import Targets, predicted_bytes
 from winnow.quantise.containers.compressed_tensors.write import write_quantised
@@ -181,7 +181,7 @@ def test_a_pruned_checkpoint_is_mended_towards_the_original(checkpoint, name, tm
 
 @pytest.mark.parametrize("against_original", [False, tiny.slow(True)])
 def test_a_killed_job_goes_on_to_the_same_bytes(checkpoint, against_original, tmp_path, monkeypatch):
-    source, fit_layer, fitted = checkpoint("qwen3"), layer.fit_layer, []
+    source, fit_layer, fitted = checkpoint("qwen3"), calibrated.fit_layer, []
     options = {"original": source if against_original else None, "batch_tokens": 512}
     quantise(source, "int4", tmp_path / "whole", **options)
 
@@ -194,7 +194,7 @@ def test_a_killed_job_goes_on_to_the_same_bytes(checkpoint, against_original, tm
     def attempt():
         quantise(source, "int4", tmp_path / "draft", Saves(tmp_path / "saves", seconds=0), **options)
 
-    monkeypatch.setattr(layer, "fit_layer", killed_once)
+    monkeypatch.setattr(calibrated, "fit_layer", killed_once)
     with pytest.raises(KeyboardInterrupt):
         attempt()
     attempt()
@@ -250,10 +250,10 @@ def test_a_model_that_cannot_take_the_format_is_refused_from_its_headers(model_t
 
 def test_too_little_data_and_damaged_weights_are_refused(checkpoint, tmp_path):
     runner = tiny.runner(checkpoint("granite"))
-    with pytest.raises(WinnowError, match="needs 1 or more calibration sequences, and has 0"):
+    with pytest.raises(WinnowError, match="no calibration sequence to round with"):
         write_quantised(runner, "int4", SOURCES, tmp_path / "none", Saves(), most_tokens=10)
-    with pytest.raises(WinnowError, match="needs 2 or more calibration sequences, and has 1"):
-        write_quantised(runner, "int4", [Weighted.evenly(CALIBRATION[:1])], tmp_path / "one", Saves(), original=runner)
+    one = write_quantised(runner, "int4", [Weighted.evenly(CALIBRATION[:1])], tmp_path / "one", Saves())
+    assert not one["fitted_to_original"]  # no sequence is left to size the step on
     source = tiny.copy(checkpoint("granite"), tmp_path / "source")
     tiny.rewrite(source, lambda name, tensor: {name: tensor * torch.nan if "output_linear" in name else tensor})
     with pytest.raises(WinnowError, match=r"output_linear\.weight in .* holds NaN"):

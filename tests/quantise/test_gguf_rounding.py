@@ -9,7 +9,8 @@ import pytest
 
 from winnow.errors import WinnowError
 from winnow.evaluate.servers.gguf_model import running_gguf
-from winnow.prune.methods.calibration import Weighted
+from winnow.prune.methods.calibration import Weighted, split_sequences
+from winnow.quantise import calibrated
 from winnow.quantise.llama_cpp import rounding
 from winnow.quantise.llama_cpp.conversion import converting
 from winnow.quantise.llama_cpp.convert import convert, quantise
@@ -45,7 +46,8 @@ def write(folder, path, saves=None, name="Tiny", **machine):
     measured = tensor_sensitivities(runner.weights.map, outline, sensitivities(folder))
     choice = TypeChoice(outline.tensors, quantised_names(stock), [], measured)
     types = choice.within(tensor_bytes(outline, stock, experts))
-    given = (types, file_type_keys("Q3_K_M"), [Weighted.evenly(TOKENS)], path, saves or Saves(), "round")
+    parts = split_sequences([Weighted.evenly(TOKENS)], 10**6, 0)
+    given = (types, file_type_keys("Q3_K_M"), parts, path, saves or Saves(), "round")
     with converting(folder, path.with_suffix(".converted"), name, CONVERTER) as converted:
         rounding.write_rounded(runner, outline, converted, *given)
     return path
@@ -65,18 +67,18 @@ def values(path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_file_is_no_larger_than_llama_quantizes_and_loses_less(family, tmp_path, monkeypatch):
     folder, converted, diagonals = gguf_models.shared(family), gguf_models.converted(family), {}
-    fit, feedback = rounding._Rounder._round, rounding.Feedback
+    fit, feedback = rounding._Writer.write, rounding.Feedback
 
     def noting_inputs(hessians, width):
         (made := feedback(hessians, width)).diagonals = hessians.diagonal(dim1=1, dim2=2)
         return made
 
-    def noting_tensor(rounder, tensor, matrices, given):
+    def noting_tensor(writer, tensor, matrices, weights, given):
         diagonals.setdefault(tensor.name, given.diagonals[0])
-        fit(rounder, tensor, matrices, given)
+        return fit(writer, tensor, matrices, weights, given)
 
     monkeypatch.setattr(rounding, "Feedback", noting_inputs)
-    monkeypatch.setattr(rounding._Rounder, "_round", noting_tensor)
+    monkeypatch.setattr(rounding._Writer, "write", noting_tensor)
     ours, stock, matrix = write(folder, tmp_path / "ours.gguf"), tmp_path / "stock.gguf", tmp_path / "matrix"
     write_importance(tiny.runner(folder, batch_tokens=1024), [(TOKENS, 1)], matrix, None, CONVERTER)
     quantise(converted, matrix, "Q3_K_M", stock, 1)
@@ -131,7 +133,7 @@ def test_an_interrupted_job_goes_on_at_its_layer_unless_its_draft_is_cut_short(t
     assert written.count("blk.0.attn_q.weight") == 1
     os.truncate(path, len(whole) // 4)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # it dies with a new draft and an old save
-        patch.setattr(rounding, "sweep", lambda *_: 1 / 0)
+        patch.setattr(calibrated, "sweep", lambda *_, **__: 1 / 0)
         write(folder, path, Saves(tmp_path / "saves", 0))
     assert write(folder, path, Saves(tmp_path / "saves", 0)).read_bytes() == whole
 

@@ -28,28 +28,41 @@ _MOST_SIZE = 16  # so four times the norm, as in `reconstruct`
 class Hessian:
     """Holds Σ w x xᵀ over some rows x with weights w, and Σ w and Σ w², which tell how far to trust it.
 
-    It may hold a batch of them, along a first axis.
+    Where the rows have targets y, it also holds Σ w x yᵀ. It may hold a batch of all these, along a first axis.
     """
 
     products: Tensor  # [C, C]
     sums: Tensor  # [2]
+    pulls: Tensor  # [C, D]
 
     @staticmethod
-    def empty(columns: int, device: torch.device, *batch: int) -> "Hessian":
-        return Hessian(torch.zeros(*batch, columns, columns, device=device), torch.zeros(*batch, 2, device=device))
+    def empty(columns: int, device: torch.device, *batch: int, target_width: int = 0) -> "Hessian":
+        shapes = (columns, columns), (2,), (columns, target_width)
+        return Hessian(*(torch.zeros(*batch, *shape, device=device) for shape in shapes))
 
-    def add(self, rows: Tensor, weights: Tensor) -> None:
+    def add(self, rows: Tensor, weights: Tensor, targets: Tensor | None = None) -> None:
         """Add rows [T, C] with their weights [T], or a batch of those to the first matrices of a batch."""
-        scaled, first = rows.float() * weights.sqrt()[..., None], slice(len(rows) if rows.ndim == 3 else None)
-        (Tensor.baddbmm_ if rows.ndim == 3 else Tensor.addmm_)(self.products[first], scaled.mT, scaled)
+        roots, first = weights.sqrt()[..., None], slice(len(rows) if rows.ndim == 3 else None)
+        scaled, add_product = rows.float() * roots, Tensor.baddbmm_ if rows.ndim == 3 else Tensor.addmm_
+        add_product(self.products[first], scaled.mT, scaled)
+        if targets is not None:
+            add_product(self.pulls[first], scaled.mT, targets * roots)
         self.sums[first] += torch.stack([weights.sum(-1), weights.square().sum(-1)], -1)
 
     def estimate(self, prior: Tensor | None = None) -> Tensor:
         """Return the matrix, moved towards the prior by as much as it lacks rows. The default prior is diagonal."""
-        columns, mine = self.products.shape[-1], _with_unit_mean(self.products)
-        prior = ((mine.diagonal(0, -2, -1) + 1) / 2).diag_embed() if prior is None else _with_unit_mean(prior)
+        mine = self.products / _mean_diagonal(self.products)
+        prior = ((mine.diagonal(0, -2, -1) + 1) / 2).diag_embed() if prior is None else prior / _mean_diagonal(prior)
+        return mine.lerp_(prior, 1 - self._trust())
+
+    def regression(self, estimate: Tensor) -> Tensor:
+        """Return the matrix [C, D] that best turns rows into their targets, with the estimate's prior as the ridge."""
+        pulls = self.pulls * self._trust() / _mean_diagonal(self.products)
+        return torch.cholesky_solve(pulls, torch.linalg.cholesky(estimate))
+
+    def _trust(self) -> Tensor:
         rows = self.sums[..., :1, None].square() / self.sums[..., 1:, None].clamp(min=1e-30)
-        return mine.lerp_(prior, 1 - rows / (rows + _PRIOR_ROWS * columns))
+        return rows / (rows + _PRIOR_ROWS * self.products.shape[-1])
 
 
 @dataclass(frozen=True)
@@ -60,27 +73,35 @@ class RoutedInputs:
     pooled: Tensor  # XᵀX of all experts together
     counts: Tensor  # of each expert's rows, on the host
     rows: Tensor  # [T × K], one expert's after another's
+    gates: Tensor  # of those rows
     weights: Tensor  # of those rows, times their squared gates
 
-    def hessians(self, experts: range, columns: int, module: nn.Module | None = None) -> Hessian:
+    def hessians(
+        self, experts: range, columns: int, module: nn.Module | None = None, outputs: Offloaded | None = None
+    ) -> Hessian:
         """Return XᵀX of those experts' inputs, or with their `module` that of their down projections' inputs.
 
+        The targets are such that an expert, after its gate, would give those `outputs` [T, D].
         All experts that have rows left take their next ones together, so the launches don't grow with the experts.
         """
         device, most = self.pooled.device, gathered_rows(len(self.pooled))
         counts, order = self.counts[experts.start : experts.stop].sort(descending=True, stable=True)
         ids = order + experts.start
         starts, there, ids = torch.stack([(self.counts.cumsum(0) - self.counts)[ids], counts, ids]).to(device)
-        found = Hessian.empty(columns, device, len(experts))
+        found = Hessian.empty(columns, device, len(experts), target_width=outputs.shape[1] if outputs else 0)
         for done in range(0, int(counts[0]), most):
             active = slice(int((counts > done).sum()))
             offsets = torch.arange(done, min(done + most, int(counts[0])), device=device)
             is_real = offsets < there[active, None]
             places = (starts[active, None] + offsets) * is_real
-            rows = self.inputs.rows(self.rows[places].flatten()).unflatten(0, places.shape)
-            found.add(inner_activations(module, ids[active], rows) if module else rows, self.weights[places] * is_real)
+            tokens, weights = self.rows[places].flatten(), self.weights[places] * is_real
+            rows, targets = self.inputs.rows(tokens).unflatten(0, places.shape), None
+            if outputs:
+                gates = self.gates[places].where(weights > 0, 1)
+                targets = outputs.rows(tokens).unflatten(0, places.shape) / gates[..., None]
+            found.add(inner_activations(module, ids[active], rows) if module else rows, weights, targets)
         places = ids.argsort()
-        return Hessian(found.products[places], found.sums[places])
+        return Hessian(found.products[places], found.sums[places], found.pulls[places])
 
     def estimates(self, module: nn.Module, experts: range, columns: int, is_down: bool) -> Tensor:
         """Return the estimates [B, C, C] for those experts' down projections, or else for their gate and up."""
@@ -108,9 +129,9 @@ def gather_inputs(
     hessians = {name.removeprefix(prefix): hessian for name, hessian in sums.hessians.items()}
     if not sums.routing:
         return hessians, None
-    chosen, gates = map(torch.cat, zip(*sums.routing, strict=True))
+    chosen, *by_pair = map(torch.cat, zip(*sums.routing, strict=True))
     order, counts = chosen.flatten().argsort(stable=True), chosen.flatten().bincount(minlength=architecture.experts)
-    routing = (counts.cpu(), order // chosen.shape[1], gates.flatten()[order])
+    routing = (counts.cpu(), order // chosen.shape[1], *(values.flatten()[order] for values in by_pair))
     return hessians, RoutedInputs(sums.inputs.stored, hessians.pop(architecture.experts_path).estimate(), *routing)
 
 
@@ -134,17 +155,15 @@ class _Sums:
         self._weights = weights
         self.hessians: dict[str, Hessian] = {}
         self.inputs = Table(step.runner.offload, sum(len(batch.real) for batch in step.batches))
-        self.routing: list[tuple[Tensor, Tensor]] = []
+        self.routing: list[tuple[Tensor, Tensor, Tensor]] = []
 
     def add(self, passed: Batch, rows: _Rows) -> None:
         real, counts = passed.real, passed.without_padding(passed.part_of(self._weights[passed.source]))
         for name, routed in rows.experts.items():
             inputs, chosen, gates = (tensor[real] for tensor in routed)
-            # A norm follows, so an error counts relative to the size of the stream.
-            sizes = passed.without_padding(_capped(passed.hidden.flatten(2).float().square().mean(2), passed.mask))
-            weights = gates.float().square() * (counts / sizes.clamp(min=1e-12))[:, None]
+            weights = gates.float().square() * relative_weights(passed, self._weights[passed.source])[:, None]
             self.inputs.append(inputs)
-            self.routing.append((chosen, weights))
+            self.routing.append((chosen, gates.float(), weights))
             self._hessian(name, inputs).add(inputs, weights.sum(1))
         first_reader: dict[int, str] = {}  # queries, keys and values read one tensor, and so share a matrix
         for name, inputs in rows.matrices.items():
@@ -159,14 +178,17 @@ class _Sums:
         return self.hessians[name]
 
 
-def _capped(sizes: Tensor, mask: Tensor) -> Tensor:
-    """Limit the streams' mean squares [sequences, length] to a multiple of their sequence's median.
+def relative_weights(batch: Batch, weights: Tensor) -> Tensor:
+    """Return the batch's share of its source's weights, over each token's squared stream, since a norm follows: [T].
 
-    Otherwise an attention sink, whose stream is huge, counts for nothing in the late layer that must cancel it.
+    A stream's size counts up to a multiple of its sequence's median. Otherwise an attention sink, whose stream is huge,
+    would count for nothing in the late layer that must cancel it.
     """
-    ordered = sizes.masked_fill(~mask, torch.inf).sort(1).values
-    return sizes.minimum(_MOST_SIZE * ordered.gather(1, mask.sum(1, keepdim=True) // 2))
+    sizes = batch.hidden.flatten(2).float().square().mean(2)
+    ordered = sizes.masked_fill(~batch.mask, torch.inf).sort(1).values
+    sizes = sizes.minimum(_MOST_SIZE * ordered.gather(1, batch.mask.sum(1, keepdim=True) // 2))
+    return batch.without_padding(batch.part_of(weights) / sizes.clamp(min=1e-12))
 
 
-def _with_unit_mean(matrix: Tensor) -> Tensor:
-    return matrix / matrix.diagonal(0, -2, -1).mean(-1).clamp(min=1e-30)[..., None, None]
+def _mean_diagonal(matrix: Tensor) -> Tensor:
+    return matrix.diagonal(0, -2, -1).mean(-1).clamp(min=1e-30)[..., None, None]

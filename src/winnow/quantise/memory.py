@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from winnow.engine.budget import Budget, Demand, Footprint, Machine, Needs, bytes_per_token, make_budget, stream_bytes
 from winnow.model.architecture.layout import Layout
-from winnow.prune.memory import refit_footprint
+from winnow.prune.memory import CHECKING_SHARE
 
 SENSITIVITY_HEAD_TOKENS = 256  # whose logits are held at once
 
@@ -69,20 +69,23 @@ def quantise_needs(
 def gptq_budget(
     layout: Layout, machine: Machine, *, tokens: int, seq_len: int, bits: float, original: Layout | None = None
 ) -> Budget:
-    """Return the budget of rounding a checkpoint of that layout by GPTQ, and of refitting it to an `original`."""
+    """Return the budget of rounding a checkpoint of that layout by GPTQ, beside its unrounded stream.
+
+    That stream is the checkpoint's own, or that of another model with the layout `original`.
+    """
     shape, size, widest = layout.shape, machine.itemsize, _widest(layout)
     hessians = 4 * (4 * shape.width**2 + shape.dense_width**2 + (shape.heads * shape.head_width) ** 2)
     dense = 4 * (_MATRIX_COPIES * widest * shape.width + _HESSIAN_COPIES * widest**2)
     experts = experts_at_once(layout, machine) * _expert_solver_bytes(layout)
-    routing, inputs = tokens * shape.top_k * (3 * 8 + 3 * 4), tokens * shape.width * size
-    footprint = Footprint(max(hessians + dense, experts) + routing, inputs)
-    if original:  # its layer or the solver is beside the layer that is rounded, which is tried on a copy of the stream
-        refit = refit_footprint(layout, size, layout.experts, tokens)
-        beside = original.parts.largest_layer * size + refit.device + routing
-        device = max(footprint.device, beside) + original.parts.embeddings * size
-        footprint = Footprint(device, refit.activations + tokens * stream_bytes(layout, size) + inputs, hot=refit.hot)
+    routing, moved = tokens * shape.top_k * (3 * 8 + 6 * 4), layout.experts * shape.width * shape.expert_width * size
+    device = max(hessians + dense, experts + moved) + routing
+    if original:  # its layer is dropped before the checkpoint's is needed, which may have been read ahead
+        device = max(device, original.parts.largest_layer * size) + original.parts.embeddings * size
+    # The experts' inputs, the stream's errors, two trials on the checking tokens, and the down projections' XᵀX.
+    by_token = 2 * shape.width * size + 2 * CHECKING_SHARE * stream_bytes(layout, size)
+    footprint = Footprint(device, tokens * by_token + 4 * layout.experts * shape.expert_width**2)
     host, output = _writing_bytes(layout, bits)
-    demand = Demand(tokens, seq_len, footprint, host_bytes=host, output_bytes=output, streams=2 if original else 1)
+    demand = Demand(tokens, seq_len, footprint, host_bytes=host, output_bytes=output, streams=2)
     return make_budget(layout, machine, demand)
 
 

@@ -13,7 +13,7 @@ from winnow.stages.sensitivity import Sensitivity
 from winnow.stages.write import QuantisedCheckpoint
 from winnow.store.files import whole_folder
 
-_PASSES, _REFIT_PASSES = 5, 10  # forward passes that GPTQ costs, and that fitting to the original adds
+_PASSES = 6  # forward passes that the rounding costs
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,8 +42,7 @@ class Quantise(QuantisedCheckpoint):
         needs = quantise_needs(
             self.layout, hardware.machine, format.bits, format.reads_data, against_original=self._refits, **sizes
         )
-        passes = _PASSES + self._refits * _REFIT_PASSES
-        return on_device(hardware, needs, forward_minutes(self.layout, passes * tokens))
+        return on_device(hardware, needs, forward_minutes(self.layout, _PASSES * tokens))
 
     def make(self, job: Job) -> None:
         from winnow.quantise.containers.compressed_tensors.write import write_quantised

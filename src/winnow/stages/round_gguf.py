@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from winnow.model.checkpoint.tensor_map import TensorMap
     from winnow.quantise.llama_cpp.outline import Outline
 
-_ROUNDING_PASSES = 5  # forward passes that the rounding costs
+_ROUNDING_PASSES = 6  # forward passes that the rounding costs
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,8 +63,7 @@ class RoundGguf(GgufCheckpoint):
         runner = job.runner(open_weights(self.original, self.unquantised_folder), self.dtype, self.tokens.seq_len)
         outline = read_outline(runner.weights.map, self.host.gguf_converter, self.unquantised_folder)
         types, mix = self._types(runner.weights.map, outline)
-        drawn = split_sequences(self.tokens.load(), self.most_tokens, self.tokens.seed)
-        parts, model = [part for part in drawn if len(part.tokens)], self.original
+        parts, model = split_sequences(self.tokens.load(), self.most_tokens, self.tokens.seed), self.original
         folder = with_template(self.unquantised_folder, model.chat_template, job.scratch)
         tools = (self.host.gguf_converter, model.trust_remote_code)
         with converting(folder, job.scratch / "converted.gguf", path.stem, *tools) as converted:

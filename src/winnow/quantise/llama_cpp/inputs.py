@@ -1,8 +1,9 @@
-"""Match a GGUF file's matrices with the model's modules, whose inputs and sensitivities they have."""
+"""Match a GGUF file's matrices with the model's modules, whose rows, inputs and sensitivities they have."""
 
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from winnow.quantise.llama_cpp.outline import GgufTensor, Outline
 from winnow.quantise.llama_cpp.tensor_types import head_name
 
 _REORDERS_VALUE_HEADS = ("qwen35", "qwen35moe")
+_TELLING_COLUMNS = 32  # that tell a matrix's rows apart
+_SAME_WITHIN = 0.02  # of a row's norm; well above the rounding of a 16-bit type
 
 
 def source_modules(stored: TensorMap, outline: Outline) -> dict[str, str]:
@@ -43,6 +46,25 @@ def column_order(stored: TensorMap, outline: Outline, tensor: GgufTensor) -> Ten
     if tensor.role == "ssm_out" and outline.architecture in _REORDERS_VALUE_HEADS:
         return columns.view(config.linear_num_key_heads, -1, config.linear_value_head_dim).transpose(0, 1).flatten()
     return columns
+
+
+def expert_rows(module: Any, tensor: GgufTensor, stack: Tensor) -> Tensor:
+    """Return a view of the rows that the tensor holds, of the experts' fused or down projections [B, R, C]."""
+    if stack.shape[1] == tensor.shape[-2]:
+        return stack
+    half = int(tensor.role == "ffn_up_exps")
+    return stack.chunk(2, 1)[half] if module.is_concatenated else stack[:, half::2]
+
+
+def nearest_rows(matrix: Tensor, converted: Tensor) -> Tensor:
+    """Return where each of a module's rows is among the converter's, which may have permuted or split them."""
+    ours, theirs = (rows[:, :_TELLING_COLUMNS].float() for rows in (matrix, converted))
+    return torch.cat([torch.cdist(some, theirs).argmin(1) for some in ours.split(matrix.shape[1])])
+
+
+def same_rows(matrix: Tensor, converted: Tensor) -> Tensor:
+    """Return which rows [..., R, 1] the converter has kept as they are, but for their type."""
+    return (converted - matrix).norm(dim=-1, keepdim=True) <= _SAME_WITHIN * converted.norm(dim=-1, keepdim=True)
 
 
 def _modules_by_stored_name(stored: TensorMap) -> Iterator[tuple[str, str]]:

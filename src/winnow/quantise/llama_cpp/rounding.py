@@ -1,7 +1,7 @@
 """Round a converted GGUF file's matrices into ggml's block types, with error feedback from calibration data.
 
 The weights come from the converter's file, so its names, splits and permutations are taken as they are. The model's own
-layers give only each matrix's inputs.
+layers give each matrix's inputs, and get the rounded rows back wherever they have the same rows.
 
 Letters: B matrices, R rows, C columns.
 """
@@ -16,23 +16,22 @@ import torch
 from torch import Tensor
 
 from winnow.engine.runner import LayerRunner
-from winnow.engine.sweep import Step, sweep
+from winnow.engine.sweep import Step
 from winnow.errors import WinnowError
 from winnow.model.codecs.ggml.blocks import COLUMNS, BlockCodec
 from winnow.model.codecs.ggml.types import BLOCK_CODECS
 from winnow.prune.methods.calibration import Weighted
+from winnow.quantise.calibrated import round_layers
 from winnow.quantise.gptq import Feedback
-from winnow.quantise.hessians import RoutedInputs, gather_inputs
+from winnow.quantise.hessians import Hessian
 from winnow.quantise.llama_cpp.conversion import Conversion
 from winnow.quantise.llama_cpp.convert import Overrides
 from winnow.quantise.llama_cpp.draft import Draft
-from winnow.quantise.llama_cpp.inputs import column_order, source_modules
+from winnow.quantise.llama_cpp.inputs import column_order, expert_rows, nearest_rows, same_rows, source_modules
 from winnow.quantise.llama_cpp.outline import GgufTensor, Outline
-from winnow.quantise.memory import expert_batches, gptq_budget
 from winnow.store.saves import Saves
 
 _PLAIN_WEIGHTS = 2**22  # that are copied or rounded without data at once
-_DOWN = "ffn_down_exps"
 
 
 def write_rounded(
@@ -48,89 +47,61 @@ def write_rounded(
 ) -> None:
     """Write the converted file with those tensors in those types, going on from what `path` and `saves` hold.
 
-    The runner has the checkpoint that was converted, and `parts` are the calibration data.
+    The runner has the checkpoint that was converted, and `parts` are as in `round_layers`.
     """
-    if not parts:
-        raise WinnowError("Winnow's quantiser has no calibration sequence. Give `dataset` more, or raise refit_tokens.")
     draft = Draft(path, converted.reader, types, overrides)
-    rounder = _Rounder(runner, outline, converted, types, draft)
+    writer = _Writer(converted, types, draft, runner.compute.device)
     bits = 8 * draft.size_bytes / runner.weights.layout.parameters
     if not draft.is_begun():
         saves.clear()  # first, or an interruption here would leave a save of layers that the draft lacks
         draft.begin()
-    for step in sweep(runner, [part.tokens for part in parts], partial(gptq_budget, bits=bits), description, saves):
-        rounder.fit_layer(step, [part.weights for part in parts])
+    rounder_of = partial(_Rounder, writer, outline, source_modules(runner.weights.map, outline))
+    for _ in round_layers(runner, rounder_of, parts, bits, saves, description):
+        del _  # which holds its layer
         draft.flush()
         converted.release()
     for tensor in outline.tensors:  # those that no layer of the sweep has written
         if tensor.name not in types or tensor.layer is None or tensor.layer >= runner.depth:
-            rounder.write_plainly(tensor)
+            writer.write_plainly(tensor)
             converted.release()
 
 
-def rounded_bytes(codec: BlockCodec, weights: Tensor, feedback: Feedback) -> Tensor:
-    """Return the bytes of weights [B, R, C]. A group's scales are chosen once it has taken on the errors before it."""
+def round_blocks(codec: BlockCodec, weights: Tensor, feedback: Feedback) -> tuple[Tensor, Tensor]:
+    """Return the bytes and the values of weights [B, R, C]. A group's scales are chosen after the feedback."""
     columns = weights.mT.contiguous()
     units = codec.units(columns)
     codes, multiples = feedback.round(codec.round, columns, units)
-    return codec.encode(codes, multiples, units)
+    return codec.encode(codes, multiples, units), codec.values(codes, multiples, units).mT
 
 
-class _Rounder:
-    def __init__(
-        self, runner: LayerRunner, outline: Outline, converted: Conversion, types: Mapping[str, str], draft: Draft
-    ) -> None:
-        self._stored, self._device = runner.weights.map, runner.compute.device
-        self._outline, self._converted, self._types, self._draft = outline, converted, types, draft
-        self._modules = source_modules(self._stored, outline)
+class _Writer:
+    """Takes tensors from the converter, and puts them in the draft."""
 
-    def fit_layer(self, step: Step, weights: Sequence[Tensor]) -> None:
-        """Round a layer's matrices. `weights` is as in `gather_inputs`."""
-        tensors = [item for item in self._outline.tensors if item.layer == step.index and item.name in self._types]
-        prefix = f"{self._stored.architecture.stack}.{step.index}."
-        paths = {
-            tensor: self._modules[tensor.name].removeprefix(prefix)
-            for tensor in tensors
-            if tensor.name in self._modules and len(tensor.shape) == 2
-        }
-        hessians, routed = gather_inputs(step, set(paths.values()), weights)
-        stacks = [tensor for tensor in tensors if routed and tensor.role.endswith("_exps")]
-        for tensor in (tensor for tensor in tensors if tensor not in stacks):
-            if (hessian := hessians.get(paths.get(tensor, ""))) and len(hessian.products) == tensor.shape[-1]:
-                order = column_order(self._stored, self._outline, tensor).to(self._device)
-                self._round(tensor, range(1), Feedback(hessian.estimate()[order][None, :, order], COLUMNS))
-            else:  # such as the halves of latent attention's projection, which llama.cpp applies elsewhere
-                self.write_plainly(tensor)
-        if routed:
-            self._fit_experts(step, routed, stacks)
+    def __init__(self, converted: Conversion, types: Mapping[str, str], draft: Draft, device: torch.device) -> None:
+        self._converted, self.types, self._draft, self._device = converted, types, draft, device
+
+    def read(self, tensor: GgufTensor, matrices: range) -> Tensor:
+        """Return some of a stack's matrices, or a tensor's only one: [B, R, C]."""
+        first, last = (tensor.shape[-2] * end for end in (matrices.start, matrices.stop))
+        return self._values(tensor, self._rows(tensor)[first:last]).unflatten(0, (len(matrices), -1))
+
+    def write(self, tensor: GgufTensor, matrices: range, weights: Tensor, feedback: Feedback) -> Tensor:
+        """Round those matrices' weights into the draft, and return the rounded values."""
+        stored, values = round_blocks(BLOCK_CODECS[self.types[tensor.name]], weights, feedback)
+        self._draft.write(tensor.name, tensor.shape[-2] * matrices.start, stored.cpu().numpy())
+        return values
 
     def write_plainly(self, tensor: GgufTensor) -> None:
         """Copy a tensor, or round it without data if it has a new type."""
         rows = self._rows(tensor)
         for first in range(0, len(rows), count := max(1, _PLAIN_WEIGHTS // tensor.shape[-1])):
             part = rows[first : first + count]
-            if tensor.name in self._types:  # each block as a row of its own, whose inputs are unrelated
-                blocks = self._values(tensor, part).view(1, -1, (codec := self._codec(tensor)).block)
+            if tensor.name in self.types:  # each block as a row of its own, whose inputs are unrelated
+                codec = BLOCK_CODECS[self.types[tensor.name]]
                 feedback = Feedback(torch.eye(codec.block, device=self._device)[None], COLUMNS)
-                part = rounded_bytes(codec, blocks, feedback).view(len(part), -1).cpu().numpy()
+                stored, _ = round_blocks(codec, self._values(tensor, part).view(1, -1, codec.block), feedback)
+                part = stored.view(len(part), -1).cpu().numpy()
             self._draft.write(tensor.name, first, part)
-
-    def _fit_experts(self, step: Step, routed: RoutedInputs, stacks: list[GgufTensor]) -> None:
-        module = step.runner.experts_of(step.layer)
-        for is_down in {tensor.role == _DOWN for tensor in stacks}:
-            alike = [tensor for tensor in stacks if (tensor.role == _DOWN) == is_down]
-            for experts in expert_batches(step.runner.weights.layout, step.runner.compute.machine):
-                feedback = Feedback(routed.estimates(module, experts, alike[0].shape[-1], is_down), COLUMNS)
-                for tensor in alike:  # gate and up read the same inputs
-                    self._round(tensor, experts, feedback)
-
-    def _round(self, tensor: GgufTensor, matrices: range, feedback: Feedback) -> None:
-        first, last = (tensor.shape[-2] * end for end in (matrices.start, matrices.stop))
-        weights = self._values(tensor, self._rows(tensor)[first:last]).unflatten(0, (len(matrices), -1))
-        self._draft.write(tensor.name, first, rounded_bytes(self._codec(tensor), weights, feedback).cpu().numpy())
-
-    def _codec(self, tensor: GgufTensor) -> BlockCodec:
-        return BLOCK_CODECS[self._types[tensor.name]]
 
     def _rows(self, tensor: GgufTensor) -> np.ndarray:
         data = self._converted.tensor(tensor.name).data
@@ -143,3 +114,42 @@ class _Rounder:
                 f"{tensor.name} holds NaN or infinity, so it can't be quantised. The weights are damaged."
             )
         return torch.from_numpy(values).to(self._device)
+
+
+class _Rounder:
+    """Is the `LayerRounder` for a GGUF file."""
+
+    def __init__(self, writer: _Writer, outline: Outline, modules: Mapping[str, str], step: Step) -> None:
+        self._writer, self._outline, self._runner, self._layer = writer, outline, step.runner, step.layer
+        architecture = step.runner.weights.architecture
+        self._dense: dict[GgufTensor, str] = {}  # with the path of its module, if it has one
+        self.expert_roles: dict[str, list[GgufTensor]] = {}
+        for tensor in (item for item in outline.tensors if item.layer == step.index and item.name in writer.types):
+            if tensor.role.endswith("_exps") and step.index in architecture.moe_layers:
+                self.expert_roles.setdefault("down" if "down" in tensor.role else "gate_up", []).append(tensor)
+            else:
+                module = modules.get(tensor.name, "") if len(tensor.shape) == 2 else ""
+                self._dense[tensor] = module.removeprefix(f"{architecture.stack}.{step.index}.")
+        self.dense_paths = set(filter(None, self._dense.values()))
+
+    def round_dense(self, hessians: Mapping[str, Hessian]) -> None:
+        for tensor, path in self._dense.items():
+            if path not in hessians or len(hessians[path].products) != tensor.shape[-1]:
+                self._writer.write_plainly(tensor)  # such as the halves of latent attention's projection
+                continue
+            weights = self._writer.read(tensor, range(1))
+            order = column_order(self._runner.weights.map, self._outline, tensor).to(weights.device)
+            feedback = Feedback(hessians[path].estimate()[order][None, :, order], COLUMNS)
+            rounded = self._writer.write(tensor, range(1), weights, feedback)[0]
+            matrix = self._layer.get_parameter(f"{path}.weight")
+            places = nearest_rows(values := matrix[:, order], weights[0])
+            matrix[:, order] = rounded[places].to(values).where(same_rows(values, weights[0, places]), values)
+
+    def round_experts(self, role: str, experts: range, values: Tensor, hessians: Tensor, change: Tensor | None) -> None:
+        feedback = Feedback(hessians, COLUMNS)  # gate and up read the same inputs
+        for tensor in self.expert_roles[role]:
+            weights = self._writer.read(tensor, experts)
+            rows = expert_rows(self._runner.experts_of(self._layer), tensor, values)
+            is_same = same_rows(rows, weights)
+            wanted = weights if change is None else weights.addcmul_(change, is_same)
+            rows.copy_(self._writer.write(tensor, experts, wanted, feedback).where(is_same, rows))

@@ -83,10 +83,15 @@ class BlockCodec(ABC):
         costs, found = costs.unflatten(1, (-1, self.group)), []
         for part, theirs in zip(weights.split(rows, 2), units[:, None, None].split(rows, 4), strict=True):
             codes, multiples = self._search(part.unflatten(1, (-1, 1, self.group)), costs, theirs)
-            steps, *offsets = (multiples * theirs).split(1, 3)
-            values = codes * steps - offsets[0] if offsets else codes * steps
-            found.append((values.flatten(1, 3), codes.flatten(1, 3), multiples.flatten(1, 2)))
-        return tuple(torch.cat(some, -1) for some in zip(*found, strict=True))
+            found.append((codes.flatten(1, 3), multiples.flatten(1, 2)))
+        codes, multiples = (torch.cat(some, -1) for some in zip(*found, strict=True))
+        return self.values(codes, multiples, units[:, None]), codes, multiples
+
+    def values(self, codes: Tensor, multiples: Tensor, units: Tensor) -> Tensor:
+        """Return the weights [B, C, R] that those codes, multiples and units [B, N, S, R] stand for."""
+        steps, *offsets = (multiples.unflatten(1, (units.shape[1], -1)) * units[:, :, None]).flatten(1, 2).split(1, 2)
+        values = codes.unflatten(1, (-1, self.group)) * steps
+        return (values.sub_(offsets[0]) if offsets else values).flatten(1, 2)
 
     def encode(self, codes: Tensor, multiples: Tensor, units: Tensor) -> Tensor:
         """Return the bytes of each row [B, R, bytes], from what `round` and `units` gave for whole matrices."""

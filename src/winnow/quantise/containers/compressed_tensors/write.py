@@ -10,15 +10,15 @@ from typing import Any
 from torch import Tensor
 
 from winnow.engine.runner import LayerRunner
-from winnow.errors import WinnowError
 from winnow.model.checkpoint.headers import CONFIG, companion_files, shard_names
 from winnow.model.checkpoint.weights import Weights
 from winnow.model.tensors.files import Pending, Shards, shards_size, split_by_size, write_shard, write_shards
 from winnow.progress import progress
 from winnow.prune.methods.calibration import Weighted, split_sequences
+from winnow.quantise.calibrated import round_layers
 from winnow.quantise.containers.compressed_tensors.mixed import wide_parts
 from winnow.quantise.containers.compressed_tensors.targets import Plain, Targets
-from winnow.quantise.layer import Packed, fit_layers, round_layer
+from winnow.quantise.layer import GridRounder, Packed, round_layer
 from winnow.store.files import check_free_space, copy_files, whole_file, write_text
 from winnow.store.saves import Saves
 
@@ -42,8 +42,8 @@ def write_quantised(
 ) -> dict[str, Any]:
     """Fill the folder with the runner's checkpoint in that format, and return a record of it.
 
-    `sources` are tokens with weights, of which a seeded draw of `most_tokens` is used. With an `original`, each layer
-    is also fitted to that model's stream. A format that reads no data uses neither.
+    `sources` are tokens with weights, of which a seeded draw of `most_tokens` is used. `original` is as in
+    `round_layers`. A format that reads no data uses neither.
     `gpus` is as in `Targets`. A format that fills a budget spends so many bytes, as the sensitivities say.
     """
     weights = runner.weights
@@ -51,9 +51,7 @@ def write_quantised(
     if targets.format.fills_budget:
         assert sensitivities
         targets.widen(wide_parts(targets, budget, sensitivities))
-    parts = _calibration(format, sources, most_tokens, seed, original is not None) if targets.format.reads_data else []
-    if parts and original and getattr(weights.architecture.experts_module, "has_post_expert_norm", False):
-        raise WinnowError(f"format={format} can't be fitted to the original: {weights.layout.unable['refit']}.")
+    parts = split_sequences(sources, most_tokens, seed) if targets.format.reads_data else ()
     packed = Packed()  # of the layer that is being written
     files, shards = _lay_out(weights, targets, packed)
     folder.mkdir(parents=True, exist_ok=True)
@@ -71,10 +69,13 @@ def write_quantised(
         return [index for index in sorted(files) if not (folder / files[index]).exists()]
 
     if parts:
-        first, bits = min(unwritten(), default=None), targets.format.bits
-        for index, tensors in fit_layers(runner, targets.matrices, bits, parts, original, saves, description, first):
-            if tensors:
-                write_layer(index, tensors)
+        rounding = (partial(GridRounder, targets.matrices), parts, targets.format.bits)
+        for index, rounder in round_layers(
+            runner, *rounding, saves, description, original, min(unwritten(), default=None)
+        ):
+            if rounder.packed:
+                write_layer(index, rounder.packed)
+            del rounder  # which holds its layer
     left = unwritten()  # with data, only those for multi-token prediction: no token reaches them
     with progress(description, len(left)) as bar:
         for index in left:
@@ -91,23 +92,11 @@ def write_quantised(
         "model_type": layout.model_type,
         "runtimes": targets.runtimes,
         "calibration_tokens": sum(part.tokens.count for part in parts),
-        "fitted_to_original": bool(parts and original),
+        "fitted_to_original": bool(parts and all(len(part.tokens) for part in parts)),
         "parameters": layout.parameters,
         "size_bytes": sum((folder / name).stat().st_size for name in shard_names(folder)),
         "unquantised": sorted({re.sub(r"\.\d+\.", ".*.", name) for name in targets.plain}),
     }
-
-
-def _calibration(
-    format: str, sources: Sequence[Weighted], most_tokens: int, seed: int, is_checked: bool
-) -> list[Weighted]:
-    parts = [part for part in split_sequences(sources, most_tokens, seed) if len(part.tokens)] if sources else []
-    if len(parts) < (least := 2 if is_checked else 1):
-        raise WinnowError(
-            f"format={format} needs {least} or more calibration sequences, and has {len(parts)}. "
-            "Give `dataset` more, or raise the limit on tokens."
-        )
-    return parts
 
 
 def _lay_out(weights: Weights, targets: Targets, packed: Packed) -> tuple[dict[int, str], Shards]:

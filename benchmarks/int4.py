@@ -25,7 +25,7 @@ from winnow.engine.compute import choose_compute
 from winnow.engine.runner import LayerRunner
 from winnow.model.checkpoint.weights import Weights
 from winnow.prune.methods.calibration import Weighted
-from winnow.quantise.containers.compressed_tensors.write import write_quantised
+from winnow.quantise.containers.write import write_quantised
 from winnow.store.saves import Saves
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"

@@ -32,7 +32,7 @@ from winnow.prune.methods.evidence import Evidence, ProbedLayer
 from winnow.prune.methods.planner import plan_layer
 from winnow.prune.observe.observer import observe
 from winnow.prune.refit.layers import refit_layers
-from winnow.quantise.containers.compressed_tensors.write import write_quantised
+from winnow.quantise.containers.write import write_quantised
 from winnow.quantise.gptq import Feedback
 from winnow.quantise.llama_cpp.importance import squared_inputs
 from winnow.quantise.llama_cpp.rounding import round_blocks

@@ -23,7 +23,7 @@ from winnow.prune.checkpoint.plan import LayerPlan, Plan
 from winnow.prune.checkpoint.write import write_checkpoint
 from winnow.prune.methods.calibration import Weighted
 from winnow.quantise.allocate import expert_matrix
-from winnow.quantise.containers.compressed_tensors.write import write_quantised
+from winnow.quantise.containers.write import write_quantised
 from winnow.store.saves import Saves
 
 PROMPTS = torch.randint(3, 250, (4, 32), generator=torch.Generator().manual_seed(0))

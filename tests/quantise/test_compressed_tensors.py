@@ -18,8 +18,7 @@ from winnow.prune.checkpoint.write import write_checkpoint
 from winnow.prune.methods.calibration import Weighted
 from winnow.quantise import calibrated, formats, layer
 from winnow.quantise.containers.compressed_tensors.granite import AsMixtral
-from winnow.quantise.containers.compressed_tensors.targets import Targets, predicted_bytes
-from winnow.quantise.containers.compressed_tensors.write import write_quantised
+from winnow.quantise.containers.write import write_quantised
 from winnow.quantise.memory import quantise_needs
 from winnow.store.saves import Saves
 
@@ -75,7 +74,7 @@ def check(source, format, folder, in_stock=True):
         assert_close(stock_logits(folder), logits, rtol=1e-4, atol=1e-4)
     assert 0 < kl(original, logits) < (0.1 if format == "fp8" else 0.4) * kl(original, original.roll(1, 0))
     assert record["size_bytes"] == sum(path.stat().st_size for path in folder.glob("*.safetensors"))
-    assert 1 <= predicted_bytes(Targets(Weights(source).map, format), 8) / record["size_bytes"] < 1.02
+    assert 1 <= tiny.targets(Weights(source).map, format).predicted_bytes(8) / record["size_bytes"] < 1.02
     assert record["parameters"] == Weights(source).layout.parameters
     return record
 
@@ -175,7 +174,7 @@ def test_a_pruned_checkpoint_is_mended_towards_the_original(checkpoint, name, tm
     record = quantise(pruned, "int4", tmp_path / "mended", original=source)
     alone, mended = (kl(winnow_logits(source), winnow_logits(tmp_path / each)) for each in ("alone", "mended"))
     assert record["fitted_to_original"] and mended < 0.95 * alone
-    assert 1 <= predicted_bytes(Targets(Weights(source).map, "int4"), 6) / record["size_bytes"] < 1.02
+    assert 1 <= tiny.targets(Weights(source).map, "int4").predicted_bytes(6) / record["size_bytes"] < 1.02
     assert not {"winnow.json", "README.md"} & set(files(tmp_path / "mended"))
 
 
@@ -230,7 +229,7 @@ def test_a_quantised_original_with_multi_token_prediction(checkpoint, format, tm
     assert attention in after.config["quantization_config"]["ignore"]
     dropped = quantise(prune(source, tmp_path / "dropped", range(8), mtp="drop"), format, tmp_path / "less")
     assert dropped["size_bytes"] < record["size_bytes"]
-    assert 1 <= predicted_bytes(Targets(before.map, format), 8, keeps_mtp=False) / dropped["size_bytes"] < 1.02
+    assert 1 <= tiny.targets(before.map, format).predicted_bytes(8, keeps_mtp=False) / dropped["size_bytes"] < 1.02
 
 
 @pytest.mark.parametrize(
@@ -245,7 +244,7 @@ def test_a_quantised_original_with_multi_token_prediction(checkpoint, format, tm
 )
 def test_a_model_that_cannot_take_the_format_is_refused_from_its_headers(model_type, changes, format, reason):
     with pytest.raises(WinnowError, match=f"format={format}.*{reason}"):
-        Targets(tiny.weights(tiny.shared(model_type, **changes)).map, format)
+        tiny.targets(tiny.weights(tiny.shared(model_type, **changes)).map, format)
 
 
 def test_too_little_data_and_damaged_weights_are_refused(checkpoint, tmp_path):

@@ -11,7 +11,6 @@ from winnow.evaluate.servers.command import splitting_gpus
 from winnow.model.architecture.split import Split, planned_gpus
 from winnow.model.checkpoint.inspection import read_layout
 from winnow.quantise.containers.base import Serving
-from winnow.quantise.containers.compressed_tensors.targets import Targets
 from winnow.quantise.formats import COMPRESSED_TENSORS
 from winnow.stages import quantise
 
@@ -49,8 +48,8 @@ def test_real_models_start_on_every_count_that_is_offered(name, changes, group_s
     stored = real_configs.tensor_map(name, **changes)
     layout = read_layout(stored)
     for format in ("int4", "nvfp4", "fp8"):
-        targets = Targets(stored, format)
-        record = {"quantisation": {"scheme": targets.scheme, "gpus": targets.split.planned, "runtimes": ["vllm"]}}
+        targets = tiny.targets(stored, format)
+        record = {"quantisation": targets.record() | {"runtimes": ["vllm"]}}
         by_gpus = COMPRESSED_TENSORS.gpu_flags(record, layout)
         offered = {gpus: "--enable-expert-parallel" in flags for gpus, flags in by_gpus.items()}
         assert all(starts(targets, *item) for item in offered.items()) and {1, 2, 4} <= offered.keys()
@@ -58,7 +57,7 @@ def test_real_models_start_on_every_count_that_is_offered(name, changes, group_s
         for available in range(1, 9):
             assert starts(targets, splitting_gpus(available, split, "vllm serve"), False)
         if format == "int4":
-            assert targets.scheme["group_size"] == group_size
+            assert targets.record()["scheme"]["group_size"] == group_size
             assert offered == dict.fromkeys(plainly, False) | dict.fromkeys(with_whole_experts, True)
 
 

@@ -18,7 +18,7 @@ from winnow.evaluate.inference.load import load_model
 from winnow.model.architecture.config import fp8_input_group
 from winnow.model.architecture.stock import stock_config
 from winnow.model.checkpoint.weights import Weights
-from winnow.quantise.containers.compressed_tensors.write import write_quantised
+from winnow.quantise.containers.write import write_quantised
 from winnow.store.saves import Saves
 
 import tiny

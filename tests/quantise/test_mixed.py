@@ -11,9 +11,8 @@ from torch.testing import assert_close
 
 from winnow.model.checkpoint.weights import Weights
 from winnow.prune.methods.calibration import Weighted
-from winnow.quantise.containers.compressed_tensors.mixed import added_bytes
-from winnow.quantise.containers.compressed_tensors.targets import Part, Targets, predicted_bytes
-from winnow.quantise.containers.compressed_tensors.write import write_quantised
+from winnow.quantise.containers.compressed_tensors.mixed import Part, added_bytes
+from winnow.quantise.containers.write import write_quantised
 from winnow.store.saves import Saves
 
 import tiny
@@ -26,9 +25,9 @@ SENSITIVITIES |= {"model.layers.0.self_attn.q_proj": 1e-3}
 def test_the_most_sensitive_parts_get_8_bits_and_the_config_names_just_those(model_type, tmp_path):
     widths = {"moe_intermediate_size" if model_type == "qwen3_moe" else "intermediate_size": 32}
     source = tiny.shared(model_type, num_hidden_layers=3, **widths)
-    targets = Targets(tiny.weights(source).map, "mixed")
+    targets = tiny.targets(tiny.weights(source).map, "mixed")
     added = added_bytes(targets, 8)
-    budget = predicted_bytes(targets, 8) + added[Part(1, True)] + added[Part(2, False)]
+    budget = targets.predicted_bytes(8) + added[Part(1, True)] + added[Part(2, False)]
     given = ([Weighted.evenly(tiny.tokens([48] * 8))], tmp_path, Saves())
     record = write_quantised(tiny.runner(source), "mixed", *given, budget=budget, sensitivities=SENSITIVITIES)
     assert record["scheme"]["layers_in_8_bits"] == {"experts": [1], "dense": [2]} and record["runtimes"] == ["vllm"]

@@ -19,7 +19,6 @@ from winnow.model.checkpoint.weights import Weights
 from winnow.model.codecs.fp4 import NVFP4
 from winnow.model.codecs.grid import Rounded
 from winnow.model.codecs.integers import INT4
-from winnow.quantise.containers.compressed_tensors.targets import Targets
 from winnow.report.advice import advice, recommended
 from winnow.report.model_results import ModelResult
 from winnow.report.statistics import Score
@@ -76,7 +75,7 @@ def test_nvfp4_is_as_exact_for_small_experts_as_for_large_ones(dtype, tmp_path):
 )
 def test_what_vllm_fuses_with_an_unquantised_matrix_is_unquantised(model_type, sign):
     changes = {"layer_types": ["indexed_attention"] * 4} if model_type == "minimax_m3_vl" else {}
-    targets = Targets(tiny.weights(tiny.shared(model_type, **changes)).map, "fp8")
+    targets = tiny.targets(tiny.weights(tiny.shared(model_type, **changes)).map, "fp8")
     blocks = [name.removesuffix(f".{sign}.weight") for name in targets.plain if name.endswith(f".{sign}.weight")]
     assert blocks and {f"{block}.{letter}_proj" for block in blocks for letter in "qkv"} <= set(targets.ignored)
     dense = [matrix.source for matrices in targets.matrices.values() for matrix in matrices if not matrix.is_routed]
@@ -91,7 +90,7 @@ def test_what_vllm_fuses_with_an_unquantised_matrix_is_unquantised(model_type, s
     ],
 )
 def test_a_tower_is_ignored_under_vllms_names_too(model_type, in_vllm):
-    targets = Targets(tiny.weights(tiny.shared(model_type)).map, "fp8")
+    targets = tiny.targets(tiny.weights(tiny.shared(model_type)).map, "fp8")
     (pattern,) = (entry.removeprefix("re:") for entry in targets.ignored if entry.startswith("re:"))
     quantised = [matrix.modules[0] for matrices in targets.matrices.values() for matrix in matrices]
     assert re.match(pattern, in_vllm) and not any(re.match(pattern, name) for name in quantised)

@@ -98,6 +98,18 @@ def save(family, folder, dtype="float16", tokenizer=None, **changes):
     return folder
 
 
+def with_vision(folder):
+    """Write a Qwen3.5 with its vision tower, and the settings of its image processor."""
+    tokenizer, sizes = _byte_level(), {key: size for key, size in (_SIZES | FAMILIES["qwen3.5"][1]).items() if size}
+    config = tiny_config("qwen3_5_moe", sizes | {"vocab_size": len(tokenizer)})
+    config["vision_config"] |= {"hidden_size": 128, "intermediate_size": 128, "out_hidden_size": 256}
+    synthesise(config, folder, "float16", std=0.06)
+    tokenizer.save_pretrained(folder)
+    tiny.edit_json(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": [None, "unused.Tokenizer"]})
+    (folder / "preprocessor_config.json").write_text(json.dumps({"image_mean": [0.5] * 3, "image_std": [0.5] * 3}))
+    return folder
+
+
 def with_mtp(folder):
     """Write a GLM whose last MoE layer is stored again as one for multi-token prediction."""
 

@@ -18,6 +18,7 @@ from winnow.engine.runner import LayerRunner
 from winnow.model.checkpoint.weights import Weights
 from winnow.model.synth.configs import tiny_config
 from winnow.model.synth.write import EOS, byte_tokenizer, synthesise
+from winnow.quantise.formats import find_format
 from winnow.run.config.settings import load_settings
 
 TEMPLATE = (
@@ -176,6 +177,10 @@ _shared_weights = cache(Weights)
 
 def runner(folder, **machine):
     return LayerRunner(weights(folder), compute(**machine), Path(tempfile.mkdtemp(dir=_SCRATCH.name)))
+
+
+def targets(stored, format):
+    return (row := find_format(format)).container.targets(stored, row)
 
 
 def too_little_memory(folder):

@@ -23,7 +23,7 @@ stage = stages["quantise"]
 
 
 rule quantise:
-    """Write one variant as compressed-tensors."""
+    """Write one variant as compressed-tensors, or for MLX."""
     input:
         weights=stage.input("weights"),  # from fetch_weights
         checkpoint=stage.input("checkpoint"),  # from write_checkpoint, if experts are removed

@@ -12,7 +12,9 @@ from winnow.errors import WinnowError
 def main(arguments: list[str]) -> None:
     given = _parser().parse_args(arguments)
     folder = given.checkpoint.expanduser()
-    if (file := next(folder.glob("*.gguf"), None)) and not (folder / "config.json").is_file():
+    if (file := next((path for path in folder.glob("*.gguf") if "mmproj" not in path.name), None)) and not (
+        folder / "config.json"
+    ).is_file():
         raise WinnowError(f"{folder} holds a GGUF file. Talk to it with: llama-cli --model {shlex.quote(str(file))}")
     if not (folder / "config.json").is_file():
         raise WinnowError(f"{folder} has no config.json. Give a checkpoint's folder, as a run prints it at its end.")

@@ -31,9 +31,7 @@ def inner_activations(experts: Any, ids: Tensor, inputs: Tensor) -> Tensor:
     """Return that of several experts, each on as many rows of its own: [B, T, D] -> [B, T, I]."""
 
     def project(name: str, rows: Tensor) -> Tensor:
-        matrices = getattr(experts, name)[ids]
-        output = rows @ (matrices if experts.is_transposed else matrices.mT)
-        return (output + getattr(experts, f"{name}_bias")[ids, None] if experts.has_bias else output).flatten(0, 1)
+        return _project_together(experts, ids, name, rows).flatten(0, 1)
 
     return _inner(experts, project, inputs).unflatten(0, inputs.shape[:2])
 
@@ -47,15 +45,22 @@ def expert_output(experts: Any, expert: int, inputs: Tensor) -> Tensor:
 def sorted_outputs(
     experts: Any, ids: Tensor, inputs: Tensor, watch: Callable[[str, Tensor, Tensor], object] = lambda *_: None
 ) -> Tensor:
-    """Run each row [T, D] through the expert that the ascending `ids` [T] name. Only products go expert by expert.
+    """Run each row [T, D] through the expert that the ascending `ids` [T] name.
 
+    A CPU's products go expert by expert. An accelerator's are padded into one, since it waits for each launch.
     `watch` sees each projection's name, inputs and outputs.
     """
     used, counts = (tensor.tolist() for tensor in ids.unique_consecutive(return_counts=True))
 
     def project(name: str, rows: Tensor) -> Tensor:
-        parts = zip(used, rows.split(counts), strict=True)
-        watch(name, rows, outputs := torch.cat([_project(experts, expert, name, part) for expert, part in parts]))
+        if rows.is_cpu:
+            parts = zip(used, rows.split(counts), strict=True)
+            outputs = torch.cat([_project(experts, expert, name, part) for expert, part in parts])
+        else:
+            places = ids, torch.arange(len(ids), device=ids.device) - torch.searchsorted(ids, ids)
+            padded = rows.new_zeros(len(experts.down_proj), max(counts), rows.shape[1]).index_put(places, rows)
+            outputs = _project_together(experts, slice(None), name, padded)[places]
+        watch(name, rows, outputs)
         return outputs
 
     return _output(experts, project, ids, inputs)
@@ -100,6 +105,13 @@ def _project(experts: Any, expert: int, name: str, inputs: Tensor) -> Tensor:
     else:
         output = inputs @ matrix.T
     return output + getattr(experts, f"{name}_bias")[expert] if experts.has_bias else output
+
+
+def _project_together(experts: Any, ids: Tensor | slice, name: str, inputs: Tensor) -> Tensor:
+    """Run several experts, each on as many rows of its own: [B, T, C] -> [B, T, R]."""
+    matrices = getattr(experts, name)[ids]
+    output = inputs @ (matrices if experts.is_transposed else matrices.mT)
+    return output + getattr(experts, f"{name}_bias")[ids, None] if experts.has_bias else output
 
 
 def pack_experts(model: Any, experts_class: type[Any]) -> None:

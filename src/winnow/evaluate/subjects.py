@@ -22,11 +22,13 @@ class Variant(BaseModel, frozen=True):
     has_rival_methods: bool = False  # in its run, so that its label names its method
     format: str = SOURCE.name
     predicted_bytes: int = 0  # 0 where it is not known
+    projector_bytes: int = 0  # of those, in an mmproj file
 
     @property
     def identity(self) -> list[object]:
         size = [self.predicted_bytes] if self.stored_as.fills_budget else []
-        return [self.method, self.groups, self.experts, *([self.format] if self.is_quantised else []), *size]
+        format = [self.format, *size, *["mmproj"] * bool(self.projector_bytes)] if self.is_quantised else []
+        return [self.method, self.groups, self.experts, *format]
 
     @property
     def stored_as(self) -> Format:
@@ -40,7 +42,7 @@ class Variant(BaseModel, frozen=True):
     @property
     def unquantised(self) -> "Variant":
         """What all formats of this variant are made from."""
-        return self.model_copy(update={"format": SOURCE.name, "predicted_bytes": 0})
+        return self.model_copy(update={"format": SOURCE.name, "predicted_bytes": 0, "projector_bytes": 0})
 
     @property
     def method(self) -> str:

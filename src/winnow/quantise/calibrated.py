@@ -80,7 +80,7 @@ def fit_layer(step: Step, rounder_of: Callable[[Step], Rounder], weights: Sequen
     for role in (role for role in ("gate_up", "down") if role in rounder.expert_roles):
         assert routed
         module, is_down = runner.experts_of(step.layer), role == "down"
-        stack = step.layer.get_parameter(runner.weights.architecture.tensors[role].name)
+        stack: Tensor = step.layer.get_parameter(runner.weights.architecture.tensors[role].name)
         stack = stack.mT if module.is_transposed else stack
         fits: Iterator[tuple[Tensor, Tensor | None]]
         if is_down and errors:

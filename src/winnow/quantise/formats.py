@@ -7,15 +7,16 @@ from winnow.errors import WinnowError
 from winnow.quantise.containers.base import Container, Format, Record
 from winnow.quantise.containers.compressed_tensors import CompressedTensors
 from winnow.quantise.containers.gguf import Gguf
+from winnow.quantise.containers.mlx import Mlx
 from winnow.quantise.containers.safetensors import Safetensors
 
-SAFETENSORS, COMPRESSED_TENSORS, GGUF = Safetensors(), CompressedTensors(), Gguf()
+SAFETENSORS, COMPRESSED_TENSORS, GGUF, MLX = Safetensors(), CompressedTensors(), Gguf(), Mlx()
 SOURCE = Format("source", SAFETENSORS)
 
 _fitted = partial(Format, container=COMPRESSED_TENSORS, reads_data=True, needs_data=True)  # by GPTQ
 _stock = partial(Format, container=GGUF)  # a mix of ggml's codecs, as `llama-quantize` names and chooses it
 _mix = partial(_stock, reads_data=True, is_allocatable=True)  # or Winnow's own mix, in as many bytes
-AUTO = _mix("auto", needs_data=True, for_budget=False, fills_budget=True)
+AUTO = _mix("auto", needs_data=True, for_budget=False, fills_budget=True, has_any_size=True)
 _INT4 = _fitted(
     "int4",
     codec="integers:INT4",
@@ -49,6 +50,7 @@ _ROWS = (
         preset="NVFP4A16",
         packing="nvfp4-pack-quantized",
     ),
+    _fitted("mlx", container=MLX, bits=9, fills_budget=True, has_any_size=True),
     AUTO,
     # From the most bits to the fewest. The ternary and 1-bit types suit only models that were trained for them.
     _stock("BF16", for_budget=False),

@@ -24,22 +24,28 @@ _DAMPING = 0.01
 
 def round_to_nearest(codec: GridCodec, weights: Tensor) -> Rounded:
     """Round each weight of [B, R, C] alone. That needs no data."""
-    steps = codec.best_steps(weights, torch.ones_like(weights[:, 0]))
-    ratios = weights.unflatten(2, (steps.shape[2], -1)) / steps[..., None]
-    return Rounded(codec.codes(ratios).flatten(2), steps)
+    steps, *offsets = codec.best_grids(weights, torch.ones_like(weights[:, 0]))
+    ratios = _less(weights, *offsets).unflatten(2, (steps.shape[2], -1)) / steps[..., None]
+    return Rounded(codec.codes(ratios).flatten(2), steps, *offsets)
 
 
 def gptq(codec: GridCodec, weights: Tensor, hessians: Tensor) -> Rounded:
-    """Round weights [B, R, C], given XᵀX of their inputs [B, C, C]. The steps are chosen beforehand."""
+    """Round weights [B, R, C], given XᵀX of their inputs [B, C, C]. The grids are chosen beforehand."""
 
     def nearest(column: Tensor, _: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
         codes = codec.codes(column.div_(steps))
         return codes * steps, codes
 
     feedback = Feedback(hessians)
-    steps = codec.best_steps(weights, feedback.costs)
-    (codes,) = feedback.round(nearest, weights.mT, steps.mT[:, :, None])
-    return Rounded(codes.mT.contiguous(), steps)
+    steps, *offsets = codec.best_grids(weights, feedback.costs)
+    (codes,) = feedback.round(nearest, _less(weights, *offsets).mT, steps.mT[:, :, None])
+    return Rounded(codes.mT.contiguous(), steps, *offsets)
+
+
+def _less(weights: Tensor, offsets: Tensor | None = None) -> Tensor:
+    return (
+        weights if offsets is None else (weights.unflatten(2, (offsets.shape[2], -1)) - offsets[..., None]).flatten(2)
+    )
 
 
 class Feedback:

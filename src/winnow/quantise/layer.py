@@ -1,6 +1,6 @@
 """Round a decoder layer's matrices to their grid codecs, and pack them: plainly, or by GPTQ."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -16,22 +16,30 @@ from winnow.quantise.hessians import Hessian
 from winnow.quantise.matrix import Matrix
 from winnow.quantise.memory import expert_batches
 
-Packed = dict[str, Tensor]  # by stored name, in host memory
+Packed = dict[str, list[Tensor]]  # the pieces of each stored tensor, in their order and in host memory
 
 
 def round_layer(weights: Weights, matrices: Sequence[Matrix], index: int, compute: Compute) -> Packed:
     """Return a layer's matrices, rounded without data. Its dense matrices must share no global scale."""
-    packed, device = Packed(), compute.device
+    packed = Packed()
     for matrix in matrices:
-        for experts in expert_batches(weights.layout, compute.machine) if matrix.is_routed else [range(1)]:
-            if matrix.is_routed:
-                values = weights.loaded(index, matrix.source, device, torch.float32, only=experts)
-            else:
-                values = weights.read(matrix.source, device, torch.float32)[None]
+        for experts, values in _pieces(weights, matrix, index, compute):
             scales = matrix.codec.global_scales(_largest(matrix, values))
             rounded = round_to_nearest(matrix.codec, values * (matrix.factor * scales[:, None, None]))
-            packed |= _packed(matrix, experts, rounded, scales)
+            _pack(packed, matrix, experts, rounded, scales)
     return packed
+
+
+def _pieces(weights: Weights, matrix: Matrix, index: int, compute: Compute) -> Iterator[tuple[range, Tensor]]:
+    """Yield a matrix's values in float32: some experts at a time, or some rows of one as large as the embeddings."""
+    if matrix.is_routed:
+        for experts in expert_batches(weights.layout, compute.machine):
+            yield experts, weights.loaded(index, matrix.source, compute.device, torch.float32, only=experts)
+    elif matrix.is_whole:
+        for rows in weights.read(matrix.source).split(weights.layout.width):
+            yield range(1), rows.to(compute.device, torch.float32)[None]
+    else:
+        yield range(1), weights.read(matrix.source, compute.device, torch.float32)[None]
 
 
 class GridRounder:
@@ -61,7 +69,7 @@ class GridRounder:
         scaled = wanted.mul_(factors := matrix.factor * scales[:, None, None])
         rounded = round_to_nearest(matrix.codec, scaled) if hessians is None else gptq(matrix.codec, scaled, hessians)
         values.copy_(rounded.values().div_(factors))
-        self.packed |= _packed(matrix, experts, rounded, scales)
+        _pack(self.packed, matrix, experts, rounded, scales)
 
 
 def _largest(matrix: Matrix, values: Tensor) -> Tensor:
@@ -86,14 +94,11 @@ def _largest_of_fused(layer: nn.Module, matrices: list[Matrix]) -> dict[Matrix, 
     return largest
 
 
-def _packed(matrix: Matrix, experts: range, rounded: Rounded, global_scales: Tensor) -> Packed:
+def _pack(packed: Packed, matrix: Matrix, experts: range, rounded: Rounded, global_scales: Tensor) -> None:
     """Pack the whole batch on its device, and copy each kind of tensor to the host once."""
     modules = [module for expert in experts for module in matrix.modules_of(expert)]
-    codes, steps = (tensor.reshape(len(modules), matrix.shape[0], -1) for tensor in rounded)
+    by_module = Rounded(*(part.reshape(len(modules), -1, part.shape[2]) for part in rounded if part is not None))
     scales = global_scales[:, None].expand(-1, len(matrix.modules)).flatten()
-    stacks = matrix.codec.encode(Rounded(codes, steps), scales)
-    return {
-        f"{module}.{leaf}": tensor
-        for leaf, stack in stacks.items()
-        for module, tensor in zip(modules, stack.contiguous().cpu(), strict=True)
-    }
+    for leaf, stack in matrix.codec.encode(by_module, scales).items():
+        for module, tensor in zip(modules, stack.contiguous().cpu(), strict=True):
+            packed.setdefault(f"{module}.{leaf}", []).append(tensor)

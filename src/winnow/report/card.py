@@ -72,7 +72,7 @@ def card_text(metadata: dict[str, Any], original: dict[str, Any], record: dict[s
         parameters=record["parameters"],
         size_bytes=record["size_bytes"],
         settings=settings,
-        warning=layout and expert_count_warning(layout, record["plan"]["experts"]),
+        warning=layout and "vllm" in container.runtimes and expert_count_warning(layout, record["plan"]["experts"]),
         quantisation=quantisation,
         commands=container.serving_commands(Path(), record, layout, Serving()),
         gpu_flags=container.gpu_flags(record, layout),

@@ -1,6 +1,5 @@
 """Choose a run's GGUF files for one repository, and write its card, from what the run has stored."""
 
-import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,8 @@ from typing import Any
 import jinja2
 import yaml
 
-from winnow.quantise.containers.base import Record
+from winnow.quantise.containers.base import Record, Serving
+from winnow.quantise.formats import GGUF
 from winnow.report.findings import shown
 from winnow.report.public_names import public_settings
 from winnow.report.statistics import Score
@@ -51,8 +51,7 @@ def repository_card(
         memory = row["size_gb"] + context_bytes / 1e9 if is_ours and context_bytes else None
         cells = {"File": title, "Experts": row["experts"] and f"{row['experts']} of {original['experts']}"}
         cells |= {"GB": row["size_gb"], f"GB with {context:,} tokens": memory}
-        figures = {} if row is original else _SHOWN_FIGURES
-        cells |= {title: _figure(row, column) if figures else None for column, title in _SHOWN_FIGURES.items()}
+        cells |= {title: None if row is original else _figure(row, column) for column, title in _SHOWN_FIGURES.items()}
         return cells | {column: _figure(row, column) for column in scores} | {"Notes": row.get("notes")}
 
     shown_rows = [row for row in rows if row.get("checkpoint") in files or row["method"] in ("baseline", "compare")]
@@ -64,7 +63,7 @@ def repository_card(
         )
     environment = jinja2.Environment(loader=jinja2.PackageLoader("winnow.report", "."), keep_trailing_newline=True)
     environment.filters["text"] = markdown_text
-    serving = ["llama-server", "--jinja", "--ctx-size", str(context), "--parallel", "1", "--model"]
+    published = [other | {"quantisation": other["quantisation"] | {"file": file}} for file, other in files.values()]
     return environment.get_template("repository.md.jinja").render(
         metadata=yaml.safe_dump(metadata, allow_unicode=True),
         name=name,
@@ -74,7 +73,9 @@ def repository_card(
         legend=legend,
         is_text_only=record["quantisation"].get("lacks_towers"),
         prompt_format=record["quantisation"].get("prompt_format"),
-        commands=[shlex.join([*serving, file]) for file, _ in files.values()],
+        commands=[
+            GGUF.serving_commands(Path(), other, None, Serving(context=context))["llama.cpp"] for other in published
+        ],
         modelfiles=modelfiles,
     )
 

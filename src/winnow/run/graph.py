@@ -8,7 +8,7 @@ from winnow.data.sources.spec import Source
 from winnow.evaluate.code.benchmarks import RELEASES, GenerationOptions
 from winnow.evaluate.harness.options import TaskOptions
 from winnow.evaluate.subjects import Subject, Variant
-from winnow.quantise.formats import COMPRESSED_TENSORS, GGUF
+from winnow.quantise.formats import GGUF
 from winnow.run.config.settings import HARNESS_OPTIONS, Settings
 from winnow.run.recipe import recipe
 from winnow.run.resolve.run import Run
@@ -140,20 +140,16 @@ class Graph:
         described = recipe(settings, self.run.model, list(tokens))
         sensitivity = Sensitivity(host, weights, tokens, settings.dtype)
 
-        def compressed_tensors() -> Checkpoint:
+        if variant.stored_as.container is not GGUF:
             most_tokens = settings.refit_tokens if tokens else 0
             rounding = (tokens, most_tokens, settings.dtype, sensitivity if variant.stored_as.fills_budget else None)
             return Quantise(host, variant, weights, source, *rounding, recipe=described)
-
-        def gguf() -> Checkpoint:
-            if variant.stored_as.is_allocated(settings.quantiser):
-                rounding = (tokens, settings.refit_tokens, settings.dtype, list(settings.tensor_types.items()))
-                return RoundGguf(host, variant, weights, source, sensitivity, *rounding, recipe=described)
-            converted = ConvertGguf(host, plain, weights, source)
-            importance = Importance(host, plain, weights, source, tokens, settings.dtype) if tokens else None
-            return QuantiseGguf(host, variant, weights, source, converted, importance, recipe=described)
-
-        return {COMPRESSED_TENSORS: compressed_tensors, GGUF: gguf}[variant.stored_as.container]()
+        if variant.stored_as.is_allocated(settings.quantiser):
+            options = (tokens, settings.refit_tokens, settings.dtype, list(settings.tensor_types.items()))
+            return RoundGguf(host, variant, weights, source, sensitivity, *options, recipe=described)
+        converted = ConvertGguf(host, plain, weights, source)
+        importance = Importance(host, plain, weights, source, tokens, settings.dtype) if tokens else None
+        return QuantiseGguf(host, variant, weights, source, converted, importance, recipe=described)
 
     def _unquantised(self, variant: Variant) -> WriteCheckpoint:
         is_for_vllm = any("vllm" in other.stored_as.container.runtimes for other in self.run.variants)

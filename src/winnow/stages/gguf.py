@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from winnow.data.chat.template_files import with_template
 from winnow.prune.memory import writing_needs
 from winnow.quantise.formats import GGUF
-from winnow.quantise.llama_cpp.convert import Overrides, convert, quantise
+from winnow.quantise.llama_cpp.convert import MMPROJ, Overrides, convert, quantise
 from winnow.quantise.llama_cpp.tools import find_converter, find_program
 from winnow.quantise.memory import importance_budget
 from winnow.report.public_names import hub_name
@@ -111,10 +111,19 @@ class GgufCheckpoint(QuantisedCheckpoint):
             if not (path := draft / f"{name}.gguf").exists():
                 check_free_space(self.location, self.variant.predicted_bytes)
             how = self._write(job, path, partial(checker.repairs, name=name))
-            checker.check(path)
-            described = {"file": path.name, "runtimes": [*GGUF.runtimes], "size_bytes": path.stat().st_size}
-            described["lacks_towers"] = self.layout.has_towers
+            projector = self._write_projector(draft)
+            checker.check(path, projector=projector)
+            size_bytes = sum(file.stat().st_size for file in (path, projector) if file)
+            described = {"file": path.name, "runtimes": [*GGUF.runtimes], "size_bytes": size_bytes}
+            described |= {"mmproj": projector.name} if projector else {"lacks_towers": self.layout.has_towers}
             self._describe(draft, described | checker.write_modelfile(path) | how)
+
+    def _write_projector(self, draft: Path) -> Path | None:
+        if not self.variant.projector_bytes:
+            return None
+        tools = (self.host.gguf_converter, self.original.trust_remote_code)
+        convert(self.unquantised_folder, path := draft / "mmproj.gguf", path.stem, *tools, options=[MMPROJ])
+        return path
 
     def _write(self, job: Job, path: Path, repairs: Repairs) -> dict[str, object]:
         """Write the file, and return what `winnow.json` says of how."""

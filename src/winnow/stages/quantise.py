@@ -1,4 +1,4 @@
-"""The quantise stage writes a variant as a compressed-tensors checkpoint."""
+"""The quantise stage writes a variant as a compressed-tensors or an MLX checkpoint."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -28,7 +28,8 @@ class Quantise(QuantisedCheckpoint):
     name = "quantise"
 
     def recorded_settings(self) -> dict[str, Any]:
-        return {"fit_gb": self.variant.predicted_bytes / 1e9} if self.variant.stored_as.fills_budget else {}
+        format, budget = self.variant.stored_as, self.variant.predicted_bytes / 1e9
+        return {"fit_gb": budget, "runtime": format.container.runtimes[0]} if format.fills_budget else {}
 
     @property
     def gpus(self) -> int:
@@ -45,7 +46,7 @@ class Quantise(QuantisedCheckpoint):
         return on_device(hardware, needs, forward_minutes(self.layout, _PASSES * tokens))
 
     def make(self, job: Job) -> None:
-        from winnow.quantise.containers.compressed_tensors.write import write_quantised
+        from winnow.quantise.containers.write import write_quantised
 
         seq_len = self.tokens.seq_len
         runner = job.runner(open_weights(self.original, self.unquantised_folder), self.dtype, seq_len)

@@ -84,5 +84,6 @@ class RoundGguf(GgufCheckpoint):
         if not format.fills_budget:
             return choice.within(tensor_bytes(outline, stock, experts)), format.name
         new_template = None if self.checkpoint else self.original.chat_template  # a checkpoint holds it already
-        types = choice.within(self.variant.predicted_bytes - header_bytes(outline, new_template))
+        taken = self.variant.projector_bytes + header_bytes(outline, new_template)
+        types = choice.within(self.variant.predicted_bytes - taken)
         return types, find_format(main_type(outline.tensors, types)).name

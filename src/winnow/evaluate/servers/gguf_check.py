@@ -78,9 +78,9 @@ class GgufCheck:
         log.info("The GGUF file gets %s", repairs)
         return repairs
 
-    def check(self, path: Path, overrides: Overrides | None = None) -> None:
+    def check(self, path: Path, overrides: Overrides | None = None, projector: Path | None = None) -> None:
         """Raise unless llama.cpp loads the file, gives the original's tokens, and stops at each of its end tokens."""
-        fault, missed = self._faults(path, overrides or {})
+        fault, missed = self._faults(path, overrides or {}, projector)
         if fault:
             raise Unsupported(
                 f"As a GGUF file, this model would not get the tokens that it was trained on: {fault}. Install a "
@@ -101,9 +101,10 @@ class GgufCheck:
             write_text(path.with_name(MODELFILE), text)
         return {"has_modelfile": bool(text), "prompt_format": prompt_format(self._tokenizer)}
 
-    def _faults(self, path: Path, overrides: Overrides) -> tuple[str | None, list[int]]:
+    def _faults(self, path: Path, overrides: Overrides, projector: Path | None = None) -> tuple[str | None, list[int]]:
         """Return how the file's tokens differ, and the end tokens that it runs past. It need not fit in memory."""
         words = [str(find_program("llama-server")), *_SERVER_OPTIONS.split(), *override_options(overrides)]
+        words += ["--no-mmproj-offload", "--mmproj", str(projector)] if projector else []
         command = f"{shlex.join(words)} --model {{checkpoint}} --host 127.0.0.1 --port {{port}}"
         options = ServerOptions(command, 1, _LOADING_SECONDS, False, is_scoring=False)
         try:

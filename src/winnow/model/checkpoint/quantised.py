@@ -4,17 +4,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NoReturn
 
+import torch
+
 from winnow.errors import ModelFault, Unsupported
 from winnow.model.architecture.config import Config, Settings, quantisation_settings
 from winnow.model.codecs.base import Codec, Headers, Packed, named_after
 from winnow.model.codecs.fp4 import MXFP4, NVFP4, NVFP4_GROUP, LinearMXFP4, ModelOptNVFP4
 from winnow.model.codecs.fp8 import FP8, PER_CHANNEL, PER_TENSOR
 from winnow.model.codecs.integers import AWQ, BITS, GPTQ, PackQuantized
+from winnow.model.codecs.mlx import Affine
 from winnow.model.tensors.names import DTYPES
 
 # What a module may store about its activations. Winnow only carries these along.
 ACTIVATION_SCALES = ("input_scale", "input_global_scale", "input_zero_point", "output_scale", "activation_scale")
-QUANTISED_TYPES = ("F8_E4M3", "U8", "I8")
+QUANTISED_TYPES = ("F8_E4M3", "U8", "I8", "U32")
 
 _REMEDY = "Choose a checkpoint that is unquantised, or in a format that docs/models.md lists."
 _MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4")
@@ -23,9 +26,11 @@ _CONTAINERS = ("float-quantized", "naive-quantized", "pack-quantized", "nvfp4-pa
 
 def find_codecs(config: Config) -> list[Codec]:
     """Return the codecs that a matrix of this checkpoint may have. Its tensors' headers say which one it does."""
-    if not (settings := quantisation_settings(config)):  # ModelOpt may declare itself only in hf_quant_config.json
-        return _modelopt({})
     try:
+        if isinstance(settings := config.get("quantization"), dict) and "bits" in settings:
+            return _mlx(settings)
+        if not (settings := quantisation_settings(config)):  # ModelOpt may declare itself only in hf_quant_config.json
+            return _modelopt({})
         match settings.get("quant_method") or (settings.get("producer") or {}).get("name"):
             case "fp8":
                 has_fp4_experts = "fp4" in (config.get("expert_dtype"), settings.get("expert_dtype"))
@@ -152,6 +157,21 @@ def _awq(settings: Settings) -> list[Codec]:
     if not settings.get("zero_point", True):
         _refuse("its AWQ weights have no zero points")
     return [AWQ(bits, settings.get("group_size", 128))]
+
+
+def _mlx(settings: Settings) -> list[Codec]:
+    by_module = {module: scheme for module, scheme in settings.items() if isinstance(scheme, dict)}
+
+    def kind(module: str) -> tuple[int, int]:
+        scheme = by_module.get(module, settings)
+        if (mode := scheme.get("mode", "affine")) != "affine":
+            _refuse(f"its MLX weights are in {mode}")
+        return scheme["group_size"], scheme["bits"]
+
+    def codec(mine: tuple[int, int]) -> Codec:
+        return Affine(torch.float32, *mine, is_for=lambda module: kind(module) == mine)
+
+    return list(map(codec, dict.fromkeys(map(kind, ["", *by_module]))))
 
 
 def _refuse(fact: str) -> NoReturn:

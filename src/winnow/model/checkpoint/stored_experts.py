@@ -14,6 +14,7 @@ from winnow.model.codecs.base import Packed
 
 # Gate, up and down. vLLM takes the second spelling for Granite.
 _SPELLINGS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
+MLX_STACKS = {"gate_up": ("switch_mlp.gate_proj", "switch_mlp.up_proj"), "down": ("switch_mlp.down_proj",)}
 
 
 def renumbered(name: str, expert: int) -> str:
@@ -97,4 +98,12 @@ def linear_expert_converters(architecture: Architecture) -> list[Any]:
         each
         for gate, up, down in _SPELLINGS
         for each in (converter([gate, up], "gate_up_proj"), converter([down], "down_proj"))
+    ]
+
+
+def mlx_converters() -> list[Any]:
+    """Return the conversions that join MLX's stacks of experts."""
+    return [
+        WeightConverter([f".{stack}.weight" for stack in stacks], f".experts.{role}_proj", [Concatenate(dim=1)])
+        for role, stacks in MLX_STACKS.items()
     ]

@@ -16,8 +16,9 @@ from winnow.model.architecture.config import mtp_depth
 from winnow.model.architecture.derive import Architecture
 from winnow.model.checkpoint.headers import Header
 from winnow.model.checkpoint.quantised import QUANTISED_TYPES, find_codecs, group_tensors
-from winnow.model.checkpoint.stored_experts import StoredExperts, linear_expert_converters
+from winnow.model.checkpoint.stored_experts import StoredExperts, linear_expert_converters, mlx_converters
 from winnow.model.codecs.integers import GPTQ
+from winnow.model.codecs.mlx import Affine
 
 _LAYER = re.compile(r".*?\.\d+\.")  # up to the first number in a name
 _MTP = re.compile(r"(^|[._])(mtp|nextn)([._]|$)")
@@ -53,6 +54,7 @@ class TensorMap:
         self.tensors = group_tensors(headers, find_codecs(architecture.config))
         names = sorted({packed.codec.name for packed in self.tensors.values() if packed.codec})
         self.format = " and ".join(names) or None  # None if no tensor is quantised
+        self.is_mlx = self.format == Affine.name
         self._expected = architecture.model.state_dict()
         conversions = get_model_conversion_mapping(architecture.model)
         self._converters = [step for step in conversions if isinstance(step, WeightConverter)]
@@ -61,6 +63,7 @@ class TensorMap:
         # Where this is true, `from_pretrained` would not find experts that are stored one by one.
         self.adds_converters = bool(self.format) and not joins_experts
         self._converters += linear_expert_converters(architecture) if self.adds_converters else []
+        self._converters += mlx_converters() if self.is_mlx else []
 
         self._sources, unknown = self._match({name: name for name in self.tensors})
         unknown -= self._attach_spare_biases(unknown)
@@ -144,7 +147,7 @@ class TensorMap:
             for name, view in views.items():
                 self._check(name, self.tensors[name].shape, view.shape)
                 can_slice = stored.is_separate or (view.ndim == 3 and stored.axis == 0)
-                if self.tensors[name].codec and not can_slice:
+                if self.tensors[name].codec and not can_slice and not self.is_mlx:  # which is only ever run
                     raise Unsupported(f"{name} is quantised across experts, so it can't be cut. See docs/models.md.")
         return by_role
 

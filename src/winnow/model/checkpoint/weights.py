@@ -160,7 +160,7 @@ class Weights:
         readers, left_out = dict[str, Callable[[], Tensor]](), set(self.map.mtp_names)
         for layer in self.architecture.moe_layers:
             for role, stored in self.map.experts[layer].items():
-                if stored.is_separate:  # read together, in a few transfers
+                if stored.is_separate or self.map.is_mlx:  # read together, in a few transfers
                     target = f"{self.architecture.stack}.{layer}.{stored.tensor.name}"
                     readers[target] = partial(self.loaded, layer, role, device, dtype)
                     left_out.update(stored.views(stored.tensor.meta(self.architecture.experts)))

@@ -17,19 +17,21 @@ _CPU_SEARCH_WEIGHTS = 2**17  # at once, so that every try finds them in the cach
 
 
 class Rounded(NamedTuple):
-    """Holds matrices as a codec's codes and their steps."""
+    """Holds matrices as a codec's codes, with the steps and any offsets of their grids."""
 
     codes: Tensor  # [B, R, C]
     steps: Tensor  # [B, R, G]
+    offsets: Tensor | None = None  # [B, R, G]
 
     def values(self) -> Tensor:
-        return (self.codes.unflatten(2, (self.steps.shape[2], -1)) * self.steps[..., None]).flatten(2)
+        groups = self.codes.unflatten(2, (self.steps.shape[2], -1)) * self.steps[..., None]
+        return (groups if self.offsets is None else groups.add_(self.offsets[..., None])).flatten(2)
 
 
 class GridCodec(Codec):
     """A grid codec also writes. A matrix is its codes times a step, which each group of a row's columns shares.
 
-    Each is built from `dtype` and `group_size`, in that order.
+    A group may also have an offset. A codec that a format names is built from `dtype` and `group_size`.
     """
 
     dtype: torch.dtype  # the model's, to which the runtimes convert scales
@@ -62,24 +64,24 @@ class GridCodec(Codec):
         limits = torch.finfo(self.dtype)
         return steps.clamp(min=max(limits.tiny * limits.eps, 2.0**-60)).to(self.dtype).float()
 
-    def best_steps(self, weights: Tensor, costs: Tensor) -> Tensor:
-        """Return the steps [B, R, G] with the least squared error, in which each column counts by its cost [B, C]."""
+    def best_grids(self, weights: Tensor, costs: Tensor) -> tuple[Tensor, ...]:
+        """Return the steps [B, R, G], and any offsets, with the least squared error under the `costs` [B, C]."""
         shape = (-1, self.group_size or weights.shape[2])
         groups, costs = weights.unflatten(2, shape), costs[:, None].unflatten(2, shape)
-        if len(self.step_factors) == 1:
-            return self.storable(self.widest_steps(groups))[..., 0]
-
-        def search(part: Tensor) -> Tensor:
-            widest = self.widest_steps(part)
-            tried = torch.cat([self.storable(widest * factor) for factor in self.step_factors], 3)
-            errors = [
-                self.codes(part / steps).mul_(steps).sub_(part).square_().mul_(costs).sum(3)
-                for steps in tried.split(1, 3)
-            ]
-            return tried.gather(3, torch.stack(errors, 3).argmin(3, keepdim=True))[..., 0]
-
         rows = max(1, _CPU_SEARCH_WEIGHTS // weights[:, 0].numel()) if weights.is_cpu else weights.shape[1]
-        return torch.cat([search(part) for part in groups.split(rows, 1)], 1)
+        return torch.cat([self._search(part, costs) for part in groups.split(rows, 1)], 1).unbind(3)
+
+    def _search(self, groups: Tensor, costs: Tensor) -> Tensor:
+        """Return the step and any offset of each group [B, R, G, width], along the last axis."""
+        widest = self.widest_steps(groups)
+        tried = torch.cat([self.storable(widest * factor) for factor in self.step_factors], 3)
+        if len(self.step_factors) == 1:
+            return tried
+        errors = torch.cat([self._error(groups, costs, steps) for steps in tried.split(1, 3)], 3)
+        return tried.gather(3, errors.argmin(3, keepdim=True))
+
+    def _error(self, groups: Tensor, costs: Tensor, steps: Tensor) -> Tensor:
+        return self.codes(groups / steps).mul_(steps).sub_(groups).square_().mul_(costs).sum(3, keepdim=True)
 
 
 def two_a_byte(numbers: Tensor) -> Tensor:

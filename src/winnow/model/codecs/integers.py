@@ -94,7 +94,7 @@ class _Symmetric(PackQuantized, GridCodec):
         }
 
     def encode(self, rounded: Rounded, global_scales: Tensor) -> dict[str, Tensor]:
-        codes, steps = rounded
+        codes, steps, _ = rounded
         unsigned = codes + 2 ** (self.bits - 1)
         packed = two_a_byte(unsigned) if self.bits == 4 else unsigned.to(torch.uint8).contiguous()
         return {

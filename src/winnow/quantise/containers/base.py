@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import BaseModel
 
+from winnow.errors import WinnowError
 from winnow.model import hub
 from winnow.model.architecture.layout import Layout
 from winnow.model.architecture.split import Split
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
     from winnow.model.checkpoint.tensor_map import TensorMap
     from winnow.model.codecs.grid import GridCodec
+    from winnow.quantise.containers.targets import Targets
 
 Record = dict[str, Any]  # a checkpoint's winnow.json
 
@@ -37,6 +39,7 @@ class Format:
     rounds_inputs: bool = False  # its runtime rounds each matrix's inputs to FP8, which Winnow's engine must imitate
     for_budget: bool = True  # `fit_gb` tries it unasked, unless `auto` takes its place
     fills_budget: bool = False  # its size is `fit_gb`, which Winnow spends tensor by tensor
+    has_any_size: bool = False  # from 2 bits to 8, so that no other format of its runtime need be tried
     is_allocatable: bool = False  # Winnow's quantiser can write a GGUF file of its size
     copies: str | None = None  # an original's quantisation, whose experts it stores without rounding them again
     aliases: tuple[str, ...] = ()
@@ -94,6 +97,7 @@ class FormatSizes(BaseModel):
 
     size_bytes: dict[int, int] = {}  # by the experts in each layer; the least, for a format that fills a budget
     most_bytes: dict[int, int] = {}  # that such a format can use
+    projector_bytes: int = 0  # of each of those sizes, in an mmproj file
     runtimes: list[str] = []
     fault: str | None = None
     refusals: dict[int, str] = {}  # why it can't be had with some numbers of experts
@@ -121,6 +125,10 @@ class Container(ABC):
 
     def check_tools(self, gguf_converter: str | None) -> None:  # noqa: B027 (most need none)
         """Raise unless the programs that make and check it are at hand."""
+
+    def targets(self, stored: "TensorMap", format: Format, gpus: int | None = None) -> "Targets":
+        """Return what `write_quantised` stores of a checkpoint, which should split over so many GPUs."""
+        raise WinnowError(f"format={format.name} has no safetensors files that Winnow rounds.")
 
     @abstractmethod
     def predict(self, formats: Sequence[Format], sizing: Sizing) -> dict[str, FormatSizes]:

@@ -29,13 +29,17 @@ class Gguf(Container):
 
     def predict(self, formats: Sequence[Format], sizing: Sizing) -> dict[str, FormatSizes]:
         """The model's tokenizer must be in its folder."""
+        from winnow.quantise.llama_cpp.outline import projector_bytes
+
         with naming_model(sizing.model.name):
+            projector = projector_bytes(sizing.stored, sizing.gguf_converter, sizing.model.folder())
             smaller = _sizes(formats, sizing, sizing.counts, sizing.keeps_mtp)
             whole = smaller if sizing.keeps_mtp else _sizes(formats, sizing, sizing.counts[-1:], keeps_mtp=True)
         return {
             name: FormatSizes(
-                size_bytes=sizes.size_bytes | whole[name].size_bytes,
-                most_bytes=sizes.most_bytes | whole[name].most_bytes,
+                size_bytes={n: size + projector for n, size in (sizes.size_bytes | whole[name].size_bytes).items()},
+                most_bytes={n: size + projector for n, size in (sizes.most_bytes | whole[name].most_bytes).items()},
+                projector_bytes=projector,
                 runtimes=list(self.runtimes),
                 refusals=sizes.refusals | whole[name].refusals,
             )
@@ -61,6 +65,9 @@ class Gguf(Container):
         words += ["--n-cpu-moe", str(serving.host_layers)] if serving.host_layers else []
         # Or it would keep gigabytes of earlier prompts, and the file beside the weights that it rearranges.
         words += ["--cache-ram", "0", "--ctx-checkpoints", "0", "--no-mmap"] if serving.limits_host else []
+        if projector := record["quantisation"].get("mmproj"):
+            words += ["--mmproj", str(folder / projector)]
+            words += ["--no-mmproj-offload"] if serving.gpu_room else []  # no room is left for its buffers
         return {"llama.cpp": shlex.join([*words, "--model", str(folder / record["quantisation"]["file"])])}
 
     def library(self, record: Record) -> str:

@@ -3,7 +3,7 @@
 import json
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,12 +17,18 @@ from winnow.store.files import whole_file
 
 _CONVERTER_SCRIPT = (sys.executable, "-P", str(Path(__file__).with_name("converter_script.py")))
 IMPORTANCE_NAME = "imatrix.gguf"  # as the quantised file's metadata gives it
+MMPROJ = "--mmproj"  # the option with which the converter writes the towers in place of the text model
 
 Overrides = dict[str, int | bool]  # metadata, by key
 
 
 def convert(
-    checkpoint: Path, path: Path, name: str, gguf_converter: str | Path | None = None, trust_remote_code: bool = False
+    checkpoint: Path,
+    path: Path,
+    name: str,
+    gguf_converter: str | Path | None = None,
+    trust_remote_code: bool = False,
+    options: Sequence[str] = (),
 ) -> None:
     """Write a checkpoint as a GGUF file in 16 bits, from which every type is made. `name` becomes `general.name`."""
     from winnow.quantise.llama_cpp.files import open_gguf
@@ -31,7 +37,7 @@ def convert(
         whole_file(path) as partial,
         conversion_command("convert", checkpoint, partial, name, gguf_converter, trust_remote_code) as words,
     ):
-        run_tool(words, conversion_failure(checkpoint))
+        run_tool([*words, *options], conversion_failure(checkpoint))
         open_gguf(partial)  # which finds a file that is cut short
 
 

@@ -13,17 +13,19 @@ from typing import Any, Self
 
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFWriter
 
+from winnow.errors import WinnowError
 from winnow.model.architecture.config import with_count
 from winnow.model.checkpoint.headers import Header
 from winnow.model.checkpoint.tensor_map import TensorMap
 from winnow.model.tensors.names import SINGLE_FILE
-from winnow.quantise.llama_cpp.convert import converter_command, converter_folder
+from winnow.quantise.llama_cpp.convert import MMPROJ, converter_command, converter_folder
 from winnow.quantise.llama_cpp.mtp import converter_input
 from winnow.quantise.llama_cpp.tools import OTHER_FORMAT, check_architecture, find_converter, run_tool
 
 _FEW_EXPERTS = (
     16  # the converter's time grows with the number of tensors, and every usual number of groups divides this
 )
+_NAME_BYTES = 64  # that a file's name adds to a header, at most
 _TOKEN_BYTES = 38  # of a token with its merge rule: Granite's take 36
 _WITH_EXPERT_AXIS = re.compile(r"_exps\.|\.ffn_gate_inp\.(weight|bias)$|\.exp_probs_b\.")
 
@@ -84,6 +86,35 @@ def read_outline(
     `companions` is a folder with the model's tokenizer. Without it, the tokenizer's size is estimated, and Gemma
     is refused, since the converter reads its tokenizer to cut the embeddings.
     """
+    architecture, answer = stored.architecture, _converter_answer(stored, gguf_converter, companions, keeps_mtp)
+    tensors = (GgufTensor(name, tuple(shape), dtype, tuple(parts)) for name, shape, dtype, parts in answer["tensors"])
+    return Outline(
+        answer["architecture"],
+        len(answer["header"]) + (0 if companions else _TOKEN_BYTES * architecture.text_config.vocab_size),
+        answer["settings"],
+        [tensor.with_experts(architecture.experts) for tensor in tensors],
+        answer["header"],
+        answer["data_bytes"],
+    )
+
+
+def projector_bytes(stored: TensorMap, gguf_converter: str | Path | None, companions: Path) -> int:
+    """Return the most that the model's mmproj file takes, or 0 if the model or the converter lacks a part of one."""
+    has_processor = any((companions / name).is_file() for name in ("preprocessor_config.json", "processor_config.json"))
+    if not (has_processor and stored.source_names(stored.architecture.is_in_tower)):
+        return 0
+    try:
+        answer = _converter_answer(stored, gguf_converter, companions, True, MMPROJ)
+    except WinnowError as error:
+        if re.search(r"Model \w+ is not supported", str(error)):
+            return 0
+        raise
+    return len(answer["header"]) + _NAME_BYTES + answer["data_bytes"]
+
+
+def _converter_answer(
+    stored: TensorMap, gguf_converter: str | Path | None, companions: Path | None, keeps_mtp: bool, *options: str
+) -> dict[str, Any]:
     architecture, converter = stored.architecture, find_converter(gguf_converter)
     check_architecture(converter, architecture.config)
     few = min(architecture.experts, _FEW_EXPERTS)
@@ -93,17 +124,8 @@ def read_outline(
     trusts_code = architecture.code_folder is not None
     parts = ((part, packed.shape) for packed in stored.tensors.values() for part in packed.stored)
     shapes = tuple((part, tuple(shape)) for part, shape in parts if part.endswith(".weight_shape") and part in headers)
-    answer = _ask_converter(
-        converter, json.dumps(config), tuple(headers.items()), shapes, has_mtp, companions, trusts_code
-    )
-    tensors = (GgufTensor(name, tuple(shape), dtype, tuple(parts)) for name, shape, dtype, parts in answer["tensors"])
-    return Outline(
-        answer["architecture"],
-        len(answer["header"]) + (0 if companions else _TOKEN_BYTES * architecture.text_config.vocab_size),
-        answer["settings"],
-        [tensor.with_experts(architecture.experts) for tensor in tensors],
-        answer["header"],
-        answer["data_bytes"],
+    return _ask_converter(
+        converter, json.dumps(config), tuple(headers.items()), shapes, has_mtp, companions, trusts_code, options
     )
 
 
@@ -131,13 +153,14 @@ def _ask_converter(
     has_mtp: bool,
     companions: Path | None,
     trusts_code: bool,
+    options: tuple[str, ...],
 ) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = converter_folder(Path(scratch), json.loads(config), dict(headers), companions, trusts_code)
         _write_sparse(folder / SINGLE_FILE, dict(headers), dict(shapes))
         output = Path(scratch) / "outline.gguf"
         run_tool(
-            converter_command("outline", converter, folder, output, dict(headers), has_mtp),
+            [*converter_command("outline", converter, folder, output, dict(headers), has_mtp), *options],
             f"llama.cpp's converter ({converter}) can't convert this model. Set gguf_converter to that of another "
             f"llama.cpp, {OTHER_FORMAT}",
         )

@@ -131,7 +131,7 @@ class Settings(BaseModel):
     ] = None
     ram_gb: Annotated[Gigabytes | None, Unset, NotAuto] = None
     context: Annotated[TokenCount | None, Unset] = None
-    runtime: Annotated[Literal["vllm", "transformers", "llama.cpp"], BeforeValidator(runtime_name)] = "vllm"
+    runtime: Annotated[Literal["vllm", "transformers", "llama.cpp", "mlx"], BeforeValidator(runtime_name)] = "vllm"
     quantiser: Annotated[Literal["winnow", "llama.cpp"], AnyCase] = "winnow"
     tensor_types: Annotated[dict[str, str], BeforeValidator(as_mapping), AfterValidator(checked_tensor_types)] = {}
     source_weights: Annotated[dict[str, Annotated[float, Field(ge=0, le=1e6)]], BeforeValidator(as_mapping)] = {}

@@ -73,7 +73,7 @@ def public_record(record: dict[str, Any]) -> dict[str, Any]:
 def model_files(checkpoint: Path, record: dict[str, Any]) -> list[str]:
     """Return the files that are published. A checkpoint may hold others, from its original or from its user."""
     quantisation = record.get("quantisation", {})
-    weights = [quantisation["file"]] if "file" in quantisation else weight_files(checkpoint)
+    weights = [quantisation[key] for key in ("file", "mmproj") if key in quantisation] or weight_files(checkpoint)
     weights += [MODELFILE] if "file" in quantisation and (checkpoint / MODELFILE).is_file() else []
     settings = [] if quantisation else [name for name in SETTINGS_FILES if (checkpoint / name).is_file()]
     return [RECORD, *weights, *settings, *companion_files(checkpoint)]

@@ -43,7 +43,8 @@ def export_run(results: Path, folder: Path) -> tuple[Path, Path]:
     context, files, modelfiles = run["settings"].get("context") or USUAL_CONTEXT, {}, []
     with whole_folder(copy) as draft:
         check_free_space(copy, sum(record["size_bytes"] for record in records.values()))
-        copy_files(first, set(companion_files(first)) - {CARD}, draft)
+        projector = [record["quantisation"]["mmproj"]] if "mmproj" in record["quantisation"] else []
+        copy_files(first, {*companion_files(first), *projector} - {CARD}, draft)
         for name, record in records.items():
             source = results / name / record["quantisation"]["file"]
             if (draft / f"{source.stem}.{RECORD}").exists():

@@ -15,6 +15,7 @@ from winnow.model.checkpoint.companions import SETTINGS_FILES, refuse_adapter
 from winnow.model.checkpoint.headers import CONFIG, any_weight_files, companion_files, read_json, weightless_files
 from winnow.model.resolved import Model, Original
 from winnow.prune.methods.catalog import check_method
+from winnow.quantise.formats import MLX
 from winnow.run.config.settings import Settings
 from winnow.run.resolve.compared_gguf import names_gguf, resolve_gguf
 from winnow.run.resolve.layouts import layout_of
@@ -130,6 +131,11 @@ def _has_code(name: str, commit: str | None) -> bool:
 
 def _feasible_layout(settings: Settings, commit: str | None, pins: Pins) -> Layout:
     layout = layout_of(settings.model, commit, settings.trust_remote_code, pins)
+    if layout.quantisation == MLX.name:
+        raise WinnowError(
+            f"model={settings.model} is quantised for MLX. Name the model that it was made from, and put this one in "
+            "`compare`."
+        )
     uses_ratios = "ratio" in settings.model_fields_set or not settings.has_budget
     for ratio in filter(None, settings.ratio) if uses_ratios else ():
         kept_experts(layout, ratio, settings.multiple_of)

@@ -11,7 +11,7 @@ from winnow.model.checkpoint.companions import left_out_notice
 from winnow.model.checkpoint.headers import unneeded_files
 from winnow.model.resolved import Original
 from winnow.progress import tell
-from winnow.quantise.formats import GGUF
+from winnow.quantise.formats import GGUF, MLX
 from winnow.run.config.settings import Settings
 from winnow.run.resolve.budgets import resolve_budgets
 from winnow.run.resolve.devices import host_devices
@@ -22,6 +22,12 @@ from winnow.run.resolve.task_files import TaskFiles
 from winnow.run.resolve.templates import template_notices
 from winnow.run.resolve.variants import named_variants, with_method
 from winnow.store.pins import Pins
+
+_TEXT_ALONE = {
+    GGUF: "The GGUF files read text alone. An mmproj file needs the model's towers, its preprocessor_config.json, and "
+    "a gguf_converter that knows them.",
+    MLX: "The MLX checkpoints read text alone, since mlx-lm runs no vision or audio.",
+}
 
 
 def resolve(settings: Settings, original: Original | None = None, reads_data: bool = True) -> Run:
@@ -53,8 +59,8 @@ def resolve(settings: Settings, original: Original | None = None, reads_data: bo
     if not original and not model.commit and (unneeded := unneeded_files(model.folder())):
         tell(f"Notice: {left_out_notice(unneeded)}")
     compared = {name: resolve_compared(name, model, pins) for name in settings.compare}
-    if model.layout.has_towers and any(variant.stored_as.container is GGUF for variant in variants):
-        notices.append("The GGUF files read text alone: Winnow writes no mmproj file for this model's vision or audio.")
+    containers = {variant.stored_as.container for variant in variants if not variant.projector_bytes}
+    notices += [text for container, text in _TEXT_ALONE.items() if model.layout.has_towers and container in containers]
     templates = template_notices(model, list(compared.values()))
     return Run(
         model=model,

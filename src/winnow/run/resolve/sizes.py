@@ -18,7 +18,7 @@ from winnow.run.resolve.layouts import answer_request, in_torch_process
 from winnow.store.files import fingerprint
 from winnow.store.pins import Pins
 
-_VERSION = 4  # raise it when the same model would get other sizes
+_VERSION = 5  # raise it when the same model would get other sizes
 
 
 def predict_sizes(model: Original, names: list[str], settings: Settings, pins: Pins) -> dict[str, FormatSizes]:
@@ -26,7 +26,7 @@ def predict_sizes(model: Original, names: list[str], settings: Settings, pins: P
     rounding = {"quantiser": settings.quantiser, "tensor_types": list(settings.tensor_types.items())}
     given = {"model": model, "counts": counts, "keeps_mtp": keeps_mtp, "gguf_converter": settings.gguf_converter}
     sizing = Sizing.model_validate(given | rounding)
-    key = fingerprint((model.identity, keeps_mtp, rounding, version("transformers"), _VERSION))
+    key = fingerprint((model.identity, model.companions, keeps_mtp, rounding, version("transformers"), _VERSION))
     found, missing = dict[str, FormatSizes](), []
     for format in (FORMATS[name] for name in names):
         if not format.container.quantises:  # the layout says it all

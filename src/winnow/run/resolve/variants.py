@@ -12,7 +12,7 @@ from winnow.model.resolved import Original
 from winnow.prune.methods.catalog import BEST_METHOD, best_method, find_method, split_method
 from winnow.quantise.allocate import predicted_loss
 from winnow.quantise.containers.base import FormatSizes
-from winnow.quantise.formats import AUTO, FORMATS, budget_formats
+from winnow.quantise.formats import FORMATS, budget_formats
 from winnow.quantise.llama_cpp.tools import MissingTool
 from winnow.run.config.settings import Settings, refit_data_fault
 from winnow.run.resolve.sizes import predict_sizes
@@ -78,6 +78,7 @@ def _variant(layout: Layout, settings: Settings, method: str, ratio: float, form
         has_rival_methods=len(settings.method) > 1,
         format=format,
         predicted_bytes=sizes.size_bytes.get(experts, 0),
+        projector_bytes=sizes.projector_bytes,
     )
 
 
@@ -112,11 +113,11 @@ def candidates(settings: Settings, fit_gb: float, model: Original, pins: Pins) -
         raise TooLarge(fit_gb, loaded_bytes(least), fact, limits)
     if any(not variant.steps and not variant.is_quantised for variant in best_fits):
         return [], [f"The original fits in fit_gb={fit_gb:g} as it is, so no smaller model is made."]
-    grown = [_grown(variant, sizes[variant.format], budget) for variant in best_fits if variant.stored_as is not AUTO]
+    grown = [_grown(item, sizes[item.format], budget) for item in best_fits if not item.stored_as.has_any_size]
     if "format" not in given:  # where every weight could have 8 bits, `fp8` is faster to make and to serve
         grown = [item for item in grown if item.predicted_bytes != sizes[item.format].most_bytes.get(item.experts)]
     named, filled = _among_formats(settings, layout, sizes, grown), []
-    for variants in (variants for variants in series if variants and variants[0].stored_as is AUTO):
+    for variants in (variants for variants in series if variants and variants[0].stored_as.has_any_size):
         within = [_grown(item, sizes[item.format], budget) for item in variants if item.predicted_bytes <= budget]
         filled += within if "ratio" in given else _likely_best(within)
     if 0 not in ratios:
@@ -195,7 +196,7 @@ def _usable_formats(settings: Settings, model: Original, pins: Pins) -> tuple[di
             and (not is_given or "runtime" in settings.model_fields_set)
         ):
             fault = _unloadable(settings, name, sizes)
-        if fault and is_given:
+        if fault and (is_given or len(names) == 1):
             raise WinnowError(fault)
         if fault:
             notices.append(f"fit_gb leaves out {name}: {fault}")

@@ -20,6 +20,7 @@ from winnow.evaluate.servers.command import (
 from winnow.model.architecture.split import Split, planned_gpus
 from winnow.model.checkpoint.headers import CONFIG, read_json
 from winnow.model.resolved import Original
+from winnow.quantise.formats import MLX
 from winnow.stages.base.job import Job, open_whole
 from winnow.stages.base.resources import CACHE_ROOM, Hardware, Resources, gigabytes, on_device, reading_minutes
 from winnow.stages.base.subject import SubjectStage
@@ -50,7 +51,9 @@ class Scoring(SubjectStage):
         is_for_gguf = command and is_llama_server(command) and self.has_gguf_models
         if self.subject.is_gguf:
             return command if is_for_gguf else llama_server_command()
-        return None if is_for_gguf else command
+        # No other server loads an MLX checkpoint.
+        is_unserved = self.subject.stored_as.container is MLX and "mlx_lm" not in (command or "")
+        return None if is_for_gguf or is_unserved else command
 
     @property
     def rounding(self) -> dict[str, bool]:

@@ -1,17 +1,21 @@
 """The container that vLLM and transformers load quantised weights from.
 
-`targets` names its tensors, adds them up and says which runtime takes them, `mixed` chooses their bits, and `write`
-assembles them.
+`targets` names its tensors and says which runtime takes them, and `mixed` chooses their bits.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from winnow.errors import WinnowError, naming_model
 from winnow.model.architecture.layout import Layout
 from winnow.model.architecture.split import Split
 from winnow.quantise.containers.base import Format, FormatSizes, Record, Sizing
 from winnow.quantise.containers.safetensors import Safetensors
+
+if TYPE_CHECKING:
+    from winnow.model.checkpoint.tensor_map import TensorMap
+    from winnow.quantise.containers.compressed_tensors.targets import CompressedTargets
 
 
 class CompressedTensors(Safetensors):
@@ -20,19 +24,23 @@ class CompressedTensors(Safetensors):
     name = "compressed-tensors"
     quantises = True
 
+    def targets(self, stored: "TensorMap", format: Format, gpus: int | None = None) -> "CompressedTargets":
+        from winnow.quantise.containers.compressed_tensors.targets import CompressedTargets
+
+        return CompressedTargets(stored, format, gpus)
+
     def predict(self, formats: Sequence[Format], sizing: Sizing) -> dict[str, FormatSizes]:
         from winnow.quantise.containers.compressed_tensors.mixed import added_bytes
-        from winnow.quantise.containers.compressed_tensors.targets import Targets, predicted_bytes
 
         stored, counts, found = sizing.stored, sizing.counts, {}
         for format in formats:
             try:
                 with naming_model(sizing.model.name):
-                    targets = Targets(stored, format.name)
+                    targets = self.targets(stored, format)
             except WinnowError as error:
                 found[format.name] = FormatSizes(fault=str(error))
             else:
-                sizes = {n: predicted_bytes(targets, n, sizing.keeps_mtp or n == counts[-1]) for n in counts}
+                sizes = {n: targets.predicted_bytes(n, sizing.keeps_mtp or n == counts[-1]) for n in counts}
                 added = {n: added_bytes(targets, n).values() for n in counts if format.fills_budget}
                 most = {n: sizes[n] + sum(parts) for n, parts in added.items()}
                 sizes |= {n: sizes[n] + min(parts) for n, parts in added.items()}  # with less it would be `int4`

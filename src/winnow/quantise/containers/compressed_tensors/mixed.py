@@ -2,11 +2,19 @@
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from winnow.quantise.allocate import Option, allocate, expert_matrix
-from winnow.quantise.containers.compressed_tensors.targets import Part, Targets, predicted_bytes
+from winnow.quantise.containers.targets import Targets
 
 _HEADER_BYTES = 8  # by which a module's entries may grow, with larger shapes and offsets
+
+
+class Part(NamedTuple):
+    """A layer's routed experts, which vLLM gives one scheme, or else all its other matrices."""
+
+    layer: int
+    is_routed: bool
 
 
 def added_bytes(targets: Targets, experts: int) -> dict[Part, int]:
@@ -34,5 +42,5 @@ def wide_parts(targets: Targets, budget: int, sensitivities: Mapping[str, float]
 
     added = added_bytes(targets, architecture.experts)
     options = {part: [Option("narrow", 0, sensitivity(part)), Option("wide", size, 0)] for part, size in added.items()}
-    chosen = allocate(options, budget - predicted_bytes(targets, architecture.experts))
+    chosen = allocate(options, budget - targets.predicted_bytes(architecture.experts))
     return sorted(part for part, option in chosen.items() if option.size_bytes)

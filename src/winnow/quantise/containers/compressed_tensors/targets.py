@@ -1,10 +1,10 @@
-"""Choose, from headers alone, the matrices to quantise, their stored names and their codecs, and add up their size."""
+"""Choose, from headers alone, the matrices to quantise, their stored names and their codecs."""
 
 import math
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 from compressed_tensors import __version__ as library_version
@@ -13,18 +13,17 @@ from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, rename_source_key
 
-from winnow.errors import WinnowError
 from winnow.model.architecture import vllm
-from winnow.model.architecture.config import Config, sections
+from winnow.model.architecture.config import Config
 from winnow.model.architecture.layout import Shape
 from winnow.model.architecture.split import ROW_PARALLEL, Split, planned_gpus
 from winnow.model.checkpoint.tensor_map import TensorMap
-from winnow.model.codecs.base import FLOATS
 from winnow.model.codecs.grid import GridCodec
 from winnow.model.codecs.integers import INT8
-from winnow.model.tensors.names import DTYPES
+from winnow.quantise.containers.base import Format
 from winnow.quantise.containers.compressed_tensors import granite
-from winnow.quantise.formats import COMPRESSED_TENSORS, find_format
+from winnow.quantise.containers.compressed_tensors.mixed import Part, wide_parts
+from winnow.quantise.containers.targets import Plain, Targets
 from winnow.quantise.matrix import EXPERT_ROLES, Matrix
 
 # The projections that both runtimes take quantised. Any other may be read as a plain tensor, as gates are.
@@ -32,46 +31,20 @@ _PROJECTION = re.compile(
     r"(?!.*index).*\.(([qkvo]|qkv|q_[ab]|kv_b|gate|up|gate_up|down)_proj|kv_a_proj_with_mqa|w[123]"
     r"|linear_attn\.(in_proj_(qkvz|qkv|z)|out_proj))"
 )
-_CACHE_SCALE = re.compile(r"\.(q|k|v|kv|prob)_(scale|zero_point)$")
 _USUAL_EXPERT_NAMES = {"gate_up": ("gate_proj", "up_proj"), "down": ("down_proj",)}
 
 
-_ENTRY = len('"":{"dtype":"BF16","shape":[],"data_offsets":[,]},')
-_FILE = len('12345678{"__metadata__":{"format":"pt"}}') + 8  # with its padding
+class CompressedTargets(Targets):
+    """Lists what a compressed-tensors checkpoint stores."""
 
-_Tensor = tuple[str, torch.dtype, tuple[int, ...]]
-
-
-@dataclass(frozen=True)
-class Plain:
-    """Describes a tensor that is stored unquantised."""
-
-    source: str
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    factor: float
-    is_routed: bool  # it shrinks with the number of experts
-
-
-class Part(NamedTuple):
-    """A layer's routed experts, which vLLM gives one scheme, or else all its other matrices."""
-
-    layer: int
-    is_routed: bool
-
-
-class Targets:
-    """Targets lists what a quantised checkpoint stores, and refuses a model that can't take the format."""
-
-    def __init__(self, stored: TensorMap, format: str, gpus: int | None = None) -> None:
+    def __init__(self, stored: TensorMap, format: Format, gpus: int | None = None) -> None:
         """`gpus` is how many the checkpoint should split over, by default the most that its size is served on."""
-        self.stored, self.format, architecture = stored, find_format(format, COMPRESSED_TENSORS), stored.architecture
+        super().__init__(stored, format)
+        architecture = stored.architecture
         is_granite = architecture.model_type == "granitemoe" and not architecture.text_config.attention_bias
         self._as_mixtral = granite.AsMixtral(architecture.text_config) if is_granite else None
         self._conversions = get_model_conversion_mapping(architecture.model)
         self._expected = architecture.model.state_dict()
-        if architecture.experts_module.is_transposed or not architecture.experts_module.is_concatenated:
-            self._refuse("has its experts transposed or interleaved, which Winnow can't write as compressed-tensors")
         gpus = gpus or planned_gpus(sum(math.prod(packed.shape) for packed in stored.tensors.values()))
         self.split = self.format.split(Split.of(architecture, Shape.of(architecture.model)), gpus)
         self._codec = self._choose_codec()
@@ -83,17 +56,19 @@ class Targets:
         self.runtimes = self._find_runtimes()
         self._wide: Sequence[Part] = ()
 
+    def spend(self, budget: int, sensitivities: Mapping[str, float]) -> None:
+        self.widen(wide_parts(self, budget, sensitivities))
+
     def widen(self, parts: Sequence[Part]) -> None:
         """Give those parts 8 bits."""
         self._wide, codec = parts, INT8(self._codec.dtype, self._codec.group_size)
         for layer, matrices in self.matrices.items():
             matrices[:] = [replace(m, codec=codec) if Part(layer, m.is_routed) in parts else m for m in matrices]
 
-    @property
-    def scheme(self) -> Config:
-        """The codec, as winnow.json records it."""
+    def record(self) -> dict[str, Any]:
         wide = {"layers_in_8_bits": self._wide_layers()} if self.format.fills_budget else {}
-        return {"preset": self.format.preset, "group_size": self._codec.group_size} | wide
+        scheme = {"preset": self.format.preset, "group_size": self._codec.group_size} | wide
+        return {"scheme": scheme, "gpus": self.split.planned}
 
     @property
     def ignored(self) -> list[str]:
@@ -109,13 +84,7 @@ class Targets:
         return sorted(names | (linear - quantised)) + ([vllm.TOWERS] if architecture.towers else [])
 
     def config(self) -> Config:
-        """Return the quantised checkpoint's config.json."""
-        config = dict(self.stored.architecture.config)
-        if "text_config" in config:
-            config["text_config"] = dict(config["text_config"])
-        for section in sections(config):
-            for key in ("quantization_config", "compression_config", "expert_dtype"):  # the original's format
-                section.pop(key, None)
+        config = self._unquantised_config()
         groups: dict[str, Any] = {}
         for preset, targets in ((self.format.preset, ["Linear"]), ("W8A16", self._wide_patterns())):
             if targets:
@@ -141,11 +110,6 @@ class Targets:
         ends = {"experts": r"(?=.*\bexperts\b).*", "dense": r"(?!.*\bexperts\b).*"}
         numbers = {kind: "|".join(map(str, layers)) for kind, layers in self._wide_layers().items() if layers}
         return [rf"{start}\.({layers})\.{ends[kind]}" for kind, layers in numbers.items()]
-
-    def _refuse(self, reason: str, remedy: str = "Choose a llama.cpp type, or format=source") -> NoReturn:
-        raise WinnowError(
-            f"format={self.format.name}: this model ({self.stored.architecture.model_type}) {reason}. {remedy}."
-        )
 
     def _factor(self, name: str) -> float:
         return self._as_mixtral.factor(name) if self._as_mixtral else 1.0
@@ -176,9 +140,7 @@ class Targets:
         if math.gcd(*widths) % group_size:
             widest = f"has experts whose inputs are {widths[0]} and {widths[1]} wide"
             self._refuse(f"{widest}, and groups of {group_size} must divide both", "Choose format=fp8")
-        headers = [self.stored.headers[name] for name, packed in self.stored.tensors.items() if not packed.codec]
-        largest = max((header for header in headers if header.dtype in FLOATS), key=lambda h: math.prod(h.shape))
-        return self.format.make_codec(getattr(torch, DTYPES[largest.dtype][0]), group_size)
+        return self.format.make_codec(self.dtype, group_size)
 
     def _find_runtimes(self) -> list[str]:
         """Return the runtimes that load every tensor, and decode it as Winnow does."""
@@ -203,9 +165,9 @@ class Targets:
             faults["transformers"] = "takes every weight that it converts for a packed one"
         if self.split.group_size < (least := self.format.least_served_group):
             faults.setdefault("vllm", f"needs groups of {least} or more, which don't divide its experts' widths")
-        if len(faults) == len(COMPRESSED_TENSORS.runtimes):
+        if len(faults) == len(self.format.container.runtimes):
             self._refuse(f"would load nowhere: transformers {faults['transformers']}, and vLLM {faults['vllm']}")
-        return [runtime for runtime in COMPRESSED_TENSORS.runtimes if runtime not in faults]
+        return [runtime for runtime in self.format.container.runtimes if runtime not in faults]
 
     def _projections(self) -> Iterator[tuple[int, Matrix]]:
         """Yield the decoder's attention and dense projections, each with its layer."""
@@ -239,45 +201,8 @@ class Targets:
                 yield layer, matrix
 
     def _plain_tensors(self) -> Iterator[tuple[str, Plain]]:
-        stored, count = self.stored, self.stored.architecture.experts
-        taken = {matrix.source for matrices in self.matrices.values() for matrix in matrices}
-        for roles in stored.experts.values():
-            taken.update(name for role in EXPERT_ROLES for name in roles[role].views(roles[role].tensor.meta(count)))
-        routed = {name for layer in stored.experts for name in stored.expert_names(layer)}
-        routers = {roles["router"].names[0] for roles in stored.experts.values()} if self._as_mixtral else set()
-        for source, packed in stored.tensors.items():
-            if source in taken or _CACHE_SCALE.search(source):
-                continue
-            name = f"{source.partition('.router.')[0]}.gate.weight" if source in routers else source
-            dtype = self._codec.dtype if packed.codec else getattr(torch, DTYPES[stored.headers[source].dtype][0])
+        routers = {roles["router"].names[0] for roles in self.stored.experts.values()} if self._as_mixtral else set()
+        for plain in self._untaken():
+            name = f"{plain.source.partition('.router.')[0]}.gate.weight" if plain.source in routers else plain.source
             is_exact = math.log2(factor := self._factor(name)).is_integer()
-            yield name, Plain(source, dtype if is_exact else torch.float32, packed.shape, factor, source in routed)
-
-
-def predicted_bytes(targets: Targets, experts: int, keeps_mtp: bool = True) -> int:
-    """Return the size of the weights files with `experts` in each layer."""
-    tensor_map, total = targets.stored, 0.0
-    for layer, matrices in targets.matrices.items():
-        if keeps_mtp or layer not in tensor_map.mtp_layers:
-            total += _file_bytes(
-                [
-                    ((name, dtype, shape), experts if matrix.is_routed else 1)
-                    for matrix in matrices
-                    for name, (dtype, shape) in matrix.stored(experts - 1).items()
-                ]
-            )
-    share = experts / tensor_map.architecture.experts
-    kept = [(name, plain) for name, plain in targets.plain.items() if keeps_mtp or name not in tensor_map.mtp_names]
-    plain = [((name, plain.dtype, plain.shape), share if plain.is_routed else 1) for name, plain in kept]
-    return math.ceil(total + _file_bytes(plain))
-
-
-def _file_bytes(tensors: list[tuple[_Tensor, float]]) -> float:
-    """Return the size of a safetensors file that holds each tensor so many times."""
-    data = sum(math.prod(shape) * dtype.itemsize * times for (_, dtype, shape), times in tensors)
-    offsets = 2 * len(str(int(data)))
-    header = sum(
-        (_ENTRY + len(name) + len(",".join(map(str, shape))) + offsets) * max(1, times)
-        for (name, _, shape), times in tensors
-    )
-    return _FILE + header + data
+            yield name, replace(plain, dtype=plain.dtype if is_exact else torch.float32, factor=factor)

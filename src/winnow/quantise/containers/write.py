@@ -1,4 +1,4 @@
-"""Write a compressed-tensors checkpoint into a folder, going on from the layers that are already there."""
+"""Round a checkpoint and write its safetensors files into a folder, going on from the layers that are already there."""
 
 import json
 import re
@@ -16,8 +16,8 @@ from winnow.model.tensors.files import Pending, Shards, shards_size, split_by_si
 from winnow.progress import progress
 from winnow.prune.methods.calibration import Weighted, split_sequences
 from winnow.quantise.calibrated import round_layers
-from winnow.quantise.containers.compressed_tensors.mixed import wide_parts
-from winnow.quantise.containers.compressed_tensors.targets import Plain, Targets
+from winnow.quantise.containers.targets import Plain, Targets
+from winnow.quantise.formats import find_format
 from winnow.quantise.layer import GridRounder, Packed, round_layer
 from winnow.store.files import check_free_space, copy_files, whole_file, write_text
 from winnow.store.saves import Saves
@@ -44,14 +44,14 @@ def write_quantised(
 
     `sources` are tokens with weights, of which a seeded draw of `most_tokens` is used. `original` is as in
     `round_layers`. A format that reads no data uses neither.
-    `gpus` is as in `Targets`. A format that fills a budget spends so many bytes, as the sensitivities say.
+    `gpus` is how many it should split over. A format that fills a budget spends it as the sensitivities say.
     """
-    weights = runner.weights
-    targets = Targets(weights.map, format, gpus)
-    if targets.format.fills_budget:
+    weights, row = runner.weights, find_format(format)
+    targets = row.container.targets(weights.map, row, gpus)
+    if row.fills_budget:
         assert sensitivities
-        targets.widen(wide_parts(targets, budget, sensitivities))
-    parts = split_sequences(sources, most_tokens, seed) if targets.format.reads_data else ()
+        targets.spend(budget, sensitivities)
+    parts = split_sequences(sources, most_tokens, seed) if row.reads_data else ()
     packed = Packed()  # of the layer that is being written
     files, shards = _lay_out(weights, targets, packed)
     folder.mkdir(parents=True, exist_ok=True)
@@ -69,14 +69,14 @@ def write_quantised(
         return [index for index in sorted(files) if not (folder / files[index]).exists()]
 
     if parts:
-        rounding = (partial(GridRounder, targets.matrices), parts, targets.format.bits)
+        rounding = (partial(GridRounder, targets.matrices), parts, row.bits)
         for index, rounder in round_layers(
             runner, *rounding, saves, description, original, min(unwritten(), default=None)
         ):
             if rounder.packed:
                 write_layer(index, rounder.packed)
             del rounder  # which holds its layer
-    left = unwritten()  # with data, only those for multi-token prediction: no token reaches them
+    left = unwritten()  # with data, only those beyond the decoder's layers
     with progress(description, len(left)) as bar:
         for index in left:
             write_layer(index, round_layer(weights, targets.matrices[index], index, runner.compute))
@@ -87,8 +87,7 @@ def write_quantised(
     layout = Weights(folder, weights.architecture.code_folder is not None).layout  # which checks every name and shape
     return {
         "format": format,
-        "scheme": targets.scheme,
-        "gpus": targets.split.planned,
+        **targets.record(),
         "model_type": layout.model_type,
         "runtimes": targets.runtimes,
         "calibration_tokens": sum(part.tokens.count for part in parts),
@@ -103,19 +102,19 @@ def _lay_out(weights: Weights, targets: Targets, packed: Packed) -> tuple[dict[i
     """Return each layer's file, and all files. A layer's tensors are taken from `packed` when it is written."""
 
     def quantised(name: str) -> list[Tensor]:
-        return [packed[name]]
+        return packed[name]
 
     def unquantised(plain: Plain) -> list[Tensor]:
         values = weights.read(plain.source)
         return [(values if plain.factor == 1 else values.float() * plain.factor).to(plain.dtype)]
 
-    layers = sorted(targets.matrices)
+    layers, experts = sorted(targets.matrices), weights.architecture.experts
     groups = [
         {
             name: Pending(dtype, shape, partial(quantised, name))
             for matrix in targets.matrices[index]
-            for expert in range(weights.architecture.experts if matrix.is_routed else 1)
-            for name, (dtype, shape) in matrix.stored(expert).items()
+            for expert in range(matrix.copies(experts))
+            for name, (dtype, shape) in matrix.stored(expert, experts).items()
         }
         for index in layers
     ]

@@ -67,7 +67,7 @@ def values(path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_file_is_no_larger_than_llama_quantizes_and_loses_less(family, tmp_path, monkeypatch):
     folder, converted, diagonals = gguf_models.shared(family), gguf_models.converted(family), {}
-    fit, feedback = rounding._Writer.write, rounding.Feedback
+    fit, feedback, fit_layer, left_in_layers = rounding._Writer.write, rounding.Feedback, calibrated.fit_layer, []
 
     def noting_inputs(hessians, width):
         (made := feedback(hessians, width)).diagonals = hessians.diagonal(dim1=1, dim2=2)
@@ -77,6 +77,12 @@ def test_the_file_is_no_larger_than_llama_quantizes_and_loses_less(family, tmp_p
         diagonals.setdefault(tensor.name, given.diagonals[0])
         return fit(writer, tensor, matrices, weights, given)
 
+    def noting_layer(step, *arguments):
+        rounder = fit_layer(step, *arguments)
+        left_in_layers.extend(parameter.flatten() for parameter in step.layer.parameters())
+        return rounder
+
+    monkeypatch.setattr(calibrated, "fit_layer", noting_layer)
     monkeypatch.setattr(rounding, "Feedback", noting_inputs)
     monkeypatch.setattr(rounding._Writer, "write", noting_tensor)
     ours, stock, matrix = write(folder, tmp_path / "ours.gguf"), tmp_path / "stock.gguf", tmp_path / "matrix"
@@ -86,11 +92,15 @@ def test_the_file_is_no_larger_than_llama_quantizes_and_loses_less(family, tmp_p
     reference = tiny.load(folder)(OTHER_TOKENS.input_ids).logits.flatten(0, 1)
     assert kl_of(ours, reference) < kl_of(stock, reference)
 
+    # Later layers are fitted on the stream that the file's own values give, however the converter has arranged them.
+    known, stored = np.unique(np.concatenate(left_in_layers)), values(ours)
+    assert all(np.isin(stored[name], known).all() for name in diagonals)
+
     # The importance matrix is tested against llama-imatrix's, so this shows that each column got its own input.
     squares = {name.removesuffix(".in_sum2"): found for name, found in values(matrix).items()}
     dense = {name: found for name, found in diagonals.items() if "_exps" not in name}
-    outline = read_outline((stored := tiny.weights(folder).map), CONVERTER, folder)
-    assert {*diagonals, "token_embd.weight"} <= tensor_sensitivities(stored, outline, sensitivities(folder)).keys()
+    outline = read_outline((tensor_map := tiny.weights(folder).map), CONVERTER, folder)
+    assert {*diagonals, "token_embd.weight"} <= tensor_sensitivities(tensor_map, outline, sensitivities(folder)).keys()
     assert len(dense) >= 8 and len(diagonals) >= len(dense) + 3
     assert all(np.corrcoef(found, squares[name].flatten())[0, 1] > 0.99 for name, found in dense.items())
 

@@ -55,11 +55,11 @@ model: ibm-granite/granite-3.1-1b-a400m-instruct
 # The tokens of a conversation that the printed commands make room for, such as 32k. By default 4096, and for vLLM
 # without vram_gb as many as fit.
 # context: null
-# Whose formats a budget chooses among: vllm, transformers or llama.cpp, which `ollama` also names.
+# Whose formats a budget chooses among: vllm, transformers, mlx or llama.cpp, which `ollama` also names.
 # runtime: vllm
 # How the weights are stored: `source` as in the original; fp8, int4, nvfp4 or, with fit_gb, mixed as compressed-tensors;
-# a llama.cpp type such as Q4_K_M; or `auto`, which leaves the choice to fit_gb, as is done unasked, and for llama.cpp is
-# always Winnow's quantiser. With a list, every variant is written in each.
+# mlx, with fit_gb; a llama.cpp type such as Q4_K_M; or `auto`, which leaves the choice to fit_gb, as is done unasked, and
+# for llama.cpp is always Winnow's quantiser. With a list, every variant is written in each.
 # format: source
 # Who writes a llama.cpp type: winnow, which chooses each tensor's type within the same bytes and rounds with error
 # feedback, or llama.cpp, as llama-quantize does.

@@ -236,7 +236,7 @@ def test_a_quantised_original_with_multi_token_prediction(checkpoint, format, tm
     ("model_type", "changes", "format", "reason"),
     [
         ("mixtral", {"hidden_size": 8}, "int4", "are 8 and 16 wide, and groups of 16 must divide both"),
-        ("mixtral", {"hidden_size": 8}, "int3", "Choose from fp8, int4, mixed, nvfp4"),
+        ("mixtral", {"hidden_size": 8}, "int3", "Choose from source, fp8, int4, mixed, nvfp4"),
         ("gpt_oss", {}, "fp8", "transposed or interleaved"),
         tiny.slow("granitemoehybrid", {}, "fp8", "would load nowhere: transformers takes its experts only fused"),
         ("dots1", {}, "nvfp4", "transformers ignores the global scales of its experts, and vLLM lacks"),

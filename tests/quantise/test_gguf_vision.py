@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 import shlex
 
 import pytest
@@ -9,6 +10,7 @@ from PIL import Image
 
 from winnow.evaluate.servers.client import ServerOptions, serving
 from winnow.run.export.repository import export_run
+from winnow.store import checksums
 from winnow.store.files import read_record
 
 import gguf_models
@@ -33,6 +35,8 @@ def test_the_cards_command_reads_an_image_and_both_files_fill_the_budget(tmp_pat
     folder = project.results / row["checkpoint"]
     sizes = [path.stat().st_size for path in folder.glob("*.gguf")]
     assert len(sizes) == 2 and 0.99 * 2e7 < sum(sizes) == read_record(folder / "winnow.json")["size_bytes"] <= 2e7
+    checksums.checksum_path(project.results, folder).unlink()  # as if the job had been killed before it was written
+    assert not checksums.damage(project.results, folder)
 
     published, _ = export_run(project.results, tmp_path / "published")
     assert sorted(path.stat().st_size for path in published.glob("*.gguf")) == sorted(sizes)
@@ -47,5 +51,5 @@ def test_the_cards_command_reads_an_image_and_both_files_fill_the_budget(tmp_pat
         with_image = prompt_tokens(server, {"type": "image_url", "image_url": {"url": url}})
         assert with_image - prompt_tokens(server) >= (256 // 32) ** 2
 
-    (model / "preprocessor_config.json").unlink()
-    assert "The GGUF files read text alone" in " ".join(project.pipeline().run.notices)
+    (model / "preprocessor_config.json").write_text("{}")
+    assert re.search("read text alone, since .* converter .*image_mean", " ".join(project.pipeline().run.notices))

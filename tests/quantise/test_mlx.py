@@ -144,6 +144,11 @@ def test_the_workflow_beats_mlx_lms_own_checkpoint_in_its_bytes(tmp_path):
     assert_close(mlx_logits(tmp_path, pruned)[0], winnow_logits(pruned), rtol=2e-3, atol=2e-3)
     with pytest.raises(WinnowError, match="is quantised for MLX"):
         project.pipeline(model=stock)
+    served = project.pipeline(compare=stock, benchmarks="smoke", server_command="vllm serve {checkpoint} --port {port}")
+    assert [job.subject.method for job in served.answers if job.command] == ["baseline"]
+    tiny.edit_json(stock / "config.json", model_type="deepseek_v3")
+    with pytest.raises(WinnowError, match="can't read an MLX checkpoint of deepseek_v3"):
+        project.pipeline(compare=stock)
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ main keys, after --config or in winnow.yaml:
   dataset     name[subset](split):N, with commas between sources (default: a general mix)
   fit_gb      the size to fit; Winnow then chooses the ratio and the format
   vram_gb     or your GPU's memory, with room for `context` tokens, such as 32k
-  runtime     vllm, transformers or llama.cpp, for those (default: vllm)
+  runtime     vllm, transformers, llama.cpp or mlx, for those (default: vllm)
   format      source, fp8, int4, nvfp4, Q4_K_M, ..., auto, or a list (default: source)
   ratio       the share of experts to remove, or a list (default: 0.25)
   method      reap, weighted_energy, ..., or a list (default: {BEST_METHOD})

@@ -58,7 +58,7 @@ def sorted_outputs(
             outputs = torch.cat([_project(experts, expert, name, part) for expert, part in parts])
         else:
             places = ids, torch.arange(len(ids), device=ids.device) - torch.searchsorted(ids, ids)
-            padded = rows.new_zeros(len(experts.down_proj), max(counts), rows.shape[1]).index_put(places, rows)
+            padded = rows.new_zeros(len(experts.down_proj), max(counts), rows.shape[1]).index_put_(places, rows)
             outputs = _project_together(experts, slice(None), name, padded)[places]
         watch(name, rows, outputs)
         return outputs

@@ -23,6 +23,7 @@ class Variant(BaseModel, frozen=True):
     format: str = SOURCE.name
     predicted_bytes: int = 0  # 0 where it is not known
     projector_bytes: int = 0  # of those, in an mmproj file
+    projector_fault: str | None = None  # why the original's towers get no such file
 
     @property
     def identity(self) -> list[object]:
@@ -42,7 +43,8 @@ class Variant(BaseModel, frozen=True):
     @property
     def unquantised(self) -> "Variant":
         """What all formats of this variant are made from."""
-        return self.model_copy(update={"format": SOURCE.name, "predicted_bytes": 0, "projector_bytes": 0})
+        sizes = {"predicted_bytes": 0, "projector_bytes": 0, "projector_fault": None}
+        return self.model_copy(update={"format": SOURCE.name, **sizes})
 
     @property
     def method(self) -> str:

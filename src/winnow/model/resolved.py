@@ -22,6 +22,7 @@ class Model(BaseModel, frozen=True):
     chat_template_name: str | None = None  # of the file that the user gave, or `none`
     lacks_template: bool = False  # though the user did not say so
     rounds_inputs: bool = False  # to FP8, by its config; noted only for a model in `compare`
+    is_mlx: bool = False  # likewise
     gguf_files: list[str] = []  # of a GGUF file in `compare`: paths, or names in its repository
 
     def __hash__(self) -> int:

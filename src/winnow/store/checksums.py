@@ -80,9 +80,9 @@ def _unreadable(artifact: Path) -> str | None:
 def _open_weights(checkpoint: Path) -> None:
     """Raise unless each file of a checkpoint's weights is there, and has the size that is recorded for it."""
     record, index = read_record(checkpoint / RECORD), checkpoint / "model.safetensors.index.json"
-    if name := record.get("quantisation", {}).get("file"):
-        if (checkpoint / name).stat().st_size != record["size_bytes"]:
-            raise ValueError(name)
+    if names := [name for key, name in record.get("quantisation", {}).items() if key in ("file", "mmproj")]:
+        if sum((checkpoint / name).stat().st_size for name in names) != record["size_bytes"]:
+            raise ValueError(names)
         return
     for name in set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else ["model.safetensors"]:
         with safe_open(checkpoint / name, "numpy"):

@@ -85,6 +85,10 @@ def quantisation_settings(config: Config) -> Settings:
     return next(filter(None, (section.get("quantization_config") for section in sections(config))), {})
 
 
+def mlx_settings(config: Config) -> Settings:
+    return settings if isinstance(settings := config.get("quantization"), dict) and "bits" in settings else {}
+
+
 def fp8_input_group(config: Config) -> int | None:
     """Return how many of a token's inputs share a scale, where a runtime rounds them to FP8 as they come.
 

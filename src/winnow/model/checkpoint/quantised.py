@@ -7,7 +7,7 @@ from typing import NoReturn
 import torch
 
 from winnow.errors import ModelFault, Unsupported
-from winnow.model.architecture.config import Config, Settings, quantisation_settings
+from winnow.model.architecture.config import Config, Settings, mlx_settings, quantisation_settings
 from winnow.model.codecs.base import Codec, Headers, Packed, named_after
 from winnow.model.codecs.fp4 import MXFP4, NVFP4, NVFP4_GROUP, LinearMXFP4, ModelOptNVFP4
 from winnow.model.codecs.fp8 import FP8, PER_CHANNEL, PER_TENSOR
@@ -27,7 +27,7 @@ _CONTAINERS = ("float-quantized", "naive-quantized", "pack-quantized", "nvfp4-pa
 def find_codecs(config: Config) -> list[Codec]:
     """Return the codecs that a matrix of this checkpoint may have. Its tensors' headers say which one it does."""
     try:
-        if isinstance(settings := config.get("quantization"), dict) and "bits" in settings:
+        if settings := mlx_settings(config):
             return _mlx(settings)
         if not (settings := quantisation_settings(config)):  # ModelOpt may declare itself only in hf_quant_config.json
             return _modelopt({})

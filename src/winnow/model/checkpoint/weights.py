@@ -21,6 +21,7 @@ from winnow.model.checkpoint.inspection import read_layout
 from winnow.model.checkpoint.stored_experts import renumbered
 from winnow.model.checkpoint.tensor_map import TensorMap
 from winnow.model.codecs.fp8 import FP8
+from winnow.model.codecs.mlx import Affine
 from winnow.model.tensors.files import map_tensor
 from winnow.model.tensors.names import DECODED_WEIGHTS, DTYPES, TRANSFER_BYTES
 from winnow.model.tensors.transfer import in_parallel, stack_on, to_device
@@ -83,6 +84,11 @@ class Weights:
             self._fill(stack, [_Matrix(name, place) for place in range(len(stack))])
             return stack
         parts = [to_device(part, device) for part in self._parts(_Matrix(name))]
+        if isinstance(packed.codec, Affine):  # it holds the embeddings too, and decoding takes 17 bytes a weight
+            whole, rows = torch.empty(packed.shape, dtype=dtype or torch.float32, device=device), packed.shape[1]
+            for decoded, *encoded in zip(*(tensor.split(rows) for tensor in (whole, *parts)), strict=True):
+                decoded.copy_(packed.codec.decode(*encoded))
+            return whole
         return (packed.codec.decode(*parts) if packed.codec else parts[0]).to(dtype)
 
     def encoded(self, name: str, values: Tensor) -> list[Tensor]:

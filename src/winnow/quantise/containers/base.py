@@ -98,6 +98,7 @@ class FormatSizes(BaseModel):
     size_bytes: dict[int, int] = {}  # by the experts in each layer; the least, for a format that fills a budget
     most_bytes: dict[int, int] = {}  # that such a format can use
     projector_bytes: int = 0  # of each of those sizes, in an mmproj file
+    projector_fault: str | None = None  # why the model's towers get no such file
     runtimes: list[str] = []
     fault: str | None = None
     refusals: dict[int, str] = {}  # why it can't be had with some numbers of experts

@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import accumulate, product
 from pathlib import Path
 
-from winnow.errors import naming_model
+from winnow.errors import WinnowError, naming_model
 from winnow.model.architecture.layout import Layout
 from winnow.quantise.containers.base import USUAL_CONTEXT, Container, Format, FormatSizes, Record, Serving, Sizing
 from winnow.quantise.llama_cpp.tools import find_converter, find_program
@@ -29,17 +29,16 @@ class Gguf(Container):
 
     def predict(self, formats: Sequence[Format], sizing: Sizing) -> dict[str, FormatSizes]:
         """The model's tokenizer must be in its folder."""
-        from winnow.quantise.llama_cpp.outline import projector_bytes
-
         with naming_model(sizing.model.name):
-            projector = projector_bytes(sizing.stored, sizing.gguf_converter, sizing.model.folder())
             smaller = _sizes(formats, sizing, sizing.counts, sizing.keeps_mtp)
             whole = smaller if sizing.keeps_mtp else _sizes(formats, sizing, sizing.counts[-1:], keeps_mtp=True)
+        projector, fault = _projector(sizing)
         return {
             name: FormatSizes(
                 size_bytes={n: size + projector for n, size in (sizes.size_bytes | whole[name].size_bytes).items()},
                 most_bytes={n: size + projector for n, size in (sizes.most_bytes | whole[name].most_bytes).items()},
                 projector_bytes=projector,
+                projector_fault=fault,
                 runtimes=list(self.runtimes),
                 refusals=sizes.refusals | whole[name].refusals,
             )
@@ -49,10 +48,11 @@ class Gguf(Container):
     def placed(self, serving: Serving, folder: Path, record: Record) -> Serving:
         from winnow.quantise.llama_cpp.files import open_gguf
 
-        if not serving.gpu_room or (excess := record["size_bytes"] - serving.gpu_room) <= 0:
+        path = folder / record["quantisation"]["file"]  # an mmproj file stays on the host
+        if not serving.gpu_room or (excess := path.stat().st_size - serving.gpu_room) <= 0:
             return serving
         moved = Counter[int]()
-        for tensor in open_gguf(folder / record["quantisation"]["file"]).tensors:
+        for tensor in open_gguf(path).tensors:
             if tensor.name.endswith("_exps.weight"):
                 moved[int(tensor.name.split(".")[1])] += int(tensor.n_bytes)
         totals = accumulate(moved[layer] for layer in range(max(moved) + 1))
@@ -72,6 +72,21 @@ class Gguf(Container):
 
     def library(self, record: Record) -> str:
         return "gguf"
+
+
+def _projector(sizing: Sizing) -> tuple[int, str | None]:
+    """Return the size of the model's mmproj file, or why it can't have one. Its text is of use without."""
+    from winnow.quantise.llama_cpp.outline import projector_bytes
+
+    stored, folder = sizing.stored, sizing.model.folder()
+    if not stored.source_names(stored.architecture.is_in_tower):
+        return 0, None
+    if not any((folder / name).is_file() for name in ("preprocessor_config.json", "processor_config.json")):
+        return 0, "the model has no preprocessor_config.json"
+    try:
+        return projector_bytes(stored, sizing.gguf_converter, folder), None
+    except WinnowError as error:
+        return 0, f"llama.cpp's converter can't write its mmproj file ({str(error).splitlines()[-1].strip()})"
 
 
 def _sizes(formats: Sequence[Format], sizing: Sizing, counts: list[int], keeps_mtp: bool) -> dict[str, FormatSizes]:

@@ -13,7 +13,6 @@ from typing import Any, Self
 
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFWriter
 
-from winnow.errors import WinnowError
 from winnow.model.architecture.config import with_count
 from winnow.model.checkpoint.headers import Header
 from winnow.model.checkpoint.tensor_map import TensorMap
@@ -99,16 +98,8 @@ def read_outline(
 
 
 def projector_bytes(stored: TensorMap, gguf_converter: str | Path | None, companions: Path) -> int:
-    """Return the most that the model's mmproj file takes, or 0 if the model or the converter lacks a part of one."""
-    has_processor = any((companions / name).is_file() for name in ("preprocessor_config.json", "processor_config.json"))
-    if not (has_processor and stored.source_names(stored.architecture.is_in_tower)):
-        return 0
-    try:
-        answer = _converter_answer(stored, gguf_converter, companions, True, MMPROJ)
-    except WinnowError as error:
-        if re.search(r"Model \w+ is not supported", str(error)):
-            return 0
-        raise
+    """Return the most that the model's mmproj file takes, or raise the fault that writing it would meet."""
+    answer = _converter_answer(stored, gguf_converter, companions, True, MMPROJ)
     return len(answer["header"]) + _NAME_BYTES + answer["data_bytes"]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from winnow.data.files.paths import looks_like_path
 from winnow.errors import WinnowError
 from winnow.model import hub
-from winnow.model.architecture.config import fp8_input_group
+from winnow.model.architecture.config import fp8_input_group, mlx_settings
 from winnow.model.architecture.feasibility import kept_experts
 from winnow.model.architecture.layout import Layout
 from winnow.model.checkpoint.companions import SETTINGS_FILES, refuse_adapter
@@ -57,7 +57,18 @@ def resolve_compared(given: str, original: Original, pins: Pins) -> Model:
     name, _, revision = (given, "", "") if Path(given).expanduser().is_dir() else given.partition("@")
     commit = _commit("compare", name, revision or None, pins)
     model = shipped_template(name, commit, pins).applied_to(_model(name, commit, original.trust_remote_code, pins))
-    return model.model_copy(update=from_files("FP8 inputs", [CONFIG], _input_rounding, name, commit, pins))
+    if (family := from_files("MLX", [CONFIG], _mlx_family, name, commit, pins)["family"]) not in (None, *MLX.readable):
+        raise WinnowError(
+            f"compare={given}: Winnow can't read an MLX checkpoint of {family}, only of {', '.join(MLX.readable)}. "
+            "Leave it out."
+        )
+    rounding = from_files("FP8 inputs", [CONFIG], _input_rounding, name, commit, pins)
+    return model.model_copy(update=rounding | {"is_mlx": bool(family)})
+
+
+def _mlx_family(folder: Path) -> dict[str, str | None]:
+    config = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
+    return {"family": config.get("model_type") if mlx_settings(config) else None}
 
 
 def _input_rounding(folder: Path) -> dict[str, bool]:

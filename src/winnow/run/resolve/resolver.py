@@ -11,7 +11,7 @@ from winnow.model.checkpoint.companions import left_out_notice
 from winnow.model.checkpoint.headers import unneeded_files
 from winnow.model.resolved import Original
 from winnow.progress import tell
-from winnow.quantise.formats import GGUF, MLX
+from winnow.quantise.formats import MLX
 from winnow.run.config.settings import Settings
 from winnow.run.resolve.budgets import resolve_budgets
 from winnow.run.resolve.devices import host_devices
@@ -22,12 +22,6 @@ from winnow.run.resolve.task_files import TaskFiles
 from winnow.run.resolve.templates import template_notices
 from winnow.run.resolve.variants import named_variants, with_method
 from winnow.store.pins import Pins
-
-_TEXT_ALONE = {
-    GGUF: "The GGUF files read text alone. An mmproj file needs the model's towers, its preprocessor_config.json, and "
-    "a gguf_converter that knows them.",
-    MLX: "The MLX checkpoints read text alone, since mlx-lm runs no vision or audio.",
-}
 
 
 def resolve(settings: Settings, original: Original | None = None, reads_data: bool = True) -> Run:
@@ -59,8 +53,10 @@ def resolve(settings: Settings, original: Original | None = None, reads_data: bo
     if not original and not model.commit and (unneeded := unneeded_files(model.folder())):
         tell(f"Notice: {left_out_notice(unneeded)}")
     compared = {name: resolve_compared(name, model, pins) for name in settings.compare}
-    containers = {variant.stored_as.container for variant in variants if not variant.projector_bytes}
-    notices += [text for container, text in _TEXT_ALONE.items() if model.layout.has_towers and container in containers]
+    for reason in {variant.projector_fault for variant in variants} - {None}:
+        notices.append(f"The GGUF files read text alone, since {reason}.")
+    if model.layout.has_towers and any(variant.stored_as.container is MLX for variant in variants):
+        notices.append("The MLX checkpoints read text alone, since mlx-lm runs no vision or audio.")
     templates = template_notices(model, list(compared.values()))
     return Run(
         model=model,

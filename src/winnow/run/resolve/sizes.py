@@ -40,7 +40,7 @@ def predict_sizes(model: Original, names: list[str], settings: Settings, pins: P
         answer = in_torch_process(_predict, [model.name, sizing.model_dump_json(), missing])
         for name, sizes in json.loads(answer).items():
             found[name] = FormatSizes(**sizes)
-            if not found[name].fault:  # a later converter may know the model
+            if not (found[name].fault or found[name].projector_fault):  # a later converter may know the model
                 pins.set(f"sizes {name} {key}", sizes)
     return {name: found[name] for name in names}
 

@@ -79,6 +79,7 @@ def _variant(layout: Layout, settings: Settings, method: str, ratio: float, form
         format=format,
         predicted_bytes=sizes.size_bytes.get(experts, 0),
         projector_bytes=sizes.projector_bytes,
+        projector_fault=sizes.projector_fault,
     )
 
 

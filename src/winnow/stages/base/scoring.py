@@ -52,7 +52,8 @@ class Scoring(SubjectStage):
         if self.subject.is_gguf:
             return command if is_for_gguf else llama_server_command()
         # No other server loads an MLX checkpoint.
-        is_unserved = self.subject.stored_as.container is MLX and "mlx_lm" not in (command or "")
+        is_mlx = self.subject.stored_as.container is MLX or self.subject.model.is_mlx
+        is_unserved = is_mlx and "mlx_lm" not in (command or "")
         return None if is_for_gguf or is_unserved else command
 
     @property

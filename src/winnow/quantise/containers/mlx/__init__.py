@@ -19,6 +19,8 @@ class Mlx(Container):
 
     name = "MLX"
     runtimes = ("mlx",)
+    # In other families, mlx-lm's own checkpoints have more tensors changed than the experts.
+    readable = ("glm4_moe", "granitemoe", "mixtral", "olmoe", "qwen2_moe", "qwen3_moe")
 
     def targets(self, stored: "TensorMap", format: Format, gpus: int | None = None) -> "MlxTargets":
         from winnow.quantise.containers.mlx.targets import MlxTargets

@@ -14,6 +14,7 @@ from winnow.store import checksums
 from winnow.store.files import read_record
 
 import gguf_models
+import tiny
 from gguf_models import CONVERTER, needs_llama_cpp
 from project import Project
 
@@ -51,5 +52,6 @@ def test_the_cards_command_reads_an_image_and_both_files_fill_the_budget(tmp_pat
         with_image = prompt_tokens(server, {"type": "image_url", "image_url": {"url": url}})
         assert with_image - prompt_tokens(server) >= (256 // 32) ** 2
 
-    (model / "preprocessor_config.json").write_text("{}")
+    project.config["model"] = damaged = tiny.copy(model, tmp_path / "damaged")
+    (damaged / "preprocessor_config.json").write_text("{}")
     assert re.search("read text alone, since .* converter .*image_mean", " ".join(project.pipeline().run.notices))

@@ -50,6 +50,7 @@ def test_the_most_sensitive_parts_get_8_bits_and_the_config_names_just_those(mod
         for name in ("mtp.layers.1.mlp.experts.0.up_proj", "model.layers.12.self_attn.q_proj")
     )
     if model_type == "qwen3_moe":
-        before, after = ([weights.experts(layer)["down"] for layer in (0, 1)] for weights in (Weights(source), written))
+        # Not the down projections, which also change to make up for earlier layers.
+        before, after = ([each.experts(layer)["gate_up"] for layer in (0, 1)] for each in (Weights(source), written))
         errors = [float((new - old).norm() / old.norm()) for old, new in zip(before, after, strict=True)]
         assert errors[1] < 0.01 < 0.05 < errors[0]

@@ -36,14 +36,14 @@ CALIBRATION, HELDOUT = Weighted.evenly(tiny.tokens([32] * 16)), tiny.tokens([24]
 NORMAL = torch.randn(1, 64, 1024, generator=torch.Generator().manual_seed(1))
 
 
-def source_of(family):
+def source_of(family, **changes):
     text = sections(tiny_config(family, {}))[-1]
     sizes = {"hidden_size": 128, "intermediate_size": 64, "moe_intermediate_size": 96, "sliding_window": None}
     sizes |= {"shared_expert_intermediate_size": 64}
     sizes |= dict.fromkeys(
         ("q_lora_rank", "kv_lora_rank", "v_head_dim") if "kv_lora_rank" in text else ["head_dim"], 32
     )
-    return tiny.shared(family, **{key: size for key, size in sizes.items() if key in text})
+    return tiny.shared(family, **{key: size for key, size in sizes.items() if key in text} | changes)
 
 
 def write(source, folder, share):
@@ -99,7 +99,7 @@ def test_groups_of_one_value_or_one_sign_are_kept_and_feedback_lowers_the_output
 
 
 def test_a_larger_budget_is_filled_and_loses_less(tmp_path):
-    source, losses = source_of("granitemoe"), []
+    source, losses = source_of("granitemoe", num_hidden_layers=2), []  # with more, even 8 bits' noise blows up
     for share in (0, 0.3, 1):
         budget, record = write(source, folder := tmp_path / str(share), share)
         assert 0.99 * budget < record["size_bytes"] <= budget

@@ -11,7 +11,7 @@ import logging
 from collections.abc import Iterator, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from winnow.engine.offload import Offloaded, Table
 from winnow.engine.sweep import Step
@@ -54,20 +54,20 @@ def fitted_changes(
         estimates.append(runner.offload.put(estimate := hessian.estimate()))
         after[experts.start : experts.stop] += hessian.regression(estimate).mT
         del hessian, estimate
-    size = DAMPING * _best_step_size(step, module.down_proj, moved, weights[_CHECKING])
+    size = DAMPING * _best_step_size(step, moved, weights[_CHECKING])
     for experts in batches:
         these = slice(experts.start, experts.stop)
         yield estimates.pop(0).get().to(moved.device), (after[these].float() - before[these].float()).mul_(size)
 
 
-def _best_step_size(step: Step, down: Tensor, moved: Tensor, weights: Tensor) -> float:
-    """Return the multiple of the way from `down` to `moved` that leaves the checking tokens the least error."""
+def _best_step_size(step: Step, moved: Tensor, weights: Tensor) -> float:
+    """Return how far to go towards the `moved` down projections, to leave the checking tokens the least error."""
     assert step.original
-    still, tried, kept = step.trial(), step.trial(), down.data
+    still, tried, module = step.trial(), step.trial(), step.runner.experts_of(step.layer)
     still.advance(source=_CHECKING)
-    down.data = moved
+    kept, module.down_proj = module.down_proj, nn.Parameter(moved, requires_grad=False)
     tried.advance(source=_CHECKING)
-    down.data = kept
+    module.down_proj = kept
     sums = torch.zeros(2, 2, device=moved.device)
     for before, after, original in zip(still.batches, tried.batches, step.original.batches, strict=True):
         if before.source == _CHECKING:

@@ -93,8 +93,9 @@ model: ibm-granite/granite-3.1-1b-a400m-instruct
 # fidelity: true
 # A spec of the text to measure it on. By default, unused rows of each source: an eighth of its count, from 4 to 128.
 # heldout: null
-# A spec of other kinds of text than the calibration data, measured beside it. A smaller model loses most there.
-# off_calibration: null
+# A spec of other kinds of text than the calibration data, measured beside it, or `none`. A smaller model loses most
+# there. general-text is built-in prose.
+# off_calibration: general-text:24
 # The loss of score that you accept: 0.05 or 5% is five points.
 # tolerance: 0.05
 # A list of humaneval, mbpp and smoke, or [] for none. `auto` is the first two where their files are at hand or

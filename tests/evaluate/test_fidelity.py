@@ -136,6 +136,26 @@ def test_the_heldout_amount_grows_with_calibration(measured, count, packing, exp
     assert [sample.sequences for sample in pipeline.jobs("sample_heldout")] == [expected, 8]
 
 
+@pytest.mark.parametrize(("dataset", "expected"), [("a.jsonl:8", [20]), ("a.jsonl:8,b.jsonl:256", [10, 32])])
+def test_a_budget_chooses_by_at_least_twenty_sequences(measured, dataset, expected):
+    config = {"packing": True, "heldout": "null", "off_calibration": "none", "runtime": "transformers"}
+    pipeline = measured.pipeline(dataset=dataset, fit_gb=measured.summary()[1]["size_gb"], **config)
+    assert [sample.sequences for sample in pipeline.jobs("sample_heldout")] == expected
+
+
+def test_general_text_is_measured_by_default(measured, tmp_path):
+    project = Project(tmp_path, measured.config["model"])
+    del project.config["off_calibration"]
+    project.make(batch_size=2)
+    (general,) = (row for row in table(project, "fidelity.csv") if row["use"] == "off calibration")
+    assert (general["source"], general["answer_rows"]) == ("general-text", "24") and float(general["plain_kl"]) > 0
+    headline = re.search("^No model is recommended.*", (project.results / "summary.md").read_text(), re.MULTILINE)[0]
+    assert f"{float(general['answer_kl']):.2g}" in headline and "other kinds of text" in headline
+    for value, sources in {"null": 2, "auto": 2, "none": 1, "false": 1, "[]": 1}.items():
+        assert len(project.pipeline(off_calibration=value).jobs("sample_heldout")) == sources
+    assert not project.pipeline(fidelity=False).jobs("sample_heldout")
+
+
 def test_a_head_that_gives_nan_is_an_error(tmp_path, checkpoint):
     model = tiny.copy(checkpoint("glm"), tmp_path / "model")
     tiny.rewrite(model, lambda name, tensor: {name: tensor * torch.nan if name == "lm_head.weight" else tensor})

@@ -13,6 +13,7 @@ from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 from test_compressed_tensors import HELDOUT, kl, quantise, winnow_logits
 from torch.testing import assert_close
 
+from winnow.data.kinds import NO_CALL, Kind
 from winnow.errors import WinnowError
 from winnow.evaluate.inference.load import open_model
 from winnow.model.checkpoint.weights import Weights
@@ -20,6 +21,7 @@ from winnow.model.codecs.fp4 import NVFP4
 from winnow.model.codecs.grid import Rounded
 from winnow.model.codecs.integers import INT4
 from winnow.report.advice import advice, recommended
+from winnow.report.fidelity import Divergence
 from winnow.report.model_results import ModelResult
 from winnow.report.statistics import Score
 
@@ -169,3 +171,26 @@ def test_without_a_baseline_scores_come_before_kl(near, far, best):
     run = candidates(near=near, far=far)
     assert recommended(*run).subject.label == best
     assert ("by KL alone" in advice(*run)[0]) == (len(near) == 1)
+
+
+def divergence_near(mean, seed):
+    """Return that of 20 rows of one token, which vary by a fifth."""
+    kl, zeros = mean * (1 + 0.2 * np.random.default_rng(seed).permutation([-1, 1] * 10)), np.zeros(20, int)
+    return Divergence(kl, *[zeros == 0] * 3, zeros + Kind.ANSWER_TEXT, np.arange(20), zeros + NO_CALL, zeros)
+
+
+@pytest.mark.parametrize(
+    ("coder_kl", "best", "words"),
+    [
+        (0.099, "all-rounder", "within noise, and then the lowest on other kinds of text.* is 0.1, and 0.15 on other"),
+        (0.05, "coder", "lost far more on other kinds of text.* of 0.9 against 0.05. For such text take all-rounder"),
+    ],
+)
+def test_general_text_decides_between_level_models_and_a_narrow_winner_is_called_narrow(coder_kl, best, words):
+    files, results = candidates(**{"coder": (0,), "all-rounder": (0,)})
+    for result, own, other, seed in zip(results[1:], (coder_kl, 0.1), (0.9, 0.15), (0, 1), strict=True):
+        result.fidelity, result.off_calibration = divergence_near(own, seed), divergence_near(other, seed)
+        result.subject.method = "none"
+    results[0].subject.method = "baseline"
+    assert recommended(files, results).subject.label == best
+    assert re.search(f"{words}.*For scale, llama.cpp's own Q4_K_M", advice(files, results)[0])

@@ -90,6 +90,16 @@ def test_rivals_are_measured_like_winnows_files_and_a_run_is_published_whole(pro
     assert json.loads((copy / f"{ours.stem}.winnow.json").read_text())["settings"]["format"] == "Q8_0"
 
 
+@pytest.mark.slow
+def test_a_ladder_is_published_with_an_importance_matrix_that_llama_quantize_takes(project, tmp_path):
+    sizes = [variant.predicted_bytes / 1e9 for variant in project.pipeline(ratio=0, format="Q3_K_M,Q6_K").run.variants]
+    assert project.make(fit_gb=sizes, runtime="llama.cpp", ratio=0).count("importance") == 1
+    copy, _ = export_run(project.results, tmp_path / "published")
+    assert len(list(copy.glob("*GB.gguf"))) == 2 and "`imatrix.gguf` is" in (copy / "README.md").read_text()
+    quantise(gguf_models.converted("granite"), copy / "imatrix.gguf", "IQ2_XXS", tmp_path / "more.gguf", 1)  # needs one
+    assert not project.pipeline(fit_gb=sizes[0], runtime="llama.cpp", ratio=0).jobs("importance")
+
+
 def test_a_file_that_one_of_its_size_does_better_than_is_not_published():
     sizes_and_kls = {"a": (8.0, 0.3), "b": (8.01, 0.2), "c": (12.0, 0.1), "d": (16.0, 0.15)}
     rows = [{"checkpoint": name, "size_gb": size, "answer_kl": kl} for name, (size, kl) in sizes_and_kls.items()]

@@ -47,7 +47,8 @@ def stored_project(folder, release, run=None):
     shutil.copytree(STORED / release, folder, dirs_exist_ok=True)
     project.config = json.loads((folder / "config.json").read_text())
     if run:
-        project.config = RUNS[run] | {"gguf_converter": gguf_models.CONVERTER, "quantiser": "llama.cpp"}  # as it was
+        project.config = RUNS[run] | {"gguf_converter": gguf_models.CONVERTER, "quantiser": "llama.cpp"}
+    project.config |= {"off_calibration": "none"}  # like `quantiser`, the changelog's step to keep things as they were
     return project
 
 

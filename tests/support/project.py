@@ -27,7 +27,7 @@ class Project:
         tiny.write_rows(folder / "a.jsonl", seed=1)
         tiny.write_rows(folder / "b.jsonl", seed=2)
         self.config = {"model": model, "dataset": "a.jsonl:6", "seq_len": 64, "method": "reap"}
-        self.config |= {"benchmarks": "[]", "decontaminate": "[]"}
+        self.config |= {"benchmarks": "[]", "decontaminate": "[]", "off_calibration": "none"}
         self.environment = {**os.environ, "XDG_CACHE_HOME": str(folder / "cache"), "HF_HOME": str(folder / "hf")}
 
     def start(self, *arguments, config=None, through=(), forks=False, **options):

@@ -9,6 +9,9 @@ from winnow.report.model_results import ModelResult
 from winnow.report.verdicts import NO_BASELINE, NO_SCORE, TOO_CLOSE, TOO_LOW, UNPAIRED
 
 SERVE = "To serve it: "
+SAME_SIZE = 1.02  # models that differ by less are rivals
+# From the table in docs/gguf.md, for a run that has no rival of its own.
+_SCALE = "For scale, llama.cpp's own Q4_K_M of a 1B Granite has about 0.04 on varied text, and its Q2_K 0.5."
 _FAR_MORE = 2  # times the answer KL on text like the calibration data
 _LEAST_SHARE = 0.5  # of the original's top-1 tokens, or of some benchmark's tasks, that shows that a model works
 
@@ -54,7 +57,8 @@ def recommended(files: RunFiles, model_results: list[ModelResult]) -> ModelResul
     if not (files.settings.baseline and (files.benchmarks or files.models[0].harness)):  # no verdict can be had
         least = min((_shortfall(files, other, candidates) for other in candidates), default=0)
         kept = [other for other in candidates if _shortfall(files, other, candidates) == least and _works(other)]
-    return min((other for other in kept if other.fidelity), key=_damage, default=None)
+    measured = [other for other in kept if other.fidelity]
+    return _closest(measured) if measured else None
 
 
 def advice(files: RunFiles, model_results: list[ModelResult]) -> list[str]:
@@ -67,7 +71,11 @@ def advice(files: RunFiles, model_results: list[ModelResult]) -> list[str]:
         claim = f"It is the smallest model that is {within} on every score."
         if settings.fit_gb:
             scores = f"are {within} on every score" if best.changes else _without_baseline(files, best, model_results)
-            claim = f"It has the lowest answer KL of those that fit in {settings.fit_gb:g} GB and {scores}."
+            lowest = "the lowest answer KL"
+            level = (other for other in model_results if best.off_calibration and _is_level(other, best))
+            if any(_damage(other) < _damage(best) for other in level):
+                lowest += ", within noise, and then the lowest on other kinds of text,"
+            claim = f"It has {lowest} of those that fit in {settings.fit_gb:g} GB and {scores}."
         if len(_candidates(files, model_results)) == 1:
             judged = f"it is {within} on every score" if best.changes else "no score of the original's was measured"
             claim = f"It is the only candidate, and {judged}."
@@ -107,11 +115,22 @@ def _candidates(files: RunFiles, model_results: list[ModelResult]) -> list[Model
     return [other for other in others if 0 < (other.size_gb or 0) < (original.size_gb or 0)]
 
 
+def _closest(results: list[ModelResult]) -> ModelResult:
+    """Return the model with the lowest answer KL. Other kinds of text decide among those within noise of that."""
+    lowest = min(results, key=_damage)
+    return min([lowest, *(other for other in results if _is_level(other, lowest))], key=_other_text_kl)
+
+
+def _other_text_kl(result: ModelResult) -> float:
+    return kl.value if result.off_calibration and (kl := result.off_calibration.answer_kl) else float("inf")
+
+
 def _least_damaged(files: RunFiles, candidates: list[ModelResult]) -> ModelResult:
-    return min(
-        candidates,
-        key=lambda other: (len(_not_kept(other, "worse")), _shortfall(files, other, candidates), _damage(other)),
-    )
+    def failings(result: ModelResult) -> tuple[int, float]:
+        return len(_not_kept(result, "worse")), _shortfall(files, result, candidates)
+
+    fewest = min(map(failings, candidates))
+    return _closest([other for other in candidates if failings(other) == fewest])
 
 
 def _shares(result: ModelResult) -> dict[str, float]:
@@ -180,19 +199,32 @@ def _not_kept(result: ModelResult, *names: str) -> list[str]:
 
 
 def _figures(result: ModelResult, model_results: list[ModelResult]) -> str:
-    """Return the sentences that must go with a model's name: what it has lost on other text, and how rivals do."""
+    """Return the sentences that must go with a model's name: its KL, on other text too, beside a known model's."""
     if not (own := result.answer_kl) or not own.value:
         return _tool_calls(result)
-    text = ""
-    if result.off_calibration and (other := result.off_calibration.answer_kl) and other.value > _FAR_MORE * own.value:
-        text += (
-            f" It has lost far more on other kinds of text: an answer KL of {other.value:.2g} against {own.value:.2g}."
-        )
-    for rival in model_results:
-        if rival.subject.method == "compare" and rival is not result and (kl := rival.answer_kl) and kl.value:
-            text += f" It has {own.value / kl.value:.2g} times the answer KL of {rival.subject.label}"
-            text += f", which takes {rival.size_gb:.3g} GB."
-    return text + _tool_calls(result)
+    rivals = [
+        f"It has {own.value / kl.value:.2g} times the answer KL of {rival.subject.label}, which takes "
+        f"{rival.size_gb:.3g} GB."
+        for rival in model_results
+        if rival.subject.method == "compare" and rival is not result and (kl := rival.answer_kl) and kl.value
+    ]
+    sentences = [*_on_other_text(result, own.value, model_results), *(rivals or [_SCALE])]
+    return f" {' '.join(sentences)}{_tool_calls(result)}"
+
+
+def _on_other_text(result: ModelResult, own: float, model_results: list[ModelResult]) -> Iterator[str]:
+    if not result.off_calibration or not (kl := result.off_calibration.answer_kl):
+        yield f"Its answer KL is {own:.2g}."
+        return
+    if kl.value > _FAR_MORE * own:
+        yield f"It has lost far more on other kinds of text: an answer KL of {kl.value:.2g} against {own:.2g}."
+    else:
+        yield f"Its answer KL is {own:.2g}, and {kl.value:.2g} on other kinds of text."
+    no_larger = (other for other in model_results[1:] if (other.size_gb or 0) <= SAME_SIZE * (result.size_gb or 0))
+    general = min(no_larger, key=_other_text_kl, default=result)
+    gap = general.off_calibration and result.off_calibration.minus(general.off_calibration)
+    if gap and (gap.low or 0) > 0:
+        yield f"For such text take {general.subject.label}, which has {_other_text_kl(general):.2g} there."
 
 
 def _tool_calls(result: ModelResult) -> str:

@@ -81,6 +81,7 @@ class RunFiles:
     samples: list[SampleFiles]
     sources: list[Source]  # of each sample
     statistics: dict[str, Path]  # by calibration source
+    importance: Path | None  # the original's matrix
     benchmarks: dict[str, str]  # name -> its task file's name
     can_grade: bool
     budgets: dict[float, list[Variant]]

@@ -25,6 +25,8 @@ def remember_run(files: RunFiles, key: str, rows: list[Row]) -> None:
     contents = {name: Contents(files.results).of(files.results / name) for name in checkpoints}
     record: Row = {"run": key, "finished": finished, "settings": files.settings.values}
     record["on_hub"] = [model.subject.name for model in files.models if model.subject.model.commit]
+    if files.importance and files.importance.exists():
+        record["importance"] = files.importance.relative_to(files.results).as_posix()
     write_record(path, record | {"rows": rows, "contents": contents})
 
 

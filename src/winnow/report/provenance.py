@@ -60,5 +60,5 @@ def _version(model: Model) -> str:
 def _data_versions(source: Source) -> list[tuple[str, str]]:
     if source.kind == "local":
         return [(str(file), f"sha256 {digest}") for file, digest in zip(source.files, source.sha256, strict=True)]
-    words = {"hub": "revision", "stdlib": "Python", "generated": "requests"}
+    words = {"hub": "revision", "stdlib": "Python", "general": "rows", "generated": "requests"}
     return [(source.spec.label, f"{words[source.kind]} {source.content}")]

@@ -13,6 +13,7 @@ from winnow.run.config.settings import HARNESS_OPTIONS, Settings
 from winnow.run.recipe import recipe
 from winnow.run.resolve.run import Run
 from winnow.run.resolve.task_files import task_folder
+from winnow.run.resolve.variants import unchanged_variant
 from winnow.stages.base.host import Host
 from winnow.stages.base.stage import Stage
 from winnow.stages.base.subject import ModelSource
@@ -63,6 +64,7 @@ class Graph:
             host, self.weights, self.samples, settings.dtype, settings.probe_tokens, waits_for=after_checks
         )
         self.checkpoints = {variant: self._checkpoint(variant) for variant in run.variants}
+        self.importance = self._published_importance()
 
         reference = FidelityReference(host, self.weights, self.heldout, settings.dtype)
         self.fidelities = [self._fidelity(subject, reference) for subject in run.subjects[1:] if run.heldout]
@@ -77,7 +79,8 @@ class Graph:
         plans = dict.fromkeys(self.steps(variant)[0] for variant in self.run.variants if variant.steps)
         models = [self.model(subject) for subject in self.run.subjects[1:]]
         scores = [*self.answers, *(self.grades if self.run.can_grade else ()), *self.harnesses]
-        return [*samples, DescribeSamples(self.host, samples), *plans, *models, *self.fidelities, *scores]
+        made = [*plans, *models, *filter(None, [self.importance] if len(self.run.budgets) > 1 else [])]
+        return [*samples, DescribeSamples(self.host, samples), *made, *self.fidelities, *scores]
 
     def steps(self, variant: Variant) -> list[Step]:
         """Return a pruned variant's plan, and what follows it."""
@@ -115,8 +118,11 @@ class Graph:
     def _heldout(self, source: Source, count_setting: str | None) -> SampleHeldout:
         sequences = source.spec.count * self.settings.batch_size
         if not count_setting:
-            sequences = SampleHeldout.default_sequences(sequences, self.settings.packing)
+            share_of_choice = self.settings.has_budget / len(self.run.heldout)
+            sequences = SampleHeldout.default_sequences(sequences, self.settings.packing, share_of_choice)
         drawing = self._drawing(source, sequences, is_heldout=True)
+        if source.kind == "general":  # its few rows are a sequence each, whatever the run's settings
+            drawing |= {"sequences": source.spec.count, "packing": False}
         return SampleHeldout(**drawing, calibration=self.samples, count_setting=count_setting)
 
     def _drawing(self, source: Source, sequences: int, is_heldout: bool) -> dict[str, Any]:
@@ -150,6 +156,15 @@ class Graph:
         converted = ConvertGguf(host, plain, weights, source)
         importance = Importance(host, plain, weights, source, tokens, settings.dtype) if tokens else None
         return QuantiseGguf(host, variant, weights, source, converted, importance, recipe=described)
+
+    def _published_importance(self) -> Importance | None:
+        """Return the original's importance matrix, which goes out with a run's GGUF files."""
+        if not any(
+            variant.stored_as.container is GGUF and variant.stored_as.reads_data for variant in self.run.variants
+        ):
+            return None
+        variant = unchanged_variant(self.run.model.layout, self.settings)
+        return Importance(self.host, variant, self.weights, None, self.calibration, self.settings.dtype)
 
     def _unquantised(self, variant: Variant) -> WriteCheckpoint:
         is_for_vllm = any("vllm" in other.stored_as.container.runtimes for other in self.run.variants)

@@ -96,6 +96,7 @@ class Pipeline(Graph):
             samples=[sample.files for sample in (*self.samples, *self.heldout)],
             sources=[sample.source for sample in (*self.samples, *self.heldout)],
             statistics={statistics.sample.title: statistics.path for statistics in self.statistics.side_outputs()},
+            importance=self.importance.path if self.importance else None,
             benchmarks=run.benchmarks,
             can_grade=run.can_grade,
             budgets=run.budgets,

@@ -10,7 +10,7 @@ from winnow.run.config.settings import Settings
 from winnow.stages.sample import SampleCalibration
 
 _CALIBRATION_SETTINGS = ("dtype", "batch_size", "seq_len", "packing", "seed", "probe_tokens")
-_VERSION_NAMES = {"local": "sha256", "hub": "revision", "stdlib": "python", "generated": "requests"}
+_VERSION_NAMES = {"local": "sha256", "hub": "revision", "stdlib": "python", "general": "rows", "generated": "requests"}
 
 
 def recipe(settings: Settings, model: Model, samples: Sequence[SampleCalibration]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The sample stages write a token file for each calibration source and each held-out source, and describe them."""
 
+import math
 import os
 from collections.abc import Set
 from dataclasses import dataclass, field, replace
@@ -30,6 +31,7 @@ SAMPLING_REVISION = 2
 
 # Unless `heldout` is set, a source's held-out sequences are a share of its calibration sequences, up to a limit.
 _FEWEST_HELDOUT = 4
+_FEWEST_TO_CHOOSE_BY = 20  # of all sources together, where their KL chooses among a budget's candidates
 _HELDOUT_SHARE, _MOST_HELDOUT = 1 / 8, 128
 _ROWS_PER_SEQUENCE = 4  # without packing, this many times as many sequences hold about as many rows
 _HARNESS_BYTES = 2e9  # for lm-eval, and the runs of words in its tasks
@@ -120,12 +122,14 @@ class Sampling(Stage):
 
     def _corpus(self) -> tuple["Corpus", list[str]]:
         """Return the source's rows, and warnings about how they were read."""
-        from winnow.data.sources import stdlib
+        from winnow.data.sources import general_text, stdlib
         from winnow.data.sources.corpus import Corpus, ListedRows, open_file
 
         source, warnings = self.source, []
         if source.kind == "stdlib":
             return Corpus([ListedRows(stdlib.NAME, list(stdlib.stdlib_rows()))]), []
+        if source.kind == "general":
+            return Corpus([ListedRows(general_text.NAME, general_text.general_rows())]), []
         if self.generated:
             rows = [record["row"] for record in read_records(self.generated.path)]
             return Corpus([ListedRows(source.spec.name, rows)]), []
@@ -217,9 +221,10 @@ class SampleHeldout(Sampling):
     tag = "heldout"
 
     @staticmethod
-    def default_sequences(calibration_sequences: int, packing: bool) -> int:
-        scale = 1 if packing else _ROWS_PER_SEQUENCE
-        return max(_FEWEST_HELDOUT, int(scale * min(_HELDOUT_SHARE * calibration_sequences, _MOST_HELDOUT)))
+    def default_sequences(calibration_sequences: int, packing: bool, share_of_choice: float) -> int:
+        """Return a source's count. `share_of_choice` is its part in choosing a budget's model, or 0 without one."""
+        usual = (1 if packing else _ROWS_PER_SEQUENCE) * min(_HELDOUT_SHARE * calibration_sequences, _MOST_HELDOUT)
+        return max(_FEWEST_HELDOUT, math.ceil(share_of_choice * _FEWEST_TO_CHOOSE_BY), int(usual))
 
     @property
     def needs_weights(self) -> bool:

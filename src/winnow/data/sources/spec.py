@@ -80,8 +80,8 @@ class Source(BaseModel, frozen=True):
     """One entry of `dataset`, `heldout` or `off_calibration`."""
 
     spec: SourceSpec
-    kind: Literal["stdlib", "generated", "local", "hub"]
-    content: str  # a digest of the files or requests, the Hub commit or the Python version
+    kind: Literal["stdlib", "general", "generated", "local", "hub"]
+    content: str  # a digest of the files, rows or requests, the Hub commit or the Python version
     first_label: str  # what the results folder first knew these rows as, so that renaming a file redoes nothing
     files: list[Path] = []
     sha256: list[str] = []  # of each file

@@ -19,6 +19,7 @@ from pydantic import (
     field_validator,
 )
 
+from winnow.data.sources.general_text import ALL_ROWS
 from winnow.data.sources.spec import parse_spec
 from winnow.errors import WinnowError
 from winnow.evaluate.harness.options import ANY_TASK
@@ -55,6 +56,7 @@ from winnow.run.config.values import (
     checked_tolerance,
     generation_by_task,
     none_if_default,
+    other_text,
     runtime_name,
     sizes_or_none,
 )
@@ -143,7 +145,7 @@ class Settings(BaseModel):
 
     fidelity: bool = True
     heldout: Annotated[Spec | None, Unset] = None
-    off_calibration: Annotated[Spec | None, Unset, NotAuto] = None
+    off_calibration: Annotated[Spec | None, BeforeValidator(other_text)] = ALL_ROWS
     tolerance: Annotated[Share, AfterValidator(checked_tolerance)] = 0.05
     benchmarks: Annotated[list[Literal["humaneval", "mbpp", "smoke"]], Unique] | None = None
     benchmark_data: Annotated[str | None, Unset] = None
@@ -254,7 +256,7 @@ def _check_source_names(settings: Settings, config: Mapping[str, Any]) -> None:
     labels = [source.label for source in parse_spec(settings.dataset)]
     specs = filter(None, (settings.heldout, settings.off_calibration))
     heldout = [source.label for spec in specs for source in parse_spec(spec)]
-    if settings.off_calibration and not settings.fidelity:
+    if settings.off_calibration not in (None, ALL_ROWS) and not settings.fidelity:
         raise WinnowError(f"off_calibration={settings.off_calibration}: fidelity=false measures nothing. Unset one.")
     for key, known in (("source_weights", labels), ("columns", labels + heldout)):
         given = config.get(key)

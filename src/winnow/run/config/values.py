@@ -13,6 +13,7 @@ from pydantic import (
 )
 
 from winnow.data.rows.columns import EXAMPLE, PARTS, column_key
+from winnow.data.sources.general_text import ALL_ROWS
 from winnow.data.sources.spec import parse_spec
 from winnow.errors import WinnowError
 from winnow.evaluate.harness.options import ANY_TASK
@@ -60,6 +61,13 @@ def _not_auto(value: Any) -> Any:
 def benchmark_names(value: Any) -> Any:
     """Return the names, or None for `auto`. An empty value is the default, and never turns the key off."""
     return None if none_if_default(value) is None else list(map(_word, _names(value)))
+
+
+def other_text(value: Any) -> Any:
+    """Return the spec in `off_calibration`, or None if it is turned off. An empty value is the default."""
+    if none_if_default(value) is None:
+        return ALL_ROWS
+    return None if value is False or value == [] or _word(value) in (*_OFF_WORDS, "none") else value
 
 
 def _whole(value: Any) -> Any:

@@ -12,7 +12,7 @@ from winnow.report.card import card_metadata
 from winnow.report.files import ENDING
 from winnow.report.history import latest_run
 from winnow.report.public_names import hub_name, public_settings
-from winnow.report.repository import repository_card, worth_publishing
+from winnow.report.repository import IMPORTANCE_FILE, repository_card, worth_publishing
 from winnow.report.tables import Row
 from winnow.run.export.checkpoint import check_checkpoint, copy_gguf, destination, export, public_record
 from winnow.store.checksums import CARD, MODELFILE, RECORD
@@ -54,6 +54,8 @@ def export_run(results: Path, folder: Path) -> tuple[Path, Path]:
             if files[name][0] == source.name and source.with_name(MODELFILE).exists():
                 modelfiles.append(f"{source.stem}.{MODELFILE}")
                 shutil.copyfile(source.with_name(MODELFILE), draft / modelfiles[-1])
+        if "importance" in run:
+            shutil.copyfile(results / run["importance"], draft / IMPORTANCE_FILE)
         buffers = file_context_bytes(source, context) if shutil.which("llama-fit-params") else None
         card = repository_card(copy.name, card_metadata(first), run, files, context, buffers, modelfiles)
         write_text(draft / CARD, card)

@@ -4,7 +4,7 @@ import platform
 from contextlib import suppress
 
 from winnow.data.files.paths import is_local
-from winnow.data.sources import hub, self_generated, stdlib
+from winnow.data.sources import general_text, hub, self_generated, stdlib
 from winnow.data.sources.folders import data_files
 from winnow.data.sources.spec import Source, SourceSpec, parse_spec
 from winnow.errors import WinnowError, first_line
@@ -43,13 +43,13 @@ def resolve_sources(
     measured = {_rows_of(source) for source in (*calibration, *heldout)}
     if repeated := next((source for source in off_calibration if _rows_of(source) in measured), None):
         raise WinnowError(
-            f"off_calibration={repeated.spec}: `dataset` or `heldout` has these rows. Name another kind of text."
+            f"off_calibration={repeated.spec}: `dataset` or `heldout` has these rows. Name other text, or none."
         )
     return calibration, heldout, off_calibration
 
 
 def _source(spec: SourceSpec, settings: Settings, pins: Pins) -> Source:
-    if spec.name not in (stdlib.NAME, self_generated.NAME) and not is_local(spec.name):
+    if spec.name not in (stdlib.NAME, general_text.NAME, self_generated.NAME) and not is_local(spec.name):
         commit = pins.once(f"dataset {spec.name}", lambda: hub.dataset_commit(spec.repository, spec.revision))
         limit = _download_limit(spec, commit, settings)
         return Source(spec=spec, kind="hub", content=commit, first_label=spec.label, max_download_gb=limit)
@@ -57,6 +57,9 @@ def _source(spec: SourceSpec, settings: Settings, pins: Pins) -> Source:
         raise WinnowError(f"only Hub datasets have subsets and splits. Write {spec.name}:{spec.count}.")
     if spec.name == stdlib.NAME:
         return Source(spec=spec, kind="stdlib", content=platform.python_version(), first_label=spec.label)
+    if spec.name == general_text.NAME:
+        rows = fingerprint(general_text.general_rows())
+        return Source(spec=spec, kind="general", content=rows, first_label=spec.label)
     if spec.name == self_generated.NAME:
         requests = fingerprint(self_generated.requests_by_subject())
         return Source(spec=spec, kind="generated", content=requests, first_label=spec.label)
@@ -88,7 +91,7 @@ def _download_limit(spec: SourceSpec, commit: str, settings: Settings) -> float:
 
 
 def _with_columns(source: Source, settings: Settings, has_several: bool) -> Source:
-    if source.kind in ("stdlib", "generated"):
+    if source.kind in ("stdlib", "general", "generated"):
         return source
     named = settings.columns.get(source.spec.label)
     columns = settings.columns.get(ANY_SOURCE, {}) if named is None else named

@@ -12,7 +12,7 @@ from winnow.model.resolved import Original
 from winnow.prune.methods.catalog import BEST_METHOD, best_method, find_method, split_method
 from winnow.quantise.allocate import predicted_loss
 from winnow.quantise.containers.base import FormatSizes
-from winnow.quantise.formats import FORMATS, budget_formats
+from winnow.quantise.formats import FORMATS, SOURCE, budget_formats
 from winnow.quantise.llama_cpp.tools import MissingTool
 from winnow.run.config.settings import Settings, refit_data_fault
 from winnow.run.resolve.sizes import predict_sizes
@@ -57,6 +57,11 @@ def named_variants(settings: Settings, model: Original, pins: Pins) -> list[Vari
         if refusal := sizes.get(variant.format, FormatSizes()).refusals.get(variant.experts):
             raise WinnowError(refusal)
     return sorted(dict.fromkeys(variants), key=lambda variant: bool(variant.steps))
+
+
+def unchanged_variant(layout: Layout, settings: Settings) -> Variant:
+    """Return what the variants that keep every expert are made from."""
+    return _variant(layout, settings, _NO_METHOD, 0, SOURCE.name, FormatSizes())
 
 
 def _variant(layout: Layout, settings: Settings, method: str, ratio: float, format: str, sizes: FormatSizes) -> Variant:

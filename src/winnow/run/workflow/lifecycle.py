@@ -45,6 +45,8 @@ def start(config: dict[str, Any], workflow: Any, config_files: Sequence[Path] = 
             return Pipeline(*received(config, if_latest=True))
         mark_as_run()
         settings = load_settings(config)
+        if settings.has_budget:
+            tell("Working out which models fit, from the original's config. The first time, this can take a minute.")
         with discarding_writes() if only_looks(workflow) else nullcontext():
             run = resolve(settings, reads_data=not only_inspects())
         _hide_secrets(workflow)

@@ -9,7 +9,7 @@ from winnow.engine.budget import Needs
 from winnow.errors import WinnowError
 from winnow.evaluate.memory import fidelity_budget, gguf_fidelity_needs
 from winnow.stages.base.job import Job, open_weights, open_whole
-from winnow.stages.base.resources import Hardware, Resources, forward_minutes, on_device
+from winnow.stages.base.resources import Hardware, Resources, on_device
 from winnow.stages.base.stage import Stage, keys, where_set
 from winnow.stages.base.subject import SubjectStage
 from winnow.stages.fetch import FetchWeights
@@ -56,7 +56,7 @@ class FidelityReference(Stage):
         return self._needs(self.host.hardware).output_bytes
 
     def resources(self, hardware: Hardware) -> Resources:
-        minutes = forward_minutes(self.weights.model.layout, self.sizes["tokens"])
+        minutes = hardware.forward_minutes(self.weights.model.layout, self.sizes["tokens"])
         return on_device(hardware, self._needs(hardware), minutes)
 
     def load_tokens(self) -> dict[str, "Tokens"]:
@@ -110,7 +110,7 @@ class Fidelity(SubjectStage):
         file_bytes = (variant.predicted_bytes if variant else self.subject.model.file_bytes) or layout.size_bytes
         needs = gguf_fidelity_needs(layout, hardware.machine, file_bytes=file_bytes, **sizes)
         gpus = 1 if hardware.machine.on_cpu else hardware.gpus_to_hold(needs.least_device_bytes)
-        return on_device(hardware, needs, forward_minutes(layout, sizes["tokens"]), gpus)
+        return on_device(hardware, needs, hardware.forward_minutes(layout, sizes["tokens"]), gpus)
 
     def make(self, job: Job) -> None:
         import torch

@@ -39,7 +39,7 @@ class GenerateRows(Stage):
     def resources(self, hardware: Hardware) -> Resources:
         gpus = self._gpus(hardware)
         needs, passes = self._needs(hardware, gpus), 3 + self.sequences * self.seq_len / _TOKENS_PER_PASS
-        return on_device(hardware, needs, passes * reading_minutes(needs.least_device_bytes), gpus)
+        return on_device(hardware, needs, hardware.slowdown * passes * reading_minutes(needs.least_device_bytes), gpus)
 
     def warnings(self, hardware: Hardware) -> list[str]:
         needed, gpus = self._needs(hardware, 1).least_device_bytes, self._gpus(hardware)

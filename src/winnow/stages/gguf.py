@@ -14,7 +14,7 @@ from winnow.quantise.llama_cpp.tools import find_converter, find_program
 from winnow.quantise.memory import importance_budget
 from winnow.report.public_names import hub_name
 from winnow.stages.base.job import Job, open_weights
-from winnow.stages.base.resources import Hardware, Resources, forward_minutes, on_device, reading_minutes
+from winnow.stages.base.resources import Hardware, Resources, on_device, reading_minutes
 from winnow.stages.sample import Calibration
 from winnow.stages.write import QuantisedCheckpoint, ReadsUnquantised
 from winnow.store.files import check_free_space, read_record, whole_folder
@@ -67,7 +67,7 @@ class Importance(ReadsUnquantised):
     def resources(self, hardware: Hardware) -> Resources:
         tokens = self.tokens.most_tokens
         needs = importance_budget(self.layout, hardware.machine, tokens=tokens, seq_len=self.tokens.seq_len).needs
-        return on_device(hardware, needs, 2 * forward_minutes(self.layout, tokens))
+        return on_device(hardware, needs, 2 * hardware.forward_minutes(self.layout, tokens))
 
     def make(self, job: Job) -> None:
         from winnow.data.tokens import Tokens

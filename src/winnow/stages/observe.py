@@ -9,7 +9,7 @@ from winnow.engine.budget import Needs
 from winnow.errors import WinnowError
 from winnow.prune.memory import observation_budget
 from winnow.stages.base.job import Job, open_weights
-from winnow.stages.base.resources import Hardware, Resources, forward_minutes, on_device, reading_minutes
+from winnow.stages.base.resources import Hardware, Resources, on_device, reading_minutes
 from winnow.stages.base.shard import Shard, Sharded
 from winnow.stages.base.stage import Artifact, keys
 from winnow.stages.fetch import FetchWeights
@@ -117,7 +117,7 @@ class ObserveSources(Sharded):
     def shard_resources(self, hardware: Hardware, count: int) -> Resources:
         tokens = -(-sum(sample.most_tokens for sample in self.tokens) // count)
         needs = self.of(self.tokens[0]).needs(hardware, tokens, len(self.tokens))
-        return on_device(hardware, needs, forward_minutes(self.weights.model.layout, tokens))
+        return on_device(hardware, needs, hardware.forward_minutes(self.weights.model.layout, tokens))
 
     def make(self, job: Job) -> None:
         missing, files = self._missing(), self._layer_files(job)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from winnow.prune.memory import planning_needs
 from winnow.prune.methods.catalog import Method, find_method
 from winnow.stages.base.job import Job, open_weights
-from winnow.stages.base.resources import Hardware, Resources, forward_minutes, on_device
+from winnow.stages.base.resources import Hardware, Resources, on_device
 from winnow.stages.base.stage import where_set
 from winnow.stages.base.variant import Step
 from winnow.stages.observe import ObserveSources
@@ -49,7 +49,9 @@ class PlanVariant(Step):
             return Resources(host_bytes=layout.size_bytes / len(layout.moe_layers) if layout.mtp_layers else 0)
         tokens = sum(min(self.statistics.probe_tokens, sample.most_tokens) for sample in self.tokens)
         needs = planning_needs(layout, hardware.machine, probe_tokens=tokens)
-        return on_device(hardware, needs, forward_minutes(layout, tokens * layout.experts / layout.routing.top_k))
+        return on_device(
+            hardware, needs, hardware.forward_minutes(layout, tokens * layout.experts / layout.routing.top_k)
+        )
 
     def recorded_settings(self) -> dict[str, Any]:
         return self._method_settings() | ({"source_weights": self.source_weights} if self._unequal_weights() else {})

@@ -7,7 +7,7 @@ from winnow.data.chat.template_files import write_template
 from winnow.model.architecture.split import planned_gpus
 from winnow.quantise.memory import quantise_needs
 from winnow.stages.base.job import Job, open_weights
-from winnow.stages.base.resources import Hardware, Resources, forward_minutes, on_device
+from winnow.stages.base.resources import Hardware, Resources, on_device
 from winnow.stages.sample import Calibration
 from winnow.stages.sensitivity import Sensitivity
 from winnow.stages.write import QuantisedCheckpoint
@@ -43,7 +43,7 @@ class Quantise(QuantisedCheckpoint):
         needs = quantise_needs(
             self.layout, hardware.machine, format.bits, format.reads_data, against_original=self._refits, **sizes
         )
-        return on_device(hardware, needs, forward_minutes(self.layout, _PASSES * tokens))
+        return on_device(hardware, needs, hardware.forward_minutes(self.layout, _PASSES * tokens))
 
     def make(self, job: Job) -> None:
         from winnow.quantise.containers.write import write_quantised

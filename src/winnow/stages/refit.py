@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from winnow.engine.budget import Needs
 from winnow.prune.memory import refit_budget
 from winnow.stages.base.job import Job, open_weights
-from winnow.stages.base.resources import Hardware, Resources, forward_minutes, on_device
+from winnow.stages.base.resources import Hardware, Resources, on_device
 from winnow.stages.base.variant import Step
 from winnow.stages.sample import Calibration
 from winnow.store.files import read_record, whole_folder, write_record
@@ -38,7 +38,9 @@ class Refit(Step):
         return self._needs(self.host.hardware).output_bytes
 
     def resources(self, hardware: Hardware) -> Resources:
-        return on_device(hardware, self._needs(hardware), forward_minutes(self.layout, _PASSES * self._token_count))
+        return on_device(
+            hardware, self._needs(hardware), hardware.forward_minutes(self.layout, _PASSES * self._token_count)
+        )
 
     def recorded_settings(self) -> dict[str, Any]:
         return {"refit_tokens": self.refit_tokens}

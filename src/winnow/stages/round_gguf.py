@@ -9,7 +9,7 @@ from winnow.quantise.formats import find_format
 from winnow.quantise.llama_cpp.tools import find_converter
 from winnow.quantise.memory import quantise_needs
 from winnow.stages.base.job import Job, open_weights
-from winnow.stages.base.resources import Hardware, Resources, forward_minutes, on_device
+from winnow.stages.base.resources import Hardware, Resources, on_device
 from winnow.stages.gguf import GgufCheckpoint, Repairs
 from winnow.stages.sample import Calibration
 from winnow.stages.sensitivity import Sensitivity
@@ -51,7 +51,7 @@ class RoundGguf(GgufCheckpoint):
         # The converter's process makes a layer's tensors from float32 copies, and they wait on disk.
         layer = self.layout.parts.largest_layer
         needs = replace(needs, host_bytes=needs.host_bytes + 4 * layer, disk_bytes=needs.disk_bytes + 2 * layer)
-        return on_device(hardware, needs, forward_minutes(self.layout, _ROUNDING_PASSES * tokens))
+        return on_device(hardware, needs, hardware.forward_minutes(self.layout, _ROUNDING_PASSES * tokens))
 
     def _write(self, job: Job, path: Path, repairs: Repairs) -> dict[str, object]:
         from winnow.prune.methods.calibration import split_sequences

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from winnow.quantise.memory import sensitivity_budget
 from winnow.stages.base.job import Job, open_weights
-from winnow.stages.base.resources import Hardware, Resources, forward_minutes, on_device
+from winnow.stages.base.resources import Hardware, Resources, on_device
 from winnow.stages.base.stage import Stage
 from winnow.stages.fetch import FetchWeights
 from winnow.stages.sample import Calibration
@@ -36,7 +36,7 @@ class Sensitivity(Stage):
     def resources(self, hardware: Hardware) -> Resources:
         layout, tokens = self.weights.model.layout, min(_MOST_POSITIONS, self.tokens.most_tokens)
         needs = sensitivity_budget(layout, hardware.machine, tokens=tokens, seq_len=self._length).needs
-        return on_device(hardware, needs, _PASSES * forward_minutes(layout, tokens))
+        return on_device(hardware, needs, _PASSES * hardware.forward_minutes(layout, tokens))
 
     def make(self, job: Job) -> None:
         from winnow.quantise.sensitivity import drawn_starts, measure_sensitivities

@@ -27,6 +27,17 @@ class Hardware:
     is_measured: bool  # false where the device's memory is only assumed
     on_cluster: bool
 
+    @property
+    def slowdown(self) -> float:
+        """How many times as long as a GPU it computes."""
+        return _CPU_SLOWDOWN if self.machine.on_cpu else 1
+
+    def forward_minutes(self, layout: Layout, tokens: float) -> float:
+        """Estimate the time to read a model once and to run tokens through it."""
+        # Attention and shared experts are counted as much again as the routed experts.
+        flops = 4 * layout.parameters * layout.routing.top_k / layout.experts * tokens
+        return reading_minutes(layout.size_bytes) + self.slowdown * flops / _FLOPS / 60
+
     def whole_model_needs(self, layout: Layout, experts: int, gpus: int) -> Needs:
         """Return the needs of generating with a model that is spread over that many devices."""
         together = replace(self.machine, device_bytes=gpus * self.machine.device_bytes)
@@ -57,19 +68,12 @@ def reading_minutes(size_bytes: float) -> float:
     return size_bytes / _BYTES_PER_MINUTE
 
 
-def forward_minutes(layout: Layout, tokens: float) -> float:
-    """Estimate the time to read a model once and to run tokens through it, on one GPU."""
-    # Attention and shared experts are counted as much again as the routed experts.
-    flops = 4 * layout.parameters * layout.routing.top_k / layout.experts * tokens
-    return reading_minutes(layout.size_bytes) + flops / _FLOPS / 60
-
-
 def on_device(hardware: Hardware, needs: Needs, minutes: float, gpus: int = 1) -> Resources:
-    """Return the resources of a job that computes with tensors. `minutes` is its time on a GPU."""
+    """Return the resources of a job that computes with tensors."""
     scratch_bytes = needs.disk_bytes - needs.output_bytes
     if hardware.machine.on_cpu:
         host_bytes = needs.device_bytes + needs.host_bytes
-        return Resources(host_bytes, 0, scratch_bytes, _CPU_SLOWDOWN * minutes, cores=2 * _CORES_PER_GPU)
+        return Resources(host_bytes, 0, scratch_bytes, minutes, cores=2 * _CORES_PER_GPU)
     return Resources(needs.host_bytes, needs.device_bytes, scratch_bytes, minutes, gpus, _CORES_PER_GPU * gpus)
 
 

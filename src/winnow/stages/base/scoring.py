@@ -89,7 +89,9 @@ class Scoring(SubjectStage):
         needs = self._needs(hardware, gpus)
         if self.command:  # a worker for each GPU, its scheduler and its API server
             needs = replace(needs, host_bytes=(gpus + 2) * _SERVER_PROCESS_BYTES)
-        return on_device(hardware, needs, (1 + passes) * reading_minutes(needs.least_device_bytes), gpus)
+        return on_device(
+            hardware, needs, (1 + hardware.slowdown * passes) * reading_minutes(needs.least_device_bytes), gpus
+        )
 
     def warnings(self, hardware: Hardware) -> list[str]:
         found = self._size_warnings(hardware)

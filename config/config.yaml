@@ -91,7 +91,8 @@ model: ibm-granite/granite-3.1-1b-a400m-instruct
 
 # Whether to measure KL divergence from the original.
 # fidelity: true
-# A spec of the text to measure it on. By default, unused rows of each source: an eighth of its count, from 4 to 128.
+# A spec of the text to measure it on. By default, unused rows of each source: an eighth of its count, from 4 to 128,
+# and with a size budget at least 20 of all sources together.
 # heldout: null
 # A spec of other kinds of text than the calibration data, measured beside it, or `none`. A smaller model loses most
 # there. general-text is built-in prose.

@@ -154,6 +154,8 @@ def test_general_text_is_measured_by_default(measured, tmp_path):
     for value, sources in {"null": 2, "auto": 2, "none": 1, "false": 1, "[]": 1}.items():
         assert len(project.pipeline(off_calibration=value).jobs("sample_heldout")) == sources
     assert not project.pipeline(fidelity=False).jobs("sample_heldout")
+    assert len(project.pipeline(heldout="general-text:8").jobs("sample_heldout")) == 1
+    assert not project.pipeline(columns="text=missing").run.sources[0].columns_optional
 
 
 def test_a_head_that_gives_nan_is_an_error(tmp_path, checkpoint):

@@ -194,3 +194,6 @@ def test_general_text_decides_between_level_models_and_a_narrow_winner_is_called
     results[0].subject.method = "baseline"
     assert recommended(files, results).subject.label == best
     assert re.search(f"{words}.*For scale, llama.cpp's own Q4_K_M", advice(files, results)[0])
+    for result, passes in zip(results[1:], (90, 0), strict=True):
+        result.scores = {"smoke": Score.of_tasks([1] * passes + [0] * (100 - passes))}
+    assert not re.search("all-rounder|within noise", advice(files, results)[0])

@@ -30,7 +30,8 @@ def earlier_project(folder):
     project = Project(folder, "model")
     shutil.copytree(STORED / "inputs", folder, dirs_exist_ok=True)
     shutil.copytree(EARLIER, project.results)
-    project.config = json.loads((STORED / "5fe4d2b/config.json").read_text()) | {"method": "reap", "benchmarks": "[]"}
+    project.config = json.loads((STORED / "5fe4d2b/config.json").read_text())
+    project.config |= {"method": "reap", "benchmarks": "[]", "off_calibration": "none"}
     return project
 
 

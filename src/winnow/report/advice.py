@@ -9,7 +9,6 @@ from winnow.report.model_results import ModelResult
 from winnow.report.verdicts import NO_BASELINE, NO_SCORE, TOO_CLOSE, TOO_LOW, UNPAIRED
 
 SERVE = "To serve it: "
-SAME_SIZE = 1.02  # models that differ by less are rivals
 # From the table in docs/gguf.md, for a run that has no rival of its own.
 _SCALE = "For scale, llama.cpp's own Q4_K_M of a 1B Granite has about 0.04 on varied text, and its Q2_K 0.5."
 _FAR_MORE = 2  # times the answer KL on text like the calibration data
@@ -50,15 +49,21 @@ def recommended(files: RunFiles, model_results: list[ModelResult]) -> ModelResul
     """Return the smallest model whose every score is kept, or with `fit_gb` the one closest to the original."""
     if files.settings.fit_gb and not files.variants:
         return model_results[0]
+    if not (qualified := _qualified(files, model_results)):
+        return None
+    return _closest(qualified) if files.settings.fit_gb else min(qualified, key=lambda r: (r.size_gb, _damage(r)))
+
+
+def _qualified(files: RunFiles, model_results: list[ModelResult]) -> list[ModelResult]:
+    """Return the candidates whose scores allow them to be recommended."""
     candidates = _candidates(files, model_results)
     kept = [other for other in candidates if other.verdicts and not _not_kept(other)]
     if not files.settings.fit_gb:
-        return min(kept, key=lambda other: (other.size_gb, _damage(other)), default=None)
+        return kept
     if not (files.settings.baseline and (files.benchmarks or files.models[0].harness)):  # no verdict can be had
         least = min((_shortfall(files, other, candidates) for other in candidates), default=0)
         kept = [other for other in candidates if _shortfall(files, other, candidates) == least and _works(other)]
-    measured = [other for other in kept if other.fidelity]
-    return _closest(measured) if measured else None
+    return [other for other in kept if other.fidelity]
 
 
 def advice(files: RunFiles, model_results: list[ModelResult]) -> list[str]:
@@ -72,8 +77,7 @@ def advice(files: RunFiles, model_results: list[ModelResult]) -> list[str]:
         if settings.fit_gb:
             scores = f"are {within} on every score" if best.changes else _without_baseline(files, best, model_results)
             lowest = "the lowest answer KL"
-            level = (other for other in model_results if best.off_calibration and _is_level(other, best))
-            if any(_damage(other) < _damage(best) for other in level):
+            if best is not min(_qualified(files, model_results), key=_damage):
                 lowest += ", within noise, and then the lowest on other kinds of text,"
             claim = f"It has {lowest} of those that fit in {settings.fit_gb:g} GB and {scores}."
         if len(_candidates(files, model_results)) == 1:
@@ -81,7 +85,7 @@ def advice(files: RunFiles, model_results: list[ModelResult]) -> list[str]:
             claim = f"It is the only candidate, and {judged}."
         partial = f" The scores are partial (limit={settings.limit})." if best.partial else ""
         return [
-            f"Recommended: {_named(best, original)}. {claim}{partial}{_figures(best, model_results)}",
+            f"Recommended: {_named(best, original)}. {claim}{partial}{_figures(files, best, model_results)}",
             *_use(files, best, model_results),
         ]
     if not (candidates := _candidates(files, model_results)):
@@ -91,7 +95,7 @@ def advice(files: RunFiles, model_results: list[ModelResult]) -> list[str]:
     return [
         f"No model is recommended: none is shown to be {within} on every score. "
         f"The {'least damaged' if len(candidates) > 1 else 'only candidate'} is {_named(closest, original)}: "
-        f"{findings}.{_figures(closest, model_results)}",
+        f"{findings}.{_figures(files, closest, model_results)}",
         *(_use(files, closest, model_results) if settings.fit_gb else ()),
         *(f"Try {step}." for step in _steps(files, closest)),
     ]
@@ -198,7 +202,7 @@ def _not_kept(result: ModelResult, *names: str) -> list[str]:
     return findings
 
 
-def _figures(result: ModelResult, model_results: list[ModelResult]) -> str:
+def _figures(files: RunFiles, result: ModelResult, model_results: list[ModelResult]) -> str:
     """Return the sentences that must go with a model's name: its KL, on other text too, beside a known model's."""
     if not (own := result.answer_kl) or not own.value:
         return _tool_calls(result)
@@ -208,11 +212,11 @@ def _figures(result: ModelResult, model_results: list[ModelResult]) -> str:
         for rival in model_results
         if rival.subject.method == "compare" and rival is not result and (kl := rival.answer_kl) and kl.value
     ]
-    sentences = [*_on_other_text(result, own.value, model_results), *(rivals or [_SCALE])]
+    sentences = [*_on_other_text(result, own.value, _qualified(files, model_results)), *(rivals or [_SCALE])]
     return f" {' '.join(sentences)}{_tool_calls(result)}"
 
 
-def _on_other_text(result: ModelResult, own: float, model_results: list[ModelResult]) -> Iterator[str]:
+def _on_other_text(result: ModelResult, own: float, alternatives: list[ModelResult]) -> Iterator[str]:
     if not result.off_calibration or not (kl := result.off_calibration.answer_kl):
         yield f"Its answer KL is {own:.2g}."
         return
@@ -220,11 +224,11 @@ def _on_other_text(result: ModelResult, own: float, model_results: list[ModelRes
         yield f"It has lost far more on other kinds of text: an answer KL of {kl.value:.2g} against {own:.2g}."
     else:
         yield f"Its answer KL is {own:.2g}, and {kl.value:.2g} on other kinds of text."
-    no_larger = (other for other in model_results[1:] if (other.size_gb or 0) <= SAME_SIZE * (result.size_gb or 0))
-    general = min(no_larger, key=_other_text_kl, default=result)
+    general = min(alternatives, key=_other_text_kl, default=result)
     gap = general.off_calibration and result.off_calibration.minus(general.off_calibration)
     if gap and (gap.low or 0) > 0:
-        yield f"For such text take {general.subject.label}, which has {_other_text_kl(general):.2g} there."
+        named = f"{general.subject.label}, at {general.size_gb:.3g} GB"
+        yield f"For such text take {named}, which has {_other_text_kl(general):.2g} there."
 
 
 def _tool_calls(result: ModelResult) -> str:

@@ -9,7 +9,6 @@ import yaml
 
 from winnow.quantise.containers.base import Record, Serving
 from winnow.quantise.formats import GGUF
-from winnow.report.advice import SAME_SIZE
 from winnow.report.findings import shown
 from winnow.report.public_names import public_settings
 from winnow.report.statistics import Score
@@ -17,6 +16,7 @@ from winnow.report.tables import Row, markdown_table, markdown_text
 
 IMPORTANCE_FILE = "imatrix.gguf"
 
+_SAME_SIZE = 1.02  # files that differ by less are rivals
 _SHOWN_FIGURES = {"answer_kl": "Answer KL", "off_calibration_kl": "On other text"}
 
 
@@ -25,7 +25,7 @@ def worth_publishing(rows: Sequence[Row]) -> list[Row]:
     made = [row for row in rows if row.get("checkpoint")]
 
     def is_beaten(row: Row) -> bool:
-        rivals = (other for other in made if other["size_gb"] <= SAME_SIZE * row["size_gb"])
+        rivals = (other for other in made if other["size_gb"] <= _SAME_SIZE * row["size_gb"])
         return any(_divergence(other) < _divergence(row) for other in rivals) and not row.get("recommended")
 
     return sorted((row for row in made if not is_beaten(row)), key=lambda row: row["size_gb"])

@@ -79,8 +79,8 @@ class Graph:
         plans = dict.fromkeys(self.steps(variant)[0] for variant in self.run.variants if variant.steps)
         models = [self.model(subject) for subject in self.run.subjects[1:]]
         scores = [*self.answers, *(self.grades if self.run.can_grade else ()), *self.harnesses]
-        made = [*plans, *models, *filter(None, [self.importance] if len(self.run.budgets) > 1 else [])]
-        return [*samples, DescribeSamples(self.host, samples), *made, *self.fidelities, *scores]
+        matrices = [self.importance] if self.importance and len(self.run.budgets) > 1 else []
+        return [*samples, DescribeSamples(self.host, samples), *plans, *models, *matrices, *self.fidelities, *scores]
 
     def steps(self, variant: Variant) -> list[Step]:
         """Return a pruned variant's plan, and what follows it."""
@@ -158,13 +158,12 @@ class Graph:
         return QuantiseGguf(host, variant, weights, source, converted, importance, recipe=described)
 
     def _published_importance(self) -> Importance | None:
-        """Return the original's importance matrix, which goes out with a run's GGUF files."""
-        if not any(
-            variant.stored_as.container is GGUF and variant.stored_as.reads_data for variant in self.run.variants
-        ):
-            return None
+        """Return the original's importance matrix, if a checkpoint is made with it or the run is a GGUF ladder."""
         variant = unchanged_variant(self.run.model.layout, self.settings)
-        return Importance(self.host, variant, self.weights, None, self.calibration, self.settings.dtype)
+        matrix = Importance(self.host, variant, self.weights, None, self.calibration, self.settings.dtype)
+        is_ladder = len(self.run.budgets) > 1 and self.settings.runtime in GGUF.runtimes
+        is_used = any(isinstance(job, QuantiseGguf) and job.importance == matrix for job in self.checkpoints.values())
+        return matrix if is_used or (is_ladder and self.checkpoints) else None
 
     def _unquantised(self, variant: Variant) -> WriteCheckpoint:
         is_for_vllm = any("vllm" in other.stored_as.container.runtimes for other in self.run.variants)

@@ -242,7 +242,7 @@ def _check_limits(settings: Settings, config: Mapping[str, Any]) -> None:
         if max(value.values() if isinstance(value, dict) else [value]) > most:
             raise WinnowError(f"{key}={config[key]}: the limit is {most:,}. Lower it.")
     for key in ("dataset", "heldout", "off_calibration"):
-        for source in parse_spec(spec) if (spec := getattr(settings, key)) else ():
+        for source in parse_spec(spec) if (spec := getattr(settings, key)) not in (None, ALL_ROWS) else ():
             sequences = source.count * settings.batch_size
             if sequences > MOST_SEQUENCES or sequences * settings.seq_len > MOST_TOKENS:
                 raise WinnowError(

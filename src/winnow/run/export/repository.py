@@ -37,6 +37,8 @@ def export_run(results: Path, folder: Path) -> tuple[Path, Path]:
             results / row["checkpoint"], run.get("contents", {}).get(row["checkpoint"])
         ):
             raise WinnowError(f"{results / row['checkpoint']} was written again since it was measured. Repeat its run.")
+    if "importance" in run and not (results / run["importance"]).is_file():
+        raise WinnowError(f"{results / run['importance']} is gone. Repeat its run, which makes it again.")
     records = {row["checkpoint"]: read_record(results / row["checkpoint"] / RECORD) for row in rows}
     first, record = results / min(records), records[min(records)]
     copy = destination(first, folder, hub_name({"settings": public_settings(record) | _WHOLE_LADDER}))

@@ -22,7 +22,10 @@ def resolve_sources(
     """Return the sources that `dataset`, `heldout` and `off_calibration` name."""
     keys = ("dataset", "heldout", "off_calibration")
     specs = {key: parse_spec(spec) if (spec := getattr(settings, key)) else [] for key in keys}
-    has_several = len({spec.label for listed in specs.values() for spec in listed}) > 1
+    has_several = len({spec.label for listed in specs.values() for spec in listed} - {general_text.NAME}) > 1
+    is_used = any(spec.name == general_text.NAME for spec in (*specs["dataset"], *specs["heldout"]))
+    if settings.off_calibration == general_text.ALL_ROWS and (is_used or not settings.fidelity):  # the default
+        specs["off_calibration"] = []
 
     def found(key: str, spec: SourceSpec) -> Source:
         is_default = key == "dataset" and specs[key] == general_mix()

@@ -52,6 +52,17 @@ def test_a_file_that_cannot_be_measured_or_compressed_is_refused_at_the_start(pr
 
 
 @pytest.mark.slow
+def test_a_file_on_the_hub_that_is_cut_short_stops_the_run_before_the_model_is_read(project, tmp_path):
+    (repository := tmp_path / "hub").mkdir()
+    (repository / "tiny-F16.gguf").write_bytes(gguf_models.converted("granite").read_bytes()[:-100])
+    with hub_stand_in.serve({"owner/tiny-GGUF": repository}) as (endpoint, _):
+        project.environment |= hub_stand_in.online(endpoint)
+        printed = project.run(succeeds=False, compare="owner/tiny-GGUF:F16")
+    assert re.search(r"compare=owner/tiny-GGUF: tiny-F16.gguf is cut short", printed)
+    assert not (project.results / "statistics").exists()
+
+
+@pytest.mark.slow
 def test_rivals_are_measured_like_winnows_files_and_a_run_is_published_whole(project, tmp_path, monkeypatch):
     project.config |= {"ratio": 0, "format": "Q8_0,F16", "context": "2k"}
     project.make()

@@ -8,6 +8,7 @@ from winnow.data.sources.spec import Source
 from winnow.evaluate.code.benchmarks import RELEASES, GenerationOptions
 from winnow.evaluate.harness.options import TaskOptions
 from winnow.evaluate.subjects import Subject, Variant
+from winnow.model.resolved import Model
 from winnow.quantise.formats import GGUF
 from winnow.run.config.settings import HARNESS_OPTIONS, Settings
 from winnow.run.recipe import recipe
@@ -59,6 +60,9 @@ class Graph:
         self.heldout += [self._heldout(source, "off_calibration") for source in run.off_calibration]
         self.checks += [self.harness_data] if run.harness else []
         self.checks += [sample for sample in (*self.samples, *self.heldout) if not sample.needs_weights]
+        self._data_checks = self.checks.copy()
+        # Only its download shows that a file on the Hub is cut short. A local one has been checked already.
+        self.checks += [self._fetch_gguf(model) for model in run.compared.values() if model.gguf_files and model.commit]
 
         self.statistics = ObserveSources(
             host, self.weights, self.samples, settings.dtype, settings.probe_tokens, waits_for=after_checks
@@ -97,10 +101,13 @@ class Graph:
         if subject.variant:
             return self.checkpoints[subject.variant]
         if subject.model.gguf_files:
-            return FetchGguf(self.host, subject.model, self.tokenizer, waits_for={"checks": self.checks})
+            return self._fetch_gguf(subject.model)
         if subject.method == "compare":
             return FetchCompared(self.host, subject.model, waits_for={"checks": self.checks})
         return self.weights
+
+    def _fetch_gguf(self, model: Model) -> FetchGguf:
+        return FetchGguf(self.host, model, self.tokenizer, waits_for={"checks": self._data_checks})
 
     def _calibration_sample(self, source: Source) -> SampleCalibration:
         chosen, folder = self.settings.decontaminate, task_folder(self.host.results)

@@ -47,11 +47,11 @@ class FetchGguf(FetchModel):
 
     def make(self, job: Job) -> None:
         from winnow.data.chat.render import load_tokenizer
-        from winnow.quantise.llama_cpp.files import open_gguf
+        from winnow.quantise.llama_cpp.files import open_compared
 
         with redirect_stderr(terminal()):  # the Hub's client draws the progress bar
             paths = self._paths()
-        readers = [open_gguf(path) for path in paths]
+        readers = [open_compared(self.model.name, path) for path in paths]
         tokens = field.contents() if (field := readers[0].get_field("tokenizer.ggml.tokens")) else []
         ours = load_tokenizer(self.folder, self.model.trust_remote_code, chat_template="").get_vocab()
         is_same = sum(tokens[n : n + 1] == [token] for token, n in ours.items()) >= _SAME_TOKENS * len(ours)

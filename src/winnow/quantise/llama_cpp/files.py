@@ -63,6 +63,17 @@ class _Checked(np.ndarray):
         file.write(self.tobytes())
 
 
+def open_compared(given: str, path: Path) -> gguf.GGUFReader:
+    """Open a file of the model that `compare` names so."""
+    try:
+        return open_gguf(path)
+    except WinnowError as error:
+        raise WinnowError(
+            f"compare={given}: {path.name} is cut short, or is no GGUF file. Download it again, or name another file "
+            "or the folder of a transformers checkpoint."
+        ) from error
+
+
 def write_importance_file(path: Path, entries: Mapping[str, Entry], sequences: int, length: int) -> None:
     """Write the entries, by their tensors' names, in the form of `llama-imatrix`.
 

@@ -38,16 +38,10 @@ def resolve_gguf(given: str, original: Original, pins: Pins) -> Model:
 
 
 def _check(given: str, paths: list[Path]) -> bool:
-    from winnow.quantise.llama_cpp.files import open_gguf
+    from winnow.quantise.llama_cpp.files import open_compared
 
     for path in paths:
-        try:
-            open_gguf(path)
-        except WinnowError as error:
-            raise WinnowError(
-                f"compare={given}: {path.name} is cut short, or is no GGUF file. Download it again, or name the folder "
-                "of a transformers checkpoint."
-            ) from error
+        open_compared(given, path)
     return True
 
 

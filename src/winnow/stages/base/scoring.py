@@ -89,9 +89,8 @@ class Scoring(SubjectStage):
         needs = self._needs(hardware, gpus)
         if self.command:  # a worker for each GPU, its scheduler and its API server
             needs = replace(needs, host_bytes=(gpus + 2) * _SERVER_PROCESS_BYTES)
-        return on_device(
-            hardware, needs, (1 + hardware.slowdown * passes) * reading_minutes(needs.least_device_bytes), gpus
-        )
+        minutes = (1 + hardware.slowdown * passes) * reading_minutes(self._least_bytes(hardware))
+        return on_device(hardware, needs, minutes, gpus)
 
     def warnings(self, hardware: Hardware) -> list[str]:
         found = self._size_warnings(hardware)

@@ -51,6 +51,7 @@ RECIPES = {
     "code": Recipe("granite-code.yaml", {"benchmarks": "humaneval"}),
     "mix": Recipe("granite-methods.yaml", {"benchmarks": "humaneval", "lm_eval_tasks": "arc_easy", "ratio": 0.25}),
     "general": Recipe("granite-general.yaml", {"lm_eval_tasks": "arc_easy"}),
+    "other-text": Recipe("granite-other-text.yaml", {}),
 }
 
 
@@ -140,7 +141,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("config", nargs="*", help="such as method=reap,razor,reconstruct+refit")
     parser.add_argument("--results", type=Path, default=Path("results"))
-    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
+    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=["code", "mix", "general"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[42, 1, 2])
     parser.add_argument("--no-scores", action="store_true", help="leave out the first seed's HumanEval and ARC easy")
     options = parser.parse_args()

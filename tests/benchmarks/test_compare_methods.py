@@ -39,7 +39,8 @@ def test_the_table_has_the_pages_columns_and_each_figure_in_its_own():
 
 
 def test_only_recipes_that_measure_fidelity_compare_methods():
-    assert [name for name, recipe in SCRIPT["RECIPES"].items() if recipe.compares_methods] == ["code", "mix"]
+    comparing = [name for name, recipe in SCRIPT["RECIPES"].items() if recipe.compares_methods]
+    assert comparing == ["code", "mix", "other-text"]
 
 
 def test_a_key_without_a_value_is_named(monkeypatch, capsys):

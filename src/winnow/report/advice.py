@@ -229,6 +229,8 @@ def _on_other_text(result: ModelResult, own: float, alternatives: list[ModelResu
     if gap and (gap.low or 0) > 0:
         named = f"{general.subject.label}, at {general.size_gb:.3g} GB"
         yield f"For such text take {named}, which has {_other_text_kl(general):.2g} there."
+    elif kl.value > _FAR_MORE * own:
+        yield "To keep more of such text, add some to `dataset`."
 
 
 def _tool_calls(result: ModelResult) -> str:

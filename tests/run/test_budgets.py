@@ -12,7 +12,7 @@ from winnow.errors import WinnowError
 from winnow.evaluate.servers.client import ServerOptions, serving
 from winnow.quantise.containers.base import Serving
 from winnow.quantise.formats import GGUF
-from winnow.quantise.llama_cpp.loading import context_bytes
+from winnow.quantise.llama_cpp.loading import context_bytes, file_context_bytes
 from winnow.quantise.llama_cpp.outline import read_outline
 from winnow.run.resolve import resolver
 from winnow.run.resolve.run import Devices
@@ -99,8 +99,8 @@ def test_the_caches_and_buffers_are_those_that_llama_server_allocates(family, tm
         pass
     sizes = re.findall(r"CPU +(?:KV|RS|compute) buffer size = +([\d.]+) MiB", (tmp_path / "log").read_text())
     allocated = 2**20 * sum(map(float, sizes))
-    # A build with BLAS has two backends on the host, and llama-fit-params counts their one compute buffer for each.
-    assert len(sizes) >= 2 and any(0 <= predicted - allocated - 2**20 * n * float(sizes[-1]) < 2**22 for n in (0, 1))
+    assert len(sizes) >= 2 and 0 <= predicted - allocated < 2**22
+    assert file_context_bytes(path, 4096) == pytest.approx(predicted, abs=2**20)
 
 
 @needs_llama_cpp

@@ -13,6 +13,7 @@ from winnow.model.resolved import Original
 from winnow.quantise.containers.base import Serving
 from winnow.report.public_names import public_names
 
+FEWEST_TO_CHOOSE_BY = 20  # held-out rows of all sources together, where their KL chooses among a budget's candidates
 ENDING = "runs/latest.ending"  # what a run prints last, and its best checkpoints
 TABLES = (
     *("summary.csv", "summary.md", "report.html", "runs.csv", "answers.csv"),

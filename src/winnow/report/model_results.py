@@ -9,7 +9,7 @@ from typing import Any
 from winnow.evaluate.code.benchmarks import score_columns
 from winnow.evaluate.subjects import Subject
 from winnow.report.fidelity import Divergence
-from winnow.report.files import BenchmarkFiles, ModelFiles, RunFiles
+from winnow.report.files import FEWEST_TO_CHOOSE_BY, BenchmarkFiles, ModelFiles, RunFiles
 from winnow.report.statistics import Change, Score, paired_change, pass_at
 from winnow.report.tables import Row
 from winnow.report.verdicts import Verdict, judge
@@ -20,7 +20,7 @@ AWAITS_SANDBOX = "awaits sandbox"
 HARNESS_MEAN = "lm_eval_mean"
 
 _USUAL_K = (5, 10, 100)
-_FEW_ROWS, _FEW_TO_CHOOSE_BY = 5, 20  # without a size budget, and with one
+_FEW_ROWS = 5  # without a size budget
 _OWN_COLUMNS = (
     *("model", "method", "ratio", "format", "experts", "parameters", "recommended", "checkpoint", "notes"),
     *(
@@ -152,7 +152,7 @@ def _add_fidelity(result: ModelResult, files: RunFiles, path: Path) -> None:
     cells = result.fidelity.cells()
     if not result.answer_kl:
         result.notes.append("no answer_kl: the held-out text has no assistant's turn")
-    elif (rows := cells["answer_rows"]) < (_FEW_TO_CHOOSE_BY if files.settings.fit_gb else _FEW_ROWS):
+    elif (rows := cells["answer_rows"]) < (FEWEST_TO_CHOOSE_BY if files.settings.fit_gb else _FEW_ROWS):
         result.notes.append(f"answer_kl rests on {rows} row(s): name more in `heldout`")
     if cells["tool_calls"] and not cells["tool_calls_compared"]:
         result.notes.append(f"the original reproduces none of the {cells['tool_calls']} held-out tool calls")

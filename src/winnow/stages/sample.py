@@ -12,7 +12,7 @@ from winnow.data.files.paths import data_format
 from winnow.data.sources.spec import Source
 from winnow.errors import WinnowError
 from winnow.progress import tell
-from winnow.report.files import SampleFiles
+from winnow.report.files import FEWEST_TO_CHOOSE_BY, SampleFiles
 from winnow.stages.base.job import Job
 from winnow.stages.base.resources import Hardware, Resources
 from winnow.stages.base.stage import Stage, keys, where_set
@@ -31,7 +31,6 @@ SAMPLING_REVISION = 2
 
 # Unless `heldout` is set, a source's held-out sequences are a share of its calibration sequences, up to a limit.
 _FEWEST_HELDOUT = 4
-_FEWEST_TO_CHOOSE_BY = 20  # of all sources together, where their KL chooses among a budget's candidates
 _HELDOUT_SHARE, _MOST_HELDOUT = 1 / 8, 128
 _ROWS_PER_SEQUENCE = 4  # without packing, this many times as many sequences hold about as many rows
 _HARNESS_BYTES = 2e9  # for lm-eval, and the runs of words in its tasks
@@ -224,7 +223,7 @@ class SampleHeldout(Sampling):
     def default_sequences(calibration_sequences: int, packing: bool, share_of_choice: float) -> int:
         """Return a source's count. `share_of_choice` is its part in choosing a budget's model, or 0 without one."""
         usual = (1 if packing else _ROWS_PER_SEQUENCE) * min(_HELDOUT_SHARE * calibration_sequences, _MOST_HELDOUT)
-        return max(_FEWEST_HELDOUT, math.ceil(share_of_choice * _FEWEST_TO_CHOOSE_BY), int(usual))
+        return max(_FEWEST_HELDOUT, math.ceil(share_of_choice * FEWEST_TO_CHOOSE_BY), int(usual))
 
     @property
     def needs_weights(self) -> bool:

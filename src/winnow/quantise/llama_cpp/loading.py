@@ -1,14 +1,16 @@
 """Ask llama.cpp about a model before its weights are at hand. `llama-fit-params` loads one without them."""
 
+import math
 import re
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from tenacity import Retrying, retry_if_exception, stop_after_attempt
 
 from winnow.errors import WinnowError
 from winnow.quantise.llama_cpp.convert import Overrides, override_options
+from winnow.quantise.llama_cpp.files import open_gguf
 from winnow.quantise.llama_cpp.outline import Outline
 from winnow.quantise.llama_cpp.tools import OTHER_FORMAT, find_program, run_tool
 
@@ -29,12 +31,14 @@ def context_bytes(outline: Outline, contexts: Iterable[int]) -> list[int]:
     """Return what llama.cpp's caches and buffers take for one conversation of each length."""
     with tempfile.TemporaryDirectory() as scratch:
         outline.write_sparse(path := Path(scratch) / "outline.gguf")
-        return [_beside_weights(load_outline(path, outline, context)) for context in contexts]
+        shapes = {tensor.name: tensor.shape for tensor in outline.tensors}
+        return [_beside_weights(load_outline(path, outline, context), shapes) for context in contexts]
 
 
 def file_context_bytes(path: Path, context: int) -> int:
     """Return the same for a finished file."""
-    return _beside_weights(_load(path, context, []))
+    shapes = {tensor.name: tuple(map(int, tensor.shape)) for tensor in open_gguf(path).tensors}
+    return _beside_weights(_load(path, context, []), shapes)
 
 
 def _load(path: Path, context: int, overrides: list[str]) -> str:
@@ -46,10 +50,21 @@ def _load(path: Path, context: int, overrides: list[str]) -> str:
     return retrying(run_tool, [find_program("llama-fit-params"), "--model", path, *options], failure)
 
 
-def _beside_weights(printed: str) -> int:
+def _beside_weights(printed: str, shapes: Mapping[str, tuple[int, ...]]) -> int:
     if not (line := _HOST_LINE.search(printed)):
         raise WinnowError(
             "llama-fit-params gives its memory in a form that Winnow can't read. Install the llama.cpp that "
             "docs/gguf.md names."
         )
-    return 2**20 * (int(line[1]) + int(line[2]) + 2)  # it rounds both down
+    caches, buffers = (2**20 * (int(size) + 1) for size in line.groups())  # it rounds both down
+    if not _has_blas():
+        return caches + buffers
+    # BLAS shares the CPU's compute buffer, which llama-fit-params counts for both. It also decodes each of a layer's
+    # matrices to float32, but not the experts, in a buffer that nothing counts.
+    decoded = (4 * math.prod(shape) for name, shape in shapes.items() if name.startswith("blk.") and len(shape) == 2)
+    return caches + buffers // 2 + max(decoded)
+
+
+def _has_blas() -> bool:
+    devices = run_tool([find_program("llama-fit-params"), "--list-devices"], "llama.cpp can't list its devices.")
+    return bool(re.search(r"^ *BLAS:", devices, re.MULTILINE))

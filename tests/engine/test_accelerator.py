@@ -66,13 +66,13 @@ def set_up_process():
 
 
 def run_by_name(name, arguments):
-    globals()[name].__wrapped__(**arguments)
+    return globals()[name].__wrapped__(**arguments)
 
 
 def with_accelerator(test):
     @wraps(test)
     def run(**arguments):
-        process().submit(run_by_name, test.__name__, arguments).result()
+        return process().submit(run_by_name, test.__name__, arguments).result()
 
     return run
 
@@ -186,6 +186,24 @@ def test_rounding_a_layer_takes_no_more_launches_with_more_experts(tmp_path):
         return counted(lambda: run_stage("quantise int4", folder, tmp_path, 4))["launches"]
 
     assert launches(128) <= launches(32)
+
+
+@pytest.mark.slow
+@gguf_models.needs_llama_cpp
+def test_rounding_a_gguf_file_takes_no_more_launches_with_more_experts(tmp_path):
+    def launches(experts):
+        (folder := tmp_path / str(experts)).mkdir()
+        model = gguf_models.save("granite", folder / "model", num_hidden_layers=1, num_local_experts=experts)
+        return gguf_launches(project=Project(folder, model))
+
+    assert launches(32) <= launches(8)
+
+
+@with_accelerator
+def gguf_launches(project):
+    config = {"gguf_converter": gguf_models.CONVERTER, "ratio": 0, "fidelity": False, "device": DEVICE}
+    config |= {"format": "Q6_K", "tensor_types": "_exps=IQ2_S,attn=Q4_K"}  # so that both files have the same types
+    return counted(lambda: project.make(**config))["launches"]
 
 
 @with_accelerator

@@ -1,5 +1,6 @@
 """From the memory that a user names to a budget, and to a command that stays within it."""
 
+import csv
 import re
 import shlex
 from itertools import pairwise
@@ -11,10 +12,12 @@ import pytest
 from winnow.errors import WinnowError
 from winnow.evaluate.servers.client import ServerOptions, serving
 from winnow.quantise.containers.base import Serving
-from winnow.quantise.formats import GGUF
+from winnow.quantise.formats import GGUF, SOURCE
 from winnow.quantise.llama_cpp.loading import context_bytes, file_context_bytes
 from winnow.quantise.llama_cpp.outline import read_outline
+from winnow.run.export.repository import export_run
 from winnow.run.resolve import resolver
+from winnow.run.resolve.default_data import default_data
 from winnow.run.resolve.run import Devices
 
 import gguf_models
@@ -58,11 +61,40 @@ def test_auto_is_this_hosts_gpu_and_the_context_is_the_models_at_most(tmp_path, 
     project = Project(tmp_path, checkpoint("granite"))
     with pytest.raises(WinnowError, match="vram_gb=auto: this host has no GPU"):
         project.pipeline(vram_gb="auto", device="cpu")
+    with pytest.raises(WinnowError, match="vram_gb=auto can't be used with device=cuda:1"):
+        project.pipeline(vram_gb="auto", device="cuda:1")
     with pytest.raises(WinnowError, match=r"context=1048576: .* Set context=\d+ or less"):
         project.pipeline(vram_gb=24, context="1m")
     monkeypatch.setattr(resolver, "host_devices", lambda _: (Devices(memory_bytes=24 * 10**9), []))
     automatic, named = (project.pipeline(vram_gb=size, context=1024).run.budgets for size in ("auto", 24))
     assert automatic == named and 19 < min(named) < 20
+
+
+@pytest.mark.parametrize(("vram_gb", "share"), [(16, "0.6"), (24, None), (80, None)])
+def test_vllm_takes_no_more_of_a_larger_gpu_than_was_named(vram_gb, share, tmp_path, checkpoint, monkeypatch):
+    monkeypatch.setattr(resolver, "host_devices", lambda _: (Devices(memory_bytes=24 * 10**9), []))
+    run = Project(tmp_path, checkpoint("granite")).pipeline(vram_gb=vram_gb, context=1024).run
+    commands = SOURCE.container.serving_commands(tmp_path, {"size_bytes": 1}, None, run.serving)
+    assert dict(pairwise(shlex.split(commands["vllm"]))).get("--gpu-memory-utilization") == share
+
+
+def test_the_quick_starts_few_rows_do_not_choose_among_candidates():
+    model = {"model": "ibm-granite/granite-3.1-1b-a400m-instruct"}
+    assert "heldout" in default_data(model | {"fit_gb": None})[0]
+    assert not any("heldout" in default_data(model | {key: 1})[0] for key in ("fit_gb", "vram_gb", "ram_gb"))
+
+
+@needs_llama_cpp
+@pytest.mark.slow
+def test_pins_that_would_cost_experts_are_refused_by_name(tmp_path):
+    project = Project(tmp_path, gguf_models.shared("granite"))
+    project.config |= {"gguf_converter": CONVERTER, "runtime": "llama.cpp", "fit_gb": 0.0028}
+    project.config["tensor_types"] = "_exps=Q8_0"
+    with pytest.raises(WinnowError, match=r"tensor_types=_exps=Q8_0: .* no longer hold every expert"):
+        project.pipeline()
+    with pytest.raises(WinnowError, match="or change `tensor_types`"):
+        project.pipeline(fit_gb=0.0009)
+    assert [variant.experts for variant in project.pipeline(ratio=0.5).run.variants] == [6]
 
 
 def test_vllm_caches_only_the_latents_of_latent_attention(tmp_path):
@@ -79,6 +111,8 @@ def test_each_budget_of_a_list_gets_its_own_recommendation(tmp_path, checkpoint)
     assert (jobs.count("observe_sources"), jobs.count("write_checkpoint")) == (1, 2)
     original, smaller, larger = project.summary()
     assert float(smaller["size_gb"]) <= 0.8 * size < float(larger["size_gb"]) and original["recommended"] == "True"
+    with (project.results / "fidelity.csv").open() as table:
+        assert {row["size_gb"] for row in csv.DictReader(table)} == {smaller["size_gb"], larger["size_gb"]}
     headlines = re.findall(r"^For (\S+) GB\. (.*)", (project.results / "summary.md").read_text(), re.MULTILINE)
     assert [float(budget) for budget, _ in headlines] == pytest.approx([0.8 * size, 0.95 * size, 2 * size], rel=1e-4)
     for (_, headline), row in zip(headlines, (smaller, larger), strict=False):
@@ -119,6 +153,8 @@ def test_a_refusal_names_what_would_do_and_the_command_stays_within_that(tmp_pat
     command = re.search(r"^    (llama-server .*) \S+$", (project.results / "summary.md").read_text(), re.MULTILINE)[1]
     (path,) = project.results.glob("checkpoints/*/*.gguf")
     assert f"    {command} {path.name}\n" in path.with_name("README.md").read_text()
+    published, _ = export_run(project.results, tmp_path / "published")
+    assert f"    {command} {path.name}\n" in (published / "README.md").read_text()
     options = ServerOptions(f"{command} {{checkpoint}} --host 127.0.0.1 --port {{port}}", 1, 120, False)
     with serving(options, path, 0, tmp_path / "log") as server:
         server.post("completion", {"prompt": [5] * 4000, "n_predict": 2, "grammar": 'root ::= "a"'})

@@ -15,7 +15,7 @@ from winnow.errors import WinnowError
 from winnow.evaluate.fidelity import divergence
 from winnow.evaluate.servers.gguf_model import running_gguf
 from winnow.quantise.llama_cpp.convert import quantise
-from winnow.report.fidelity import Divergence
+from winnow.report.fidelity import PLAIN_COLUMNS, Divergence
 from winnow.report.repository import worth_publishing
 from winnow.run.export import checkpoint as export_checkpoint
 from winnow.run.export.repository import export_run
@@ -114,18 +114,23 @@ def test_a_ladder_is_published_with_an_importance_matrix_that_llama_quantize_tak
 def test_a_file_that_one_of_its_size_does_better_than_is_not_published():
     sizes_and_kls = {"a": (8.0, 0.3), "b": (8.01, 0.2), "c": (12.0, 0.1), "d": (16.0, 0.15)}
     rows = [{"checkpoint": name, "size_gb": size, "answer_kl": kl} for name, (size, kl) in sizes_and_kls.items()]
-    assert [row["checkpoint"] for row in worth_publishing([{"checkpoint": None}, *rows])] == ["b", "c"]
+    assert [row["checkpoint"] for row in worth_publishing([{"checkpoint": None}, *rows], [])] == ["b", "c"]
+    assert [row["checkpoint"] for row in worth_publishing(rows, ["a"])] == ["a", "b", "c"]
+    with_other_text = [rows[0] | {"off_calibration_kl": 0.35}, rows[1] | {"off_calibration_kl": 1.2}]
+    assert worth_publishing(with_other_text, []) == with_other_text
 
 
 @pytest.mark.slow
-def test_a_plain_text_gets_the_columns(project):
+def test_a_plain_text_gets_llama_perplexitys_figures_in_the_tables_and_the_card(project, tmp_path):
     (project.folder / "plain.txt").write_text("".join(f"{n} {'sift the grain ' * 8}\n" for n in range(20)))
-    project.make(off_calibration="plain.txt:2")
+    project.make(off_calibration="plain.txt:2", ratio=0, format="Q4_0", quantiser="llama.cpp")
     with (project.results / "fidelity.csv").open() as table:
-        assert {row["source"]: bool(row["plain_kl"]) for row in csv.DictReader(table)} == {
-            "a.jsonl": False,
-            "plain.txt": True,
-        }
+        chat, plain = csv.DictReader(table)
+    assert (chat["source"], chat["plain_kl"], plain["source"]) == ("a.jsonl", "", "plain.txt")
+    cells = r" +\| ".join(["plain.txt", *(f"{float(plain[name]):.3f}" for name in PLAIN_COLUMNS)])
+    copy, _ = export_run(project.results, tmp_path / "published")
+    assert all(re.search(cells, path.read_text()) for path in (project.results / "summary.md", copy / "README.md"))
+    assert 'id="plain-text"' in (project.results / "report.html").read_text()
 
 
 @pytest.mark.slow

@@ -207,7 +207,7 @@ def _figures(files: RunFiles, result: ModelResult, model_results: list[ModelResu
     if not (own := result.answer_kl) or not own.value:
         return _tool_calls(result)
     rivals = [
-        f"It has {own.value / kl.value:.2g} times the answer KL of {rival.subject.label}, which takes "
+        f"It has {float(f'{own.value / kl.value:.2g}'):,g} times the answer KL of {rival.subject.label}, which takes "
         f"{rival.size_gb:.3g} GB."
         for rival in model_results
         if rival.subject.method == "compare" and rival is not result and (kl := rival.answer_kl) and kl.value
@@ -259,7 +259,8 @@ def _steps(files: RunFiles, closest: ModelResult) -> Iterator[str]:
             yield f"method={BEST_METHOD}, which loses less and needs no new observation"
         if is_losing:
             smaller_loss = f"a lower ratio than {variant.ratio:g}" if variant.steps else "a format with more bits"
-            yield f"{'a larger fit_gb' if settings.fit_gb else smaller_loss}, or more calibration data like the tasks"
+            named = " or ".join(key for key in ("fit_gb", "vram_gb", "ram_gb") if key in settings.chosen) or "fit_gb"
+            yield f"{f'a larger {named}' if settings.fit_gb else smaller_loss}, or more calibration data like the tasks"
     if any(verdict.tasks_needed or verdict.obstacle == TOO_CLOSE for verdict in closest.verdicts.values()):
         if closest.partial:
             yield f"more tasks than limit={settings.limit}"

@@ -59,7 +59,6 @@ class ModelFiles:
 class ReportSettings(BaseModel, frozen=True):
     """The config keys that verdicts and advice follow, and all keys as the tables show them."""
 
-    dataset: str
     heldout: str | None
     decontaminate: list[str] | None
     fit_gb: float | None  # the largest budget, also where it was worked out from the memory
@@ -97,9 +96,16 @@ class RunFiles:
     @property
     def heldout_names(self) -> dict[str, str]:
         """What each held-out source is called, by its label: a local one without its folders."""
-        is_local = {source.spec.label: source.kind == "local" for source in self.sources}
-        return public_names({sample.label: is_local[sample.label] for sample in self.heldout})
+        return self._names(self.heldout)
+
+    @property
+    def calibration_names(self) -> dict[str, str]:
+        return self._names([sample for sample in self.samples if sample.is_calibration])
 
     @property
     def variants(self) -> list[Variant]:
         return [model.subject.variant for model in self.models if model.subject.variant]
+
+    def _names(self, samples: list[SampleFiles]) -> dict[str, str]:
+        is_local = {source.spec.label: source.kind == "local" for source in self.sources}
+        return public_names({sample.label: is_local[sample.label] for sample in samples})

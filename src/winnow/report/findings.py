@@ -11,7 +11,8 @@ from winnow.report.model_results import ModelResult, all_columns, by_answer_kl
 from winnow.report.statistics import Change, Score
 from winnow.report.tables import Row
 
-_BRIEF = ("experts", "ratio_reached", "parameters", "size_gb")
+_BRIEF = ("parameters", "size_gb")
+_PLAIN_TITLES = ("Mean KL", "99.9% KL", "Same top token")
 _PROMPTS = {"prefill": "EvalPlus's chat prompt", "chat": "a chat prompt without prefill", "base": "a base-model prompt"}
 
 CHANGES_LEGEND = (
@@ -25,15 +26,14 @@ SOURCES_LEGEND = (
     "Mean KL by the kind of token that is predicted. p99 is the 99th percentile over answer tokens. Calls are those "
     "that the original reproduces, of those held out."
 )
+PLAIN_LEGEND = "These are llama-perplexity's figures, which count the second half of each sequence of plain text."
 REASONS_LEGEND = "Answers that fail any test, added ones too. Looping answers are among those cut off."
 
 
 def overview(rows: list[Row], model_results: list[ModelResult]) -> list[Row]:
     columns = all_columns(model_results)
-    is_quantised = any(result.subject.variant and result.subject.variant.is_quantised for result in model_results)
     return [
-        {"method": result.subject.label if row["method"] == "compare" else row["method"], "ratio": row["ratio"]}
-        | {"format": row["format"] if is_quantised else None}
+        {"model": result.subject.label}
         | {name: row[name] for name in _BRIEF}
         | {name: _with_interval(row, name) for name in ("answer_kl", "off_calibration_kl", "tool_calls_reproduced")}
         | {name: row[name] for name in ("kl", "top1_agreement")}
@@ -60,6 +60,25 @@ def by_source(files: RunFiles, model_results: list[ModelResult]) -> list[Row]:
         {"model": result.subject.label, "source": files.heldout_names[source]} | row(divergence.cells())
         for result in model_results
         for source, divergence in result.by_source.items()
+    ]
+
+
+def on_plain_text(files: RunFiles, result: ModelResult) -> dict[str, Row]:
+    """Return `llama-perplexity`'s figures, by the name of each held-out source that is plain text."""
+    samples = files.heldout if result.by_source else []
+    found = {sample.label: result.by_source[sample.label].plain_cells(sample.lengths()) for sample in samples}
+    return {
+        files.heldout_names[label]: dict(zip(_PLAIN_TITLES, cells.values(), strict=True))
+        for label, cells in found.items()
+        if cells
+    }
+
+
+def plain_text(files: RunFiles, model_results: list[ModelResult]) -> list[Row]:
+    return [
+        {"model": result.subject.label, "source": source} | figures
+        for result in model_results
+        for source, figures in on_plain_text(files, result).items()
     ]
 
 

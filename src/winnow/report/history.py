@@ -17,17 +17,18 @@ _SETTINGS = (
 )
 
 
-def remember_run(files: RunFiles, key: str, rows: list[Row]) -> None:
-    """Store a finished run's rows. A run that is repeated keeps its place."""
+def remember_run(files: RunFiles, key: str, rows: list[Row], plain_text: list[dict[str, Row]]) -> None:
+    """Store a finished run's rows, and each one's figures on plain text. A run that is repeated keeps its place."""
     path = files.results / "runs" / f"{key}.summary.json"
     finished = read_record(path)["finished"] if path.exists() else datetime.now(UTC).isoformat(timespec="seconds")
     checkpoints = filter(None, (row.get("checkpoint") for row in rows))
     contents = {name: Contents(files.results).of(files.results / name) for name in checkpoints}
     record: Row = {"run": key, "finished": finished, "settings": files.settings.values}
+    record["serving"] = files.serving.model_dump()
     record["on_hub"] = [model.subject.name for model in files.models if model.subject.model.commit]
     if files.importance and files.importance.exists():
         record["importance"] = files.importance.relative_to(files.results).as_posix()
-    write_record(path, record | {"rows": rows, "contents": contents})
+    write_record(path, record | {"rows": rows, "plain_text": plain_text, "contents": contents})
 
 
 def run_records(results: Path) -> list[Row]:

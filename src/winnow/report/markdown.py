@@ -18,6 +18,7 @@ def summary_text(
         ("Against the original", findings.changes(model_results), findings.CHANGES_LEGEND),
         ("Why answers failed", findings.reasons(model_results), findings.REASONS_LEGEND),
         ("Fidelity by source", findings.by_source(files, model_results), findings.SOURCES_LEGEND),
+        ("On plain text", findings.plain_text(files, model_results), findings.PLAIN_LEGEND),
         ("Between the models", findings.comparisons(model_results), findings.COMPARISONS_LEGEND),
     ):
         parts += [f"## {title}", markdown_table(table), legend] if table else []

@@ -116,7 +116,7 @@ def _model_result(files: RunFiles, model: ModelFiles) -> ModelResult:
         folder, layout = model.record.parent, files.model.layout
         serving = container.placed(files.serving, folder, sizes)
         result.serving = container.serving_commands(folder, sizes, layout, serving)
-        on_any_host = serving.model_copy(update={"gpu_bytes": 0})
+        on_any_host = serving.model_copy(update={"gpu_bytes": 0, "gpu_share": None})
         result.card_commands = list(container.serving_commands(Path(), sizes, layout, on_any_host).values())
     if sizes:
         result.parameters, result.size_gb = sizes["parameters"], sizes["size_bytes"] / 1e9

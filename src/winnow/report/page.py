@@ -45,11 +45,12 @@ def page_text(
         quality[column + (" (partial)" if files.settings.limit else "")] = partial(_score, column)
     return environment.get_template("page.html").render(
         model=files.model.name,
-        dataset=files.settings.dataset,
+        dataset=", ".join(files.calibration_names.values()),
         advice=all_advice(files, model_results),
         findings=findings,
         model_results=model_results,
         by_source=findings.by_source(files, model_results),
+        plain_text=findings.plain_text(files, model_results),
         overview=findings.overview(rows, model_results),
         legends=findings.legends(files, model_results),
         checkpoints=[(result.subject.label, result.checkpoint) for result in model_results],
@@ -89,13 +90,14 @@ def _usage(files: RunFiles, plans: list[Plan]) -> Iterator[tuple[str, str]]:
     if all(path.exists() for path in files.statistics.values()):
         for source, path in files.statistics.items():
             with safe_open(path, "numpy") as file:
-                counts[source] = np.stack([file.get_tensor(f"statistics.{layer}.count") for layer in layers])
+                routed = [file.get_tensor(f"statistics.{layer}.count") for layer in layers]
+            counts[files.calibration_names[source]] = np.stack(routed)
     else:  # they were deleted to save space
         counts["All sources"] = np.array([plans[0].layers[layer].routed for layer in layers])
     removed = [np.array([~np.isin(experts, plan.layers[layer].keep) for layer in layers]) for plan in plans]
-    for place, (source, routed) in enumerate(counts.items()):
+    for place, (source, tokens) in enumerate(counts.items()):
         marks = {f"removed-{number}-{place}": mask for number, mask in enumerate(removed)}
-        yield source, figures.expert_usage(routed, layers, marks)
+        yield source, figures.expert_usage(tokens, layers, marks)
 
 
 def _losses(original: ModelResult, other: ModelResult) -> Iterator[tuple[str, str, list[tuple[Row, Row]]]]:

@@ -12,7 +12,7 @@ from winnow.report.statistics import Score
 from winnow.report.tables import Row
 
 FIDELITY_COLUMNS = [
-    *("model", "method", "ratio", "format", "source", "use", "tokens", "kl", "kl_p999", "top1_agreement"),
+    *("model", "method", "ratio", "format", "size_gb", "source", "use", "tokens", "kl", "kl_p999", "top1_agreement"),
     *PLAIN_COLUMNS,
     *("answer_kl", "answer_kl_low", "answer_kl_high", "answer_kl_p99", "answer_tokens", "answer_rows"),
     *(f"{kind.name.lower()}_{figure}" for kind in Kind for figure in ("kl", "kl_p99", "tokens")),
@@ -21,7 +21,7 @@ FIDELITY_COLUMNS = [
 ]
 COMPARISON_COLUMNS = ["model", "other", "answer_kl_difference", "answer_kl_difference_low", "answer_kl_difference_high"]
 ANSWER_COLUMNS = [
-    *("model", "method", "ratio", "format", "benchmark", "task_id", "sample"),
+    *("model", "method", "ratio", "format", "size_gb", "benchmark", "task_id", "sample"),
     *("base", "plus", "reason", "detail", "new_tokens", "cut_off", "looping"),
 ]
 
@@ -50,7 +50,7 @@ def summary_rows(files: RunFiles, model_results: list[ModelResult]) -> list[Row]
 def fidelity_rows(files: RunFiles, model_results: list[ModelResult]) -> list[Row]:
     return [
         _identity(result.subject)
-        | {"source": sample.label, "use": sample.use}
+        | {"size_gb": result.size_gb, "source": sample.label, "use": sample.use}
         | result.by_source[sample.label].cells()
         | result.by_source[sample.label].plain_cells(sample.lengths())
         for result in model_results
@@ -70,7 +70,7 @@ def comparison_rows(model_results: list[ModelResult]) -> list[Row]:
 
 def answer_rows(model_results: list[ModelResult]) -> list[Row]:
     return [
-        _identity(result.subject) | {"benchmark": benchmark} | answer
+        _identity(result.subject) | {"size_gb": result.size_gb, "benchmark": benchmark} | answer
         for result in model_results
         for benchmark, answers in result.answers.items()
         for answer in answers

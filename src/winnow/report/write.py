@@ -1,7 +1,7 @@
 """Write every table and the page, from whatever of a run has finished."""
 
 from winnow.prune.checkpoint.plan import Plan
-from winnow.report import experts, history, summary
+from winnow.report import experts, findings, history, summary
 from winnow.report.advice import best_checkpoints
 from winnow.report.cards import update_cards
 from winnow.report.contamination import add_marks
@@ -30,7 +30,7 @@ def write_report(files: RunFiles, run_key: str | None) -> None:
     plans = [(variant, Plan.load(path)) for variant, path in planned.items() if path and path.exists()]
     write_csv(results / "experts.csv", [row for pair in plans for row in experts.expert_rows(*pair)], experts.COLUMNS)
     if run_key:
-        history.remember_run(files, run_key, rows)
+        history.remember_run(files, run_key, rows, [findings.on_plain_text(files, result) for result in model_results])
     history.write_runs(files)
 
     coverage = experts.coverage_notes(plans[0][1]) if plans else []  # all plans come from one observation

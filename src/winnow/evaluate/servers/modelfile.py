@@ -12,6 +12,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from winnow.data.chat.reasoning import REASONING_MARKS
 from winnow.quantise.containers.base import USUAL_CONTEXT
 from winnow.store.checksums import MODELFILE
 from winnow.store.files import write_text
@@ -32,6 +33,7 @@ class _Pieces:
     before_answer: str
     before_question: str
     end: str
+    dropped_reasoning: tuple[str, str] | None = None  # its marks, if the template drops that of earlier answers
 
     def text(self, system: str, turns: Sequence[str]) -> str:
         opening = system.join(self.around_system) if system else self.start
@@ -39,11 +41,14 @@ class _Pieces:
         return opening + "".join(join + turn for join, turn in zip(joins, turns, strict=True)) + self.end
 
     def go_template(self) -> str:
+        # Never rendered. Ollama learns the marks from it, and then keeps an answer's reasoning apart from its text.
+        marks = self.dropped_reasoning
+        reasoning = f"{{{{ if false }}}}{'{{ .Thinking }}'.join(marks)}{{{{ end }}}}" if marks else ""
         return (
             f"{{{{ if .System }}}}{'{{ .System }}'.join(self.around_system)}{{{{ else }}}}{self.start}{{{{ end }}}}"
             '{{ $last := "" }}{{ range .Messages }}{{ if ne .Role "system" }}'
             f'{{{{ if eq .Role "assistant" }}}}{self.before_answer}{{{{ else if $last }}}}{self.before_question}'
-            "{{ end }}{{ .Content }}{{ $last = .Role }}{{ end }}{{ end }}"
+            "{{ end }}" + reasoning + "{{ .Content }}{{ $last = .Role }}{{ end }}{{ end }}"
             f'{{{{ if ne $last "assistant" }}}}{self.end}{{{{ end }}}}'
         ).replace(_DATE, "{{ currentDate }}")
 
@@ -77,8 +82,9 @@ def prompt_format(tokenizer: Any) -> str | None:
 
 
 def _pieces(tokenizer: Any, added_start: str) -> _Pieces | None:
-    def render(system: str, count: int) -> str:
-        messages = [{"role": "assistant" if n % 2 else "user", "content": _TURNS[n]} for n in range(count)]
+    def render(system: str, count: int, before_answers: str = "") -> str:
+        turns = [("assistant", before_answers + turn) if n % 2 else ("user", turn) for n, turn in enumerate(_TURNS)]
+        messages = [{"role": role, "content": content} for role, content in turns[:count]]
         messages[:0] = [{"role": "system", "content": system}] if system else []
         options = {
             "tokenize": False,
@@ -94,9 +100,17 @@ def _pieces(tokenizer: Any, added_start: str) -> _Pieces | None:
         texts = {(system, count): render(system, count) for system in ("", _SYSTEM) for count in (1, 3, 5)}
     except TemplateError:  # such as one that takes no system prompt
         return None
+
+    def is_dropped(marks: tuple[str, str]) -> bool:
+        try:
+            return render("", 3, "winnow-reasoning".join(marks)) == texts["", 3]
+        except TemplateError:  # gpt-oss's takes no marks in an answer, and Ollama parses those by itself
+            return False
+
     if (len(plain), len(with_system)) != (4, 5) or any(
         re.search(r'\{\{|\{$|"""', part) for part in plain + with_system
     ):
         return None
-    pieces = _Pieces(plain[0], (with_system[0], with_system[1]), *plain[1:])
+    dropped = next(filter(is_dropped, REASONING_MARKS.items()), None)
+    pieces = _Pieces(plain[0], (with_system[0], with_system[1]), plain[1], plain[2], plain[3], dropped)
     return pieces if all(pieces.text(system, _TURNS[:n]) == text for (system, n), text in texts.items()) else None

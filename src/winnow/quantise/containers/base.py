@@ -109,6 +109,7 @@ class Serving(BaseModel, frozen=True):
 
     context: int | None = None
     gpu_bytes: float = 0  # of one GPU, where that is known
+    gpu_share: float | None = None  # that vLLM may take of that GPU, where `vram_gb` named less than it has
     gpu_room: float | None = None  # for weights, where the memory was named; 0 if none of it is a GPU's
     limits_host: bool = False
     host_layers: int = 0  # the first, whose experts stay in host memory

@@ -28,10 +28,11 @@ class Safetensors(Container):
         flags = self.gpu_flags(record, layout)
         needed = record["size_bytes"] / (_MOST_FULL * (serving.gpu_bytes or USUAL_GPU_BYTES))
         gpus = min((count for count in flags if count >= needed), default=max(flags, default=1))
-        splitting = [] if serving.gpu_room else flags.get(gpus, [])
+        placing = [] if serving.gpu_room else flags.get(gpus, [])
+        placing += ["--gpu-memory-utilization", f"{serving.gpu_share:g}"] if serving.gpu_share else []
         words = {
             # Without `auto`, vLLM stops if the cache can't hold the longest context that the model knows.
-            "vllm": ["vllm", "serve", str(folder), *splitting, "--max-model-len", str(serving.context or "auto")],
+            "vllm": ["vllm", "serve", str(folder), *placing, "--max-model-len", str(serving.context or "auto")],
             "transformers": ["transformers", "serve", str(folder)],
         }
         return {runtime: shlex.join(words[runtime]) for runtime in self._runtimes(record, layout)}

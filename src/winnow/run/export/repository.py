@@ -5,14 +5,14 @@ from pathlib import Path
 
 from winnow.errors import WinnowError
 from winnow.model.checkpoint.headers import companion_files
-from winnow.quantise.containers.base import USUAL_CONTEXT
+from winnow.quantise.containers.base import USUAL_CONTEXT, Serving
 from winnow.quantise.formats import FORMATS, GGUF
 from winnow.quantise.llama_cpp.loading import file_context_bytes
 from winnow.report.card import card_metadata
 from winnow.report.files import ENDING
 from winnow.report.history import latest_run
 from winnow.report.public_names import hub_name, public_settings
-from winnow.report.repository import IMPORTANCE_FILE, repository_card, worth_publishing
+from winnow.report.repository import IMPORTANCE_FILE, Published, repository_card, worth_publishing
 from winnow.report.tables import Row
 from winnow.run.export.checkpoint import check_checkpoint, copy_gguf, destination, export, public_record
 from winnow.store.checksums import CARD, MODELFILE, RECORD
@@ -26,10 +26,10 @@ def export_run(results: Path, folder: Path) -> tuple[Path, Path]:
     """Make one repository of the latest run's GGUF files, or else of its best model. Return it, and a checkpoint."""
     if not (run := latest_run(results)) or not (made := [row for row in run["rows"] if row.get("checkpoint")]):
         raise WinnowError(f"{results} has no finished run with a smaller model. Finish it, or name a checkpoint.")
-    if not (rows := worth_publishing([row for row in made if FORMATS[row["format"]].container is GGUF])):
-        best = results / read_record(results / ENDING)["checkpoints"][-1]
-        _tell_left_out(made, [best.relative_to(results).as_posix()])
-        return export(best, folder), best
+    best = read_record(results / ENDING)["checkpoints"]
+    if not (rows := worth_publishing([row for row in made if FORMATS[row["format"]].container is GGUF], best)):
+        _tell_left_out(made, best[-1:])
+        return export(results / best[-1], folder), results / best[-1]
     _tell_left_out(made, [row["checkpoint"] for row in rows])
     for row in rows:
         check_checkpoint(results / row["checkpoint"])
@@ -42,7 +42,8 @@ def export_run(results: Path, folder: Path) -> tuple[Path, Path]:
     records = {row["checkpoint"]: read_record(results / row["checkpoint"] / RECORD) for row in rows}
     first, record = results / min(records), records[min(records)]
     copy = destination(first, folder, hub_name({"settings": public_settings(record) | _WHOLE_LADDER}))
-    context, files, modelfiles = run["settings"].get("context") or USUAL_CONTEXT, {}, []
+    serving, files, modelfiles = Serving(**run.get("serving", {})), {}, []
+    context = serving.context or USUAL_CONTEXT
     with whole_folder(copy) as draft:
         check_free_space(copy, sum(record["size_bytes"] for record in records.values()))
         projector = [record["quantisation"]["mmproj"]] if "mmproj" in record["quantisation"] else []
@@ -51,9 +52,9 @@ def export_run(results: Path, folder: Path) -> tuple[Path, Path]:
             source = results / name / record["quantisation"]["file"]
             if (draft / f"{source.stem}.{RECORD}").exists():
                 raise WinnowError(f"Two of the run's files are called {source.name}. Export each checkpoint alone.")
-            files[name] = copy_gguf(source, draft), record
+            files[name] = Published(copy_gguf(source, draft), record, GGUF.placed(serving, source.parent, record))
             write_record(draft / f"{source.stem}.{RECORD}", public_record(record))
-            if files[name][0] == source.name and source.with_name(MODELFILE).exists():
+            if files[name].file == source.name and source.with_name(MODELFILE).exists():
                 modelfiles.append(f"{source.stem}.{MODELFILE}")
                 shutil.copyfile(source.with_name(MODELFILE), draft / modelfiles[-1])
         if "importance" in run:

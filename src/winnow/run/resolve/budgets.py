@@ -56,7 +56,7 @@ def resolve_budgets(settings: Settings, model: Original, devices: Devices, pins:
         found = {size: candidates(settings, size, model, pins) for size in sorted(settings.fit_gb)}
         notices = dict.fromkeys(notice for _, some in found.values() for notice in some)
         return Budgets({size: variants for size, (variants, _) in found.items()}, serving, list(notices))
-    rooms = _rooms(settings, model, _vram_bytes(settings, devices), pins)
+    rooms = _rooms(settings, model, vram := _vram_bytes(settings, devices), pins)
     context, room = max(rooms.items())
     fit_gb = math.floor(room.total / 1e6) / 1e3
     try:
@@ -65,12 +65,16 @@ def resolve_budgets(settings: Settings, model: Original, devices: Devices, pins:
         raise WinnowError(_refusal(settings, rooms, error)) from None
     notice = f"{_named(settings)} leaves {fit_gb:g} GB for the weights, with a context of {context:,} tokens."
     placed = {"context": context, "gpu_room": room.gpu or 0, "limits_host": room.host is not None}
+    if vram and vram < devices.memory_bytes:
+        placed["gpu_share"] = math.floor(1000 * _VLLM_SHARE * vram / devices.memory_bytes) / 1000
     return Budgets({fit_gb: variants}, serving.model_copy(update=placed), [notice, *size_notices])
 
 
 def _vram_bytes(settings: Settings, devices: Devices) -> float | None:
     if settings.vram_gb != "auto":
         return settings.vram_gb and 1e9 * settings.vram_gb
+    if ":" in (settings.device or ""):
+        raise WinnowError(f"vram_gb=auto can't be used with device={settings.device}. Give that GPU's gigabytes.")
     if not devices.memory_bytes:
         raise WinnowError("vram_gb=auto: this host has no GPU whose memory torch can read. Give the gigabytes.")
     return devices.memory_bytes

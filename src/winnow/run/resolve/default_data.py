@@ -24,6 +24,8 @@ def default_data(config: Mapping[str, Any]) -> tuple[dict[str, Any], str | None]
     quick_start = _recipe("quick-start")
     if config.get("model") == quick_start["model"]:
         keys = {key: value for key, value in quick_start.items() if key == "dataset" or key not in config}
+        if any(none_if_default(config.get(key)) for key in ("fit_gb", "vram_gb", "ram_gb")):
+            keys.pop("heldout", None)  # too few rows to choose among candidates by
         listed = " ".join(f"{key}={value}" for key, value in keys.items())
         return keys, f"This is the quick start, with {listed}. For a model to use, name more text in `dataset`."
     mix = ",".join(map(str, general_mix()))

@@ -110,13 +110,16 @@ def candidates(settings: Settings, fit_gb: float, model: Original, pins: Pins) -
     fitting = (next((item for item in variants if loaded_bytes(item) <= 1e9 * fit_gb), None) for variants in series)
     if not (best_fits := list(dict.fromkeys(filter(None, fitting)))):
         least = min((variant for variants in series for variant in variants), key=loaded_bytes)
-        limits = ", ".join(f"`{key}`" for key in ("ratio", "format") if key in given) or f"runtime={settings.runtime}"
+        keys = (f"`{key}`" for key in ("ratio", "format", "tensor_types") if key in given and getattr(settings, key))
+        limits = ", ".join(keys) or f"runtime={settings.runtime}"
         decoded = ", which transformers decodes as it loads" if loaded_bytes(least) > least.predicted_bytes else ""
         fact = (
             f"the smallest that can be had is {_rounded_up(loaded_bytes(least) / 1e9):g} GB, with {least.experts} of "
             f"{layout.experts} experts in {least.format}{decoded}"
         )
         raise TooLarge(fit_gb, loaded_bytes(least), fact, limits)
+    if settings.tensor_types and "ratio" not in given and all(variant.steps for variant in best_fits):
+        _check_pins_cost_no_experts(settings, fit_gb, model, pins)
     if any(not variant.steps and not variant.is_quantised for variant in best_fits):
         return [], [f"The original fits in fit_gb={fit_gb:g} as it is, so no smaller model is made."]
     grown = [_grown(item, sizes[item.format], budget) for item in best_fits if not item.stored_as.has_any_size]
@@ -131,6 +134,17 @@ def candidates(settings: Settings, fit_gb: float, model: Original, pins: Pins) -
             f"fit_gb tries only ratio={settings.ratio}. Unset `ratio`, or add 0, to try keeping every expert."
         )
     return sorted(dict.fromkeys([*filled, *named]), key=lambda variant: bool(variant.steps)), notices
+
+
+def _check_pins_cost_no_experts(settings: Settings, fit_gb: float, model: Original, pins: Pins) -> None:
+    """Raise if every expert would fit without `tensor_types`."""
+    unpinned, _ = candidates(settings.model_copy(update={"tensor_types": {}}), fit_gb, model, pins)
+    if any(not variant.steps for variant in unpinned):
+        named = ",".join(map("=".join, settings.tensor_types.items()))
+        raise WinnowError(
+            f"tensor_types={named}: with these types, {fit_gb:g} GB no longer hold every expert. Pin smaller types, "
+            "or set `ratio` to remove some."
+        )
 
 
 def _among_formats(

@@ -47,8 +47,8 @@ def _next_steps(pipeline: Pipeline) -> str:
     folder, steps = shlex.quote(str(checkpoint.location)), []
     if checkpoint.variant.stored_as.container.in_engine:
         steps.append(f"winnow chat {folder}")
-    is_ladder = len(best) > 1 and checkpoint.needs_llama_cpp
-    steps.append(f"winnow export {shlex.quote(str(pipeline.results)) if is_ladder else folder} FOLDER")
+    exported = shlex.quote(str(pipeline.results)) if checkpoint.needs_llama_cpp else folder  # that card has the rivals
+    steps.append(f"winnow export {exported} FOLDER")
     if not pipeline.run.budgets:
         steps.append("fit_gb=GIGABYTES, to find the best mix of fewer experts and fewer bits for that size")
     return "\n  ".join(["\nTo try next:", *steps])

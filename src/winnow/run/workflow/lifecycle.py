@@ -11,6 +11,7 @@ from winnow.engine.processes import mark_as_run
 from winnow.errors import WinnowError
 from winnow.evaluate.servers.secrets import masked, public_argument
 from winnow.progress import tell
+from winnow.quantise.formats import FORMATS
 from winnow.run.config.configure import configure, only_inspects, only_looks
 from winnow.run.config.settings import load_settings
 from winnow.run.forecast import (
@@ -47,6 +48,8 @@ def start(config: dict[str, Any], workflow: Any, config_files: Sequence[Path] = 
         settings = load_settings(config)
         if settings.has_budget:
             tell("Working out which models fit, from the original's config. The first time, this can take a minute.")
+        elif any(FORMATS[name].container.programs for name in settings.format):
+            tell("Checking the model against llama.cpp. The first time, this can take a minute.")
         with discarding_writes() if only_looks(workflow) else nullcontext():
             run = resolve(settings, reads_data=not only_inspects())
         _hide_secrets(workflow)

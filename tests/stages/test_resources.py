@@ -172,6 +172,14 @@ def test_a_gguf_files_fidelity_requests_the_gpus_and_memory_that_hold_the_file(p
     assert of_file.gpus == 2 and of_file.host_bytes > 32 * GB and job.resources(built.hardware()).gpus == 1
 
 
+def test_scoring_a_gguf_file_on_a_cpu_requests_memory_for_that_file_and_not_the_whole_host(pipeline):
+    built = pipeline(QWEN, device="cpu", max_memory_gb=500)
+    job = built.jobs("generate")[-1]
+    variant = job.subject.variant.model_copy(update={"format": "Q2_K", "predicted_bytes": 11 * GB})
+    of_file = replace(job, subject=job.subject.model_copy(update={"variant": variant}))
+    assert 11 * GB < of_file.shard_resources(built.hardware(), 1).host_bytes < 22 * GB
+
+
 def test_shards_share_the_hosts_memory_and_spill_the_rest(pipeline):
     limits = {"max_memory_gb": 16, "max_host_memory_gb": 32, "dataset": "python-stdlib:24576"}
     built = pipeline(QWEN, gpus=4, **limits)

@@ -87,7 +87,10 @@ class Scoring(SubjectStage):
         """Return the resources of a job that takes as long as reading the weights `passes` times from disk."""
         gpus = self.gpus(hardware)
         needs = self._needs(hardware, gpus)
-        if self.command:  # a worker for each GPU, its scheduler and its API server
+        if self.subject.is_gguf:  # one process, with caches for a few answers
+            device_bytes = min(needs.device_bytes, math.ceil(CACHE_ROOM * self._least_bytes(hardware)))
+            needs = replace(needs, device_bytes=device_bytes, host_bytes=_SERVER_PROCESS_BYTES)
+        elif self.command:  # a worker for each GPU, its scheduler and its API server
             needs = replace(needs, host_bytes=(gpus + 2) * _SERVER_PROCESS_BYTES)
         minutes = (1 + hardware.slowdown * passes) * reading_minutes(self._least_bytes(hardware))
         return on_device(hardware, needs, minutes, gpus)

@@ -197,3 +197,15 @@ def test_general_text_decides_between_level_models_and_a_narrow_winner_is_called
     for result, passes in zip(results[1:], (90, 0), strict=True):
         result.scores = {"smoke": Score.of_tasks([1] * passes + [0] * (100 - passes))}
     assert not re.search("all-rounder|within noise", advice(files, results)[0])
+
+
+@pytest.mark.parametrize(("other_kl", "end"), [(1.05, ", and 1.5 times on other kinds of text."), (None, ".")])
+def test_a_lead_over_a_rival_is_given_with_the_standing_on_other_text(other_kl, end):
+    files, (original, ours, rival) = candidates(ours=(0,), rival=(0,))
+    original.subject.method, ours.subject.method = "baseline", "none"
+    rival.subject.method, rival.subject.variant = "compare", None
+    ours.fidelity, rival.fidelity = divergence_near(0.1, 0), divergence_near(0.4, 1)
+    if other_kl:
+        ours.off_calibration, rival.off_calibration = divergence_near(other_kl, 0), divergence_near(0.7, 1)
+    headline = advice(files, [original, ours, rival])[0]
+    assert headline.endswith(f"It has 0.25 times the answer KL of rival, which takes {rival.size_gb:.3g} GB{end}")

@@ -1,5 +1,6 @@
 """Say which model to ship, or else what to try."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -206,14 +207,23 @@ def _figures(files: RunFiles, result: ModelResult, model_results: list[ModelResu
     """Return the sentences that must go with a model's name: its KL, on other text too, beside a known model's."""
     if not (own := result.answer_kl) or not own.value:
         return _tool_calls(result)
-    rivals = [
-        f"It has {float(f'{own.value / kl.value:.2g}'):,g} times the answer KL of {rival.subject.label}, which takes "
-        f"{rival.size_gb:.3g} GB."
-        for rival in model_results
-        if rival.subject.method == "compare" and rival is not result and (kl := rival.answer_kl) and kl.value
-    ]
+    compared = (other for other in model_results if other.subject.method == "compare" and other is not result)
+    rivals = [sentence for rival in compared for sentence in _against(result, own.value, rival)]
     sentences = [*_on_other_text(result, own.value, _qualified(files, model_results)), *(rivals or [_SCALE])]
     return f" {' '.join(sentences)}{_tool_calls(result)}"
+
+
+def _against(result: ModelResult, own: float, rival: ModelResult) -> Iterator[str]:
+    """Set a model's KL beside a rival's, on both kinds of text, since it may lead on one alone."""
+
+    def times(ratio: float) -> str:
+        return f"{float(f'{ratio:.2g}'):,g} times"
+
+    if (kl := rival.answer_kl) and kl.value:
+        named = f"{rival.subject.label}, which takes {rival.size_gb:.3g} GB"
+        ours, theirs = _other_text_kl(result), _other_text_kl(rival)
+        other = f", and {times(ours / theirs)} on other kinds of text" if theirs and ours + theirs < math.inf else ""
+        yield f"It has {times(own / kl.value)} the answer KL of {named}{other}."
 
 
 def _on_other_text(result: ModelResult, own: float, alternatives: list[ModelResult]) -> Iterator[str]:

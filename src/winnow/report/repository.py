@@ -70,7 +70,7 @@ def repository_card(
     shown_rows = [row for row in rows if row.get("checkpoint") in files or row["method"] in ("baseline", "compare")]
     plain = [
         {"File": title(row), "Text": source} | figures
-        for row, by_source in zip(rows, run.get("plain_text", ()), strict=False)
+        for row, by_source in zip(rows, run["plain_text"], strict=True)
         for source, figures in by_source.items()
         if row in shown_rows
     ]
@@ -116,4 +116,4 @@ def _figure(row: Row, column: str) -> str | None:
 
 def _rival(name: str, run: Row) -> str:
     """Return the name of a model in `compare`, without its folders if it is local."""
-    return f"For comparison: {name if name in run.get('on_hub', ()) else Path(name).name}"
+    return f"For comparison: {name if name in run['on_hub'] else Path(name).name}"

@@ -31,14 +31,14 @@ def context_bytes(outline: Outline, contexts: Iterable[int]) -> list[int]:
     """Return what llama.cpp's caches and buffers take for one conversation of each length."""
     with tempfile.TemporaryDirectory() as scratch:
         outline.write_sparse(path := Path(scratch) / "outline.gguf")
-        shapes = {tensor.name: tensor.shape for tensor in outline.tensors}
-        return [_beside_weights(load_outline(path, outline, context), shapes) for context in contexts]
+        blas_bytes = _blas_bytes({tensor.name: tensor.shape for tensor in outline.tensors})
+        return [_beside_weights(load_outline(path, outline, context), blas_bytes) for context in contexts]
 
 
 def file_context_bytes(path: Path, context: int) -> int:
     """Return the same for a finished file."""
     shapes = {tensor.name: tuple(map(int, tensor.shape)) for tensor in open_gguf(path).tensors}
-    return _beside_weights(_load(path, context, []), shapes)
+    return _beside_weights(_load(path, context, []), _blas_bytes(shapes))
 
 
 def _load(path: Path, context: int, overrides: list[str]) -> str:
@@ -50,21 +50,20 @@ def _load(path: Path, context: int, overrides: list[str]) -> str:
     return retrying(run_tool, [find_program("llama-fit-params"), "--model", path, *options], failure)
 
 
-def _beside_weights(printed: str, shapes: Mapping[str, tuple[int, ...]]) -> int:
+def _beside_weights(printed: str, blas_bytes: int) -> int:
     if not (line := _HOST_LINE.search(printed)):
         raise WinnowError(
             "llama-fit-params gives its memory in a form that Winnow can't read. Install the llama.cpp that "
             "docs/gguf.md names."
         )
     caches, buffers = (2**20 * (int(size) + 1) for size in line.groups())  # it rounds both down
-    if not _has_blas():
-        return caches + buffers
-    # BLAS shares the CPU's compute buffer, which llama-fit-params counts for both. It also decodes each of a layer's
-    # matrices to float32, but not the experts, in a buffer that nothing counts.
-    decoded = (4 * math.prod(shape) for name, shape in shapes.items() if name.startswith("blk.") and len(shape) == 2)
-    return caches + buffers // 2 + max(decoded)
+    # BLAS shares the CPU's compute buffer, which llama-fit-params counts for both.
+    return caches + (buffers // 2 + blas_bytes if blas_bytes else buffers)
 
 
-def _has_blas() -> bool:
+def _blas_bytes(shapes: Mapping[str, tuple[int, ...]]) -> int:
+    """Return the buffer in which BLAS decodes a layer's matrices, but not the experts, or 0 for a build without it."""
     devices = run_tool([find_program("llama-fit-params"), "--list-devices"], "llama.cpp can't list its devices.")
-    return bool(re.search(r"^ *BLAS:", devices, re.MULTILINE))
+    if not re.search(r"^ *BLAS:", devices, re.MULTILINE):
+        return 0
+    return max(4 * math.prod(shape) for name, shape in shapes.items() if name.startswith("blk.") and len(shape) == 2)

@@ -42,7 +42,7 @@ def export_run(results: Path, folder: Path) -> tuple[Path, Path]:
     records = {row["checkpoint"]: read_record(results / row["checkpoint"] / RECORD) for row in rows}
     first, record = results / min(records), records[min(records)]
     copy = destination(first, folder, hub_name({"settings": public_settings(record) | _WHOLE_LADDER}))
-    serving, files, modelfiles = Serving(**run.get("serving", {})), {}, []
+    serving, files, modelfiles = Serving(**run["serving"]), {}, []
     context = serving.context or USUAL_CONTEXT
     with whole_folder(copy) as draft:
         check_free_space(copy, sum(record["size_bytes"] for record in records.values()))

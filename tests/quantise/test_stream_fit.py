@@ -64,3 +64,22 @@ def test_a_change_is_made_only_if_it_helps_on_the_checking_sequences(model_type,
     assert torch.equal(module.down_proj, down)
     module.down_proj.add_(change.mT if module.is_transposed else change)
     assert error_left() < 0.97 * before if checking_sign == 1 else not change.any()
+
+
+def test_one_huge_error_in_each_sequence_changes_the_experts_no_more_than_the_usual_ones():
+    """An attention sink's error is like that. To mend it, an expert of Granite would move by five times its size."""
+
+    def change(first_tokens_factor):
+        def push(batch):
+            usual = (batch.hidden.std() / 10 * torch.arange(32).cos()).expand_as(batch.hidden).clone()
+            usual[:, 0] *= first_tokens_factor
+            return usual
+
+        step, _steps = second_step(tiny.runner(tiny.shared("granitemoe"), batch_tokens=256), push)
+        errors, (_, routed) = entering_errors(step), gather_inputs(step, [], WEIGHTS)
+        step.original.advance()
+        ((_, found),) = fitted_changes(step, routed, errors, WEIGHTS, [range(8)])
+        return found
+
+    usual, with_sinks = change(1), change(1000)
+    assert (with_sinks - usual).norm() < 0.5 * usual.norm()

@@ -184,10 +184,14 @@ def relative_weights(batch: Batch, weights: Tensor) -> Tensor:
     A stream's size counts up to a multiple of its sequence's median. Otherwise an attention sink, whose stream is huge,
     would count for nothing in the late layer that must cancel it.
     """
-    sizes = batch.hidden.flatten(2).float().square().mean(2)
-    ordered = sizes.masked_fill(~batch.mask, torch.inf).sort(1).values
-    sizes = sizes.minimum(_MOST_SIZE * ordered.gather(1, batch.mask.sum(1, keepdim=True) // 2))
+    sizes = capped(batch.hidden.flatten(2).float().square().mean(2), batch.mask)
     return batch.without_padding(batch.part_of(weights) / sizes.clamp(min=1e-12))
+
+
+def capped(squares: Tensor, mask: Tensor) -> Tensor:
+    """Return tokens' squared sizes [sequences, length], each at most a multiple of its sequence's median."""
+    ordered = squares.masked_fill(~mask, torch.inf).sort(1).values
+    return squares.minimum(_MOST_SIZE * ordered.gather(1, mask.sum(1, keepdim=True) // 2))
 
 
 def _mean_diagonal(matrix: Tensor) -> Tensor:

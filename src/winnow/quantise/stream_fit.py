@@ -13,10 +13,11 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from winnow.engine.batch import Batch
 from winnow.engine.offload import Offloaded, Table
 from winnow.engine.sweep import Step
 from winnow.prune.refit.ridge import DAMPING
-from winnow.quantise.hessians import RoutedInputs, relative_weights
+from winnow.quantise.hessians import RoutedInputs, capped, relative_weights
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ def entering_errors(step: Step) -> Offloaded | None:
         return None
     errors = Table(step.runner.offload, sum(len(batch.real) for batch in step.batches))
     for batch, original in zip(step.batches, step.original.batches, strict=True):
-        error = batch.without_padding(original.hidden - batch.hidden)
+        error = _bounded_errors(batch, original)
         errors.append(error.view(len(error), -1, width).mean(1) * (batch.source != _CHECKING))
     return errors.stored
 
@@ -71,7 +72,7 @@ def _best_step_size(step: Step, moved: Tensor, weights: Tensor) -> float:
     sums = torch.zeros(2, 2, device=moved.device)
     for before, after, original in zip(still.batches, tried.batches, step.original.batches, strict=True):
         if before.source == _CHECKING:
-            gaps = [before.without_padding(other.hidden - before.hidden).flatten(1) for other in (after, original)]
+            gaps = before.without_padding(after.hidden - before.hidden).flatten(1), _bounded_errors(before, original)
             scaled = (torch.stack(gaps).float() * relative_weights(original, weights).sqrt()[:, None]).flatten(1)
             sums += scaled @ scaled.T
     (effect, shared), (_, error) = sums.tolist()
@@ -84,3 +85,15 @@ def _best_step_size(step: Step, moved: Tensor, weights: Tensor) -> float:
         1 - shared**2 / effect / error,
     )
     return shared / effect
+
+
+def _bounded_errors(batch: Batch, original: Batch) -> Tensor:
+    """Return what each token's stream lacks of the original's, scaled down where that is far more than usual: [T, D].
+
+    An attention sink's error can be a thousand times that of other tokens, and harmless beside its huge stream. To mend
+    it, its experts would change by more than their own size, which ruins them for text that calibration lacks.
+    """
+    errors = (original.hidden - batch.hidden).flatten(2)
+    squares = errors.float().square().mean(2)
+    shares = (capped(squares, batch.mask) / squares.clamp(min=1e-30)).sqrt()
+    return batch.without_padding(errors * shares[..., None].to(errors.dtype))

@@ -32,6 +32,7 @@ class RoundGguf(GgufCheckpoint):
     tensor_types: list[tuple[str, str]]
 
     name = "round_gguf"
+    version = 2
     resumes = True
 
     def recorded_settings(self) -> dict[str, Any]:

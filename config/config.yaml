@@ -23,6 +23,8 @@ model: ibm-granite/granite-3.1-1b-a400m-instruct
 # model keeps what this data exercises, so mix in all that you need. `auto` is the 512 sequences of config/general.yaml,
 # from the Hub. For the default model it is the quick start, config/quick-start.yaml, which also shortens `seq_len`.
 # dataset: auto
+# Whether `reconstruct` also reads a little built-in general text, so that the model keeps more of what `dataset` lacks.
+# add_general_text: true
 # Which column is which, where docs/data.md has no such shape: {prompt: title, response: story}, or that per source.
 # columns: {}
 # What a row of a text file is: a line, a paragraph or the file.

@@ -88,9 +88,9 @@ OTHER_VALUES = {
     "format": "fp8",
     "chat_template": "none",
 }
-# See below, test_fit and test_budgets.
+# See below, test_fit, test_budgets and test_added_text.
 NOT_IN_THAT_RUN = (
-    *("revision", "tolerance", "runtime", "quantiser", "tensor_types"),
+    *("revision", "tolerance", "runtime", "quantiser", "tensor_types", "add_general_text"),
     *("fit_gb", "vram_gb", "ram_gb", "context"),
 )
 MACHINE_VALUES = {

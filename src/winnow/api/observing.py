@@ -4,10 +4,10 @@ import os
 import tempfile
 import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,7 +30,7 @@ from winnow.store.pins import Pins
 
 _DATASET_OPTIONS = (
     *("seq_len", "batch_size", "packing", "columns", "text_rows", "max_download_gb"),
-    *("decontaminate", "benchmark_data", "batch_tokens", "chat_template"),
+    *("decontaminate", "benchmark_data", "batch_tokens", "chat_template", "add_general_text"),
 )
 _BATCH_TOKENS = 4096  # a loaded model has little memory to spare
 
@@ -46,11 +46,17 @@ class Observation:
     _weights_in_probe: ProbeWeights | None  # None for batches, whose answers are not known
     _record: dict[str, Any]  # the entries of winnow.json that say what was observed
     _chat_template: str | None = None
+    _with_added_text: "Observation | None" = None  # if `add_general_text` added any
 
     @property
     def routed_tokens(self) -> dict[int, list[int]]:
         """By decoder layer index, the tokens that each expert saw."""
         return {index: seen.statistics.count.tolist() for index, seen in self._layers.items()}
+
+
+class _Mix(NamedTuple):
+    sources: dict[str, Weighted]
+    record: dict[str, Any]
 
 
 def observe(
@@ -73,27 +79,35 @@ def observe(
     given = {"model": str(folder), "trust_remote_code": has_code, "seed": seed, **options}
     if not isinstance(probe_tokens, int) or probe_tokens < 1:
         raise WinnowError(f"probe_tokens={probe_tokens}: give a whole number above 0.")
-    template = TemplateChoice()
+    template, is_spec = TemplateChoice(), isinstance(batches, str)
     if isinstance(batches, str):
         settings = load_settings(given | {"dataset": batches})
-        calibration, template, record = _drawn(settings, original)
-        sources = [list(tokens.split(settings.batch_tokens or _BATCH_TOKENS)) for tokens, _ in calibration]
+        mixes, template = _drawn(settings, original)
+        most = settings.batch_tokens or _BATCH_TOKENS
+        sources = {name: list(tokens.split(most)) for name, (tokens, _) in mixes[-1].sources.items()}
     elif options:
         raise WinnowError(f"{min(options)} applies only to a dataset spec. Leave it out, or give one for `batches`.")
     else:
         settings = load_settings(given | {"dataset": "batches:1"})
-        sources = [checked_batches(batches, original.layout.vocabulary)]
-        calibration = [Weighted.evenly(_padded_on_the_right(sources[0]))]
-        record = {"settings": {"seed": settings.seed}}
+        sources = {"batches": checked_batches(batches, original.layout.vocabulary)}
+        evenly = Weighted.evenly(_padded_on_the_right(sources["batches"]))
+        mixes = [_Mix({"batches": evenly}, {"settings": {"seed": settings.seed}})]
     decoder_layers(model, original)  # which refuses another class
     require_stored_weights(model, original)
     is_local = Path(model.name_or_path).expanduser().is_dir()
-    record["settings"] |= {"model": model.name_or_path} | ({} if is_local else {"revision": folder.name})
-    record["settings"] |= {"dtype": str(model.dtype).removeprefix("torch."), "probe_tokens": probe_tokens}
+    used = {"model": model.name_or_path} | ({} if is_local else {"revision": folder.name})
+    used |= {"dtype": str(model.dtype).removeprefix("torch."), "probe_tokens": probe_tokens}
     use_experts_interface(model)
-    seen = reduce(_added, (_watch(model, original, source, probe_tokens, settings.seed) for source in sources))
-    in_probe = weights_in_probe(calibration, probe_tokens, settings.seed) if isinstance(batches, str) else None
-    return Observation(model, original, seen, calibration, in_probe, record, template.chat_template)
+    seen = {name: _watch(model, original, source, probe_tokens, settings.seed) for name, source in sources.items()}
+
+    def observation(mix: _Mix) -> Observation:
+        layers, calibration = reduce(_added, map(seen.__getitem__, mix.sources)), list(mix.sources.values())
+        in_probe = weights_in_probe(calibration, probe_tokens, settings.seed) if is_spec else None
+        record = mix.record | {"settings": mix.record["settings"] | used}
+        return Observation(model, original, layers, calibration, in_probe, record, template.chat_template)
+
+    named, *with_added_text = map(observation, mixes)
+    return replace(named, _with_added_text=next(iter(with_added_text), None))
 
 
 def decoder_layers(model: Any, original: Weights) -> dict[int, Any]:
@@ -103,7 +117,8 @@ def decoder_layers(model: Any, original: Weights) -> dict[int, Any]:
         raise WinnowError(f"Load the model as {type(original.architecture.model).__name__}.") from error
 
 
-def _drawn(settings: Settings, original: Weights) -> tuple[list[Weighted], TemplateChoice, dict[str, Any]]:
+def _drawn(settings: Settings, original: Weights) -> tuple[list[_Mix], TemplateChoice]:
+    """Return the spec's sources, and then the same with the added text, if there is any."""
     if any(source.name == self_generated.NAME for source in parse_spec(settings.dataset)):
         raise WinnowError(
             f"{self_generated.NAME} would load the model a second time. Run `winnow sample` with it, and give the "
@@ -113,11 +128,14 @@ def _drawn(settings: Settings, original: Weights) -> tuple[list[Weighted], Templ
         template = choose_template(settings.chat_template, settings.model, None, Pins(Path(results)))
         if template.lacks_template:
             warnings.warn(base_model_notice(settings.model), stacklevel=3)
-        token_files, record = draw_calibration(settings, original.layout, Path(results))
-        for source, path in token_files.items():
+        named, every = draw_calibration(settings, original.layout, Path(results))
+        for source, path in named.token_files.items():
             for text in read_tensor_record(path)["warnings"]:
                 warnings.warn(f"{source}: {text}.", stacklevel=3)
-        return load_weighted(dict.fromkeys(token_files.values(), 1.0)), template, record
+        return [
+            _Mix(dict(zip(files, load_weighted(dict.fromkeys(files.values(), 1.0)), strict=True)), record)
+            for files, record in ([named] if named == every else [named, every])
+        ], template
 
 
 def _padded_on_the_right(batches: list[Tokens]) -> Tokens:

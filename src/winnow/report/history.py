@@ -10,6 +10,7 @@ from winnow.store.files import read_record, write_record
 
 _SETTINGS = (
     *("revision", "chat_template", "dtype", "dataset", "batch_size", "seq_len", "packing", "seed", "source_weights"),
+    "add_general_text",
     *("fit_gb", "vram_gb", "ram_gb", "context", "runtime", "quantiser", "tensor_types"),
     *("multiple_of", "protect", "merge_keep_router", "probe_tokens", "refit_tokens", "mtp"),
     *("heldout", "off_calibration", "limit", "server_command"),

@@ -9,6 +9,7 @@ from winnow.evaluate.code.benchmarks import RELEASES, GenerationOptions
 from winnow.evaluate.harness.options import TaskOptions
 from winnow.evaluate.subjects import Subject, Variant
 from winnow.model.resolved import Model
+from winnow.prune.methods.catalog import find_method
 from winnow.quantise.formats import GGUF
 from winnow.run.config.settings import HARNESS_OPTIONS, Settings
 from winnow.run.recipe import recipe
@@ -54,8 +55,8 @@ class Graph:
 
         # Sorted, so that the order of a spec changes nothing, not even rounding.
         self.samples = sorted(map(self._calibration_sample, run.sources), key=lambda sample: sample.key)
-        weighted = ((sample, settings.source_weights.get(sample.title, 1.0)) for sample in self.samples)
-        self.calibration = Calibration({sample: weight for sample, weight in weighted if weight})
+        self.named_samples = [sample for sample in self.samples if not sample.source.is_added]
+        self.calibration = self._weighted(self.named_samples)
         self.heldout = [self._heldout(source, "heldout" if settings.heldout else None) for source in run.heldout]
         self.heldout += [self._heldout(source, "off_calibration") for source in run.off_calibration]
         self.checks += [self.harness_data] if run.harness else []
@@ -88,7 +89,7 @@ class Graph:
 
     def steps(self, variant: Variant) -> list[Step]:
         """Return a pruned variant's plan, and what follows it."""
-        host, settings, tokens = self.host, self.settings, self.calibration
+        host, settings, tokens = self.host, self.settings, self._weighted(self._samples_of(variant))
         options = self._settings("source_weights", "protect", "multiple_of", "mtp", "merge_keep_router")
         plan = PlanVariant(host, variant.first_steps(1), self.weights, self.statistics, tokens, **options)
         if "refit" not in variant.steps:
@@ -105,6 +106,14 @@ class Graph:
         if subject.method == "compare":
             return FetchCompared(self.host, subject.model, waits_for={"checks": self.checks})
         return self.weights
+
+    def _samples_of(self, variant: Variant) -> list[SampleCalibration]:
+        """Return the samples of a pruned variant's plan and refit."""
+        return self.samples if find_method(variant.method).reads_added_text else self.named_samples
+
+    def _weighted(self, samples: list[SampleCalibration]) -> Calibration:
+        weights = {sample: self.settings.source_weights.get(sample.title, 1.0) for sample in samples}
+        return Calibration({sample: weight for sample, weight in weights.items() if weight})
 
     def _fetch_gguf(self, model: Model) -> FetchGguf:
         return FetchGguf(self.host, model, self.tokenizer, waits_for={"checks": self._data_checks})
@@ -128,14 +137,14 @@ class Graph:
             share_of_choice = self.settings.has_budget / len(self.run.heldout)
             sequences = SampleHeldout.default_sequences(sequences, self.settings.packing, share_of_choice)
         drawing = self._drawing(source, sequences, is_heldout=True)
-        if source.kind == "general":  # its few rows are a sequence each, whatever the run's settings
-            drawing |= {"sequences": source.spec.count, "packing": False}
-        return SampleHeldout(**drawing, calibration=self.samples, count_setting=count_setting)
+        return SampleHeldout(**drawing, calibration=self.named_samples, count_setting=count_setting)
 
     def _drawing(self, source: Source, sequences: int, is_heldout: bool) -> dict[str, Any]:
         """Return the fields that both kinds of sample have."""
         host, settings, rows, generated = self.host, self.settings, None, None
         options = self._settings("seq_len", "packing", "seed")
+        if source.is_added or (is_heldout and source.kind == "general"):  # each of their few rows is a sequence
+            sequences, options["packing"] = source.spec.count, False
         if source.kind == "hub":
             rows = FetchRows(host, source, source.spec.count * settings.batch_size, settings.seq_len, settings.seed)
         if source.kind == "generated":
@@ -174,7 +183,7 @@ class Graph:
 
     def _unquantised(self, variant: Variant) -> WriteCheckpoint:
         is_for_vllm = any("vllm" in other.stored_as.container.runtimes for other in self.run.variants)
-        described = recipe(self.settings, self.run.model, self.samples)
+        described = recipe(self.settings, self.run.model, self._samples_of(variant))
         return WriteCheckpoint(self.host, variant, self.weights, self.steps(variant), is_for_vllm, recipe=described)
 
     def _fidelity(self, subject: Subject, reference: FidelityReference) -> Fidelity:

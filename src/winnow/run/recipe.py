@@ -22,7 +22,7 @@ def recipe(settings: Settings, model: Model, samples: Sequence[SampleCalibration
     if sources:
         has_text = any(data_format(file) == "text" for source in sources for file in source.files)
         limits = [source.max_download_gb for source in sources if source.kind == "hub"]
-        used["dataset"] = ",".join(str(source.spec) for source in sources)
+        used["dataset"] = ",".join(str(source.spec) for source in sources if not source.is_added)
         used["decontaminate"] = sorted({name for source in sources for name in source.decontaminate})
         used |= {"columns": settings.columns} if settings.columns else {}
         used |= {"text_rows": settings.text_rows} if has_text else {}

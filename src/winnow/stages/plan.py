@@ -39,9 +39,15 @@ class PlanVariant(Step):
     def method(self) -> Method:
         return find_method(self.variant.method)
 
+    @property
+    def _observed(self) -> ObserveSources:
+        """The observation without the added text, if only the run's other methods read that."""
+        samples = [sample for sample in self.statistics.tokens if sample in self.tokens or not sample.source.is_added]
+        return replace(self.statistics, tokens=samples)
+
     def decided_by(self) -> list[object]:
         weighting = where_set({"method version": self.method.weights_answers and self.weighting_version})
-        return [self.statistics.key, self._method_settings(), self._unequal_weights(), *weighting]
+        return [self._observed.key, self._method_settings(), self._unequal_weights(), *weighting]
 
     def resources(self, hardware: Hardware) -> Resources:
         layout = self.layout
@@ -54,7 +60,10 @@ class PlanVariant(Step):
         )
 
     def recorded_settings(self) -> dict[str, Any]:
-        return self._method_settings() | ({"source_weights": self.source_weights} if self._unequal_weights() else {})
+        settings = self._method_settings()
+        if self.method.reads_added_text:
+            settings["add_general_text"] = any(sample.source.is_added for sample in self.tokens)
+        return settings | ({"source_weights": self.source_weights} if self._unequal_weights() else {})
 
     def experts(self, original: "Weights") -> "PlannedExperts":
         from winnow.prune.checkpoint.apply import PlannedExperts
@@ -115,4 +124,4 @@ class PlanVariant(Step):
     def _unequal_weights(self) -> dict[str, float]:
         """Return the sources' weights by the keys of their tokens, or nothing if every source counts once."""
         weights = {sample.key: weight for sample, weight in self.tokens.items()}
-        return {} if list(weights.values()) == [1] * len(self.statistics.tokens) else weights
+        return {} if list(weights.values()) == [1] * len(self._observed.tokens) else weights

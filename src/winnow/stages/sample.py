@@ -128,7 +128,7 @@ class Sampling(Stage):
         if source.kind == "stdlib":
             return Corpus([ListedRows(stdlib.NAME, list(stdlib.stdlib_rows()))]), []
         if source.kind == "general":
-            return Corpus([ListedRows(general_text.NAME, general_text.general_rows())]), []
+            return Corpus([ListedRows(source.spec.name, general_text.general_rows(source.spec.name))]), []
         if self.generated:
             rows = [record["row"] for record in read_records(self.generated.path)]
             return Corpus([ListedRows(source.spec.name, rows)]), []
@@ -181,8 +181,8 @@ class SampleCalibration(Sampling):
         return replace(usual, host_bytes=usual.host_bytes + _HARNESS_BYTES * bool(self.scored_tasks.harness))
 
     def draw(self, path: Path) -> None:
-        scored = self.scored_tasks
-        self._draw(path, "dataset", replace(scored, files=self.decontaminate | scored.files), None)
+        scored, count_setting = self.scored_tasks, None if self.source.is_added else "dataset"
+        self._draw(path, count_setting, replace(scored, files=self.decontaminate | scored.files), None)
 
 
 class Calibration(dict[SampleCalibration, float]):

@@ -77,7 +77,7 @@ def _fault(entry: str, before: list[SourceSpec]) -> str | None:
 
 
 class Source(BaseModel, frozen=True):
-    """One entry of `dataset`, `heldout` or `off_calibration`."""
+    """One entry of `dataset`, `heldout` or `off_calibration`, or the general text that is added to the first."""
 
     spec: SourceSpec
     kind: Literal["stdlib", "general", "generated", "local", "hub"]
@@ -90,6 +90,7 @@ class Source(BaseModel, frozen=True):
     columns_optional: bool = False  # they were named for whichever sources have them
     decontaminate: dict[str, str] = {}  # benchmark -> its task file's name
     max_download_gb: float = 0  # for a Hub source; an earlier run's, where that gives the same rows
+    is_added: bool = False  # by `add_general_text`
 
     def __hash__(self) -> int:
         return hash((self.spec, self.content))

@@ -22,10 +22,13 @@ class Method:
     function: str  # `module:name` within winnow.prune.methods
     reroutes: bool = False  # whether it works out what the router would choose
     weights_answers: bool = False  # whether its probe is weighted by `methods.calibration`; published ones are not
+    reads_added_text: bool = False  # of `add_general_text`; published ones read `dataset` alone, as in their papers
 
 
 METHODS = {
-    "reconstruct": Method("search", "reconstruct:reconstruct", reroutes=True, weights_answers=True),
+    "reconstruct": Method(
+        "search", "reconstruct:reconstruct", reroutes=True, weights_answers=True, reads_added_text=True
+    ),
     "reap": Method("score", "scores:reap"),
     "frequency": Method("score", "scores:frequency"),
     "ean_sum": Method("score", "scores:ean_sum"),

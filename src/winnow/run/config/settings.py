@@ -111,6 +111,7 @@ class Settings(BaseModel):
     ] = {}
     text_rows: Annotated[Literal["line", "paragraph", "file"], AnyCase] = "line"
     max_download_gb: Gigabytes = 0.5
+    add_general_text: bool = True
     batch_size: Count = 1
     seq_len: Annotated[Whole, Field(ge=2)] = 2048
     packing: bool = True

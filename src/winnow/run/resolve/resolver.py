@@ -17,7 +17,7 @@ from winnow.run.resolve.budgets import resolve_budgets
 from winnow.run.resolve.devices import host_devices
 from winnow.run.resolve.models import resolve_compared, resolve_opened, resolve_original
 from winnow.run.resolve.run import Run, results_folder
-from winnow.run.resolve.sources import resolve_sources
+from winnow.run.resolve.sources import added_sources, resolve_sources
 from winnow.run.resolve.task_files import TaskFiles
 from winnow.run.resolve.templates import template_notices
 from winnow.run.resolve.variants import named_variants, with_method
@@ -37,10 +37,13 @@ def resolve(settings: Settings, original: Original | None = None, reads_data: bo
 
     task_files = TaskFiles(settings, pins)
     benchmarks = task_files.to_score()
+    methods = [variant.method for variant in variants if variant.steps]
+    added, added_notices = added_sources(settings, methods if settings.ratio else settings.method)  # as for `api`
     sources = [
-        source.model_copy(update={"decontaminate": task_files.to_keep_out(source, benchmarks)}) for source in sources
+        source.model_copy(update={"decontaminate": task_files.to_keep_out(source, benchmarks)})
+        for source in (*sources, *added)
     ]
-    notices = task_files.notices
+    notices = added_notices + task_files.notices
     fault = sandbox_fault() if benchmarks else None
     if fault and settings.allow_unsandboxed:
         notices.append(f"Generated code runs unconfined, since {fault} and allow_unsandboxed=true.")
@@ -66,7 +69,7 @@ def resolve(settings: Settings, original: Original | None = None, reads_data: bo
         compared=compared,
         scores_original=settings.baseline,
         sources=sources,
-        heldout=(heldout or sources) if settings.fidelity else [],
+        heldout=(heldout or [source for source in sources if not source.is_added]) if settings.fidelity else [],
         off_calibration=off_calibration,
         benchmarks=benchmarks,
         harness=harness_digests(settings.lm_eval_tasks, settings.lm_eval_folder, results_folder(settings), pins),

@@ -1,6 +1,7 @@
 """Resolve the specs in `dataset` and `heldout` to files and Hub commits."""
 
 import platform
+from collections.abc import Sequence
 from contextlib import suppress
 
 from winnow.data.files.paths import is_local
@@ -8,12 +9,15 @@ from winnow.data.sources import general_text, hub, self_generated, stdlib
 from winnow.data.sources.folders import data_files
 from winnow.data.sources.spec import Source, SourceSpec, parse_spec
 from winnow.errors import WinnowError, first_line
+from winnow.prune.methods.catalog import find_method
 from winnow.run.config.settings import Settings
 from winnow.run.config.values import ANY_SOURCE
 from winnow.run.resolve.default_data import NO_GENERAL_MIX, general_mix
 from winnow.run.resolve.run import results_folder
 from winnow.store.files import fingerprint, read_record
 from winnow.store.pins import Pins
+
+_GENERAL = (general_text.NAME, self_generated.NAME)
 
 
 def resolve_sources(
@@ -49,6 +53,24 @@ def resolve_sources(
             f"off_calibration={repeated.spec}: `dataset` or `heldout` has these rows. Name other text, or none."
         )
     return calibration, heldout, off_calibration
+
+
+def added_sources(settings: Settings, methods: Sequence[str]) -> tuple[list[Source], list[str]]:
+    """Return the general text that is added to `dataset`, if one of the methods reads it, and a notice that says so."""
+    named = parse_spec(settings.dataset)
+    counted = [spec for spec in named if settings.source_weights.get(spec.label, 1)]
+    is_general = named == general_mix() or any(spec.name in _GENERAL for spec in counted)
+    is_read = any(find_method(method).reads_added_text for method in methods)
+    rows = general_text.added_row_count(settings.batch_size * sum(spec.count for spec in counted), settings.seq_len)
+    if not (settings.add_general_text and is_read and rows) or is_general:
+        return [], []
+    spec = SourceSpec(general_text.ADDED, None, None, rows)
+    content = fingerprint(general_text.general_rows(spec.name))
+    notice = (
+        f"Beside `dataset`, reconstruct reads {rows} of Winnow's rows of general text, so that the model keeps more of "
+        "what your data leaves out. For a model that is only for text like yours, set add_general_text=false."
+    )
+    return [Source(spec=spec, kind="general", content=content, first_label=spec.label, is_added=True)], [notice]
 
 
 def _source(spec: SourceSpec, settings: Settings, pins: Pins) -> Source:

@@ -27,15 +27,17 @@ def second_step(runner, push):
     return step, steps
 
 
-def test_each_expert_gets_the_ridge_regression_of_the_errors_on_its_own_tokens():
-    runner = tiny.runner(tiny.shared("qwen3_moe"), batch_tokens=256)
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "llama4_text"])
+def test_each_expert_gets_the_ridge_regression_of_the_errors_on_its_own_tokens(model_type):
+    runner = tiny.runner(tiny.shared(model_type), batch_tokens=256)
     step, _steps = second_step(runner, lambda batch: batch.hidden.roll(1, 2) / 10)
     errors, (_, routed) = entering_errors(step), gather_inputs(step, [], WEIGHTS)
     assert errors.get()[: FITTING.count].all() and not errors.get()[FITTING.count :].any()
     hessian = routed.hessians(range(8), 16, module := runner.experts_of(step.layer), errors)
     by_expert = (part.split(routed.counts.tolist()) for part in (routed.rows, routed.gates, routed.weights))
     for expert, (rows, gates, weights) in enumerate(zip(*by_expert, strict=True)):
-        features = (inner_activation(module, expert, routed.inputs.rows(rows)) * gates[:, None]).double()
+        before, after = (gates[:, None], 1) if model_type == "llama4_text" else (1, gates[:, None])
+        features = (inner_activation(module, expert, routed.inputs.rows(rows) * before) * after).double()
         counted = features.T * weights / gates**2
         energies, effective_rows = (counted @ features).diag(), weights.sum() ** 2 / weights.square().sum()
         ridge = (energies + energies.mean()) / 2 * 3 * 16 / effective_rows

@@ -67,10 +67,10 @@ def sorted_outputs(
 
 
 def ungated(experts: Any, function: Callable[[Tensor], Tensor], inputs: Tensor, gates: Tensor) -> Tensor:
-    """Run `function`, a part of an expert, so that its result times the gates [T] is what the model computes."""
+    """Run `function`, a part of an expert, so that its result times the gates [..., T] is what the model computes."""
     if not is_llama4(experts):
         return function(inputs)
-    gates = gates[:, None]
+    gates = gates[..., None]
     return function(inputs * gates.to(inputs.dtype)) / gates.clamp(min=torch.finfo(gates.dtype).tiny)
 
 

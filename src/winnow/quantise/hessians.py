@@ -6,13 +6,14 @@ Letters: T tokens, K experts per token, D stream width, B experts, C a matrix's 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from winnow.engine.batch import Batch
-from winnow.engine.experts import inner_activations
+from winnow.engine.experts import inner_activations, ungated
 from winnow.engine.offload import Offloaded, Table
 from winnow.engine.sweep import Step
 from winnow.quantise.inputs import collecting
@@ -96,10 +97,11 @@ class RoutedInputs:
             places = (starts[active, None] + offsets) * is_real
             tokens, weights = self.rows[places].flatten(), self.weights[places] * is_real
             rows, targets = self.inputs.rows(tokens).unflatten(0, places.shape), None
-            if outputs:
+            if module:
                 gates = self.gates[places].where(weights > 0, 1)
-                targets = outputs.rows(tokens).unflatten(0, places.shape) / gates[..., None]
-            found.add(inner_activations(module, ids[active], rows) if module else rows, weights, targets)
+                rows = ungated(module, partial(inner_activations, module, ids[active]), rows, gates)
+                targets = outputs.rows(tokens).unflatten(0, places.shape) / gates[..., None] if outputs else None
+            found.add(rows, weights, targets)
         places = ids.argsort()
         return Hessian(found.products[places], found.sums[places], found.pulls[places])
 

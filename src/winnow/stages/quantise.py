@@ -26,6 +26,7 @@ class Quantise(QuantisedCheckpoint):
     sensitivity: Sensitivity | None  # for a format that fills a budget
 
     name = "quantise"
+    version = 2
 
     def recorded_settings(self) -> dict[str, Any]:
         format, budget = self.variant.stored_as, self.variant.predicted_bytes / 1e9

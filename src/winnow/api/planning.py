@@ -67,14 +67,14 @@ def plan(observation: Observation, ratio: float = 0.25, method: str = _BEST, **o
         raise WinnowError(f"ratio={ratio}, method={method}: `plan` takes one of each. Call it once for each pair.")
     (ratio,), (method,) = settings.ratio, settings.method
     check_method(observation._source.layout, method)
-    if find_method(method).reads_added_text and "dataset" in observed:
-        observed = observed | {"add_general_text": bool(observation._with_added_text)}
-        observation = observation._with_added_text or observation
     if "refit" in split_method(method)[1] and (fault := _refit_data_fault(observation, settings)):
         if not is_default:
             raise WinnowError(fault)
         method = best_method({*unable, "refit"})
         warnings.warn(f"The method is {method}, since the data rules out a refit: {fault}", stacklevel=2)
+    if find_method(method).reads_added_text and "dataset" in observed:
+        observed = observed | {"add_general_text": bool(observation._with_added_text)}
+        observation = observation._with_added_text or observation
     planner, later_steps = split_method(method)
     experts = _planned_experts(observation, planner, ratio, settings)
     recipe = observed | settings.model_dump(include=options.keys() - MACHINE_KEYS - {"seed"})

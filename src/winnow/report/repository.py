@@ -87,6 +87,7 @@ def repository_card(
         name=name,
         original_name=public_settings(record).get("model", "a model"),
         dataset=next(filter(None, (public_settings(other.record).get("dataset") for other in files.values())), None),
+        has_added_text=any(other.record["settings"].get("add_general_text") for other in files.values()),
         table=markdown_table(list(map(described, shown_rows))),
         legend=legend,
         plain_table=markdown_table(plain) if plain else None,

@@ -2,6 +2,7 @@
 
 from dataclasses import fields, replace
 from functools import cached_property
+from statistics import fmean
 from typing import Any
 
 from winnow.data.sources.spec import Source
@@ -89,9 +90,11 @@ class Graph:
 
     def steps(self, variant: Variant) -> list[Step]:
         """Return a pruned variant's plan, and what follows it."""
-        host, settings, tokens = self.host, self.settings, self._weighted(self._samples_of(variant))
+        host, settings, samples = self.host, self.settings, self._samples_of(variant)
+        tokens, observed = self._weighted(samples), replace(self.statistics, tokens=samples)
         options = self._settings("source_weights", "protect", "multiple_of", "mtp", "merge_keep_router")
-        plan = PlanVariant(host, variant.first_steps(1), self.weights, self.statistics, tokens, **options)
+        options["waits_for"] = {"statistics": [self.statistics]}  # in place of `observed`: one job serves all methods
+        plan = PlanVariant(host, variant.first_steps(1), self.weights, observed, tokens, **options)
         if "refit" not in variant.steps:
             return [plan]
         refitted = variant.first_steps(2)
@@ -112,7 +115,9 @@ class Graph:
         return self.samples if find_method(variant.method).reads_added_text else self.named_samples
 
     def _weighted(self, samples: list[SampleCalibration]) -> Calibration:
-        weights = {sample: self.settings.source_weights.get(sample.title, 1.0) for sample in samples}
+        named = {sample: self.settings.source_weights.get(sample.title, 1.0) for sample in self.named_samples}
+        usual = fmean(filter(None, named.values()))  # for the added text, so that only the weights' ratios matter
+        weights = {sample: named.get(sample, usual) for sample in samples}
         return Calibration({sample: weight for sample, weight in weights.items() if weight})
 
     def _fetch_gguf(self, model: Model) -> FetchGguf:

@@ -39,15 +39,9 @@ class PlanVariant(Step):
     def method(self) -> Method:
         return find_method(self.variant.method)
 
-    @property
-    def _observed(self) -> ObserveSources:
-        """The observation without the added text, if only the run's other methods read that."""
-        samples = [sample for sample in self.statistics.tokens if sample in self.tokens or not sample.source.is_added]
-        return replace(self.statistics, tokens=samples)
-
     def decided_by(self) -> list[object]:
         weighting = where_set({"method version": self.method.weights_answers and self.weighting_version})
-        return [self._observed.key, self._method_settings(), self._unequal_weights(), *weighting]
+        return [self.statistics.key, self._method_settings(), self._unequal_weights(), *weighting]
 
     def resources(self, hardware: Hardware) -> Resources:
         layout = self.layout
@@ -124,4 +118,4 @@ class PlanVariant(Step):
     def _unequal_weights(self) -> dict[str, float]:
         """Return the sources' weights by the keys of their tokens, or nothing if every source counts once."""
         weights = {sample.key: weight for sample, weight in self.tokens.items()}
-        return {} if list(weights.values()) == [1] * len(self._observed.tokens) else weights
+        return {} if list(weights.values()) == [1] * len(self.statistics.tokens) else weights

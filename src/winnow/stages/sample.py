@@ -128,7 +128,8 @@ class Sampling(Stage):
         if source.kind == "stdlib":
             return Corpus([ListedRows(stdlib.NAME, list(stdlib.stdlib_rows()))]), []
         if source.kind == "general":
-            return Corpus([ListedRows(source.spec.name, general_text.general_rows(source.spec.name))]), []
+            listed = ListedRows(source.spec.name, general_text.general_rows(source.spec.name))
+            return Corpus([listed], skips_faults=True), []  # such as a template that wants a system turn
         if self.generated:
             rows = [record["row"] for record in read_records(self.generated.path)]
             return Corpus([ListedRows(source.spec.name, rows)]), []

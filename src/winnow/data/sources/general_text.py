@@ -8,7 +8,7 @@ NAME = "general-text"
 ALL_ROWS = f"{NAME}:24"
 ADDED = "added-text"  # which no spec can name
 
-_ADDED_SHARE = 0.1  # of the tokens that `dataset` asks for
+_ADDED_SHARE = 0.1  # of what `dataset` asks for
 _ROW_TOKENS = 170  # about, with a chat template
 
 
@@ -19,6 +19,7 @@ def general_rows(name: str = NAME) -> list[dict[str, str]]:
     return [{column: " ".join(text.split()) for column, text in row.items()} for row in rows]
 
 
-def added_row_count(sequences: int, seq_len: int) -> int:
-    """Return how many rows to add to a calibration of that size. They are a sequence each."""
-    return min(int(_ADDED_SHARE * sequences * seq_len / min(seq_len, _ROW_TOKENS)), len(general_rows(ADDED)))
+def added_row_count(sequences: int, seq_len: int, packing: bool) -> int:
+    """Return how many rows to add to a calibration of that size. Without packing, its rows may be as short as these."""
+    rows_per_sequence = max(1, seq_len / _ROW_TOKENS) if packing else 1
+    return min(int(_ADDED_SHARE * sequences * rows_per_sequence), len(general_rows(ADDED)))

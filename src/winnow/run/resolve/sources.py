@@ -61,7 +61,8 @@ def added_sources(settings: Settings, methods: Sequence[str]) -> tuple[list[Sour
     counted = [spec for spec in named if settings.source_weights.get(spec.label, 1)]
     is_general = named == general_mix() or any(spec.name in _GENERAL for spec in counted)
     is_read = any(find_method(method).reads_added_text for method in methods)
-    rows = general_text.added_row_count(settings.batch_size * sum(spec.count for spec in counted), settings.seq_len)
+    sequences = settings.batch_size * sum(spec.count for spec in counted)
+    rows = general_text.added_row_count(sequences, settings.seq_len, settings.packing)
     if not (settings.add_general_text and is_read and rows) or is_general:
         return [], []
     spec = SourceSpec(general_text.ADDED, None, None, rows)

@@ -104,7 +104,7 @@ class Artifact:
 class Stage(Artifact):
     """An artifact that a job makes. Each subclass has a Snakemake rule of the same name."""
 
-    waits_for: Inputs = field(default_factory=dict, compare=False, repr=False, kw_only=True)  # besides its inputs
+    waits_for: Inputs = field(default_factory=dict, compare=False, repr=False, kw_only=True)  # beside or for its inputs
 
     reads_models: ClassVar[bool] = True  # so a change to a local model's files stops its job
 

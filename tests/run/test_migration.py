@@ -62,6 +62,7 @@ def stored_runs(project):
     rows = table_of(project.results / "runs.csv")
     added = {(row.pop("quantiser"), row.pop("tensor_types")) for row in rows}
     assert added <= {(project.config.get("quantiser", "winnow"), ""), ("", "")}
+    assert {row.pop("add_general_text") for row in rows} <= {"True", ""}
     assert {row.pop(name) for row in rows for name in ("vram_gb", "ram_gb", "context")} == {""}
     return without_added_figure(rows)
 

@@ -9,10 +9,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter
 
 DOCS = Path(__file__).parent
-ROW = re.compile(r"^\| `(\w+)` \| (Stock|By rule|Winnow) \| ([\d.]+) \|((?: [\d.]+ \|){6})", re.MULTILINE)
+ROW = re.compile(r"^\| `(\w+)` \| (Stock|By rule|AutoRound|Winnow) \| ([\d.]+) \|((?: [\d.]+ \|){6})", re.MULTILINE)
 LOOKS = {
     "Stock": {"label": "llama-quantize, with an importance matrix", "color": "#6b7280", "marker": "s"},
     "By rule": {"label": "The same, with a layout for MoE models", "color": "#c2700a", "marker": "^"},
+    "AutoRound": {"label": "AutoRound", "color": "#15803d", "marker": "x"},
     "Winnow": {"label": "Winnow", "color": "#1d5fbf", "marker": "o"},
 }
 

@@ -9,7 +9,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter
 
 DOCS = Path(__file__).parent
-ROW = re.compile(r"^\| `(\w+)` \| (Stock|By rule|AutoRound|Winnow) \| ([\d.]+) \|((?: [\d.]+ \|){6})", re.MULTILINE)
+ROW = re.compile(
+    r"^\| `(\w+)` \| (Stock|By rule|AutoRound|Winnow)(?: `(\w+)`)? \| ([\d.]+) \|((?: [\d.]+ \|){6})", re.MULTILINE
+)
 LOOKS = {
     "Stock": {"label": "llama-quantize, with an importance matrix", "color": "#6b7280", "marker": "s"},
     "By rule": {"label": "The same, with a layout for MoE models", "color": "#c2700a", "marker": "^"},
@@ -23,8 +25,8 @@ def figure() -> Figure:
     axes = drawn.add_subplot(xlabel="GB", ylabel="answer KL (lower is better)", yscale="log")
     rows = ROW.findall((DOCS / "gguf.md").read_text(encoding="utf-8"))
     for maker, look in LOOKS.items():
-        own = [(name, float(gb), map(float, kl.split("|")[:-1])) for name, file, gb, kl in rows if file == maker]
-        points = {name: (gb, geometric_mean(kl)) for name, gb, kl in own}
+        own = [(mix or size, gb, kl.split("|")[:-1]) for size, file, mix, gb, kl in rows if file == maker]
+        points = {name: (float(gb), geometric_mean(map(float, kl))) for name, gb, kl in own}
         axes.plot(*zip(*points.values(), strict=True), linewidth=1, **look)
         for name, point in points.items() if maker == "Stock" else ():
             axes.annotate(name, point, (0, 7), textcoords="offset points", fontsize=8, ha="center")

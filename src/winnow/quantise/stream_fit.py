@@ -90,7 +90,7 @@ def _best_step_size(step: Step, moved: Tensor, weights: Tensor) -> float:
 def _bounded_errors(batch: Batch, original: Batch) -> Tensor:
     """Return what each token's stream lacks of the original's, scaled down where that is far more than usual: [T, D].
 
-    An attention sink's error can be a thousand times that of other tokens, and harmless beside its huge stream. To mend
+    An attention sink's error can be hundreds of times the usual one, and harmless beside its huge stream. To mend
     it, its experts would change by more than their own size, which ruins them for text that calibration lacks.
     """
     errors = (original.hidden - batch.hidden).flatten(2)

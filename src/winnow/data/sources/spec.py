@@ -7,6 +7,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from winnow.data.sources.general_text import ADDED
+
 GRAMMAR = "Write name[subset](split):N, where [subset] and (split) are optional, and put commas between sources"
 
 # Brackets may stand inside a name, as in `data (1).jsonl`, but not at its end.
@@ -90,7 +92,6 @@ class Source(BaseModel, frozen=True):
     columns_optional: bool = False  # they were named for whichever sources have them
     decontaminate: dict[str, str] = {}  # benchmark -> its task file's name
     max_download_gb: float = 0  # for a Hub source; an earlier run's, where that gives the same rows
-    is_added: bool = False  # by `add_general_text`
 
     def __hash__(self) -> int:
         return hash((self.spec, self.content))
@@ -98,6 +99,10 @@ class Source(BaseModel, frozen=True):
     @property
     def identity(self) -> list[object]:
         return [self.first_label, self.content, self.spec.count, self.columns, self.decontaminate, self.max_download_gb]
+
+    @property
+    def is_added(self) -> bool:
+        return self.kind == "general" and self.spec.name == ADDED
 
     @property
     def short_name(self) -> str:

@@ -61,9 +61,10 @@ def added_sources(settings: Settings, methods: Sequence[str]) -> tuple[list[Sour
     counted = [spec for spec in named if settings.source_weights.get(spec.label, 1)]
     is_general = named == general_mix() or any(spec.name in _GENERAL for spec in counted)
     is_read = any(find_method(method).reads_added_text for method in methods)
+    if is_general or not (settings.add_general_text and is_read):
+        return [], []
     sequences = settings.batch_size * sum(spec.count for spec in counted)
-    rows = general_text.added_row_count(sequences, settings.seq_len, settings.packing)
-    if not (settings.add_general_text and is_read and rows) or is_general:
+    if not (rows := general_text.added_row_count(sequences, settings.seq_len, settings.packing)):
         return [], []
     spec = SourceSpec(general_text.ADDED, None, None, rows)
     content = fingerprint(general_text.general_rows(spec.name))
@@ -71,7 +72,7 @@ def added_sources(settings: Settings, methods: Sequence[str]) -> tuple[list[Sour
         f"Beside `dataset`, reconstruct reads {rows} of Winnow's rows of general text, so that the model keeps more of "
         "what your data leaves out. For a model that is only for text like yours, set add_general_text=false."
     )
-    return [Source(spec=spec, kind="general", content=content, first_label=spec.label, is_added=True)], [notice]
+    return [Source(spec=spec, kind="general", content=content, first_label=spec.label)], [notice]
 
 
 def _source(spec: SourceSpec, settings: Settings, pins: Pins) -> Source:

@@ -38,10 +38,10 @@ SEQUENCES, SEQ_LEN, PROBE_TOKENS, REFIT_TOKENS, NEW_TOKENS, TASKS = 1024, 2048, 
 TIERS = ("device", "host", "disk")
 
 
-def qwen_config(shrink: int) -> dict:
+def qwen_config(shrink: int, depth: int) -> dict:
     fewer_heads = min(shrink, 4)
     return Qwen3MoeConfig(
-        **{"num_hidden_layers": 48, "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True},
+        **{"num_hidden_layers": depth, "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True},
         **{"hidden_size": 2048 // shrink, "moe_intermediate_size": 768 // shrink, "vocab_size": 151936 // shrink},
         **{"num_attention_heads": 32 // fewer_heads, "num_key_value_heads": 4 // fewer_heads},
         head_dim=128 * fewer_heads // shrink,
@@ -49,8 +49,8 @@ def qwen_config(shrink: int) -> dict:
     ).to_dict()
 
 
-def full_size_layout() -> Layout:
-    architecture = Architecture(qwen_config(1))
+def full_size_layout(depth: int) -> Layout:
+    architecture = Architecture(qwen_config(1, depth))
     tensors = random_tensors(architecture, torch.bfloat16, 0, 0.02)
     return read_layout(TensorMap(architecture, {name: Header("", "BF16", t.shape) for name, t in tensors.items()}))
 
@@ -147,11 +147,13 @@ def main() -> None:
     parser.add_argument("changes", nargs="*", metavar="KEY=VALUE", help="config keys, such as method=reap")
     usual_shrink = 1 if torch.cuda.is_available() else 32
     parser.add_argument("--shrink", type=int, choices=(1, 4, 8, 16, 32), default=usual_shrink, help="32 on a CPU")
+    parser.add_argument("--layers", type=int, default=48, help="fewer, for a disk that can't hold 110 GB")
     parser.add_argument("--device-gb", type=float, default=80, help="of the full-size job's GPU")
     parser.add_argument("--host-gb", type=float, default=128, help="of its host")
     parser.add_argument("--benchmark-data", type=Path, help="a folder with HumanEval's file; otherwise smoke is scored")
     given = parser.parse_args()
-    layout, machine = full_size_layout(), Machine(int(given.device_gb * 1e9), int(given.host_gb * 1e9), 2, on_cpu=False)
+    layout = full_size_layout(given.layers)
+    machine = Machine(int(given.device_gb * 1e9), int(given.host_gb * 1e9), 2, on_cpu=False)
     budgets = full_size_budgets(layout, machine)
     if not (can_score := generation_needs(layout, machine, experts=layout.experts).is_resident):
         print(f"The original can't generate in {given.device_gb:g} GB, so only fidelity is measured.")
@@ -159,7 +161,7 @@ def main() -> None:
     print(*config, flush=True)
     with tempfile.TemporaryDirectory(dir=".") as scratch:
         folder = Path(scratch)
-        synthesise(qwen_config(given.shrink), folder / "model", shard_bytes=4e9 / given.shrink**2)
+        synthesise(qwen_config(given.shrink, given.layers), folder / "model", shard_bytes=4e9 / given.shrink**2)
         write_rows(folder / "rows.jsonl", 2 * SEQUENCES * SEQ_LEN // given.shrink)
         writing, scoring = (run_workflow(folder, target, "--config", *config) for target in ("write", "all"))
         logs: dict[str, str] = defaultdict(str)

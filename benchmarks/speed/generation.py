@@ -12,7 +12,7 @@ from winnow.evaluate.code.benchmarks import GenerationOptions, find_release, par
 from winnow.evaluate.code.prompts import PromptSet
 from winnow.evaluate.inference.decode.drafts import Draft, Sampler
 from winnow.evaluate.inference.decode.schedule import complete
-from winnow.evaluate.inference.load import open_model
+from winnow.evaluate.inference.load import open_model, with_decode_attention
 from winnow.model.checkpoint.weights import Weights
 
 _GREEDY = GenerationOptions(
@@ -72,12 +72,14 @@ def _random_answers(setting: Setting) -> Rows:
 
     def ours() -> None:
         model.config._experts_implementation = fastest_implementation(setting.device)
+        with_decode_attention(model)
         drafts, sampler = list(map(Draft, prompts)), Sampler(lambda _: False, 128)
         finished = complete(model, drafts, sampler, cache_tokens=288 * len(prompts), batch_tokens=8192)
         check_count("Winnow", sum(len(draft.tokens) for draft in finished))
 
     def one_batch() -> None:
         model.config._experts_implementation = "grouped_mm"
+        model.set_attn_implementation("sdpa")
         model.generate(torch.tensor(prompts, device=setting.device), generation_config=config)
 
     def continuous() -> None:

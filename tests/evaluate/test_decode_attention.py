@@ -1,4 +1,4 @@
-"""A decode step's attention on a CPU equals transformers' `sdpa`."""
+"""A decode step's attention equals transformers' `sdpa`."""
 
 from types import SimpleNamespace
 
@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from winnow.evaluate.inference.decode.attention import SKIPS_PADDING
+from winnow.evaluate.inference.decode.attention import DECODE_ATTENTION
 
 ROWS, HEADS, COLUMNS = 15, 6, 20
 PADDED = (torch.arange(COLUMNS) >= 2 + torch.arange(ROWS)[:, None])[:, None, None]
@@ -26,7 +26,7 @@ def assert_equals_stock(key_heads, mask, **options):
     shapes = [(ROWS, HEADS, 1, 8), (ROWS, key_heads, COLUMNS, 8), (ROWS, key_heads, COLUMNS, 4)]
     tensors = [torch.randn(shape, generator=generator) for shape in shapes]
     module = SimpleNamespace(num_key_value_groups=HEADS // key_heads)
-    found, _ = AttentionInterface()[SKIPS_PADDING](module, *tensors, mask, **options)
+    found, _ = AttentionInterface()[DECODE_ATTENTION](module, *tensors, mask, **options)
     assert_close(found, sdpa_attention_forward(module, *tensors, mask, **options)[0])
 
 

@@ -20,7 +20,7 @@ from winnow.engine.devices import make_current
 from winnow.engine.experts import pack_experts
 from winnow.engine.input_rounding import round_inputs
 from winnow.errors import ModelFault, Unsupported, WinnowError, first_line, naming_model
-from winnow.evaluate.inference.decode.attention import SKIPS_PADDING
+from winnow.evaluate.inference.decode.attention import DECODE_ATTENTION
 from winnow.evaluate.inference.decode.rows import has_plain_cache
 from winnow.evaluate.inference.decode.schedule import cache_bytes_per_token
 from winnow.model.architecture.layout import Shape
@@ -138,7 +138,7 @@ def load_model(weights: Weights, compute: Compute) -> Any:
         model.config.get_text_config()._experts_implementation = fastest_implementation(compute.device)
         if compute.device.type == "cpu":
             pack_experts(model, type(architecture.experts_module))
-    return _with_fast_attention(model)
+    return with_decode_attention(model)
 
 
 def cache_tokens(model: Any, compute: Compute) -> int:
@@ -178,12 +178,12 @@ def _load_other(folder: Path, empty: Any, compute: Compute) -> Any:
         raise WinnowError(f"{folder} can't be loaded: {first_line(error)} Check that transformers can.") from error
     if missing := report["missing_keys"]:  # transformers would draw them at random, and the model would score 0
         raise WinnowError(f"{folder} lacks the tensor {min(missing)}. Download or copy the model again.")
-    return _with_fast_attention(model)
+    return with_decode_attention(model)
 
 
-def _with_fast_attention(model: Any) -> Any:
-    if model.device.type == "cpu" and has_plain_cache(model) and model.config._attn_implementation == "sdpa":
-        model.set_attn_implementation(SKIPS_PADDING)
+def with_decode_attention(model: Any) -> Any:
+    if has_plain_cache(model) and model.config._attn_implementation == "sdpa":
+        model.set_attn_implementation(DECODE_ATTENTION)
     return model
 
 

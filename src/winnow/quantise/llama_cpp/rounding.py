@@ -20,6 +20,7 @@ from winnow.engine.sweep import Step
 from winnow.errors import WinnowError
 from winnow.model.codecs.ggml.blocks import COLUMNS, BlockCodec
 from winnow.model.codecs.ggml.types import BLOCK_CODECS
+from winnow.model.tensors.transfer import to_device
 from winnow.prune.methods.calibration import Weighted
 from winnow.quantise.calibrated import round_layers
 from winnow.quantise.gptq import Feedback
@@ -32,6 +33,7 @@ from winnow.quantise.llama_cpp.outline import GgufTensor, Outline
 from winnow.store.saves import Saves
 
 _PLAIN_WEIGHTS = 2**22  # that are copied or rounded without data at once
+_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 def write_rounded(
@@ -108,12 +110,16 @@ class _Writer:
         return data.reshape(-1, data.shape[-1])
 
     def _values(self, tensor: GgufTensor, rows: np.ndarray) -> Tensor:
-        values = np.array(gguf.dequantize(rows, self._converted.tensor(tensor.name).tensor_type))
-        if not np.isfinite(values).all():
+        kind = self._converted.tensor(tensor.name).tensor_type
+        if dtype := _FLOATS.get(kind.name):  # widened on the device, since one core would take longer than the rounding
+            values = to_device(torch.from_numpy(np.array(rows)).view(dtype), self._device).float()
+        else:
+            values = to_device(torch.from_numpy(gguf.dequantize(rows, kind)), self._device)
+        if not values.isfinite().all():
             raise WinnowError(
                 f"{tensor.name} holds NaN or infinity, so it can't be quantised. The weights are damaged."
             )
-        return torch.from_numpy(values).to(self._device)
+        return values
 
 
 class _Rounder:

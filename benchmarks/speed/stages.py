@@ -23,6 +23,7 @@ from winnow.evaluate.inference.decode.schedule import complete
 from winnow.evaluate.inference.load import load_model
 from winnow.model.checkpoint.weights import Weights
 from winnow.model.codecs.ggml.blocks import COLUMNS
+from winnow.model.codecs.ggml.decode import decode, rescaled
 from winnow.model.codecs.ggml.types import BLOCK_CODECS
 from winnow.prune.checkpoint.apply import PlannedExperts
 from winnow.prune.checkpoint.plan import LayerPlan, Plan
@@ -117,6 +118,14 @@ def round_ggml(job: Job) -> Tensor:
     return torch.stack(errors).log()
 
 
+def decode_ggml(job: Job) -> Tensor:
+    """Return each ggml type's rescaled weights, from bytes that the CPU has rounded."""
+    weights = torch.randn(1, 16, 256, generator=torch.Generator().manual_seed(0))
+    feedback, factors = Feedback(torch.eye(256)[None], COLUMNS), torch.linspace(0.5, 2, 16).to(job.compute.device)
+    packed = {name: round_blocks(codec, weights, feedback)[0][0] for name, codec in BLOCK_CODECS.items()}
+    return torch.cat([decode(name, rescaled(name, rows.to(factors.device), factors)) for name, rows in packed.items()])
+
+
 def sensitivity(job: Job) -> Tensor:
     return torch.tensor([*measure_sensitivities(job.runner(), Weighted.evenly(job.tokens), 0, "sensitivity").values()])
 
@@ -148,6 +157,7 @@ STAGES = {
     "refit": refit,
     **{f"quantise {format}": partial(quantise, format=format) for format in ("int4", "nvfp4", "fp8")},
     "round ggml": round_ggml,
+    "decode ggml": decode_ggml,
     "sensitivity": sensitivity,
     "importance": importance,
     "fidelity": fidelity,

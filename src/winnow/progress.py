@@ -30,11 +30,15 @@ def tell(message: str) -> None:
     print(erase + message, file=terminal(), flush=True)
 
 
-def progress(description: str, total: float) -> tqdm:
-    """Return a bar with the time left. It disappears when it is closed, and quick work never shows it."""
+def progress(description: str | None, total: float) -> tqdm:
+    """Return a bar with the time left. It disappears when it is closed, and quick work never shows it.
+
+    Work that is a part of another bar's has no description, and gets none.
+    """
     seconds = 1 if terminal().isatty() else 30  # a redirected bar is a line per update
     return tqdm(
         desc=description,
+        disable=description is None,
         total=total,
         file=terminal(),
         leave=False,

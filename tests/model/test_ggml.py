@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from winnow.model.codecs.ggml.blocks import COLUMNS
+from winnow.model.codecs.ggml.decode import decode, rescaled
 from winnow.model.codecs.ggml.types import BLOCK_CODECS
 from winnow.quantise.gptq import Feedback
 from winnow.quantise.llama_cpp.rounding import round_blocks
@@ -54,6 +55,23 @@ def test_the_bytes_decode_to_the_chosen_values(name):
     if name in CODEBOOKS:  # they have no zero, so the huge weight is compared with ggml's below
         errors[0, 3] = 0
     assert (errors <= 1.5 * ERRORS[name] ** 0.5 * sizes + 1e-4).all()
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")  # some random units are infinite
+@pytest.mark.parametrize("name", BLOCK_CODECS)
+def test_any_bytes_decode_as_in_the_gguf_package(name):
+    size = 4 * gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]][1]
+    packed = torch.randint(256, (2, 64, size), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(decode(name, packed), decoded(name, packed), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", BLOCK_CODECS)
+def test_rescaled_rows_are_their_factors_times_what_they_were(name):
+    values, packed = rounded(name, 50 * NORMAL)  # whose units are not subnormal
+    factors = torch.linspace(0.8, 1.2, 64).view(2, 32)
+    found = decoded(name, rescaled(name, packed, factors))
+    assert ((found - values * factors[..., None]).norm(dim=2) < 2e-3 * values.norm(dim=2)).all()
+    assert torch.equal(rescaled(name, packed, torch.ones(2, 32)), packed)
 
 
 @needs_ggml

@@ -13,10 +13,11 @@ from torch.testing import assert_close
 
 from winnow.errors import WinnowError
 from winnow.model.checkpoint.weights import Weights
+from winnow.model.tensors.files import as_bytes
 from winnow.prune.checkpoint.apply import PlannedExperts
 from winnow.prune.checkpoint.plan import LayerPlan, Plan
 from winnow.prune.checkpoint.refit_files import refit_file, write_refit_layer
-from winnow.prune.checkpoint.write import write_checkpoint
+from winnow.prune.checkpoint.write import open_unwritten, write_checkpoint
 from winnow.store.files import read_tensor_record
 
 import planning
@@ -24,6 +25,7 @@ import quantisers
 import tiny
 
 KEEP = [0, 2, 3, 4, 6, 7]
+MERGED = [[0.7, 0.3], [1], [1], [0.5, 0.5], [1], [1]]
 
 
 def pruning(source, keep=KEEP):
@@ -89,6 +91,28 @@ def test_a_sharded_checkpoint_links_to_the_refit_and_loads_with_its_tensors(mode
 
     shutil.rmtree(tmp_path / "refit")
     assert_holds(folder, plain, downs, transposed=model_type == "gpt_oss")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "is_fp8"), [("qwen3_moe", False), ("granitemoe", False), ("gpt_oss", False), ("qwen3_vl_moe", True)]
+)
+def test_unwritten_weights_are_those_of_the_written_checkpoint(model_type, is_fp8, tmp_path):
+    source = tiny.synthetic(model_type, tmp_path / "source", shard_bytes=4e4, num_hidden_layers=3)
+    planned = pruning(quantisers.block_fp8(source) if is_fp8 else source)
+    planned.plan.layers[1] = LayerPlan(keep=KEEP, groups=[[0, 1], [2], [3], [4, 5], [6], [7]], weights=MERGED)
+    planned, _ = refitted(planned, tmp_path / "refit", [0, 2])
+    written, folder = Weights(planning.write(planned, tmp_path / "written")), tmp_path / "unwritten"
+    unwritten = open_unwritten(planned, folder, {"settings": {}})
+    assert (unwritten.headers, unwritten.layout) == (written.headers, written.layout)
+    others = {path.name: path.read_bytes() for path in written.folder.iterdir() if ".safetensors" not in path.name}
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == others
+    for _ in range(2):  # rounding writes to what it has read
+        for name in written.headers:
+            assert as_bytes(unwritten.stored(name)) == as_bytes(written.stored(name)), name
+        for layer in range(3):
+            assert_close(found := unwritten.experts(layer), written.experts(layer), rtol=0, atol=0)
+            for tensor in found.values():
+                tensor.zero_()
 
 
 def test_the_refit_adds_only_headers_to_the_disk_and_needs_no_free_space(mixtral, tmp_path, monkeypatch):

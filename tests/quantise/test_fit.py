@@ -70,7 +70,7 @@ def decoded_nvfp4(folder):
 def test_stock_transformers_gives_the_reported_kl_for_each_format(project):
     config = {"format": "FP8,int4,nvfp4", "ratio": "0,0.25", "method": "reap+refit"}
     jobs = project.make(**config)
-    assert [jobs.count(name) for name in ("observe_sources", "refit", "write_checkpoint", "quantise")] == [1, 1, 1, 6]
+    assert [jobs.count(name) for name in ("observe_sources", "refit", "write_checkpoint", "quantise")] == [1, 1, 0, 6]
     (heldout,) = project.results.glob("heldout/*")
     tokens, is_answer = Tokens.load(heldout), Labels.load(heldout).kinds > 0
     is_real = tokens.attention_mask.bool()

@@ -1,66 +1,30 @@
 """Winnow's own GGUF files: llama.cpp runs them, they are no larger than its own, and they lose less."""
 
 import os
-from functools import cache
 
 import gguf
 import numpy as np
 import pytest
 
 from winnow.errors import WinnowError
-from winnow.evaluate.servers.gguf_model import running_gguf
-from winnow.prune.methods.calibration import Weighted, split_sequences
 from winnow.quantise import calibrated
 from winnow.quantise.llama_cpp import rounding
 from winnow.quantise.llama_cpp.conversion import converting
 from winnow.quantise.llama_cpp.convert import convert, quantise
-from winnow.quantise.llama_cpp.draft import Draft, file_type_keys
+from winnow.quantise.llama_cpp.draft import Draft
 from winnow.quantise.llama_cpp.importance import write_importance
 from winnow.quantise.llama_cpp.inputs import tensor_sensitivities
 from winnow.quantise.llama_cpp.outline import read_outline
-from winnow.quantise.llama_cpp.sizes import stock_types, tensor_bytes
-from winnow.quantise.llama_cpp.tensor_types import TypeChoice, quantised_names
-from winnow.quantise.sensitivity import measure_sensitivities
 from winnow.store.files import read_record
 from winnow.store.saves import Saves
 
 import gguf_models
 import tiny
 from gguf_models import CONVERTER, FAMILIES, needs_llama_cpp
+from gguf_rounding import OTHER_TOKENS, TOKENS, kl_of, sensitivities, values, write
 from project import Project
 
 pytestmark = needs_llama_cpp
-
-TOKENS, OTHER_TOKENS = tiny.tokens([64] * 31 + [40], width=64), tiny.tokens([48] * 8, seed=1)
-
-
-@cache
-def sensitivities(folder):
-    return measure_sensitivities(tiny.runner(folder, batch_tokens=1024), Weighted.evenly(TOKENS[:4]), 0, "sensitivity")
-
-
-def write(folder, path, saves=None, name="Tiny", **machine):
-    runner = tiny.runner(folder, **{"batch_tokens": 1024} | machine)
-    outline, experts = read_outline(runner.weights.map, CONVERTER, folder), runner.weights.layout.experts
-    stock = stock_types(outline, [experts], ["Q3_K_M"])["Q3_K_M"][experts]
-    measured = tensor_sensitivities(runner.weights.map, outline, sensitivities(folder))
-    choice = TypeChoice(outline.tensors, quantised_names(stock), [], measured)
-    types = choice.within(tensor_bytes(outline, stock, experts))
-    parts = split_sequences([Weighted.evenly(TOKENS)], 10**6, 0)
-    given = (types, file_type_keys("Q3_K_M"), parts, path, saves or Saves(), "round")
-    with converting(folder, path.with_suffix(".converted"), name, CONVERTER) as converted:
-        rounding.write_rounded(runner, outline, converted, *given)
-    return path
-
-
-def kl_of(path, reference):
-    with running_gguf(path, 48, path.with_suffix(".log"), 1) as model:
-        logits = model.logits(model.states(OTHER_TOKENS))
-    return float((reference.softmax(-1) * (reference.log_softmax(-1) - logits.log_softmax(-1))).sum(-1).mean())
-
-
-def values(path):
-    return {item.name: gguf.dequantize(item.data, item.tensor_type) for item in gguf.GGUFReader(path).tensors}
 
 
 @pytest.mark.slow
@@ -155,7 +119,9 @@ def test_a_conversion_takes_disk_only_for_the_tensors_in_use_and_tells_of_a_dead
         tmp_path / "a",
     )
     monkeypatch.setenv("UNFORKED", "1")  # a fork outlives its killed caller for a moment, and might still answer
-    with converting(gguf_models.shared("granite"), path, "Tiny", CONVERTER) as converted:
+    with converting(
+        tiny.weights(folder := gguf_models.shared("granite")), folder, path, "Tiny", CONVERTER
+    ) as converted:
         *names, last = reversed(whole)
         for name in names:
             assert np.array_equal(converted.tensor(name).data, whole[name].data)
@@ -188,6 +154,7 @@ def test_the_workflow_writes_and_measures_pruned_and_whole_files_with_their_pins
         stored = {item.name: item.tensor_type.name for item in gguf.GGUFReader(folder / how["file"]).tensors}
         assert how["types"].items() <= stored.items() and stored["blk.1.attn_k.weight"] == "Q5_K"
         assert "Winnow chose each tensor's type" in (folder / "README.md").read_text()
+        assert how["distilled"]["is_applied"] == (how["distilled"]["kl_after"] < how["distilled"]["kl_before"])
     assert not list(project.results.glob("importance/*"))
     assert len(list(project.results.glob("sensitivity/*"))) == 1
 
@@ -197,7 +164,7 @@ def test_auto_fills_the_budget_beside_a_stock_file_and_another_budget_gives_anot
     budget = int(1.1 * project.pipeline(ratio=0).run.variants[0].predicted_bytes)
     config = {"format": "auto,q3_k_m", "ratio": "0,0.25", "runtime": "llama.cpp", "quantiser": "llama.cpp"}
     jobs = project.make(**config, fit_gb=budget / 1e9)
-    assert (jobs.count("round_gguf"), jobs.count("quantise_gguf")) == (2, 1)
+    assert [jobs.count(name) for name in ("round_gguf", "quantise_gguf", "write_checkpoint")] == [2, 1, 0]
     rows = {(row["format"], row["ratio"]): row for row in project.summary()[1:]}
     assert float(rows["auto", "0.0"]["kl"]) < float(rows["Q3_K_M", "0.0"]["kl"])
     for ratio in ("0.0", "0.25"):

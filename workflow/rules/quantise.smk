@@ -26,7 +26,7 @@ rule quantise:
     """Write one variant as compressed-tensors, or for MLX."""
     input:
         weights=stage.input("weights"),  # from fetch_weights
-        checkpoint=stage.input("checkpoint"),  # from write_checkpoint, if experts are removed
+        steps=stage.input("steps"),  # from plan_variant, and from refit, if experts are removed
         tokens=stage.input("tokens"),  # from sample_calibration
         sensitivity=stage.input("sensitivity"),  # from sensitivity, if it fills a budget
     output:
@@ -119,7 +119,7 @@ rule round_gguf:
     """Write one variant as a GGUF file with Winnow's types and rounding."""
     input:
         weights=stage.input("weights"),  # from fetch_weights
-        checkpoint=stage.input("checkpoint"),  # from write_checkpoint, if experts are removed
+        steps=stage.input("steps"),  # from plan_variant, and from refit, if experts are removed
         sensitivity=stage.input("sensitivity"),  # from sensitivity
         tokens=stage.input("tokens"),  # from sample_calibration
     output:

@@ -24,24 +24,27 @@ def backward_sweep(
     runner: LayerRunner,
     tokens: Tokens,
     budget: Callable[..., Budget],
-    description: str,
+    description: str | None,
     final_gradient: Callable[[Batch], Tensor],
     watch: Callable[[int, nn.Module], AbstractContextManager[object]],
+    build: Callable[[int], nn.Module] | None = None,
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Run both passes, and yield each batch's input to the first layer with its gradient.
 
     `final_gradient` gives that of a batch's stream after the last layer. `watch` hooks a layer, given with its index,
-    for the way back. The budget must keep no model resident.
+    for the way back. `build` makes the layers, unless they are the checkpoint's. The budget must keep none resident.
     """
     inputs: list[Sequence[Batch]] = []
     for step in sweep(runner, [tokens], budget, description):
         inputs.append(list(step.batches))
+        if build:
+            step.use(build(step.index))
         step.advance()
     gradients = [runner.offload.put(final_gradient(batch)) for batch in step.batches]
     del step
-    with progress(f"{description}, backwards", runner.depth * len(tokens)) as bar:
+    with progress(description and f"{description}, backwards", runner.depth * len(tokens)) as bar:
         for index in reversed(range(runner.depth)):
-            traced = _Traced(runner.build_layer(index))
+            traced = _Traced((build or runner.build_layer)(index))
             with watch(index, traced.layer):
                 for place, batch in enumerate(inputs.pop()):
                     traced.gradient = gradients[place].copy_to(runner.compute.device)

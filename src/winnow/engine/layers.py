@@ -2,8 +2,10 @@
 
 import copy
 import logging
+from collections.abc import Collection
 from concurrent.futures import Future
 
+import torch
 from torch import Tensor, nn
 
 from winnow.engine.background import BackgroundWorker, adopt
@@ -28,8 +30,11 @@ class LayerLoader:
         self._worker = BackgroundWorker(compute.device)
         self._prefetched: dict[int, Future[nn.Module]] = {}
 
-    def build(self, index: int, experts: ExpertWeights | None = None) -> nn.Module:
-        """Return a new decoder layer, with `experts` in place of the stored ones if given."""
+    def build(self, index: int, experts: ExpertWeights | None = None, unread: Collection[str] = ()) -> nn.Module:
+        """Return a new decoder layer, with `experts` in place of the stored ones if given.
+
+        The experts' tensors whose roles are `unread` are left for the caller to fill.
+        """
         weights, architecture, device = self._weights, self._weights.architecture, self._compute.device
         count = len(experts["router"]) if experts else architecture.experts
         if count not in self._templates:
@@ -44,6 +49,8 @@ class LayerLoader:
             dtype = dtypes[tensor.name]
             if experts:
                 state[tensor.name] = architecture.loaded_form(role, experts[role]).to(device, dtype).contiguous()
+            elif role in unread:
+                state[tensor.name] = torch.empty(tensor.meta(count).shape, dtype=dtype, device=device)
             else:
                 state[tensor.name] = weights.loaded(index, role, device, dtype)
         if table := architecture.hash_tables.get(index):

@@ -1,7 +1,7 @@
 """Load a checkpoint's decoder layers and run batches through them, within a memory budget."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -132,9 +132,9 @@ class LayerRunner:
             self._resident[index] = layer
         return layer
 
-    def build_layer(self, index: int, experts: ExpertWeights | None = None) -> nn.Module:
-        """Return a new decoder layer, with `experts` in place of the stored ones if given."""
-        return self._loader.build(index, experts)
+    def build_layer(self, index: int, experts: ExpertWeights | None = None, unread: Collection[str] = ()) -> nn.Module:
+        """Return a new decoder layer, as `LayerLoader.build` does."""
+        return self._loader.build(index, experts, unread)
 
     def experts_of(self, layer: nn.Module) -> Any:
         """Return the module that calls transformers' experts interface."""

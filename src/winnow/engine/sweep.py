@@ -119,7 +119,7 @@ def sweep(
     runner: LayerRunner,
     sources: Sequence[Tokens],
     budget: Callable[..., Budget],
-    description: str,
+    description: str | None,
     saves: Saves | None = None,
     *,
     original: LayerRunner | None = None,

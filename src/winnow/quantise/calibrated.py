@@ -9,6 +9,7 @@ from typing import Protocol, TypeVar
 
 from torch import Tensor
 
+from winnow.engine.resume import Totals
 from winnow.engine.runner import LayerRunner
 from winnow.engine.sweep import Step, sweep
 from winnow.errors import WinnowError
@@ -49,18 +50,19 @@ def round_layers(
     description: str,
     original: LayerRunner | None = None,
     unwritten: int | None = None,
+    totals: Totals | None = None,
 ) -> Iterator[tuple[int, Rounder]]:
     """Yield each layer since the last save: its index, and its rounder when that has done.
 
     `parts` are those of `split_sequences`. The stream is fitted to the `original`'s, or by default to that of the
-    runner's own unrounded layers, unless a part is empty. `bits` is as in `gptq_budget`, and `unwritten` as in `sweep`.
+    runner's own unrounded layers, unless a part is empty. `bits` is as in `gptq_budget`, and the rest as in `sweep`.
     """
     if not (parts := [part for part in parts if len(part.tokens)]):
         raise WinnowError("There is no calibration sequence to round with. Give `dataset` more, or raise refit_tokens.")
     sources, weights = [part.tokens for part in parts], [part.weights for part in parts]
     budget = partial(gptq_budget, bits=bits, original=original.weights.layout if original else None)
     beside = (original or runner) if len(parts) > 1 else None
-    for step in sweep(runner, sources, budget, description, saves, original=beside, unwritten=unwritten):
+    for step in sweep(runner, sources, budget, description, saves, original=beside, totals=totals, unwritten=unwritten):
         yield step.index, fit_layer(step, rounder_of, weights)
 
 

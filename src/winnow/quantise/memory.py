@@ -8,6 +8,7 @@ from winnow.model.architecture.layout import Layout
 from winnow.prune.memory import CHECKING_SHARE
 
 SENSITIVITY_HEAD_TOKENS = 256  # whose logits are held at once
+DISTIL_STEPS = 24
 
 _LEAST_GATHERED_ROWS = 16
 _BACKWARD_TOKENS = 512  # in a batch, at most
@@ -58,12 +59,15 @@ def quantise_needs(
     `bits` are those of a weight, with its share of the scales. Without `reads_data`, there is no sweep.
     """
     smaller, original = _with_experts(layout, kept), layout if against_original else None
+    # A fused tensor of the kept experts is put together on the host.
+    joined = smaller.parts.largest_tensor * layout.itemsize if kept < layout.experts else 0
     if reads_data:
-        return gptq_budget(smaller, machine, tokens=tokens, seq_len=seq_len, bits=bits, original=original).needs
+        needs = gptq_budget(smaller, machine, tokens=tokens, seq_len=seq_len, bits=bits, original=original).needs
+        return replace(needs, host_bytes=needs.host_bytes + joined)
     experts = experts_at_once(smaller, machine) * _expert_solver_bytes(smaller)
     device = max(experts, 4 * _MATRIX_COPIES * _widest(smaller) * smaller.width)
     host, output = map(math.ceil, _writing_bytes(smaller, bits))
-    return Needs(device, host, output, device, is_resident=False, output_bytes=output)
+    return Needs(device, host + joined, output, device, is_resident=False, output_bytes=output)
 
 
 def gptq_budget(
@@ -91,11 +95,34 @@ def gptq_budget(
 
 def sensitivity_budget(layout: Layout, machine: Machine, *, tokens: int, seq_len: int) -> Budget:
     """Return the budget of a forward pass that keeps every layer's input, and of the pass back."""
+    return _backward_budget(layout, machine, tokens, seq_len)
+
+
+def _backward_budget(
+    layout: Layout, machine: Machine, tokens: int, seq_len: int, device: int = 0, host: int = 0
+) -> Budget:
     size, batch = machine.itemsize, min(machine.batch_tokens or _BACKWARD_TOKENS, _BACKWARD_TOKENS, tokens)
     passes = _BACKWARD_PASSES * max(batch, seq_len) * bytes_per_token(layout.shape, size, seq_len, is_grouped=True)
     head = layout.vocabulary * (layout.width * size + 5 * 4 * SENSITIVITY_HEAD_TOKENS)
-    footprint = Footprint(passes + head, (layout.depth + 1) * tokens * stream_bytes(layout, size))
-    return make_budget(layout, replace(machine, batch_tokens=batch), Demand(tokens, seq_len, footprint, is_saved=False))
+    footprint = Footprint(passes + head + device, (layout.depth + 1) * tokens * stream_bytes(layout, size))
+    demand = Demand(tokens, seq_len, footprint, host_bytes=host, is_saved=False)
+    return make_budget(layout, replace(machine, batch_tokens=batch), demand)
+
+
+def decoded_at_once(on_cpu: bool) -> int:
+    """Return how many weights of a stack are decoded together: on a CPU, as many as stay in its cache."""
+    return 2**19 if on_cpu else 2**26
+
+
+def distil_budget(layout: Layout, machine: Machine, *, tokens: int, seq_len: int) -> Budget:
+    """Return the budget of one step of distillation: a sensitivity's, with room to decode in and for the factors."""
+    decoding = (
+        3 * 4 * max(min(decoded_at_once(machine.on_cpu), layout.parts.largest_layer), layout.width * _widest(layout))
+    )
+    rows = layout.experts * (2 * layout.shape.expert_width + layout.width) + _DENSE_MATRICES * _widest(layout)
+    device = decoding + 2 * 4 * rows + layout.parts.embeddings * machine.itemsize  # the original's, too
+    # The host has the logs, the factors, their gradient, Adam's two moments and its working copy.
+    return _backward_budget(layout, machine, tokens, seq_len, device, 6 * 4 * layout.depth * rows)
 
 
 def importance_budget(layout: Layout, machine: Machine, *, tokens: int, seq_len: int) -> Budget:

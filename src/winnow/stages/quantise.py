@@ -10,14 +10,14 @@ from winnow.stages.base.job import Job, open_weights
 from winnow.stages.base.resources import Hardware, Resources, on_device
 from winnow.stages.sample import Calibration
 from winnow.stages.sensitivity import Sensitivity
-from winnow.stages.write import QuantisedCheckpoint
+from winnow.stages.write import RoundedCheckpoint
 from winnow.store.files import whole_folder
 
 _PASSES = 6  # forward passes that the rounding costs
 
 
 @dataclass(frozen=True, eq=False)
-class Quantise(QuantisedCheckpoint):
+class Quantise(RoundedCheckpoint):
     """Rounds the weights a layer at a time: by GPTQ on the calibration tokens, or plainly if it is given none."""
 
     tokens: Calibration
@@ -50,7 +50,7 @@ class Quantise(QuantisedCheckpoint):
         from winnow.quantise.containers.write import write_quantised
 
         seq_len = self.tokens.seq_len
-        runner = job.runner(open_weights(self.original, self.unquantised_folder), self.dtype, seq_len)
+        runner = job.runner(self._open_unquantised(job), self.dtype, seq_len)
         original = job.runner(open_weights(self.original), runner.compute.dtype_name, seq_len) if self._refits else None
         with whole_folder(self.location, job.progress / "checkpoint") as draft:
             quantisation = write_quantised(
@@ -68,7 +68,7 @@ class Quantise(QuantisedCheckpoint):
                 description=f"quantise {self.title}",
             )
             write_template(draft, self.original.chat_template)
-            self._describe(draft, quantisation)
+            self._describe(draft, runner.weights.folder, quantisation)
 
     @property
     def _refits(self) -> bool:

@@ -3,15 +3,19 @@
 import copy
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from winnow.prune.memory import writing_needs
 from winnow.report.card import write_card
 from winnow.stages.base.job import Job, open_weights
 from winnow.stages.base.resources import Hardware, Resources, reading_minutes
+from winnow.stages.base.stage import Inputs
 from winnow.stages.base.subject import ModelSource
 from winnow.stages.base.variant import Step, VariantStage
 from winnow.store.files import read_record
+
+if TYPE_CHECKING:
+    from winnow.model.checkpoint.weights import Weights
 
 _KERNEL_MULTIPLE = 4  # some of vLLM's kernels on B200 need an expert count that this divides
 
@@ -64,14 +68,26 @@ class WriteCheckpoint(Checkpoint):
         ]
 
     def make(self, job: Job) -> None:
-        from winnow.prune.checkpoint.write import library_versions, write_checkpoint
+        from winnow.prune.checkpoint.write import write_checkpoint
+
+        experts, draft = self.steps[-1].experts(open_weights(self.original)), job.progress / "checkpoint"
+        write_checkpoint(experts, self.location, self._record(), draft, self.original.chat_template, self._write_card)
+
+    def open_unwritten(self, folder: Path) -> "Weights":
+        """Return the weights that its job would write, and put its other files in the folder."""
+        from winnow.prune.checkpoint.write import open_unwritten
+
+        experts = self.steps[-1].experts(open_weights(self.original))
+        return open_unwritten(experts, folder, self._record(), self.original.chat_template)
+
+    def _record(self) -> dict[str, Any]:
+        from winnow.prune.checkpoint.write import library_versions
 
         record = copy.deepcopy(self.recipe) | {"versions": library_versions()}
         for step in self.steps:
             record["settings"] |= step.recorded_settings() | {"method": self.variant.method}
             record |= step.recorded_results()
-        experts, draft = self.steps[-1].experts(open_weights(self.original)), job.progress / "checkpoint"
-        write_checkpoint(experts, self.location, record, draft, self.original.chat_template, finish=self._write_card)
+        return record
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,12 +112,12 @@ class QuantisedCheckpoint(ReadsUnquantised, Checkpoint):
         """Return the settings beyond the format that its recipe needs."""
         return {}
 
-    def _describe(self, draft: Path, quantisation: dict[str, Any]) -> None:
-        """Write winnow.json and the card. `quantisation` says how, and holds `size_bytes`."""
+    def _describe(self, draft: Path, unquantised: Path, quantisation: dict[str, Any]) -> None:
+        """Write winnow.json and the card. `quantisation` says how the folder `unquantised` became it, and its size."""
         from winnow.prune.checkpoint.write import library_versions, write_description
 
         if self.checkpoint:
-            record = read_record(self.checkpoint.path)
+            record = read_record(unquantised / self.checkpoint.path.name)
         else:
             layers = {str(layer): {"keep": list(range(self.variant.experts))} for layer in self.layout.moe_layers}
             record = copy.deepcopy(self.recipe) | {"parameters": self.layout.parameters}
@@ -111,3 +127,17 @@ class QuantisedCheckpoint(ReadsUnquantised, Checkpoint):
         record |= {"versions": library_versions(), "size_bytes": quantisation["size_bytes"]}
         write_description(draft, self.original.folder(), record | {"quantisation": quantisation})
         self._write_card(draft)
+
+
+@dataclass(frozen=True, eq=False)
+class RoundedCheckpoint(QuantisedCheckpoint):
+    """A stage that rounds with Winnow's own code. It applies the steps as it reads, so `checkpoint` is not written."""
+
+    def inputs(self) -> Inputs:
+        others = {name: found for name, found in super().inputs().items() if name != "checkpoint"}
+        return others | ({"steps": self.checkpoint.steps} if self.checkpoint else {})
+
+    def _open_unquantised(self, job: Job) -> "Weights":
+        if self.checkpoint:
+            return self.checkpoint.open_unwritten(job.scratch / "unquantised")
+        return open_weights(self.original)

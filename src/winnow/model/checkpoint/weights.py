@@ -16,7 +16,7 @@ from winnow.model.architecture.layout import Layout
 from winnow.model.architecture.stock import head_path
 from winnow.model.checkpoint.damage import check_shard_end, check_tensor
 from winnow.model.checkpoint.expert_entries import check_entries, read_settings_files
-from winnow.model.checkpoint.headers import CONFIG, read_headers, read_json
+from winnow.model.checkpoint.headers import CONFIG, Header, read_headers, read_json
 from winnow.model.checkpoint.inspection import read_layout
 from winnow.model.checkpoint.stored_experts import renumbered
 from winnow.model.checkpoint.tensor_map import TensorMap
@@ -29,7 +29,7 @@ from winnow.model.tensors.transfer import in_parallel, stack_on, to_device
 _CPU = torch.device("cpu")
 
 
-class _Matrix(NamedTuple):
+class StoredMatrix(NamedTuple):
     """Names a tensor, or one expert's place in it."""
 
     name: str
@@ -41,16 +41,14 @@ class Weights:
     """Reads a checkpoint's tensors as they are needed, and refuses each that is damaged when it is first read."""
 
     def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
-        self.folder = folder
+        self.folder, self.trusts_code = folder, trust_remote_code
         self.config = read_json(folder / CONFIG)
-        self.headers = read_headers(folder)
+        self.headers = self._read_headers()
         with naming_model(folder):
             self.architecture = architecture_of(self.config, folder if trust_remote_code else None).for_tensors(
                 self.headers
             )
             self.map = TensorMap(self.architecture, self.headers)
-        for shard in sorted({header.shard for header in self.headers.values()}):
-            check_shard_end(folder / shard)
         self._checked: set[str] = set()
 
     @cached_property
@@ -81,9 +79,9 @@ class Weights:
         packed = self.map.tensors[name]
         if packed.codec and len(packed.shape) > 2:
             stack = torch.empty(packed.shape, dtype=dtype or torch.float32, device=device)
-            self._fill(stack, [_Matrix(name, place) for place in range(len(stack))])
+            self._fill(stack, [StoredMatrix(name, place) for place in range(len(stack))])
             return stack
-        parts = [to_device(part, device) for part in self._parts(_Matrix(name))]
+        parts = [to_device(part, device) for part in self._parts(StoredMatrix(name))]
         if isinstance(packed.codec, Affine):  # it holds the embeddings too, and decoding takes 17 bytes a weight
             whole, rows = torch.empty(packed.shape, dtype=dtype or torch.float32, device=device), packed.shape[1]
             for decoded, *encoded in zip(*(tensor.split(rows) for tensor in (whole, *parts)), strict=True):
@@ -176,25 +174,31 @@ class Weights:
     def stored_dtype(self, name: str) -> torch.dtype:
         return getattr(torch, DTYPES[self.headers[name].dtype][0])
 
+    def _read_headers(self) -> dict[str, Header]:
+        headers = read_headers(self.folder)
+        for shard in sorted({header.shard for header in headers.values()}):
+            check_shard_end(self.folder / shard)
+        return headers
+
     def _stacks(
         self, layer: int, role: str, loaded: Tensor, experts: Sequence[int]
-    ) -> Iterator[tuple[Tensor, list[_Matrix]]]:
+    ) -> Iterator[tuple[Tensor, list[StoredMatrix]]]:
         """Yield each part of the class's tensor, as a view with the experts first, and where those are stored."""
         stored = self.map.experts[layer][role]
         for name, stack in stored.stacks(loaded).items():
             if stored.is_separate:
-                yield stack, [_Matrix(renumbered(name, expert)) for expert in experts]
+                yield stack, [StoredMatrix(renumbered(name, expert)) for expert in experts]
             else:
-                yield stack.movedim(stored.axis, 0), [_Matrix(name, expert, stored.axis) for expert in experts]
+                yield stack.movedim(stored.axis, 0), [StoredMatrix(name, expert, stored.axis) for expert in experts]
 
-    def _fill(self, stack: Tensor, matrices: Sequence[_Matrix]) -> None:
+    def _fill(self, stack: Tensor, matrices: Sequence[StoredMatrix]) -> None:
         """Read the matrices into the stack. They go to its device as they are stored, and are decoded there."""
         stored_bytes = sum(part.nbytes for part in self._parts(matrices[0]))
         # A CPU takes one at a time, straight from the file.
         for piece, alike in self._pieces(stack, matrices, 1 if stack.is_cpu else TRANSFER_BYTES // stored_bytes):
             self._transfer(piece, alike)
 
-    def _transfer(self, piece: Tensor, alike: Sequence[_Matrix]) -> None:
+    def _transfer(self, piece: Tensor, alike: Sequence[StoredMatrix]) -> None:
         parts = [stack_on(piece.device, part) for part in zip(*in_parallel(self._parts, alike), strict=True)]
         if (quantised := self.map.tensors[alike[0].name].codec) is None:
             piece.copy_(parts[0])
@@ -203,8 +207,8 @@ class Weights:
             decoded.copy_(torch.vmap(quantised.decode)(*encoded))
 
     def _pieces(
-        self, stack: Tensor, matrices: Sequence[_Matrix], most: int
-    ) -> Iterator[tuple[Tensor, Sequence[_Matrix]]]:
+        self, stack: Tensor, matrices: Sequence[StoredMatrix], most: int
+    ) -> Iterator[tuple[Tensor, Sequence[StoredMatrix]]]:
         """Cut a stack and its matrices into pieces of at most so many, which are all stored in the same way."""
 
         def form(place: int) -> object:
@@ -217,7 +221,7 @@ class Weights:
                 piece = slice(start, min(start + max(1, most), places[-1] + 1))
                 yield stack[piece], matrices[piece]
 
-    def _parts(self, matrix: _Matrix) -> list[Tensor]:
+    def _parts(self, matrix: StoredMatrix) -> list[Tensor]:
         """Return the stored tensors that hold a matrix, mapped from their files."""
         packed = self.map.tensors[matrix.name]
         for bias in (part for part in packed.attached if part.endswith(".bias")):

@@ -43,6 +43,11 @@ class Pending:
     def size_bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def stored_dtype(self) -> str:
+        """Its type, as safetensors spells it."""
+        return _NAMES[self.dtype]
+
 
 Shards = dict[str, dict[str, Pending]]  # by file name, then by tensor name
 
@@ -89,7 +94,7 @@ def write_shard(
     starts, end = {}, 0
     for name, tensor in sorted(tensors.items(), key=lambda item: (-item[1].dtype.itemsize, item[0])):
         starts[name], end = end, end + tensor.size_bytes
-        header[name] = {"dtype": _NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": (starts[name], end)}
+        header[name] = {"dtype": tensor.stored_dtype, "shape": tensor.shape, "data_offsets": (starts[name], end)}
     encoded = json.dumps(header, separators=(",", ":")).encode()
     encoded += b" " * (-len(encoded) % 8)
     with path.open("wb") as file:

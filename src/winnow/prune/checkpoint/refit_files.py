@@ -7,7 +7,6 @@ tensors once.
 import json
 import logging
 from collections.abc import Iterator
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from winnow.model.architecture.expert_weights import ExpertWeights
 from winnow.model.checkpoint.headers import tensor_names
-from winnow.model.tensors.files import Pending, Shards, read_tensors, write_shard
+from winnow.model.tensors.files import Pending, Shards, map_tensor, read_tensors, write_shard
 from winnow.model.tensors.names import SINGLE_FILE
 from winnow.prune.checkpoint.apply import PlannedExperts
 from winnow.prune.checkpoint.tensors import Entry, in_stored_form
@@ -41,18 +40,15 @@ def refitted_tensors(planned: PlannedExperts) -> Iterator[Entry]:
     if (folder := planned.refit_folder) is None:
         return
 
-    @lru_cache(1)
-    def load(layer: int) -> dict[str, Tensor]:
-        return read_tensors(refit_file(folder, layer))[0]
-
-    def pending(layer: int, name: str) -> Pending:
-        return Pending(load(layer)[name].dtype, tuple(load(layer)[name].shape), lambda: [load(layer)[name]])
+    def pending(path: Path, name: str, tensor: Tensor) -> Pending:
+        return Pending(tensor.dtype, tuple(tensor.shape), lambda: [map_tensor(path, name)])
 
     # Where there is a file of this name, transformers reads no other.
     is_single = any(header.shard == SINGLE_FILE for header in planned.source.headers.values())
     for layer in planned.plan.layers:
-        shard = SINGLE_FILE if is_single else refit_file(folder, layer).name
-        yield from ((name, shard, pending(layer, name)) for name in load(layer))
+        path = refit_file(folder, layer)
+        shard = SINGLE_FILE if is_single else path.name
+        yield from ((name, shard, pending(path, name, tensor)) for name, tensor in read_tensors(path)[0].items())
 
 
 def link_refit_shards(planned: PlannedExperts, shards: Shards, draft: Path) -> list[Path]:

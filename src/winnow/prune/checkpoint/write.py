@@ -10,11 +10,11 @@ from typing import Any
 from winnow.data.chat.template_files import write_template
 from winnow.errors import WinnowError
 from winnow.model.architecture.config import Config, with_count, without_mtp
-from winnow.model.architecture.layout import Layout
 from winnow.model.checkpoint.companions import SETTINGS_FILES, licence_files
 from winnow.model.checkpoint.expert_entries import Survivors, changed_settings_files, with_survivors
 from winnow.model.checkpoint.headers import CONFIG, companion_files, tensor_names, unneeded_files
 from winnow.model.checkpoint.inspection import default_mtp_key
+from winnow.model.checkpoint.unwritten import UnwrittenWeights
 from winnow.model.checkpoint.weights import Weights
 from winnow.model.tensors.files import shards_size, write_shards
 from winnow.prune.checkpoint.apply import PlannedExperts
@@ -37,31 +37,34 @@ def write_checkpoint(
 
     `finish` may add to the draft before that, as a model card.
     """
-    source, plan = experts.source, experts.plan
-    shards, companions = lay_out(experts, refitted_tensors(experts)), companion_files(source.folder)
-    companions += [name for name in SETTINGS_FILES if (source.folder / name).is_file()]  # the format stays
+    source, shards = experts.source, lay_out(experts, refitted_tensors(experts))
     with whole_folder(folder, kept_draft) as draft:
         for path in draft.glob("*.safetensors"):  # an earlier attempt's refit may have divided the tensors otherwise
             if tensor_names(path) != shards.get(path.name, {}).keys():
                 path.unlink()
         unlinked = link_refit_shards(experts, shards, draft)
         unwritten = {name: tensors for name, tensors in shards.items() if not (draft / name).exists()}
-        check_free_space(folder, shards_size(unwritten) + sum((source.folder / n).stat().st_size for n in companions))
+        companions = sum((source.folder / name).stat().st_size for name in _companions(source))
+        check_free_space(folder, shards_size(unwritten) + companions)
         for path in unlinked:
             with whole_file(draft / path.name) as partial:
                 shutil.copyfile(path, partial)
-        copy_files(source.folder, companions, draft)
-        for name, text in changed_settings_files(source.folder, source.map, _survivors(plan)).items():
-            (draft / name).write_text(text, encoding="utf-8")
-        write_template(draft, chat_template)
-        config = json.dumps(_smaller_config(source, plan), indent=2, ensure_ascii=False)
-        (draft / CONFIG).write_text(config + "\n", encoding="utf-8")
+        _write_companions(experts, draft, chat_template)
         write_shards(draft, shards, "write")
-        layout = _verified(draft, source, plan)
-        record = {**record, "parameters": layout.parameters, "size_bytes": layout.size_bytes, "plan": plan.as_json()}
-        write_description(draft, source.folder, record)
+        _describe(Weights(draft, source.trusts_code), experts, record)
         if finish:
             finish(draft)
+
+
+def open_unwritten(
+    experts: PlannedExperts, folder: Path, record: dict[str, Any], chat_template: str | None = None
+) -> Weights:
+    """Return the weights that `write_checkpoint` would write. The folder gets all its other files."""
+    folder.mkdir(parents=True)
+    _write_companions(experts, folder, chat_template)
+    weights = UnwrittenWeights(folder, lay_out(experts, refitted_tensors(experts)), experts.source.trusts_code)
+    _describe(weights, experts, record)
+    return weights
 
 
 def write_description(folder: Path, original: Path, record: dict[str, Any]) -> None:
@@ -85,10 +88,26 @@ def _survivors(plan: Plan) -> Survivors:
     return {layer: layer_plan.keep for layer, layer_plan in (plan.layers | plan.mtp_layers).items()}
 
 
-def _verified(folder: Path, source: Weights, plan: Plan) -> Layout:
-    """Return the written checkpoint's layout, having checked its index and tensors against its config's class."""
-    layout = Weights(folder, source.architecture.code_folder is not None).layout
+def _companions(source: Weights) -> list[str]:
+    settings = [name for name in SETTINGS_FILES if (source.folder / name).is_file()]  # the format stays
+    return companion_files(source.folder) + settings
+
+
+def _write_companions(experts: PlannedExperts, folder: Path, chat_template: str | None) -> None:
+    source, plan = experts.source, experts.plan
+    copy_files(source.folder, _companions(source), folder)
+    for name, text in changed_settings_files(source.folder, source.map, _survivors(plan)).items():
+        (folder / name).write_text(text, encoding="utf-8")
+    write_template(folder, chat_template)
+    config = json.dumps(_smaller_config(source, plan), indent=2, ensure_ascii=False)
+    (folder / CONFIG).write_text(config + "\n", encoding="utf-8")
+
+
+def _describe(smaller: Weights, experts: PlannedExperts, record: dict[str, Any]) -> None:
+    """Check the smaller model's tensors against its config's class and its plan, and write its description."""
+    layout, plan = smaller.layout, experts.plan
     planned = (plan.experts, sorted(plan.layers), sorted(plan.mtp_layers))
     if (layout.experts, layout.moe_layers, layout.mtp_layers) != planned:
-        raise WinnowError(f"{folder} does not have the layers and experts of its plan. Please report this.")
-    return layout
+        raise WinnowError(f"{smaller.folder} does not have the layers and experts of its plan. Please report this.")
+    record = {**record, "parameters": layout.parameters, "size_bytes": layout.size_bytes, "plan": plan.as_json()}
+    write_description(smaller.folder, experts.source.folder, record)

@@ -47,6 +47,10 @@ class Weighted(NamedTuple):
         ids, mask = self.tokens.input_ids, self.tokens.attention_mask
         return Weighted(Tokens(ids[:, :length], mask[:, :length]), self.weights[:, :length])
 
+    def trimmed(self) -> "Weighted":
+        """Return it without the padding that all its sequences have."""
+        return self.starts(int(self.tokens.attention_mask.sum(1).max()))
+
 
 class ProbeWeights(NamedTuple):
     """Holds what decides how much each of a probe's tokens counts in `reconstruct`."""

@@ -84,7 +84,7 @@ def write_quantised(
     write_shards(folder, shards, description)
     copy_files(weights.folder, set(companion_files(weights.folder)) - {CONFIG, "README.md"}, folder)
     write_text(folder / CONFIG, json.dumps(targets.config(), indent=2, ensure_ascii=False) + "\n")
-    layout = Weights(folder, weights.architecture.code_folder is not None).layout  # which checks every name and shape
+    layout = Weights(folder, weights.trusts_code).layout  # which checks every name and shape
     return {
         "format": format,
         **targets.record(),

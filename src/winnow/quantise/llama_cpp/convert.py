@@ -5,15 +5,19 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from winnow.errors import WinnowError
 from winnow.model.checkpoint.headers import CONFIG, Header, companion_files
-from winnow.model.tensors.names import INDEX
+from winnow.model.tensors.names import INDEX, SINGLE_FILE
 from winnow.quantise.formats import GGUF, find_format
 from winnow.quantise.llama_cpp.tools import check_architecture, find_converter, find_program, run_tool
 from winnow.store.files import whole_file
+
+if TYPE_CHECKING:
+    from winnow.model.checkpoint.weights import Weights
 
 _CONVERTER_SCRIPT = (sys.executable, "-P", str(Path(__file__).with_name("converter_script.py")))
 IMPORTANCE_NAME = "imatrix.gguf"  # as the quantised file's metadata gives it
@@ -31,11 +35,13 @@ def convert(
     options: Sequence[str] = (),
 ) -> None:
     """Write a checkpoint as a GGUF file in 16 bits, from which every type is made. `name` becomes `general.name`."""
+    from winnow.model.checkpoint.weights import Weights
     from winnow.quantise.llama_cpp.files import open_gguf
 
+    weights = Weights(checkpoint, trust_remote_code)
     with (
         whole_file(path) as partial,
-        conversion_command("convert", checkpoint, partial, name, gguf_converter, trust_remote_code) as words,
+        conversion_command("convert", weights, checkpoint, partial, name, gguf_converter) as words,
     ):
         run_tool([*words, *options], conversion_failure(checkpoint))
         open_gguf(partial)  # which finds a file that is cut short
@@ -43,20 +49,23 @@ def convert(
 
 @contextmanager
 def conversion_command(
-    job: str, checkpoint: Path, path: Path, name: str, gguf_converter: str | Path | None, trust_remote_code: bool
+    job: str, weights: "Weights", companions: Path, path: Path, name: str, gguf_converter: str | Path | None
 ) -> Iterator[list[str | Path]]:
-    """Yield the command that converts a checkpoint's weights, which works until the block ends."""
-    from winnow.model.checkpoint.weights import Weights
+    """Yield the command that converts weights, which works until the block ends. The tokenizer is in `companions`."""
     from winnow.quantise.llama_cpp.mtp import converter_input
 
-    converter, weights = find_converter(gguf_converter), Weights(checkpoint, trust_remote_code)
-    check_architecture(converter, weights.config)
+    check_architecture(converter := find_converter(gguf_converter), weights.config)
     config, names, has_mtp = converter_input(weights.map)
     headers = {name: header for name, header in weights.headers.items() if name in names}
+    if job == "serve":
+        headers = {name: replace(header, shard=SINGLE_FILE) for name, header in headers.items()}
     with tempfile.TemporaryDirectory() as scratch:
-        folder = converter_folder(Path(scratch), config, headers, checkpoint, trust_remote_code)
-        for shard in {header.shard for header in headers.values()}:
-            (folder / shard).symlink_to((checkpoint / shard).resolve())
+        folder = converter_folder(Path(scratch), config, headers, companions, weights.trusts_code)
+        if job == "serve":  # without room for the weights, so that reading any but on request would fail
+            write_headers(folder / SINGLE_FILE, headers)
+        else:
+            for shard in {header.shard for header in headers.values()}:
+                (folder / shard).symlink_to((weights.folder / shard).resolve())
         # The converter reads braces in the name of its output as a template.
         (output := Path(scratch) / "model.gguf").symlink_to(path.absolute())
         yield [*converter_command(job, converter, folder, output, headers, has_mtp), f"--model-name={name}"]
@@ -132,3 +141,14 @@ def converter_folder(
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).symlink_to((companions / name).resolve())
     return folder
+
+
+def write_headers(path: Path, headers: Mapping[str, Header]) -> dict[str, range]:
+    """Write the start of a safetensors file, and return where each tensor's bytes would be."""
+    places, end = {}, 0
+    for name, header in headers.items():
+        places[name], end = (end, end + header.size_bytes), end + header.size_bytes
+    entries = {name: {"dtype": h.dtype, "shape": h.shape, "data_offsets": places[name]} for name, h in headers.items()}
+    text = json.dumps(entries).encode()
+    start = path.write_bytes(len(text).to_bytes(8, "little") + text)
+    return {name: range(start + first, start + last) for name, (first, last) in places.items()}

@@ -16,7 +16,9 @@ from typing import Any
 
 import numpy as np
 
-READY = "winnow: ready for the next tensor"
+# While it serves, it waits for its input after each line that starts so: for a tensor's name, or a stored one's bytes.
+WAITING = "winnow: waiting for "
+READY = f"{WAITING}the next tensor"
 
 
 def main(job: str, converter: Path, folder: Path, output: Path, has_mtp: bool, options: list[str]) -> None:
@@ -34,6 +36,7 @@ def main(job: str, converter: Path, folder: Path, output: Path, has_mtp: bool, o
     else:
         _check_writes()
     if job == "serve":
+        _ask_for_weights(folder)
         _write_on_request()
     sys.argv = [str(converter), str(folder), "--outfile", str(output), *options]
     script["main"]()
@@ -113,6 +116,30 @@ def _check_writes() -> None:
     gguf.GGUFWriter.write_padding = checked  # type: ignore[method-assign, assignment]
 
 
+def _ask_for_weights(folder: Path) -> None:
+    """Make the converter read each stored tensor from its input. The folder's file has only their headers."""
+    import gguf
+
+    names = _stored_names(folder)
+
+    def asked_for(tensor: Any) -> np.ndarray:
+        print(f"\n{WAITING}{names[tensor.data_range.offset]}", flush=True)
+        data = np.empty(tensor.data_range.size, np.uint8)
+        if sys.stdin.buffer.readinto(data.data) != len(data):  # type: ignore[attr-defined]
+            raise EOFError("Winnow has stopped sending weights.")
+        return data
+
+    gguf.utility.LocalTensor.mmap_bytes = asked_for  # type: ignore[method-assign, assignment]
+
+
+def _stored_names(folder: Path) -> dict[int, str]:
+    """Return the names of the stored tensors, by their offsets."""
+    import gguf
+
+    stored = gguf.utility.SafetensorsLocal(folder / "model.safetensors").tensors
+    return {tensor.data_range.offset: name for name, tensor in stored.items()}
+
+
 def _write_on_request() -> None:
     """Make the converter leave a hole for each tensor, and fill those that the lines of its input name, once each."""
     import gguf
@@ -127,7 +154,7 @@ def _write_on_request() -> None:
         while True:
             file.flush()
             print(f"\n{READY}", flush=True)
-            if not (name := sys.stdin.readline().rstrip("\n")):
+            if not (name := sys.stdin.buffer.readline().decode().rstrip("\n")):
                 return
             start, info = places.pop(name)
             file.seek(start)
@@ -152,8 +179,7 @@ def _describe_tensors(folder: Path, result: Path) -> None:
     """Make the converter write `result` in place of the tensors. It is lazy, so it has read no weight by then."""
     import gguf
 
-    stored = gguf.utility.SafetensorsLocal(folder / "model.safetensors").tensors
-    names = {tensor.data_range.offset: name for name, tensor in stored.items()}
+    names = _stored_names(folder)
 
     def sources(value: Any) -> Iterator[str]:
         """Yield the stored tensors that a lazy tensor would be computed from."""

@@ -1,8 +1,10 @@
 """Write a GGUF file whose tensors come in any order, and over several attempts. This module imports no torch."""
 
+import math
 import os
 from collections.abc import Mapping
 from contextlib import closing
+from functools import cached_property
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
@@ -18,7 +20,8 @@ class Draft:
     """A draft has a converted file's metadata and tensors, some in other types, with zeros until they are written."""
 
     def __init__(self, path: Path, converted: gguf.GGUFReader, types: Mapping[str, str], overrides: Overrides) -> None:
-        self._path, self._starts, data_bytes = path, dict[str, int](), 0
+        self._path, self.types, data_bytes = path, types, 0
+        self._places: dict[str, tuple[int, int]] = {}  # each tensor's start and its bytes, without the padding
         with explaining_writes(path), NamedTemporaryFile(dir=path.parent, suffix=".partial") as header:
             with closing(gguf.GGUFWriter(header.name, converted.fields["general.architecture"].contents())) as writer:
                 _add_metadata(writer, converted, overrides)
@@ -26,7 +29,11 @@ class Draft:
                     dtype = types.get(tensor.name, tensor.dtype)
                     size, kind = tensor.size_bytes(dtype), gguf.GGMLQuantizationType[dtype]
                     writer.add_tensor_info(tensor.name, tensor.shape, np.dtype("float32"), size, kind)
-                    self._starts[tensor.name], data_bytes = data_bytes, data_bytes + size
+                    self._places[tensor.name] = (
+                        data_bytes,
+                        math.prod(gguf.quant_shape_to_byte_shape(tensor.shape, kind)),
+                    )
+                    data_bytes += size
                 writer.write_header_to_file()
                 writer.write_kv_data_to_file()
                 writer.write_ti_data_to_file()
@@ -46,10 +53,19 @@ class Draft:
             partial.write_bytes(self._header)
             os.truncate(partial, self.size_bytes)
 
+    def read(self, name: str) -> np.ndarray:
+        """Return a tensor's bytes, which are mapped from the file."""
+        start, size = self._places[name]
+        return self._mapped[start : start + size]
+
+    @cached_property
+    def _mapped(self) -> np.ndarray:
+        return np.memmap(self._path, np.uint8, "r+", len(self._header))
+
     def write(self, name: str, first_row: int, rows: np.ndarray) -> None:
         """Write the bytes of some of a tensor's rows. A stack's rows are counted through all its matrices."""
         with explaining_writes(self._path), self._path.open("r+b") as file:
-            file.seek(len(self._header) + self._starts[name] + first_row * rows.shape[-1] * rows.itemsize)
+            file.seek(len(self._header) + self._places[name][0] + first_row * rows.shape[-1] * rows.itemsize)
             file.write(np.ascontiguousarray(rows).data)
 
     def flush(self) -> None:

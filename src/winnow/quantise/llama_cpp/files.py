@@ -6,7 +6,7 @@ This module imports no torch.
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import gguf
 import numpy as np
@@ -25,10 +25,10 @@ Metadata = dict[str, gguf.ReaderField]
 Entry = tuple[np.ndarray, np.ndarray]
 
 
-def open_gguf(path: Path) -> gguf.GGUFReader:
+def open_gguf(path: Path, mode: Literal["r", "r+"] = "r") -> gguf.GGUFReader:
     """Return a reader of the file's metadata and tensors, or raise if the file ends before its last tensor does."""
     try:
-        return gguf.GGUFReader(path)
+        return gguf.GGUFReader(path, mode)
     except (OSError, ValueError, IndexError) as error:
         raise WinnowError(
             f"{path} is missing, damaged or cut short ({first_line(error)}). Check the free disk space, delete that "

@@ -2,12 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from winnow.model.architecture.derive import Architecture
 from winnow.model.checkpoint.tensor_map import TensorMap
 from winnow.quantise.allocate import EMBEDDINGS, HEAD, expert_matrix
 from winnow.quantise.llama_cpp.outline import GgufTensor, Outline
@@ -23,6 +24,23 @@ def source_modules(stored: TensorMap, outline: Outline) -> dict[str, str]:
     modules = dict(_modules_by_stored_name(stored))
     found = {tensor.name: {modules[name] for name in tensor.sources if name in modules} for tensor in outline.tensors}
     return {name: min(paths) for name, paths in found.items() if len(paths) == 1}
+
+
+def layer_tensors(
+    architecture: Architecture, outline: Outline, modules: Mapping[str, str], index: int, names: Container[str]
+) -> tuple[dict[GgufTensor, str], dict[str, list[GgufTensor]]]:
+    """Return those of a layer's tensors that are named: the dense ones, and the experts' by role.
+
+    A dense one comes with its module's path in the layer, which is empty if it has none.
+    """
+    dense, roles = dict[GgufTensor, str](), dict[str, list[GgufTensor]]()
+    for tensor in (item for item in outline.tensors if item.layer == index and item.name in names):
+        if tensor.role.endswith("_exps") and index in architecture.moe_layers:
+            roles.setdefault("down" if "down" in tensor.role else "gate_up", []).append(tensor)
+        else:
+            module = modules.get(tensor.name, "") if len(tensor.shape) == 2 else ""
+            dense[tensor] = module.removeprefix(f"{architecture.stack}.{index}.")
+    return dense, roles
 
 
 def tensor_sensitivities(stored: TensorMap, outline: Outline, measured: Mapping[str, float]) -> dict[str, float]:

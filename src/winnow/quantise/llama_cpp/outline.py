@@ -17,7 +17,7 @@ from winnow.model.architecture.config import with_count
 from winnow.model.checkpoint.headers import Header
 from winnow.model.checkpoint.tensor_map import TensorMap
 from winnow.model.tensors.names import SINGLE_FILE
-from winnow.quantise.llama_cpp.convert import MMPROJ, converter_command, converter_folder
+from winnow.quantise.llama_cpp.convert import MMPROJ, converter_command, converter_folder, write_headers
 from winnow.quantise.llama_cpp.mtp import converter_input
 from winnow.quantise.llama_cpp.tools import OTHER_FORMAT, check_architecture, find_converter, run_tool
 
@@ -160,15 +160,9 @@ def _ask_converter(
 
 def _write_sparse(path: Path, headers: Mapping[str, Header], shapes: Mapping[str, tuple[int, ...]]) -> None:
     """Write a safetensors file of zeros, which takes no room on disk. Only tensors that hold `shapes` get values."""
-    entries: dict[str, Any] = {}
-    end = 0
-    for name, header in headers.items():
-        entries[name] = {"dtype": header.dtype, "shape": header.shape, "data_offsets": [end, end + header.size_bytes]}
-        end += header.size_bytes
-    text = json.dumps(entries).encode()
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        file.truncate((start := file.tell()) + end)
+    places = write_headers(path, headers)
+    with path.open("r+b") as file:
+        file.truncate(max(place.stop for place in places.values()))
         for name, shape in shapes.items():
-            file.seek(start + entries[name]["data_offsets"][0])
+            file.seek(places[name].start)
             file.write(b"".join(size.to_bytes(headers[name].size_bytes // 2, "little") for size in shape[-2:]))

@@ -9,12 +9,14 @@ Letters: B matrices, R rows, C columns.
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import gguf
 import numpy as np
 import torch
 from torch import Tensor
 
+from winnow.engine.resume import Totals
 from winnow.engine.runner import LayerRunner
 from winnow.engine.sweep import Step
 from winnow.errors import WinnowError
@@ -28,12 +30,30 @@ from winnow.quantise.hessians import Hessian
 from winnow.quantise.llama_cpp.conversion import Conversion
 from winnow.quantise.llama_cpp.convert import Overrides
 from winnow.quantise.llama_cpp.draft import Draft
-from winnow.quantise.llama_cpp.inputs import column_order, expert_rows, nearest_rows, same_rows, source_modules
+from winnow.quantise.llama_cpp.inputs import (
+    column_order,
+    expert_rows,
+    layer_tensors,
+    nearest_rows,
+    same_rows,
+    source_modules,
+)
 from winnow.quantise.llama_cpp.outline import GgufTensor, Outline
 from winnow.store.saves import Saves
 
 _PLAIN_WEIGHTS = 2**22  # that are copied or rounded without data at once
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+class Rounded(NamedTuple):
+    """Holds a rounded file, and the tensors whose rows are also the model's.
+
+    For a dense one, `places` has the file's row for each of its module's, or -1. A stack of experts has them all in
+    order, and an empty list.
+    """
+
+    draft: Draft
+    places: dict[str, list[int]]
 
 
 def write_rounded(
@@ -46,26 +66,35 @@ def write_rounded(
     path: Path,
     saves: Saves,
     description: str,
-) -> None:
+) -> Rounded:
     """Write the converted file with those tensors in those types, going on from what `path` and `saves` hold.
 
     The runner has the checkpoint that was converted, and `parts` are as in `round_layers`.
     """
     draft = Draft(path, converted.reader, types, overrides)
-    writer = _Writer(converted, types, draft, runner.compute.device)
+    writer = _Writer(converted, draft, runner.compute.device)
     bits = 8 * draft.size_bytes / runner.weights.layout.parameters
     if not draft.is_begun():
         saves.clear()  # first, or an interruption here would leave a save of layers that the draft lacks
         draft.begin()
+    if "places" in (record := saves.record()):
+        return Rounded(draft, record["places"])
+    places: dict[str, Tensor] = {}
     rounder_of = partial(_Rounder, writer, outline, source_modules(runner.weights.map, outline))
-    for _ in round_layers(runner, rounder_of, parts, bits, saves, description):
-        del _  # which holds its layer
+    totals = Totals(lambda: places, places.update)
+    for _, rounder in round_layers(runner, rounder_of, parts, bits, saves, description, totals=totals):
+        places |= rounder.places
+        del rounder  # which holds its layer
         draft.flush()
         converted.release()
     for tensor in outline.tensors:  # those that no layer of the sweep has written
         if tensor.name not in types or tensor.layer is None or tensor.layer >= runner.depth:
             writer.write_plainly(tensor)
             converted.release()
+    draft.flush()
+    saves.clear()
+    saves.save_record({"places": (listed := {name: rows.tolist() for name, rows in places.items()})})
+    return Rounded(draft, listed)
 
 
 def round_blocks(codec: BlockCodec, weights: Tensor, feedback: Feedback) -> tuple[Tensor, Tensor]:
@@ -79,8 +108,8 @@ def round_blocks(codec: BlockCodec, weights: Tensor, feedback: Feedback) -> tupl
 class _Writer:
     """Takes tensors from the converter, and puts them in the draft."""
 
-    def __init__(self, converted: Conversion, types: Mapping[str, str], draft: Draft, device: torch.device) -> None:
-        self._converted, self.types, self._draft, self._device = converted, types, draft, device
+    def __init__(self, converted: Conversion, draft: Draft, device: torch.device) -> None:
+        self._converted, self.types, self._draft, self._device = converted, draft.types, draft, device
 
     def read(self, tensor: GgufTensor, matrices: range) -> Tensor:
         """Return some of a stack's matrices, or a tensor's only one: [B, R, C]."""
@@ -112,7 +141,7 @@ class _Writer:
     def _values(self, tensor: GgufTensor, rows: np.ndarray) -> Tensor:
         kind = self._converted.tensor(tensor.name).tensor_type
         if dtype := _FLOATS.get(kind.name):  # widened on the device, since one core would take longer than the rounding
-            values = to_device(torch.from_numpy(np.array(rows)).view(dtype), self._device).float()
+            values = to_device(torch.from_numpy(rows).view(dtype), self._device).to(torch.float32, copy=True)
         else:
             values = to_device(torch.from_numpy(gguf.dequantize(rows, kind)), self._device)
         if not values.isfinite().all():
@@ -128,14 +157,8 @@ class _Rounder:
     def __init__(self, writer: _Writer, outline: Outline, modules: Mapping[str, str], step: Step) -> None:
         self._writer, self._outline, self._runner, self._layer = writer, outline, step.runner, step.layer
         architecture = step.runner.weights.architecture
-        self._dense: dict[GgufTensor, str] = {}  # with the path of its module, if it has one
-        self.expert_roles: dict[str, list[GgufTensor]] = {}
-        for tensor in (item for item in outline.tensors if item.layer == step.index and item.name in writer.types):
-            if tensor.role.endswith("_exps") and step.index in architecture.moe_layers:
-                self.expert_roles.setdefault("down" if "down" in tensor.role else "gate_up", []).append(tensor)
-            else:
-                module = modules.get(tensor.name, "") if len(tensor.shape) == 2 else ""
-                self._dense[tensor] = module.removeprefix(f"{architecture.stack}.{step.index}.")
+        self._dense, self.expert_roles = layer_tensors(architecture, outline, modules, step.index, writer.types)
+        self.places = {tensor.name: torch.arange(0) for role in self.expert_roles.values() for tensor in role}
         self.dense_paths = set(filter(None, self._dense.values()))
 
     def round_dense(self, hessians: Mapping[str, Hessian]) -> None:
@@ -149,7 +172,9 @@ class _Rounder:
             rounded = self._writer.write(tensor, range(1), weights, feedback)[0]
             matrix = self._layer.get_parameter(f"{path}.weight")
             places = nearest_rows(values := matrix[:, order], weights[0])
-            matrix[:, order] = rounded[places].to(values).where(same_rows(values, weights[0, places]), values)
+            is_same = same_rows(values, weights[0, places])
+            matrix[:, order] = rounded[places].to(values).where(is_same, values)
+            self.places[tensor.name] = places.where(is_same[:, 0], -1).cpu()
 
     def round_experts(self, role: str, experts: range, values: Tensor, hessians: Tensor, change: Tensor | None) -> None:
         feedback = Feedback(hessians, COLUMNS)  # gate and up read the same inputs
@@ -159,3 +184,5 @@ class _Rounder:
             is_same = same_rows(rows, weights)
             wanted = weights if change is None else weights.addcmul_(change, is_same)
             rows.copy_(self._writer.write(tensor, experts, wanted, feedback).where(is_same, rows))
+            if not is_same.all():
+                self.places.pop(tensor.name, None)

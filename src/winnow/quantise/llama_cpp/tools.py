@@ -115,17 +115,16 @@ def started_tool(words: Sequence[str | Path], **options: Any) -> Iterator[subpro
 
 
 def read_output(process: subprocess.Popen[str], failure: str, until: str | None = None) -> str:
-    """Log and return a program's output, up to its end or to the line `until`, which it then must give."""
+    """Log and return a program's output, or its next line that starts with `until`, which it then must give."""
     lines = []
     for line in filter(None, map(str.rstrip, process.stdout or ())):
-        if line == until:
-            break
+        if until and line.startswith(until):
+            return line
         log.debug("%s", line)
         lines.append(line)
-    else:
-        if process.wait() or until:
-            shown = quoted_output(lines[-_LOG_LINES:])
-            raise WinnowError(f"{failure} It ended with status {process.returncode}, after these lines:{shown}")
+    if process.wait() or until:
+        shown = quoted_output(lines[-_LOG_LINES:])
+        raise WinnowError(f"{failure} It ended with status {process.returncode}, after these lines:{shown}")
     return "\n".join(lines)
 
 

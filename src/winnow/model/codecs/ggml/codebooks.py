@@ -54,12 +54,17 @@ class CodebookCodec(BlockCodec):
         return signs.flatten(3, 4)
 
 
+def codebook_entries(name: str) -> Tensor:
+    """Return a type's entries in units of their least number, which is ggml's factor between a unit and a step."""
+    (source := getattr(quants, name)).init_grid()
+    return torch.from_numpy(source.grid[0, 0] / source.grid.min())
+
+
 class _Codebook:
-    """Holds a type's entries in units of their least number, which is ggml's factor between a unit and a step."""
+    """Finds the entries that are nearest to vectors."""
 
     def __init__(self, name: str, device: torch.device) -> None:
-        (source := getattr(quants, name)).init_grid()
-        entries = torch.from_numpy(source.grid[0, 0] / source.grid.min())
+        entries = codebook_entries(name)
         self.width = entries.shape[1]
         self._cuts = 2 ** (_CELL_BITS // self.width)  # of each axis
         self._cell_size = (float(entries.max()) + 1) / self._cuts

@@ -125,7 +125,7 @@ def _ask_for_weights(folder: Path) -> None:
     def asked_for(tensor: Any) -> np.ndarray:
         print(f"\n{WAITING}{names[tensor.data_range.offset]}", flush=True)
         data = np.empty(tensor.data_range.size, np.uint8)
-        if sys.stdin.buffer.readinto(data.data) != len(data):  # type: ignore[attr-defined]
+        if sys.stdin.buffer.readinto(data.data) != len(data):  # type: ignore[union-attr]
             raise EOFError("Winnow has stopped sending weights.")
         return data
 

@@ -89,6 +89,12 @@ def test_it_undoes_wrong_scales_and_keeps_none_that_do_harm(checkpoint):
     assert factors is None and after > before
 
 
+def test_a_gradient_that_is_not_finite_ends_it_with_a_warning(checkpoint, monkeypatch, caplog):
+    monkeypatch.setattr(distil, "_add_gradients", lambda *given: next(iter(given[3][0].values())).fill_(torch.nan))
+    factors, before, after = tuned(Misscaled(checkpoint("qwen3")), Weighted.evenly(FEW))
+    assert factors is None and before == after and "ends after 0 steps" in caplog.text
+
+
 def test_it_goes_on_at_its_step_with_the_same_result(checkpoint, tmp_path, monkeypatch):
     student, data, calls, add = Misscaled(checkpoint("qwen3")), Weighted.evenly(FEW), [], distil._add_gradients
     whole = tuned(student, data)
@@ -140,6 +146,7 @@ def test_the_file_gets_its_scales_once_and_is_not_rounded_again(tmp_path, monkey
 
     before, record = attempt(0.2)
     after, stored = values(path), path.read_bytes()
+    assert not list(tmp_path.glob("saves/snapshot*")), "factors that a later attempt would apply again"
     assert record["is_applied"] and record["kl_after"] < record["kl_before"]
     changed = {name for name in before if not np.array_equal(before[name], after[name])}
     assert changed == {

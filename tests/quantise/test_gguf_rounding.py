@@ -105,6 +105,7 @@ def test_an_interrupted_job_goes_on_at_its_layer_unless_its_draft_is_cut_short(t
         write(folder, path, Saves(tmp_path / "saves", 0))
     assert write(folder, path, Saves(tmp_path / "saves", 0)).read_bytes() == whole
     assert written.count("blk.0.attn_q.weight") == 1
+    assert {"blk.0.attn_q.weight", "blk.1.attn_q.weight"} <= Saves(tmp_path / "saves").record()["places"].keys()
     os.truncate(path, len(whole) // 4)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # it dies with a new draft and an old save
         patch.setattr(calibrated, "sweep", lambda *_, **__: 1 / 0)
@@ -145,6 +146,7 @@ def test_the_workflow_writes_and_measures_pruned_and_whole_files_with_their_pins
     project.run(ratio="0,0.25", format="q3_k_m,q8_0", tensor_types="attn_k=q5_k")
     rows = {(row["format"], row["ratio"]): row for row in project.summary()[1:]}
     assert float(rows["Q8_0", "0.0"]["kl"]) < float(rows["Q3_K_M", "0.0"]["kl"]) < float(rows["Q3_K_M", "0.25"]["kl"])
+    checked = {}
     for ratio in ("0.0", "0.25"):
         folder = project.results / rows["Q3_K_M", ratio]["checkpoint"]
         assert {path.suffix for path in folder.iterdir()} == {".gguf", ".json", ".md", ""}
@@ -154,7 +156,9 @@ def test_the_workflow_writes_and_measures_pruned_and_whole_files_with_their_pins
         stored = {item.name: item.tensor_type.name for item in gguf.GGUFReader(folder / how["file"]).tensors}
         assert how["types"].items() <= stored.items() and stored["blk.1.attn_k.weight"] == "Q5_K"
         assert "Winnow chose each tensor's type" in (folder / "README.md").read_text()
-        assert how["distilled"]["is_applied"] == (how["distilled"]["kl_after"] < how["distilled"]["kl_before"])
+        checked[ratio] = how["distilled"]["kl_before"]
+        assert gguf.GGUFReader(folder / how["file"]).get_field("general.tags") or ratio == "0.0"  # from Winnow's card
+    assert checked["0.25"] > 2 * checked["0.0"], "distillation compares a pruned model with the original"
     assert not list(project.results.glob("importance/*"))
     assert len(list(project.results.glob("sensitivity/*"))) == 1
 

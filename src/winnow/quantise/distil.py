@@ -77,7 +77,9 @@ def distil(student: Student, original: LayerRunner, data: Weighted, saves: Saves
     with progress(description, len(lessons)) as bar:
         bar.update(tuning.steps)
         for lesson in lessons[tuning.steps :]:
-            tuning.step(lesson, 1 - _DECAY * tuning.steps / len(lessons))
+            if not tuning.step(lesson, 1 - _DECAY * tuning.steps / len(lessons)):
+                log.warning("Distillation ends after %d steps, since a gradient is NaN or infinity", tuning.steps)
+                break
             bar.update()
     factors = tuning.factors(tuning.logs)
     before, after = (_kl(student, tried, checking) for tried in (tuning.factors(0 * tuning.logs), factors))
@@ -118,17 +120,18 @@ class _Tuning:
     def factors(self, logs: Tensor) -> list[Factors]:
         return list(self._by_layer(logs.exp()))
 
-    def step(self, lesson: _Lesson, share_of_rate: float) -> None:
+    def step(self, lesson: _Lesson, share_of_rate: float) -> bool:
+        """Take a step, unless the gradient is not finite. Return whether it was taken."""
         self.logs.grad = torch.zeros_like(self.logs)
         _add_gradients(self._student, self.factors(self.logs), lesson, self._by_layer(self.logs.grad))
         if not self.logs.grad.isfinite().all():
-            dtype = self._student.runner.compute.dtype_name
-            raise WinnowError(f"A scale's gradient is NaN or infinity in {dtype}. Try dtype=float32.")
+            return False
         self._adam.param_groups[0]["lr"] = share_of_rate * _RATE * math.sqrt(self._student.error)
         self._adam.step()
         state = {"logs": self.logs} | self._adam.state[self.logs]
         tensors = {name: Pending.of(tensor) for name, tensor in state.items()}
         self._saves.offer(lambda folder: write_snapshot(folder, tensors, {"steps": self.steps}), 3 * self.logs.nbytes)
+        return True
 
     def _by_layer(self, vector: Tensor) -> list[dict[str, Tensor]]:
         layers = self._student.rows

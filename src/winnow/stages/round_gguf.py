@@ -10,7 +10,7 @@ from winnow.quantise.formats import find_format
 from winnow.quantise.llama_cpp.tools import find_converter
 from winnow.quantise.memory import DISTIL_STEPS, distil_budget, quantise_needs
 from winnow.stages.base.job import Job, open_weights
-from winnow.stages.base.resources import Hardware, Resources, on_device
+from winnow.stages.base.resources import Hardware, Resources, on_device, reading_minutes
 from winnow.stages.gguf import GgufCheckpoint, Repairs
 from winnow.stages.sample import Calibration
 from winnow.stages.sensitivity import Sensitivity
@@ -68,7 +68,8 @@ class RoundGguf(GgufCheckpoint, RoundedCheckpoint):
             host_bytes=max(needs.host_bytes, tuning.needs.host_bytes + states),
         )
         passed = _ROUNDING_PASSES * tokens + _DISTIL_PASSES * distilled
-        return on_device(hardware, needs, hardware.forward_minutes(self.layout, passed))
+        read_again = 2 * (DISTIL_STEPS + 1) * self.stored_bytes() + self.layout.size_bytes
+        return on_device(hardware, needs, hardware.forward_minutes(self.layout, passed) + reading_minutes(read_again))
 
     def _write(self, job: Job, path: Path, repairs: Repairs) -> tuple[Path, dict[str, Any]]:
         from winnow.prune.methods.calibration import split_sequences
@@ -97,8 +98,6 @@ class RoundGguf(GgufCheckpoint, RoundedCheckpoint):
         from winnow.quantise.sensitivity import drawn_starts
 
         data = drawn_starts(self.tokens.load(), _DISTIL_LENGTH, tokens, 2 * tokens, self.tokens.seed)
-        if len(data.tokens) < 2:  # none could be held back
-            return None
         original = runner
         if self.checkpoint:
             original = job.runner(open_weights(self.original), runner.compute.dtype_name, _DISTIL_LENGTH)

@@ -1,4 +1,4 @@
-"""The write stage writes and verifies a smaller checkpoint. The stages that quantise one start from it."""
+"""The write stage writes and verifies a smaller checkpoint. The stages that quantise one build on it."""
 
 import copy
 from dataclasses import dataclass, field
@@ -78,7 +78,9 @@ class WriteCheckpoint(Checkpoint):
         from winnow.prune.checkpoint.write import open_unwritten
 
         experts = self.steps[-1].experts(open_weights(self.original))
-        return open_unwritten(experts, folder, self._record(), self.original.chat_template)
+        weights = open_unwritten(experts, folder, self._record(), self.original.chat_template)
+        self._write_card(folder)  # llama.cpp's converter reads it
+        return weights
 
     def _record(self) -> dict[str, Any]:
         from winnow.prune.checkpoint.write import library_versions
@@ -136,6 +138,9 @@ class RoundedCheckpoint(QuantisedCheckpoint):
     def inputs(self) -> Inputs:
         others = {name: found for name, found in super().inputs().items() if name != "checkpoint"}
         return others | ({"steps": self.checkpoint.steps} if self.checkpoint else {})
+
+    def warnings(self, hardware: Hardware) -> list[str]:
+        return self.checkpoint.warnings(hardware) if self.checkpoint else []
 
     def _open_unquantised(self, job: Job) -> "Weights":
         if self.checkpoint:

@@ -82,13 +82,16 @@ def write_rounded(
     places: dict[str, Tensor] = {}
     rounder_of = partial(_Rounder, writer, outline, source_modules(runner.weights.map, outline))
     totals = Totals(lambda: places, places.update)
-    for _, rounder in round_layers(runner, rounder_of, parts, bits, saves, description, totals=totals):
+    for index, rounder in round_layers(runner, rounder_of, parts, bits, saves, description, totals=totals):
         places |= rounder.places
         del rounder  # which holds its layer
+        for tensor in outline.tensors:  # now, since the converter may hold them with tensors that were rounded
+            if tensor.layer == index and tensor.name not in types:
+                writer.write_plainly(tensor)
         draft.flush()
         converted.release()
     for tensor in outline.tensors:  # those that no layer of the sweep has written
-        if tensor.name not in types or tensor.layer is None or tensor.layer >= runner.depth:
+        if tensor.layer is None or tensor.layer >= runner.depth:
             writer.write_plainly(tensor)
             converted.release()
     draft.flush()

@@ -20,6 +20,8 @@ from winnow.quantise.llama_cpp.tensor_types import ERRORS
 from winnow.quantise.memory import decoded_at_once
 from winnow.store.saves import Saves
 
+_LEAST_ERROR = 0.01  # which is about 3.9 bits a weight; on Granite at 4.9 it gained nothing
+
 
 def distil_scales(
     runner: LayerRunner,
@@ -29,11 +31,13 @@ def distil_scales(
     data: Weighted,
     saves: Saves,
     description: str,
-) -> dict[str, Any]:
-    """Rescale the file's rows if that helps, and return a record of it. The arguments are those of `distil`."""
+) -> dict[str, Any] | None:
+    """Rescale the file's rows if that helps, and return a record if it was tried. The arguments are as in `distil`."""
     if (record := saves.record()).get("distilled"):
         return record["distilled"]
     student = GgufStudent(runner, outline, rounded)
+    if student.error < _LEAST_ERROR or len(data.tokens) < 2:
+        return None
     factors, before, after = distil(student, original, data, saves, description)
     if saves.folder:  # so that no row gets its factor twice; after a kill here, the file is tuned again as it then is
         delete_snapshot(saves.folder)

@@ -60,7 +60,8 @@ def _former_key(artifact: Artifact, settings: Settings) -> str:
         return artifact.key
     values = ((name, getattr(settings, name)) for name in _SETTINGS[type(artifact)])
     parts = {name: value for name, value in values if value != _DEFAULTS[name]}
-    parts |= {f"<{name}": [_former_key(item, settings) for item in items] for name, items in artifact.inputs().items()}
+    inputs = Artifact.inputs(artifact)  # by its fields, since 0.6.0 wrote every checkpoint that it quantised
+    parts |= {f"<{name}": [_former_key(item, settings) for item in items] for name, items in inputs.items()}
     if isinstance(artifact, GenerateRows):
         instance = [artifact.requests, artifact.sequences, artifact.is_heldout]
         return new_key(artifact.label, artifact.name, 1, instance, parts | {"model": artifact.weights.model.identity})

@@ -23,7 +23,7 @@ def _attend(
     is_usual = all(kwargs.get(name) is None for name in _CHANGE_SCORES)
     if query.shape[2] > 1 or not is_usual or (mask is not None and mask.shape[:2] != (len(query), 1)):
         return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
-    # The heads that share a key become one head's queries. With a mask, transformers would copy the cache for each.
+    # The heads that share a key become one head's queries. With a mask, transformers 5.17 copies the cache for each.
     grouped = query.reshape(len(query), key.shape[1], -1, query.shape[3])
     if mask is None or not query.is_cpu:  # an accelerator would have to wait for where the padding ends
         output = scaled_dot_product_attention(grouped, key, value, mask, scale=kwargs.get("scaling"))

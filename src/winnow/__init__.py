@@ -1,1 +1,1 @@
-"""Make Mixture-of-Experts language models smaller without training, and see what it cost."""
+"""Make Mixture-of-Experts language models smaller without retraining, and see what it cost."""

@@ -120,8 +120,8 @@ def run_out_of_memory(monkeypatch, most_sequences):
             failures.append(1)
             raise torch.OutOfMemoryError
 
-    def built(self, index, experts=None):
-        layer = build(self, index, experts)
+    def built(self, index, *arguments):
+        layer = build(self, index, *arguments)
         layer.register_forward_hook(fail if index == 1 else lambda *_: None)
         return layer
 

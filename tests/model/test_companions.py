@@ -94,6 +94,7 @@ def test_another_format_has_the_licence_and_nothing_that_describes_the_old_one(m
     add(model, SETTINGS_FILES, '{"zero_point": true, "w_bit": 4}')
     project = Project(tmp_path, model)
     project.make("quantise", format="fp8")
+    project.make("write_checkpoint")
     (quantised,), (source,) = (project.results.glob(f"checkpoints/model-{start}*") for start in ("fp8", "reap"))
     assert files(source) >= {*SETTINGS_FILES, *LICENCES}
     assert files(quantised) & {*SETTINGS_FILES, *LICENCES} == LICENCES

@@ -20,6 +20,7 @@ from winnow.model.architecture.layout import Layout
 from winnow.model.hub import tensor_map
 from winnow.quantise.containers.base import FormatSizes
 from winnow.run.export.checkpoint import export
+from winnow.run.forecast import run_warnings
 from winnow.run.resolve import variants
 
 import gguf_models
@@ -94,7 +95,12 @@ def test_stock_transformers_gives_the_reported_kl_for_each_format(project):
             row["format"],
             variant.experts,
         )
-    assert project.make(**config | {"format": "source,int4"}) == ["fidelity", "report"]
+    assert project.make(**config | {"format": "source,int4"}) == ["write_checkpoint", "fidelity", "report"]
+
+
+def test_an_expert_count_that_four_does_not_divide_is_warned_of_in_a_quantised_model_too(project):
+    built = project.pipeline(format="fp8", ratio=0.25)
+    assert any("multiple_of=4" in text for text in run_warnings(built.jobs(), built.hardware()))
 
 
 @pytest.mark.slow

@@ -207,9 +207,9 @@ def test_work_saved_for_another_number_of_shards_is_warned_of_and_later_collecte
     assert [path.name for path in unneeded(stored, runs, None)[0]] == [f"{shard.name}-{shard.key}"]
 
 
-@pytest.mark.parametrize(("config", "is_warned"), [({}, True), ({"format": "fp8"}, True), ({"multiple_of": 4}, False)])
+@pytest.mark.parametrize(("config", "is_warned"), [({"ratio": 0.3}, True), ({"ratio": 0.3, "multiple_of": 4}, False)])
 def test_an_expert_count_that_four_does_not_divide_is_warned_of(pipeline, config, is_warned):
-    built = pipeline(QWEN, gpus=1, ratio=0.3, **config)
+    built = pipeline(QWEN, gpus=1, **config)
     assert any("multiple_of=4" in text for text in run_warnings(built.jobs(), built.hardware())) == is_warned
 
 

@@ -33,6 +33,9 @@ class UnwrittenWeights(Weights):
             for name, pending in sorted(tensors.items())
         }
 
+    def _check_shards(self) -> None:
+        """Check nothing, since there are none. The files that they would be made from have been checked."""
+
     def _fill(self, stack: Tensor, matrices: Sequence[StoredMatrix]) -> None:
         """Make each fused tensor once, and not for each of its experts. A copy holds it, as threads share this one."""
         fused, holder = {matrix.name for matrix in matrices if matrix.place is not None}, copy.copy(self)

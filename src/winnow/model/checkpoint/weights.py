@@ -49,6 +49,7 @@ class Weights:
                 self.headers
             )
             self.map = TensorMap(self.architecture, self.headers)
+        self._check_shards()
         self._checked: set[str] = set()
 
     @cached_property
@@ -175,10 +176,11 @@ class Weights:
         return getattr(torch, DTYPES[self.headers[name].dtype][0])
 
     def _read_headers(self) -> dict[str, Header]:
-        headers = read_headers(self.folder)
-        for shard in sorted({header.shard for header in headers.values()}):
+        return read_headers(self.folder)
+
+    def _check_shards(self) -> None:
+        for shard in sorted({header.shard for header in self.headers.values()}):
             check_shard_end(self.folder / shard)
-        return headers
 
     def _stacks(
         self, layer: int, role: str, loaded: Tensor, experts: Sequence[int]

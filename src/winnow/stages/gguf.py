@@ -110,13 +110,13 @@ class GgufCheckpoint(QuantisedCheckpoint):
         with whole_folder(self.location, job.progress / "checkpoint" if self.resumes else None) as draft:
             if not (path := draft / f"{name}.gguf").exists():
                 check_free_space(self.location, self.variant.predicted_bytes)
-            unquantised, how = self._write(job, path, partial(checker.repairs, name=name))
+            how = self._write(job, path, partial(checker.repairs, name=name))
             projector = self._write_projector(draft)
             checker.check(path, projector=projector)
             size_bytes = sum(file.stat().st_size for file in (path, projector) if file)
             described = {"file": path.name, "runtimes": [*GGUF.runtimes], "size_bytes": size_bytes}
             described |= {"mmproj": projector.name} if projector else {"lacks_towers": self.layout.has_towers}
-            self._describe(draft, unquantised, described | checker.write_modelfile(path) | how)
+            self._describe(job, draft, described | checker.write_modelfile(path) | how)
 
     def _write_projector(self, draft: Path) -> Path | None:
         if not self.variant.projector_bytes:
@@ -125,8 +125,8 @@ class GgufCheckpoint(QuantisedCheckpoint):
         convert(self.weights.folder, path := draft / "mmproj.gguf", path.stem, *tools, options=[MMPROJ])
         return path
 
-    def _write(self, job: Job, path: Path, repairs: Repairs) -> tuple[Path, dict[str, Any]]:
-        """Write the file. Return the folder that it was made from, and what `winnow.json` says of how."""
+    def _write(self, job: Job, path: Path, repairs: Repairs) -> dict[str, object]:
+        """Write the file, and return what `winnow.json` says of how."""
         raise NotImplementedError
 
 
@@ -146,10 +146,10 @@ class QuantiseGguf(GgufCheckpoint):
         minutes = self.layout.parameters / _QUANTISED_PER_MINUTE
         return Resources(2 * writing_needs(self.layout).host_bytes, minutes=minutes, cores=8)
 
-    def _write(self, job: Job, path: Path, repairs: Repairs) -> tuple[Path, dict[str, Any]]:
+    def _write(self, job: Job, path: Path, repairs: Repairs) -> dict[str, object]:
         matrix = self.importance.path if self.importance else None
         quantise(self.converted.path, matrix, self.variant.format, path, job.threads, repairs(self.converted.path))
-        return self.unquantised_folder, {}
+        return {}
 
 
 def _public_name(stage: ReadsUnquantised, **more_settings: object) -> str:

@@ -68,7 +68,7 @@ class Quantise(RoundedCheckpoint):
                 description=f"quantise {self.title}",
             )
             write_template(draft, self.original.chat_template)
-            self._describe(draft, runner.weights.folder, quantisation)
+            self._describe(job, draft, quantisation)
 
     @property
     def _refits(self) -> bool:

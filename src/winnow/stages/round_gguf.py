@@ -71,7 +71,7 @@ class RoundGguf(GgufCheckpoint, RoundedCheckpoint):
         read_again = 2 * (DISTIL_STEPS + 1) * self.stored_bytes() + self.layout.size_bytes
         return on_device(hardware, needs, hardware.forward_minutes(self.layout, passed) + reading_minutes(read_again))
 
-    def _write(self, job: Job, path: Path, repairs: Repairs) -> tuple[Path, dict[str, Any]]:
+    def _write(self, job: Job, path: Path, repairs: Repairs) -> dict[str, object]:
         from winnow.prune.methods.calibration import split_sequences
         from winnow.quantise.llama_cpp.conversion import converting
         from winnow.quantise.llama_cpp.draft import file_type_keys
@@ -89,7 +89,7 @@ class RoundGguf(GgufCheckpoint, RoundedCheckpoint):
             rounded = write_rounded(runner, outline, converted, types, metadata, parts, path, job.saves(), title)
         tokens = sum(part.tokens.count for part in parts)
         distilled = self._distil(job, runner, outline, rounded, _distilled_tokens(tokens))
-        return weights.folder, {"calibration_tokens": tokens, "types": types, "distilled": distilled}
+        return {"calibration_tokens": tokens, "types": types, "distilled": distilled}
 
     def _distil(
         self, job: Job, runner: "LayerRunner", outline: "Outline", rounded: "Rounded", tokens: int

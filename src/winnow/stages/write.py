@@ -12,6 +12,7 @@ from winnow.stages.base.resources import Hardware, Resources, reading_minutes
 from winnow.stages.base.stage import Inputs
 from winnow.stages.base.subject import ModelSource
 from winnow.stages.base.variant import Step, VariantStage
+from winnow.store.checksums import RECORD
 from winnow.store.files import read_record
 
 if TYPE_CHECKING:
@@ -114,12 +115,16 @@ class QuantisedCheckpoint(ReadsUnquantised, Checkpoint):
         """Return the settings beyond the format that its recipe needs."""
         return {}
 
-    def _describe(self, draft: Path, unquantised: Path, quantisation: dict[str, Any]) -> None:
-        """Write winnow.json and the card. `quantisation` says how the folder `unquantised` became it, and its size."""
+    def _unquantised_record(self, job: Job) -> Path:
+        """Return the winnow.json of `checkpoint`."""
+        return self.unquantised_folder / RECORD
+
+    def _describe(self, job: Job, draft: Path, quantisation: dict[str, Any]) -> None:
+        """Write winnow.json and the card. `quantisation` says how, and holds `size_bytes`."""
         from winnow.prune.checkpoint.write import library_versions, write_description
 
         if self.checkpoint:
-            record = read_record(unquantised / self.checkpoint.path.name)
+            record = read_record(self._unquantised_record(job))
         else:
             layers = {str(layer): {"keep": list(range(self.variant.experts))} for layer in self.layout.moe_layers}
             record = copy.deepcopy(self.recipe) | {"parameters": self.layout.parameters}
@@ -142,7 +147,10 @@ class RoundedCheckpoint(QuantisedCheckpoint):
     def warnings(self, hardware: Hardware) -> list[str]:
         return self.checkpoint.warnings(hardware) if self.checkpoint else []
 
+    def _unquantised_record(self, job: Job) -> Path:
+        return job.scratch / "unquantised" / RECORD
+
     def _open_unquantised(self, job: Job) -> "Weights":
         if self.checkpoint:
-            return self.checkpoint.open_unwritten(job.scratch / "unquantised")
+            return self.checkpoint.open_unwritten(self._unquantised_record(job).parent)
         return open_weights(self.original)

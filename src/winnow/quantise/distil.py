@@ -118,7 +118,7 @@ class _Tuning:
         return int(self._adam.state[self.logs].get("step", 0))
 
     def factors(self, logs: Tensor) -> list[Factors]:
-        return list(self._by_layer(logs.exp()))
+        return self._by_layer(logs.exp())
 
     def step(self, lesson: _Lesson, share_of_rate: float) -> bool:
         """Take a step, unless the gradient is not finite. Return whether it was taken."""
@@ -133,7 +133,7 @@ class _Tuning:
         self._saves.offer(lambda folder: write_snapshot(folder, tensors, {"steps": self.steps}), 3 * self.logs.nbytes)
         return True
 
-    def _by_layer(self, vector: Tensor) -> list[dict[str, Tensor]]:
+    def _by_layer(self, vector: Tensor) -> list[Factors]:
         layers = self._student.rows
         views = iter(vector.split([shape.numel() for layer in layers for shape in layer.values()]))
         return [{path: next(views).view(shape) for path, shape in layer.items()} for layer in layers]

@@ -13,7 +13,8 @@ from gguf.quants import IQ4_NL
 from torch import Tensor
 
 from winnow.model.codecs.ggml.blocks import constant
-from winnow.model.codecs.ggml.codebooks import codebook_entries
+from winnow.model.codecs.ggml.codebooks import CodebookCodec, codebook_entries
+from winnow.model.codecs.ggml.types import BLOCK_CODECS
 
 # Where a block has its float16 units, if not in its first two bytes.
 _UNITS = {"Q2_K": slice(80, 84), "Q3_K": slice(108, 110), "Q4_K": slice(4), "Q5_K": slice(4), "Q6_K": slice(208, 210)}
@@ -109,17 +110,17 @@ def _q8_0(blocks: Tensor) -> _Numbers:
     return _Numbers(blocks[:, 2:].view(torch.int8))
 
 
-def _from_codebook(name: str, entries: Tensor, signs: Tensor, steps: Tensor, are_even: bool) -> _Numbers:
+def _from_codebook(name: str, entries: Tensor, signs: Tensor, steps: Tensor) -> _Numbers:
     """Look up the entries, and the signs, each of which is a number for 8 weights."""
-    book, patterns = _tables(name, are_even, entries.device)
+    book, patterns = _tables(name, entries.device)
     sizes = book.index_select(0, entries.flatten().int()).view(len(entries), -1)
     return _Numbers(sizes.mul_(patterns.index_select(0, signs.flatten().int()).view_as(sizes)), 2 * steps + 1)
 
 
 @cache
-def _tables(name: str, are_even: bool, device: torch.device) -> tuple[Tensor, Tensor]:
+def _tables(name: str, device: torch.device) -> tuple[Tensor, Tensor]:
     is_negative = torch.arange(256)[:, None] >> torch.arange(8) & 1
-    if are_even:
+    if isinstance(codec := BLOCK_CODECS[name], CodebookCodec) and codec.has_even_signs:
         is_negative[:, 7] = is_negative[:, :7].sum(1) % 2
     return codebook_entries(name).to(device), (1 - 2.0 * is_negative).to(device)
 
@@ -131,26 +132,26 @@ def _signs_and_steps(groups: Tensor) -> tuple[Tensor, Tensor]:
 
 def _iq2_xxs(blocks: Tensor) -> _Numbers:
     entries, rest = blocks[:, 2:].unflatten(1, (8, 8)).split(4, 2)
-    return _from_codebook("IQ2_XXS", entries, *_signs_and_steps(rest), are_even=True)
+    return _from_codebook("IQ2_XXS", entries, *_signs_and_steps(rest))
 
 
 def _iq2_xs(blocks: Tensor) -> _Numbers:
     pairs = blocks[:, 2:66].contiguous().view(torch.int16)
-    return _from_codebook("IQ2_XS", pairs & 511, pairs >> 9 & 127, _bits(blocks[:, 66:], 4, 1), are_even=True)
+    return _from_codebook("IQ2_XS", pairs & 511, pairs >> 9 & 127, _bits(blocks[:, 66:], 4, 1))
 
 
 def _iq2_s(blocks: Tensor) -> _Numbers:
     _, low, signs, high, steps = blocks.split([2, 32, 32, 8, 8], 1)
-    return _from_codebook("IQ2_S", low | _bits(high, 2, 1).int() << 8, signs, _bits(steps, 4, 1), are_even=False)
+    return _from_codebook("IQ2_S", low | _bits(high, 2, 1).int() << 8, signs, _bits(steps, 4, 1))
 
 
 def _iq3_xxs(blocks: Tensor) -> _Numbers:
-    return _from_codebook("IQ3_XXS", blocks[:, 2:66], *_signs_and_steps(blocks[:, 66:]), are_even=True)
+    return _from_codebook("IQ3_XXS", blocks[:, 2:66], *_signs_and_steps(blocks[:, 66:]))
 
 
 def _iq3_s(blocks: Tensor) -> _Numbers:
     _, low, high, signs, steps = blocks.split([2, 64, 8, 32, 4], 1)
-    return _from_codebook("IQ3_S", low | _bits(high, 1, 1).int() << 8, signs, _bits(steps, 4, 1), are_even=False)
+    return _from_codebook("IQ3_S", low | _bits(high, 1, 1).int() << 8, signs, _bits(steps, 4, 1))
 
 
 _LAYOUTS: dict[str, Callable[[Tensor], _Numbers]] = {
